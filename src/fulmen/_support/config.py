@@ -1,0 +1,94 @@
+"""Configs as people write them, turned into plain Python values."""
+
+import argparse
+import dataclasses
+import enum
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from omegaconf import OmegaConf
+
+from fulmen._support.names import unknown
+
+
+def unwrap(config: Any) -> Any:
+    """Dicts, lists and numbers in place of OmegaConf's and NumPy's. Other objects are kept."""
+    if OmegaConf.is_config(config):
+        config = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    if isinstance(config, Mapping):
+        return {key: unwrap(value) for key, value in config.items()}
+    if type(config) in (list, tuple):
+        return type(config)(unwrap(item) for item in config)
+    return config.tolist() if isinstance(config, np.generic | np.ndarray) else config
+
+
+def plain(value: Any) -> Any:
+    """Only what YAML and `torch.load(weights_only=True)` both read. Other objects become text."""
+    if OmegaConf.is_config(value):
+        value = OmegaConf.to_container(value, resolve=True)
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, np.generic | np.ndarray | torch.Tensor):
+        return plain(value.tolist())
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, argparse.Namespace):
+        return plain(vars(value))
+    if isinstance(value, Mapping):
+        return {key if type(key) is int else str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence | set | frozenset) and not isinstance(value, str | bytes):
+        return [plain(item) for item in value]
+    if hasattr(value, "__qualname__"):
+        return f"{value.__module__}.{value.__qualname__}"
+    if dataclasses.is_dataclass(value):
+        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    return re.sub(r" at 0x[0-9a-f]+", "", str(value))  # An address would differ in every process.
+
+
+def read_number(text: str) -> int | float | None:
+    """The number that `text` spells, if it spells one."""
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    return None
+
+
+def number(value: Any, path: str, minimum: float = -math.inf) -> int | float:
+    found = read_number(value) if isinstance(value, str) else unwrap(value)
+    if isinstance(found, bool) or not isinstance(found, int | float) or math.isnan(found):
+        raise ValueError(f"{path}: expected a number, got {value!r}.")
+    if found < minimum:
+        raise ValueError(f"{path}: must be at least {minimum}, got {value!r}.")
+    return found
+
+
+def whole_number(value: Any, path: str, minimum: int = 1) -> int:
+    found = number(value, path, minimum)
+    if not float(found).is_integer():
+        raise ValueError(f"{path}: expected a whole number, got {value!r}.")
+    return int(found)
+
+
+def flag(value: Any, path: str) -> bool:
+    spelled = str(value).strip().lower()
+    if spelled not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError(f"{path}: expected true or false, got {value!r}.")
+    return spelled in ("true", "yes", "on", "1")
+
+
+def choice(value: Any, path: str, valid: Sequence[str]) -> str:
+    spelled = str(getattr(value, "value", value)).strip().lower()
+    if spelled not in valid:
+        raise unknown(path, f"value {value!r}", value, valid)
+    return spelled
+
+
+def is_none(value: Any) -> bool:
+    """YAML reads `None` as text, and people type it all the same."""
+    return value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null"))

@@ -1,0 +1,222 @@
+"""Every use of a private Lightning name, each with its reason.
+
+`tests/_support/test_lightning.py` fails when Lightning moves one.
+"""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.cloud_io import _load
+from lightning.fabric.utilities.data import _set_sampler_epoch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
+from lightning.pytorch.core.optimizer import _configure_optimizers
+from lightning.pytorch.loops.evaluation_loop import RestartStage
+from lightning.pytorch.trainer import call
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+CURRENT_HOOK = "_current_fx_name"  # Set dozens of times a step, where `nn.Module.__setattr__` is too slow.
+
+
+def callbacks_of(trainer: Any) -> list[Callback]:
+    """Public, but missing from Trainer's annotations."""
+    return trainer.callbacks
+
+
+def attached_trainer(module: LightningModule) -> Trainer | None:
+    """`module.trainer` raises when there is none."""
+    return module._trainer
+
+
+def count_global_step(trainer: Trainer) -> None:
+    """Lightning would count each optimizer's step, and none where nothing steps."""
+    progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+    progress.increment_ready()
+    progress.increment_completed()
+
+
+def has_listener(trainer: Trainer, hook: str) -> bool:
+    return is_overridden(hook, trainer.lightning_module) or any(
+        is_overridden(hook, callback, Callback) for callback in callbacks_of(trainer)
+    )
+
+
+def call_hook(trainer: Trainer, hook: str, *args: Any) -> None:
+    """Lightning's own optimizer step leaves no room to clip between this hook and the step."""
+    call._call_callback_hooks(trainer, hook, *args)
+    call._call_lightning_module_hook(trainer, hook, *args)
+
+
+def has_validation_data(trainer: Trainer) -> bool:
+    """`enable_validation` is also false when `limit_val_batches` is 0."""
+    return trainer.fit_loop.epoch_loop.val_loop._data_source.is_defined()
+
+
+def can_log(module: LightningModule) -> bool:
+    """`self.log` raises in predict and between runs."""
+    trainer = module._trainer
+    return trainer is not None and trainer._results is not None and module._current_fx_name is not None
+
+
+def send_to_loggers(trainer: Trainer, values: Mapping[str, Any]) -> None:
+    """One row at Lightning's own x. `self.log` costs more per key than a small model's whole step."""
+    trainer._logger_connector.log_metrics(dict(values))
+
+
+def send_last_row_to_loggers(trainer: Trainer, values: Mapping[str, Any]) -> None:
+    """At an epoch's end the x-axis has already moved on, and Lightning steps back for its own row too."""
+    loop = trainer.fit_loop.epoch_loop
+    loop._batches_that_stepped -= 1
+    send_to_loggers(trainer, values)
+    loop._batches_that_stepped += 1
+
+
+def add_evaluation_results(trainer: Trainer, per_loader: list[dict[str, torch.Tensor]]) -> None:
+    """What is logged at an epoch's end would be reported under every loader, not under its own."""
+    outputs = trainer._evaluation_loop._logged_outputs
+    outputs.extend({} for _ in range(len(per_loader) - len(outputs)))
+    for output, values in zip(outputs, per_loader, strict=False):
+        output.update(values)
+
+
+def split_optimizer_config(returned: Any) -> tuple[list[Any], list[Any], str | None]:
+    """Optimizers, schedulers and `monitor` from any form that `configure_optimizers` may return."""
+    return _configure_optimizers(returned)
+
+
+def record_hparams(module: Any, hparams: Mapping[str, Any]) -> None:
+    """`save_hyperparameters` reads the caller's frames, and would collect the networks too."""
+    module.hparams.update(hparams)
+    module._hparams_initial = type(module.hparams)(module.hparams)
+    module._log_hyperparams = True
+
+
+def read_checkpoint(source: Any, map_location: Any, weights_only: bool | None) -> dict[str, Any]:
+    """Takes a path, a URL or an open file, as Lightning's `load_from_checkpoint` does."""
+    return _load(source, map_location=map_location, weights_only=weights_only)
+
+
+def rate_to_adopt(finder: LearningRateFinder) -> float | None:
+    """The finder's result, if the user asked for it to be applied."""
+    return finder.optimal_lr.suggestion() if finder._update_attr and finder.optimal_lr else None
+
+
+def checkpoint_triggers(callback: ModelCheckpoint) -> tuple[int, float | None]:
+    """Its interval in steps (0 for none) and in seconds."""
+    interval = callback._train_time_interval
+    return callback._every_n_train_steps, None if interval is None else interval.total_seconds()
+
+
+def save_with(callback: ModelCheckpoint, trainer: Trainer) -> None:
+    """Under manual optimization it ignores `train_time_interval`."""
+    if callback._should_skip_saving_checkpoint(trainer):
+        return
+    candidates = callback._monitor_candidates(trainer)
+    if callback.monitor is not None and callback.monitor not in candidates:
+        callback._defer_save_until_validation = True
+        return
+    callback._save_topk_checkpoint(trainer, candidates)
+    callback._save_last_checkpoint(trainer, candidates)
+
+
+def ddp_settings(strategy: Any) -> dict[str, Any]:
+    """They must be refused before the wrapper, which has them in public, exists."""
+    return {**strategy._ddp_kwargs, "model_averaging_period": strategy._model_averaging_period}
+
+
+def loop_counters(trainer: Trainer) -> tuple[int, int]:
+    """Batches over all epochs, and the loggers' x for the next window. Asked at a batch's end."""
+    loop = trainer.fit_loop.epoch_loop
+    return loop.total_batch_idx + 1, loop._batches_that_stepped + (not loop._should_accumulate())
+
+
+def validation_is_scheduled(trainer: Trainer) -> bool:
+    """Whether one follows this batch, apart from the one that Lightning adds when asked to stop."""
+    should_stop, trainer.should_stop = trainer.should_stop, False
+    assert trainer.fit_loop._data_fetcher is not None
+    is_scheduled = trainer.fit_loop.epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher)
+    trainer.should_stop = should_stop
+    return is_scheduled
+
+
+def validation_may_follow(trainer: Any) -> bool:
+    if not has_validation_data(trainer):
+        return False
+    return trainer.should_stop or trainer._val_check_time_interval is not None or validation_is_scheduled(trainer)
+
+
+def rewrite_loop_state(
+    state: dict[str, Any],
+    *,
+    epochs_done: int,
+    batches_done: int,
+    total_batches: int,
+    logger_step: int,
+    is_last: bool,
+) -> None:
+    """Make saved loop counters say "between two batches", whichever hook saved them.
+
+    Left alone, Lightning guesses the hook from the counters, and may skip or repeat validation, an epoch's
+    end or a batch.
+    """
+
+    def counted(count: int, begun: int = 0) -> dict[str, int]:
+        return {"ready": count + begun, "started": count + begun, "processed": count, "completed": count}
+
+    is_mid_epoch = int(batches_done > 0)
+    state["epoch_progress"] = {
+        "total": counted(epochs_done, is_mid_epoch),
+        "current": counted(epochs_done, is_mid_epoch),
+    }
+    state["epoch_loop.batch_progress"] = {
+        "total": counted(total_batches),
+        "current": counted(batches_done),
+        "is_last_batch": is_last,
+    }
+    state["epoch_loop.val_loop.batch_progress"] = {
+        "total": counted(0),
+        "current": counted(0),
+        "is_last_batch": False,
+    }
+    state["epoch_loop.state_dict"] = {**state["epoch_loop.state_dict"], "_batches_that_stepped": logger_step}
+
+
+def resume_at_epoch_start(trainer: Trainer) -> None:
+    """Make Lightning open the loader anew, after the sampler has its epoch, as an unbroken run does."""
+    trainer.fit_loop._resuming_from_checkpoint = False
+    trainer.fit_loop.epoch_loop.restarting = False
+
+
+def reopen_train_loader(trainer: Trainer, skip: int = 0) -> None:
+    """Lightning opened it before the epoch and the position were known."""
+    fetcher, loaders = trainer.fit_loop._data_fetcher, trainer.fit_loop._combined_loader
+    assert fetcher is not None and loaders is not None
+    for loader in loaders.flattened:
+        _set_sampler_epoch(loader, trainer.current_epoch)
+    iter(fetcher)
+    for _ in itertools.islice(fetcher, skip):
+        pass
+    fetcher.fetched -= skip  # The loop adds the batches done again.
+
+
+def resume_within_epoch(trainer: Trainer, batches_done: int, *, validate_first: bool) -> None:
+    """Lightning's first turn after a restart either validates or passes, if validation is due there."""
+    loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
+    assert fetcher is not None
+    loop.batch_progress.current.reset()
+    loop.batch_progress.current.increment_by(batches_done)
+    if loop.batch_progress.is_last_batch:
+        fetcher.reset()
+        fetcher.done = True
+    if validation_is_scheduled(trainer):
+        loop._batches_that_stepped -= not loop._should_accumulate()  # That turn counts the window again.
+        if validate_first:
+            loop.val_loop._restart_stage = RestartStage.RESTARTED_MID_EVALUATION
+
+
+def loaders_of(trainer: Trainer) -> list[Any]:
+    """The running loop's loaders, in the order of `dataloader_idx`."""
+    combined = trainer._active_loop._combined_loader if trainer._active_loop else None
+    return combined.flattened if combined else []

@@ -1,0 +1,62 @@
+"""Agreement between ranks. With one process, everything here returns at once."""
+
+import functools
+import pickle
+from collections.abc import Iterable
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+_LENGTH_BYTES = 8
+
+
+@functools.lru_cache(maxsize=1)
+def _host_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
+    """Host values travel over gloo: through NCCL, reading the answer would wait for the device."""
+    return world if dist.get_backend(world) == "gloo" else dist.new_group(backend="gloo")
+
+
+class Ranks:
+    """The processes of one Trainer. Every method is a collective: all ranks call it, in the same order."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._capacity = 1024
+        self._group = _host_group(dist.group.WORLD) if size > 1 else None
+
+    def exchange(self, value: T) -> list[T]:
+        """Every rank's small value, in rank order. One collective, where `all_gather_object` takes two."""
+        if self.size == 1:
+            return [value]
+        payload = pickle.dumps(value)
+        message = len(payload).to_bytes(_LENGTH_BYTES) + payload
+        while True:
+            mine = bytearray(message[: self._capacity].ljust(self._capacity, b"\0"))
+            table = torch.empty(self.size, self._capacity, dtype=torch.uint8)
+            dist.all_gather(list(table), torch.frombuffer(mine, dtype=torch.uint8), group=self._group)
+            rows = [row.tobytes() for row in table.numpy()]
+            needed = _LENGTH_BYTES + max(int.from_bytes(row[:_LENGTH_BYTES]) for row in rows)
+            if needed <= self._capacity:
+                return [pickle.loads(row[_LENGTH_BYTES:]) for row in rows]
+            self._capacity = 2 * needed
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, however large, on rank 0. The others get an empty list."""
+        if self.size == 1:
+            return [value]
+        values: list = [None] * self.size if dist.get_rank() == 0 else []
+        dist.gather_object(value, values or None, dst=0, group=self._group)
+        return values
+
+    def copy_from_first(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors if self.size > 1 else ():
+            dense = tensor.detach().contiguous()
+            dist.broadcast(dense, src=0, group=self._group if tensor.is_cpu else None)
+            tensor.detach().copy_(dense)
+
+    def average(self, tensors: list[torch.Tensor]) -> None:
+        if self.size > 1:
+            for work in [dist.all_reduce(tensor.div_(self.size), async_op=True) for tensor in tensors]:
+                work.wait()

@@ -1,0 +1,53 @@
+"""The global random generators: torch's, Python's and NumPy's."""
+
+import contextlib
+import hashlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def derive_seed(*parts: object) -> int:
+    """A 64-bit seed that depends on the parts alone, in any process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
+
+
+def seed_host(seed: int) -> None:
+    """`torch.manual_seed` would seed every accelerator too, at a hundred times the cost."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed >> 32 ^ seed & 0xFFFFFFFF)
+
+
+def capture(device: torch.device | None = None) -> dict[str, Any]:
+    state = {"torch": torch.get_rng_state(), "python": random.getstate(), "numpy": np.random.get_state()}
+    if device is not None and device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def restore(state: dict[str, Any], device: torch.device | None = None) -> None:
+    torch.set_rng_state(state["torch"].cpu())
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    if device is not None and device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type].cpu(), device)
+
+
+def loadable(state: dict[str, Any]) -> dict[str, Any]:
+    """The same state without the array that `weights_only` refuses. `restore` takes either."""
+    name, keys, *rest = state["numpy"]
+    return {**state, "numpy": (name, np.asarray(keys).tolist(), *rest)}
+
+
+@contextlib.contextmanager
+def set_aside(device: torch.device | None = None) -> Iterator[None]:
+    """Whatever is drawn or seeded inside is forgotten afterwards."""
+    state = capture(device)
+    try:
+        yield
+    finally:
+        restore(state, device)

@@ -1,0 +1,18 @@
+"""The version of fulmen's part of a checkpoint."""
+
+from collections.abc import Mapping
+from typing import Any
+
+KEY = "fulmen"
+VERSION = 1
+
+
+def own_part(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """What fulmen added to a checkpoint: nothing, if a plain LightningModule wrote it."""
+    part = checkpoint.get(KEY, {})
+    if part.get("format", VERSION) > VERSION:
+        raise ValueError(
+            f"The checkpoint has format {part['format']}, and this fulmen reads up to {VERSION}. "
+            "Upgrade it: pip install --upgrade fulmen"
+        )
+    return part

@@ -1,0 +1,54 @@
+"""Fitting saved weights to a module that is compiled differently, or has other callbacks."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+
+from fulmen._support.names import listing, uncompiled
+
+CALLBACK_OWNED = ("callbacks_modules", "callbacks_metrics")
+
+
+def is_callback_owned(name: str) -> bool:
+    return name.partition(".")[0] in CALLBACK_OWNED
+
+
+def without_compile_wrappers(weights: Mapping[str, Any]) -> OrderedDict[str, Any]:
+    return _renamed(weights, uncompiled, uncompiled)
+
+
+def fitted_to(module: nn.Module, saved: Mapping[str, Any], *, strict: bool) -> OrderedDict[str, Any]:
+    """`saved` under the module's own names. What a callback owns on one side only is left as it is."""
+    live = module.state_dict()
+    names = {uncompiled(name): name for name in live}
+    modules = {uncompiled(name): name for name, _ in module.named_modules(remove_duplicate=False)}
+    fitted = _renamed(saved, lambda n: names.get(uncompiled(n), n), lambda n: modules.get(uncompiled(n), n))
+    for name in [name for name in fitted if is_callback_owned(name) and name not in live]:
+        del fitted[name]
+    fitted.update({name: live[name] for name in live if is_callback_owned(name) and name not in fitted})
+
+    absent = sorted({name.partition(".")[0] for name in fitted} - {*dir(module)})
+    if strict and absent:
+        raise ValueError(
+            f"The checkpoint has weights for {listing(absent)}, which this module lacks. A checkpoint holds no "
+            f"code, so pass the networks again: load_from_checkpoint(path, forward=..., {absent[0]}=...)."
+        )
+    misfits = [
+        f"{name} is {list(fitted[name].shape)} there and {list(parameter.shape)} here"
+        for name, parameter in module.named_parameters()
+        if name in fitted and not nn.parameter.is_lazy(parameter) and fitted[name].shape != parameter.shape
+    ]
+    if misfits:
+        raise ValueError(f"The checkpoint is of another architecture: {listing(misfits)}.")
+    return fitted
+
+
+def _renamed(
+    weights: Mapping[str, Any], tensor_name: Callable[[str], str], module_name: Callable[[str], str]
+) -> OrderedDict[str, Any]:
+    renamed = OrderedDict((tensor_name(name), value) for name, value in weights.items())
+    if (metadata := getattr(weights, "_metadata", None)) is not None:
+        renamed._metadata = OrderedDict((module_name(name), value) for name, value in metadata.items())  # type: ignore[attr-defined]
+    return renamed

@@ -1,0 +1,1 @@
+"""Loaders that can go on from any batch."""

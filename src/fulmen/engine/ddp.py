@@ -1,0 +1,95 @@
+"""Gradients under DistributedDataParallel: one all-reduce per update, whatever a batch leaves unused.
+
+The last backward before an update runs with torch's reducer armed, so communication overlaps with it. The
+reducer then waits for every parameter. Those that the loss did not reach get a second, empty backward. A
+rank that had no such last backward (no items, named losses, "auto" micro-batches) gives all of them one.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
+
+from fulmen._support.ranks import Ranks
+from fulmen.engine.parallel import Parallel
+
+
+class _Touch(torch.autograd.Function):
+    """A loss that reaches the parameters and gives them no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
+        ctx.count = len(parameters)
+        return parameters[0].new_zeros(()).real
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> tuple[None, ...]:
+        return (None,) * ctx.count
+
+
+class DataParallel(Parallel):
+    def __init__(self, module: LightningModule, ranks: Ranks, wrapper: DistributedDataParallel) -> None:
+        super().__init__(module, ranks)
+        self.wrapper = wrapper
+        self._in_reducer = {
+            id(parameter): parameter
+            for name, parameter in module.named_parameters()
+            if parameter.requires_grad and name not in wrapper.parameters_to_ignore
+        }
+        self._reached: set[int] = set()
+        self._is_armed = False
+        # On the very nodes where the reducer listens, so that both see the same.
+        self._hooks = [
+            get_gradient_edge(parameter).node.register_hook(partial(self._note_reached, key))
+            for key, parameter in self._in_reducer.items()
+        ]
+
+    def _note_reached(self, key: int, *_: Any) -> None:
+        self._reached.add(key)
+
+    def backward(self, loss: Tensor, only: list[Tensor] | None, *, retain_graph: bool, is_last: bool) -> None:
+        if is_last and only is None:
+            self._reached.clear()
+            self._is_armed = True
+            self.module.manual_backward(loss)
+        else:
+            with self.wrapper.no_sync():
+                super().backward(loss, only, retain_graph=retain_graph, is_last=is_last)
+
+    def average_gradients(self, parameters: Sequence[Tensor]) -> list[int]:
+        unused = [index for index, parameter in enumerate(parameters) if parameter.grad is None]
+        if not self._is_armed:
+            self._reached.clear()
+        if len(self._reached) < len(self._in_reducer):
+            self._touch([parameter for key, parameter in self._in_reducer.items() if key not in self._reached])
+        self._is_armed = False
+        # The reducer knows only what was trainable when it was built.
+        self._average_by_hand([p for p in parameters if p.requires_grad and id(p) not in self._in_reducer])
+        return [index for index in unused if parameters[index].grad is not None]
+
+    def _touch(self, parameters: list[Tensor]) -> None:
+        frozen_since = [parameter for parameter in parameters if not parameter.requires_grad]
+        for parameter in frozen_since:
+            parameter.requires_grad_(True)
+        loss = _Touch.apply(*parameters)
+        for parameter in frozen_since:
+            parameter.requires_grad_(False)
+        if not self._is_armed:
+            self.module.trainer.strategy.pre_backward(loss)
+        loss.backward()
+
+    def after_update(self) -> None:
+        self.share_buffers()
+
+    def share_buffers(self) -> None:
+        """At the next forward. Under manual optimization the wrapper would never do it again."""
+        self.wrapper.require_forward_param_sync = True
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()

@@ -1,0 +1,116 @@
+"""The engine's place among Lightning's events.
+
+It is a callback, and the first one, so that a subclass may override any hook without calling `super()`
+and other callbacks find its values ready. The few things that must come last are in `hooks.py`.
+"""
+
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from fulmen._support import lightning
+from fulmen.engine.engine import engine_of
+from fulmen.engine.means import Means
+from fulmen.engine.position import Position
+from fulmen.engine.stock import adopt_found_rate, offer_rate_attribute, stop_posing
+
+
+class Driver(Callback):
+    def __init__(self) -> None:
+        self._is_extra_validation = False
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        if engine := engine_of(module):
+            stop_posing(module)
+            engine.begin_run(is_fit=stage == "fit")
+            offer_rate_attribute(trainer, module)
+
+    def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        if (engine := engine_of(module)) and engine.training and stage == "fit":
+            engine.training.parallel.close()
+            adopt_found_rate(trainer, module)
+
+    def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
+        if engine := engine_of(module):
+            stop_posing(module)
+            if engine.training:
+                engine.training.parallel.close()
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if engine := engine_of(module):
+            engine.keep_monitors()
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if engine := engine_of(module):
+            engine.begin_training()
+
+    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if (engine := engine_of(module)) and (training := engine.training):
+            # Not at the epoch's end: hooks there may read them, and a checkpoint may be for mid-epoch.
+            training.log.epoch = Means()
+            if training.metrics:
+                training.metrics.reset()
+
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if engine := engine_of(module):
+            engine.random_state = None  # If it was set aside, no validation came.
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if (engine := engine_of(module)) and (training := engine.training):
+            engine.position = Position.at_batch_end(trainer, batch_idx)
+            if not training.batches_pending:
+                training.parallel.after_update()
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if not ((engine := engine_of(module)) and (training := engine.training) and (position := engine.position)):
+            return
+        was_stopped = trainer.should_stop or trainer.global_step == trainer.max_steps
+        if not (position.is_last_batch or was_stopped):
+            training.end_epoch_early()
+        position.epoch_is_closed = position.is_last_batch or not was_stopped
+        training.log.end_epoch(training.metrics)
+        if position.epoch_is_closed and trainer.current_epoch == training.first_epoch:
+            training.warn_of_idle_optimizers()
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if engine := engine_of(module):
+            engine.set_random_state_aside()  # For a checkpoint saved after `fit`.
+
+    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if not (engine := engine_of(module)):
+            return
+        engine.begin_evaluation("validate")
+        if engine.training and is_real_validation(trainer):
+            engine.training.parallel.share_buffers()
+            engine.training.log.show_epoch_so_far()
+            engine.moments.begin_validation(trainer)
+            self._is_extra_validation = trainer.should_stop and not lightning.validation_is_scheduled(trainer)
+
+    def on_validation_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if (engine := engine_of(module)) and engine.evaluation and not trainer.sanity_checking:
+            engine.evaluation.finish(trainer, engine.ranks, engine.user_log.names)
+
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if (engine := engine_of(module)) and engine.training and engine.position and is_real_validation(trainer):
+            engine.moments.end_validation(trainer)
+            engine.position.awaits_validation = False
+            if not self._is_extra_validation:  # An unbroken run would not have had it.
+                engine.training.schedules.report_to_plateaus(engine.moments.is_read_after_validation)
+
+    def on_test_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if engine := engine_of(module):
+            engine.begin_evaluation("test")
+
+    def on_test_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.on_validation_epoch_end(trainer, module)
+
+    def on_predict_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if (engine := engine_of(module)) and (metrics := engine.module.metrics.of("predict")):
+            metrics.reset()
+
+
+def is_real_validation(trainer: Trainer) -> bool:
+    """One within `fit`, and not the sanity check."""
+    return trainer.state.fn == "fit" and not trainer.sanity_checking

@@ -1,0 +1,145 @@
+"""What a Module does during one Trainer run. `driver.py` calls these methods at Lightning's events."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.types import LRSchedulerConfig
+
+from fulmen._support import lightning, messages, rng
+from fulmen._support.batch import first_rows
+from fulmen._support.ranks import Ranks
+from fulmen.checkpoint import format as checkpoint_format
+from fulmen.data.resumable import ResumableLoader
+from fulmen.engine import assembly, saved_optimizers, saved_training, table
+from fulmen.engine.evaluation import Evaluation
+from fulmen.engine.monitor import Moments
+from fulmen.engine.parallel import layers_talk
+from fulmen.engine.pieces import Pieces
+from fulmen.engine.position import Position
+from fulmen.engine.schedules import build_schedule
+from fulmen.engine.slot import Slot
+from fulmen.engine.state import for_lightning
+from fulmen.engine.strategies import parallel_for
+from fulmen.engine.training import Training
+from fulmen.engine.user_log import UserLog
+
+
+class Engine:
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.ranks = Ranks(1)
+        self.user_log = UserLog()
+        self.moments = Moments()
+        self.pieces: dict[str, Pieces] = {}
+        self.built_slots: list[Slot] = []
+        self.own_schedulers: list[LRSchedulerConfig] = []
+        self.training: Training | None = None
+        self.has_begun = False  # Whether `training` has its schedules.
+        self.evaluation: Evaluation | None = None
+        self.position: Position | None = None
+        self.random_state: dict[str, Any] | None = None  # Training's, while something else is running.
+        self.loaded: dict[str, Any] | None = None  # The checkpoint to resume from, until training starts.
+        self.takes_new_settings = False  # resume_hparams="config"
+        self.optimizer_rows: list[list[str]] = []
+
+    def begin_run(self, is_fit: bool) -> None:
+        self.ranks = Ranks(self.module.trainer.world_size)
+        self.user_log = UserLog()
+        self.pieces, self.evaluation, self.loaded = {}, None, None
+        if is_fit:
+            self.moments, self.position, self.random_state = Moments(), None, None
+            self.training, self.has_begun, self.takes_new_settings = None, False, False
+
+    def pieces_for(self, stage: str) -> Pieces:
+        if stage not in self.pieces:
+            setting = self.module.micro_batch_size
+            in_lockstep = setting is not None and self.ranks.size > 1 and layers_talk(self.module)
+            if in_lockstep and setting == "auto":
+                raise ValueError(
+                    "micro_batch_size: 'auto' cannot work where layers talk across ranks (FSDP2, SyncBatchNorm): "
+                    "one rank would start again while the others wait for it. Give an int."
+                )
+            self.pieces[stage] = Pieces(self.module, stage, setting, self.user_log, self.ranks if in_lockstep else None)
+        return self.pieces[stage]
+
+    def prepare_training(self, configure_optimizers: Callable[[], Any]) -> Any:
+        """Returns the optimizers, and the user's own schedulers. Ours wait until the run's length is known."""
+        module = self.module
+        parallel = parallel_for(module, self.ranks)
+        slots, configs = assembly.adopt(configure_optimizers(), self.built_slots, module.trainer)
+        self.built_slots = []
+        self.training = Training(
+            module, slots, parallel, self.pieces_for("fit"), module.metrics.of("fit"), module.on_nonfinite
+        )
+        saved = checkpoint_format.own_part(self.loaded or {}).get("training")
+        if self.loaded and saved:
+            states = self.loaded["optimizer_states"]
+            saved_optimizers.fit_states(slots, module, saved["optimizers"], states, self.takes_new_settings)
+        self.own_schedulers = configs
+        keys = ("scheduler", "name", "interval", "frequency")
+        return [slot.optimizer for slot in slots], [{key: getattr(c, key) for key in keys} for c in configs]
+
+    def keep_monitors(self) -> None:
+        """Lightning drops these from the user's scheduler dicts under manual optimization."""
+        self.module.trainer.lr_scheduler_configs[: len(self.own_schedulers)] = self.own_schedulers
+
+    def begin_training(self) -> None:
+        training, trainer, loaded = self.training, self.module.trainer, self.loaded
+        assert training is not None
+        self.loaded = None
+        training.reset()
+        saved = checkpoint_format.own_part(loaded or {}).get("training")
+        if saved:
+            saved_training.restore(self, training, saved)
+        elif loaded and checkpoint_format.KEY not in loaded:
+            saved_training.restore_foreign(training)
+        else:
+            for slot in training.slots:
+                slot.read_base_rates()
+                schedule = slot.entry and build_schedule(slot, training.schedule_length(slot, 0, False), self.module)
+                trainer.lr_scheduler_configs.extend([schedule] if schedule else [])
+        self.has_begun = True
+        self.optimizer_rows = table.describe(training.slots, trainer.lr_scheduler_configs)
+        if training.slots:
+            messages.info("Optimizers\n" + table.render(self.optimizer_rows))
+
+    def train_on(self, batch: Any, batch_idx: int) -> dict[str, Any]:
+        assert self.training is not None
+        is_filler = self.ranks.size > 1 and self._is_filler(batch_idx, 0)
+        return for_lightning(self.training.step(batch, batch_idx, is_filler).state)
+
+    def begin_evaluation(self, stage: str) -> Evaluation:
+        self.evaluation = Evaluation(stage, self.module.metrics.of(stage))
+        return self.evaluation
+
+    def evaluate(self, stage: str, batch: Any, batch_idx: int, loader: int | None) -> dict[str, Any]:
+        evaluation = self.evaluation or self.begin_evaluation(stage)  # `lr_find` runs without our callback.
+        evaluation.begin_batch(loader)
+        outcome = self.pieces_for(stage).run(batch, is_filler=self._is_filler(batch_idx, loader or 0))
+        evaluation.record(outcome)
+        return outcome.state
+
+    def predict(self, batch: Any, batch_idx: int, loader: int) -> dict[str, Any]:
+        is_filler = self._is_filler(batch_idx, loader)
+        state = self.pieces_for("predict").run(batch, is_filler=is_filler).state
+        return first_rows(state, 0) if is_filler else state
+
+    def _is_filler(self, batch_idx: int, loader_idx: int) -> bool:
+        loaders = lightning.loaders_of(self.module.trainer) if self.ranks.size > 1 else []
+        loader = loaders[loader_idx] if loader_idx < len(loaders) else None
+        return isinstance(loader, ResumableLoader) and loader.filler_index == batch_idx
+
+    def set_random_state_aside(self) -> None:
+        self.random_state = rng.capture(self.module.trainer.strategy.root_device)
+
+    def take_random_state_back(self) -> None:
+        if self.random_state is not None:
+            rng.restore(self.random_state, self.module.trainer.strategy.root_device)
+        self.random_state = None
+
+
+def engine_of(module: LightningModule) -> Engine | None:
+    """A Trainer keeps its callbacks, and may go on to run a module that is not ours."""
+    engine = getattr(module, "_engine", None)
+    return engine if isinstance(engine, Engine) else None

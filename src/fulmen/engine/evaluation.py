@@ -1,0 +1,57 @@
+"""One pass of validation or testing, over any number of loaders."""
+
+import copy
+from collections.abc import Collection
+
+from lightning.pytorch import Trainer
+
+from fulmen._support import lightning
+from fulmen._support.ranks import Ranks
+from fulmen.engine.means import Means, means_of
+from fulmen.engine.metrics import StageMetrics
+from fulmen.engine.publish import publish
+from fulmen.engine.state import PREFIXES, Outcome
+
+
+class Evaluation:
+    def __init__(self, stage: str, metrics: StageMetrics | None) -> None:
+        self.prefix = PREFIXES[stage]
+        self.metrics = metrics or StageMetrics()
+        self.metrics.reset()
+        # By loader; None is the only loader.
+        self._loader: int | None = None
+        self._means: dict[int | None, Means] = {}
+        self._finished_metrics: dict[int | None, StageMetrics] = {}
+
+    def begin_batch(self, loader: int | None) -> None:
+        if loader != self._loader and self._means:
+            # Forward finds the metrics on the module, so the next loader goes on with the same objects.
+            self._finished_metrics[self._loader] = copy.deepcopy(self.metrics)
+            self.metrics.reset()
+        self._loader = loader
+        self._means.setdefault(loader, Means())
+        self.metrics.note_counts()
+
+    def record(self, outcome: Outcome) -> None:
+        self._means[self._loader].record(outcome, self.prefix)
+        if outcome.num_items:
+            self.metrics.update_from(outcome.state)
+
+    def finish(self, trainer: Trainer, ranks: Ranks, taken: Collection[str]) -> None:
+        metrics = {**self._finished_metrics, self._loader: self.metrics}
+        mine = {loader: (means.on_host(), metrics[loader].updated()) for loader, means in self._means.items()}
+        everyone = ranks.exchange(mine)
+        results = []
+        for loader in sorted({loader for seen in everyone for loader in seen}, key=lambda index: index or 0):
+            totals, updated = zip(*(seen[loader] for seen in everyone if loader in seen), strict=True)
+            values = means_of(totals)
+            values |= (metrics.get(loader) or self._unused_metrics()).scalars(set().union(*updated), self.prefix)
+            suffix = "" if loader is None else f"/dataloader_idx_{loader}"
+            results.append(publish(trainer, {name + suffix: value for name, value in values.items()}, taken))
+        lightning.add_evaluation_results(trainer, results)
+
+    def _unused_metrics(self) -> StageMetrics:
+        """A rank that had no batch of a loader must still take part in computing its metrics."""
+        unused = copy.deepcopy(self.metrics)
+        unused.reset()
+        return unused

@@ -1,0 +1,111 @@
+"""FSDP2: the default sharding, and gradients that live in shards.
+
+Every backward reduces its gradients. Skipping that would keep whole, unsharded gradients on each rank
+through a window, and that memory is what sharding is meant to save.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningModule
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import Tensor, nn
+
+from fulmen._support.ranks import Ranks
+from fulmen.checkpoint.weights import CALLBACK_OWNED
+from fulmen.engine.gradients import is_sharded, norms_of
+from fulmen.engine.parallel import Parallel
+
+
+def shard(module: LightningModule, parallelize: Callable[[Any, Any], Any] | None, ranks: Ranks) -> None:
+    strategy = module.trainer.strategy
+    if not isinstance(strategy, ModelParallelStrategy) or any(map(is_sharded, module.parameters())):
+        return
+    # DDP starts all ranks from the first one's weights, and FSDP2 does not.
+    ranks.copy_from_first(tensor for tensor in (*module.parameters(), *module.buffers()) if not tensor.is_meta)
+    (parallelize or shard_by_default)(module, strategy.device_mesh)
+
+
+def shard_by_default(module: nn.Module, mesh: Any) -> None:
+    """Each top-level network's repeated blocks, then the network, then the root."""
+    from torch.distributed.fsdp import fully_shard  # Slow to import.
+
+    if mesh["tensor_parallel"].size() > 1:
+        raise ValueError(
+            "ModelParallelStrategy has a tensor-parallel size above 1, which only your own parallelize= can use. "
+            f"For FSDP2 alone pass data_parallel_size={mesh.size()}, tensor_parallel_size=1."
+        )
+    apart = [module.get_submodule(name) for name in (*CALLBACK_OWNED, "metrics")]
+    whole = {parameter for child in apart for parameter in child.parameters()}
+    whole |= {parameter for parameter in module.parameters() if parameter.ndim == 0}  # FSDP2 refuses scalars.
+    uses = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+    networks = [network for child in module.children() if child not in apart for network in _networks(child)]
+    for unit in dict.fromkeys([*(u for network in networks for u in (*_blocks(network), network)), module]):
+        inside = Counter(parameter for _, parameter in unit.named_parameters(remove_duplicate=False))
+        # A tied parameter must stay within one unit, so its holders are left to a unit further up.
+        if inside and all(count == uses[parameter] for parameter, count in inside.items()):
+            fully_shard(unit, mesh=mesh["data_parallel"], reshard_after_forward=True, ignored_params=whole)
+
+
+def _networks(child: nn.Module) -> Iterator[nn.Module]:
+    """A unit gathers its weights when it is called, and containers are never called."""
+    if type(child).forward is nn.Module.forward:
+        for inner in child.children():
+            yield from _networks(inner)
+    else:
+        yield child
+
+
+def _blocks(network: nn.Module) -> Iterator[nn.Module]:
+    """Members of a list that have layers of their own and a sibling of the same class."""
+    kinds = Counter(type(child) for child in network.children())
+    for child in network.children():
+        is_repeated = isinstance(network, nn.ModuleList | nn.Sequential) and kinds[type(child)] > 1
+        if is_repeated and any(True for _ in child.children()) and type(child).forward is not nn.Module.forward:
+            yield child
+        else:
+            yield from _blocks(child)
+
+
+class Sharded(Parallel):
+    def __init__(self, module: LightningModule, ranks: Ranks) -> None:
+        super().__init__(module, ranks)
+        self._parameters = list(module.parameters())
+
+    def backward(self, loss: Tensor, only: list[Tensor] | None, *, retain_graph: bool, is_last: bool) -> None:
+        # The graph holds gathered copies of the parameters, so `inputs=` cannot name them.
+        wanted = set(map(id, only or self._parameters))
+        others = [(parameter, parameter.grad) for parameter in self._parameters if id(parameter) not in wanted]
+        for parameter, _ in others:
+            parameter.grad = None
+        super().backward(loss, None, retain_graph=retain_graph, is_last=is_last)
+        for parameter, gradient in others:
+            parameter.grad = gradient
+
+    def average_gradients(self, parameters: Sequence[Tensor]) -> list[int]:
+        whole = [index for index, p in enumerate(parameters) if p.requires_grad and not is_sharded(p)]
+        unused = [index for index in whole if parameters[index].grad is None]
+        self._average_by_hand([parameters[index] for index in whole])
+        return unused
+
+    def norm(self, parameters: Sequence[Tensor], gradients: list[Tensor]) -> Tensor:
+        shares = [self._shards(p.grad) / self.ranks.size for p in parameters if p.grad is not None]
+        norms = norms_of(gradients)
+        squared = norms.square().mul(norms.new_tensor(shares)).sum() if set(shares) != {1} else norms.square().sum()
+        dist.all_reduce(squared)
+        return squared.sqrt()
+
+    def _shards(self, tensor: Any) -> int:
+        """Into how many parts it is cut. The other ranks hold copies, which must not count twice."""
+        if not is_sharded(tensor):
+            return 1
+        sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+        return math.prod(size for size, placement in sizes if not placement.is_replicate())
+
+    def share_buffers(self) -> None:
+        with torch.no_grad():
+            self.ranks.copy_from_first(buffer for buffer in self.module.buffers() if not is_sharded(buffer))

@@ -1,0 +1,54 @@
+"""Arithmetic on lists of gradients, dense, sparse or sharded."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+
+def local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """This rank's gradient values as plain tensors. Changing them in place changes the gradients."""
+    values = []
+    for parameter in parameters:
+        if (gradient := parameter.grad) is None:
+            continue
+        if gradient.is_sparse:
+            parameter.grad = gradient.coalesce()
+            gradient = parameter.grad.values()
+        values.append(gradient if type(gradient) is Tensor else local_part(gradient))
+    return values
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "to_local")  # Importing DTensor to ask would slow `import fulmen` down.
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    with torch.no_grad():
+        return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def norms_of(gradients: list[Tensor]) -> Tensor:
+    """One norm per tensor. 16-bit ones are summed in 32 bits, where they cannot overflow."""
+    if all(gradient.element_size() >= 4 for gradient in gradients):
+        return torch.stack(torch._foreach_norm(gradients))
+    return torch.stack(
+        [torch.linalg.vector_norm(g, dtype=torch.promote_types(g.dtype, torch.float32)) for g in gradients]
+    )
+
+
+def multiply(gradients: list[Tensor], factor: float | Tensor) -> None:
+    if gradients and (isinstance(factor, Tensor) or factor != 1):
+        torch._foreach_mul_(gradients, factor)
+
+
+def clip_by_norm(gradients: list[Tensor], limit: float, norm: Tensor) -> None:
+    """As `torch.nn.utils.clip_grad_norm_` does, given the norm."""
+    if norm.is_cpu and norm.item() + 1e-6 < limit * 0.999:
+        return  # The factor would be exactly 1, and on the CPU it costs nothing to know.
+    multiply(gradients, (limit / (norm + 1e-6)).clamp_(max=1.0))
+
+
+def clip_by_value(gradients: list[Tensor], limit: float) -> None:
+    torch._foreach_clamp_min_(gradients, -limit)
+    torch._foreach_clamp_max_(gradients, limit)

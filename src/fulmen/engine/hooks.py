@@ -1,0 +1,147 @@
+"""What fulmen adds around a Module's own hooks, whether or not a subclass overrides them.
+
+Most events reach the engine through `driver.py`. These are the ones that no callback can serve: they have a
+result, or must come after every callback and after the user's own code.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from fulmen._support import config, lightning
+from fulmen.checkpoint import format as checkpoint_format
+from fulmen.checkpoint import weights
+from fulmen.checkpoint.snapshot import loadable_settings, on_cpu
+from fulmen.engine import saved_training
+from fulmen.engine.driver import Driver, is_real_validation
+from fulmen.engine.engine import Engine
+from fulmen.engine.stock import StepCheckpoints, saves_within_epochs, start_posing
+from fulmen.engine.strategies import check_strategy
+
+Own = Callable[[], Any]  # The module's own hook, with its arguments bound.
+_NEVER_CALLED = {
+    "optimizer_step": "on_before_optimizer_step",
+    "optimizer_zero_grad": "on_before_zero_grad",
+    "configure_gradient_clipping": "gradient_clip_val in optim, or on_before_optimizer_step",
+}
+
+
+def configure_callbacks(engine: Engine, own: Own) -> Any:
+    module = engine.module
+    trainer: Any = lightning.attached_trainer(module)
+    returned = own()
+    if trainer is None:
+        return returned
+    check_strategy(trainer)
+    module._check_settings()
+    for hook, instead in _NEVER_CALLED.items():
+        if is_overridden(hook, module, LightningModule):
+            raise ValueError(f"{type(module).__name__}.{hook} would never be called. Use {instead}.")
+    added: list[Callback] = list(returned) if isinstance(returned, Sequence) else [returned] if returned else []
+    others = [callback for callback in trainer.callbacks if not isinstance(callback, Driver | StepCheckpoints)]
+    mender = [StepCheckpoints()] if any(map(saves_within_epochs, [*others, *added])) else []
+    # Not returned: Lightning would put them last, and announce each replacement on a second run.
+    trainer.callbacks = sorted([Driver(), *others, *mender], key=lambda callback: isinstance(callback, Checkpoint))
+    start_posing(trainer, module)
+    return returned
+
+
+def configure_optimizers(engine: Engine, own: Own) -> Any:
+    trainer = lightning.attached_trainer(engine.module)
+    is_starting = trainer is not None and trainer.state.status == "running" and engine.training is None
+    return engine.prepare_training(own) if is_starting else own()
+
+
+def on_train_start(engine: Engine, own: Own) -> None:
+    own()
+    engine.take_random_state_back()  # That of a checkpoint, if the run resumes.
+    if engine.position:
+        _guard_random_state(engine)
+
+
+def on_train_batch_end(engine: Engine, own: Own) -> None:
+    own()
+    _guard_random_state(engine)
+
+
+def _guard_random_state(engine: Engine) -> None:
+    """Lightning opens the validation loader, which draws a seed, before any validation hook."""
+    if lightning.validation_may_follow(engine.module.trainer):
+        engine.set_random_state_aside()
+
+
+def on_validation_end(engine: Engine, own: Own) -> None:
+    own()
+    if is_real_validation(engine.module.trainer):
+        engine.take_random_state_back()
+
+
+def on_train_epoch_end(engine: Engine, own: Own) -> None:
+    own()
+    if engine.training and engine.position and engine.position.epoch_is_closed:
+        is_new = functools.partial(engine.moments.is_read_after_epoch, trainer=engine.module.trainer)
+        engine.training.schedules.report_to_plateaus(is_new)
+
+
+def on_save_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> None:
+    trainer = lightning.attached_trainer(engine.module)
+    part = checkpoint[checkpoint_format.KEY] = {"format": checkpoint_format.VERSION}
+    if engine.training and engine.has_begun and engine.training.trainer is trainer and "optimizer_states" in checkpoint:
+        part["training"] = saved_training.save(engine, engine.training)
+        if engine.position:
+            engine.position.write_into(checkpoint["loops"]["fit_loop"])
+    own()
+    checkpoint["state_dict"] = weights.without_compile_wrappers(checkpoint["state_dict"])
+    if "hyper_parameters" in checkpoint:
+        checkpoint["hyper_parameters"] = config.plain(checkpoint["hyper_parameters"])
+        checkpoint.pop("hparams_type", None)
+    for key in {"optimizer_states", "lr_schedulers", checkpoint_format.KEY} & checkpoint.keys():
+        checkpoint[key] = loadable_settings(checkpoint[key])
+    if not (trainer and getattr(trainer.strategy.checkpoint_io, "copies_to_cpu", False)):
+        checkpoint.update(on_cpu(checkpoint))
+
+
+def on_load_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> None:
+    checkpoint_format.own_part(checkpoint)
+    own()
+    if "state_dict" in checkpoint:  # A sharding strategy has loaded and removed it.
+        module = engine.module
+        checkpoint["state_dict"] = weights.fitted_to(module, checkpoint["state_dict"], strict=module.strict_loading)
+    trainer = lightning.attached_trainer(engine.module)
+    if trainer is not None and trainer.state.fn == "fit":
+        engine.loaded = checkpoint
+
+
+_AROUND: dict[str, Callable[..., Any]] = {
+    hook.__name__: hook
+    for hook in (
+        *(configure_callbacks, configure_optimizers, on_train_start, on_train_batch_end),
+        *(on_validation_end, on_train_epoch_end, on_save_checkpoint, on_load_checkpoint),
+    )
+}
+
+
+def install(cls: type) -> None:
+    """Wrap the class's hooks, its own or inherited ones."""
+    for name, around in _AROUND.items():
+        method = getattr(cls, name)
+        if getattr(method, "_wrapper", None) is not method:
+            setattr(cls, name, _wrapped(method, name, around))
+
+
+def _wrapped(method: Callable[..., Any], name: str, around: Callable[..., Any]) -> Callable[..., Any]:
+    takes_checkpoint = name.endswith("_checkpoint")
+
+    @functools.wraps(method)
+    def hook(self: Any, *args: Any, **kwargs: Any) -> Any:
+        own = functools.partial(method, self, *args, **kwargs)
+        if getattr(type(self), name) is not hook:  # Reached through `super()`: the outermost wrapper acts.
+            return own()
+        return around(self._engine, own, *args, **kwargs) if takes_checkpoint else around(self._engine, own)
+
+    hook._wrapper = hook  # type: ignore[attr-defined]
+    return hook

@@ -1,0 +1,48 @@
+"""Checks on the keywords that a Module is built with."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from fulmen._support import config, messages
+from fulmen._support.names import nearest
+
+KEYWORDS = ("forward", "optim", "metrics", "hparams", "micro_batch_size", "on_nonfinite", "parallelize")
+_SETTABLE = ("example_input_array", "strict_loading")
+_LOOK_LIKE_OPTIM = ("lr", "learning_rate", "weight_decay", "optimizer", "scheduler")
+
+
+def check_attribute(module: nn.Module, name: str, value: Any) -> None:
+    existing = inspect.getattr_static(type(module), name, None)
+    is_taken = hasattr(existing, "__get__") or name in vars(module) or name in dict(module.named_children())
+    if is_taken and name not in _SETTABLE:
+        raise ValueError(f"{name}: would hide the Module's own {name!r}. Choose another name, such as my_{name}.")
+    is_config = isinstance(value, Mapping) and not isinstance(value, nn.Module)
+    if is_config and (meant := nearest(name, KEYWORDS, cutoff=0.7)):
+        raise ValueError(f"{name}: unknown keyword. Did you mean {meant!r}? If not, choose a name less like it.")
+    if isinstance(value, str | int) and (meant := nearest(name, ("micro_batch_size", "on_nonfinite"), cutoff=0.85)):
+        raise ValueError(f"{name}: unknown keyword. Did you mean {meant!r}?")
+    members = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    if any(isinstance(member, nn.Module) and any(p.requires_grad for p in member.parameters()) for member in members):
+        container = "ModuleDict" if isinstance(value, Mapping) else "ModuleList"
+        raise ValueError(f"{name}: networks in a plain container are not trained or saved. Use torch.nn.{container}.")
+
+
+def parse_micro_batch_size(value: Any) -> int | str | None:
+    if config.is_none(value):
+        return None
+    if isinstance(value, str) and config.read_number(value) is None:
+        return config.choice(value, "micro_batch_size", ("auto",))
+    return config.whole_number(value, "micro_batch_size")
+
+
+def warn_of_stray_settings(module: nn.Module) -> None:
+    """For a module that trains with the default `optim`."""
+    for name in _LOOK_LIKE_OPTIM:
+        if vars(module).get(name) is not None:
+            messages.warn(
+                f"{name} is only an attribute, and training uses the default: AdamW at 1e-3 with a cosine schedule. "
+                "Settings go in optim: {'optimizer': {'type': 'AdamW', 'lr': ...}, 'scheduler': ...}."
+            )

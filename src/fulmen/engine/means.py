@@ -1,0 +1,71 @@
+"""Weighted means that stay on the device until someone needs them."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fulmen.engine.state import Outcome
+
+Totals = dict[str, tuple[Any, float]]  # Name: (weighted sum, weight).
+
+
+class Means:
+    def __init__(self, totals: Totals | None = None) -> None:
+        self.totals: Totals = dict(totals or {})
+
+    def record(self, outcome: Outcome, prefix: str) -> None:
+        """A batch's losses and `log` entries."""
+        if not outcome.num_items:
+            return
+        values: dict[str, Any] = {loss_name(prefix, name): loss for name, loss in outcome.losses.items()}
+        for name, value in outcome.state.get("log", {}).items():
+            if value is not None:
+                values[f"{prefix}_{name}"] = value
+        for name, value in values.items():
+            if not isinstance(value, Tensor) or value.is_cpu:
+                value = float(value)
+            else:
+                value = value.reshape(()).to(_widest_float(value))
+            self._add(name, value * outcome.num_items, outcome.num_items)
+
+    def merge(self, totals: Totals) -> None:
+        for name, (total, weight) in totals.items():
+            self._add(name, total, weight)
+
+    def _add(self, name: str, total: Any, weight: float) -> None:
+        before = self.totals.get(name)
+        self.totals[name] = (total, weight) if before is None else (before[0] + total, before[1] + weight)
+
+    def fetch(self, also: Sequence[Tensor] = ()) -> list[float]:
+        """Bring the sums to the host and return the values of `also`, all in one wait for the device."""
+        names = [name for name, (total, _) in self.totals.items() if isinstance(total, Tensor)]
+        tensors = [*also, *(self.totals[name][0] for name in names)]
+        if all(tensor.is_cpu for tensor in tensors):
+            values = [tensor.item() for tensor in tensors]
+        else:
+            last = next(tensor for tensor in tensors if not tensor.is_cpu)
+            values = torch.stack([tensor.to(last.device, _widest_float(last)) for tensor in tensors]).tolist()
+        for name, value in zip(names, values[len(also) :], strict=True):
+            self.totals[name] = (value, self.totals[name][1])
+        return values[: len(also)]
+
+    def on_host(self) -> Totals:
+        self.fetch()
+        return dict(self.totals)
+
+
+def means_of(per_rank: Iterable[Totals]) -> dict[str, float]:
+    joined = Means()
+    for totals in per_rank:
+        joined.merge(totals)
+    return {name: total / weight if weight else float("nan") for name, (total, weight) in joined.totals.items()}
+
+
+def loss_name(prefix: str, optimizer: str | None) -> str:
+    return f"{prefix}_loss" if optimizer is None else f"{prefix}_loss_{optimizer}"
+
+
+def _widest_float(tensor: Tensor) -> torch.dtype:
+    return torch.float32 if tensor.is_mps else torch.float64

@@ -1,0 +1,162 @@
+"""The `metrics` config: torchmetrics by stage and name, updated from the state."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
+
+from fulmen._support import messages
+from fulmen._support.names import did_you_mean, listing, unknown
+
+STAGES = ("fit", "validate", "test", "predict")
+
+
+class StageMetrics(nn.Module):
+    """One stage's metrics by name. Not a `ModuleDict`, which refuses names such as "f1.macro" or "type"."""
+
+    def __init__(self, path: str = "metrics") -> None:
+        super().__init__()
+        self.path = path
+        self.members = nn.ModuleList()
+        self.inputs: dict[str, tuple[str, ...]] = {}  # The keys of the state that each is updated with.
+        self._counts: dict[str, int] = {}
+        self._updated_by_forward: set[str] = set()
+
+    def add(self, name: str, metric: Metric, inputs: tuple[str, ...] = ("preds", "target")) -> None:
+        if name in self.inputs:
+            raise ValueError(f"{self.path}: two metrics are called {name!r}. Name them in a dict.")
+        self.members.append(metric)
+        self.inputs[name] = inputs
+
+    def items(self) -> Iterator[tuple[str, Any]]:
+        return zip(self.inputs, self.members, strict=True)
+
+    def keys(self) -> list[str]:
+        return list(self.inputs)
+
+    def values(self) -> list[Any]:
+        return list(self.members)
+
+    def __getitem__(self, name: str) -> Any:
+        for known, metric in self.items():
+            if known == name:
+                return metric
+        raise KeyError(f"{self.path} has no {name!r}.{did_you_mean(name, self.inputs)} It has: {listing(self.inputs)}.")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.inputs)
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        """Update all of them, as a `MetricCollection` would."""
+        for metric in self.members:
+            metric.update(*args, **kwargs)  # type: ignore[operator]
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {name: metric(*args, **kwargs) for name, metric in self.items()}
+
+    def compute(self) -> dict[str, Any]:
+        return {name: metric.compute() for name, metric in self.items()}
+
+    def reset(self) -> None:
+        for _, metric in self.items():
+            metric.reset()
+
+    def note_counts(self) -> None:
+        """Called before forward, to see afterwards which ones it updated itself."""
+        self._counts = {name: metric.update_count for name, metric in self.items()}
+
+    def update_from(self, state: Mapping[str, Any]) -> None:
+        for name, metric in self.items():
+            if metric.update_count != self._counts.get(name, 0):
+                self._updated_by_forward.add(name)
+            if name in self._updated_by_forward:
+                continue
+            keys = self.inputs[name]
+            if missing := [key for key in keys if key not in state]:
+                raise ValueError(
+                    f"{self.path}.{name}: needs {missing[0]!r} from forward, which returned: {listing(state)}. "
+                    "Return it (None passes over a batch), or name other keys: (metric, 'key_a', 'key_b')."
+                )
+            if all(state[key] is not None for key in keys):
+                metric.update(*(state[key] for key in keys))
+
+    def updated(self) -> set[str]:
+        return {name for name, metric in self.items() if metric.update_count}
+
+    def scalars(self, names: set[str], prefix: str) -> dict[str, float]:
+        """The named ones' results. A dict or a vector gives one value per key or element."""
+        values: dict[str, float] = {}
+        for name, metric in self.items():
+            if name in names:
+                _flatten(f"{prefix}_{name}", metric.compute(), values)
+        return values
+
+
+def _flatten(name: str, result: Any, values: dict[str, float]) -> None:
+    if isinstance(result, Mapping):
+        for key, item in result.items():
+            _flatten(f"{name}_{key}", item, values)
+    elif isinstance(result, int | float) or (isinstance(result, Tensor) and result.numel() == 1):
+        values[name] = float(result)
+    elif isinstance(result, Tensor) and result.ndim == 1:
+        values.update({f"{name}_{index}": float(value) for index, value in enumerate(result.tolist())})
+    else:
+        messages.warn_once(f"{name} is no scalar or vector, so it is not logged. Read it from self.metrics.")
+
+
+class Metrics(nn.ModuleDict):
+    """Every stage's metrics. "train" is another name for "fit"."""
+
+    def __getitem__(self, stage: str) -> StageMetrics:
+        return super().__getitem__("fit" if stage == "train" else stage)  # type: ignore[return-value]
+
+    def __contains__(self, stage: str) -> bool:
+        return super().__contains__("fit" if stage == "train" else stage)
+
+    def of(self, stage: str) -> StageMetrics | None:
+        return self._modules.get(stage)  # type: ignore[return-value]
+
+
+def parse_metrics(given: Any, path: str = "metrics") -> Metrics:
+    if given is None:
+        return Metrics()
+    if not isinstance(given, Mapping | nn.ModuleDict) or isinstance(given, MetricCollection):
+        raise ValueError(f"{path}: expected a dict by stage, such as {{'validate': {{'acc': metric}}}}.")
+    parsed, seen = Metrics(), set[int]()
+    for key, value in given.items():
+        stage = "fit" if key == "train" else key
+        if stage not in STAGES:
+            raise unknown(f"{path}.{key}", "stage", "validate" if key == "val" else key, (*STAGES, "train"))
+        if stage in parsed:
+            raise ValueError(f"{path}: 'fit' and 'train' are the same stage. Keep one.")
+        parsed[stage] = StageMetrics(f"{path}.{key}")
+        _add(parsed[stage], None, value, seen)
+    return parsed
+
+
+def _add(stage: StageMetrics, name: str | None, value: Any, seen: set[int], inputs: tuple[str, ...] = ()) -> None:
+    if isinstance(value, Metric):
+        # One object in two places would mix their counts.
+        metric = copy.deepcopy(value) if id(value) in seen else value
+        seen.add(id(value))
+        stage.add(name or type(value).__name__, metric, inputs or ("preds", "target"))
+    elif isinstance(value, list | tuple) and len(value) > 1 and all(isinstance(key, str) for key in value[1:]):
+        _add(stage, name, value[0], seen, tuple(value[1:]))
+    elif isinstance(value, list | tuple | nn.ModuleList):
+        for item in value:
+            _add(stage, name and f"{name}_{type(item).__name__}", item, seen, inputs)
+    elif isinstance(value, Mapping | nn.ModuleDict):
+        for key, item in value.items():
+            if isinstance(value, MetricCollection):
+                item = copy.deepcopy(item)  # A collection's members may share their state.
+            _add(stage, f"{name}_{key}" if name else str(key), item, seen, inputs)
+    else:
+        raise ValueError(
+            f"{stage.path}{f'.{name}' if name else ''}: expected a torchmetrics Metric object, got {value!r}. "
+            "A value that you compute yourself goes under 'log' in what forward returns."
+        )

@@ -1,0 +1,56 @@
+"""Following a logged value: when it is new, what it is, and which way is better."""
+
+import re
+
+from lightning.pytorch import LightningModule, Trainer
+
+from fulmen._support.names import did_you_mean, listing
+from fulmen._support.ranks import Ranks
+from fulmen.engine.state import PREFIXES
+
+
+class Moments:
+    """A monitor is read once per real validation if validation logs it, and otherwise once per epoch."""
+
+    def __init__(self) -> None:
+        self.from_validation: set[str] = set()
+        self.has_validated = False
+        self._before: dict[str, object] = {}
+
+    def begin_validation(self, trainer: Trainer) -> None:
+        self._before = dict(trainer.callback_metrics)
+
+    def end_validation(self, trainer: Trainer) -> None:
+        logged = trainer.callback_metrics
+        self.from_validation.update(name for name, value in logged.items() if value is not self._before.get(name))
+        self.has_validated, self._before = True, {}
+
+    def is_read_after_validation(self, monitor: str) -> bool:
+        return monitor in self.from_validation or monitor.startswith("val_")
+
+    def is_read_after_epoch(self, monitor: str, trainer: Trainer) -> bool:
+        may_come_later = trainer.enable_validation and not self.has_validated
+        return monitor not in self.from_validation and (monitor in trainer.callback_metrics or not may_come_later)
+
+
+def read_monitor(trainer: Trainer, ranks: Ranks, monitor: str, who: str) -> float:
+    logged = trainer.callback_metrics
+    if monitor not in logged:
+        raise ValueError(
+            f"monitor: {who} watches {monitor!r}, which nobody logs."
+            f"{did_you_mean(monitor, logged)} Logged: {listing(logged)}."
+        )
+    # A value from `self.log` may differ between ranks, and what they decide must not.
+    values = ranks.exchange(float(logged[monitor]))
+    return sum(values) / len(values)
+
+
+def infer_mode(module: LightningModule, monitor: str) -> str | None:
+    """ "max" or "min" for a declared metric that says which is better, "min" for a loss, else None."""
+    name = monitor.partition("/dataloader_idx_")[0]
+    declared = [(PREFIXES.get(stage), group) for stage, group in module.get_submodule("metrics").named_children()]
+    for prefix, group in declared:
+        for key, metric in group.items():  # type: ignore[operator]
+            if metric.higher_is_better is not None and re.fullmatch(rf"{prefix}_{re.escape(key)}(_\d+)?", name):
+                return "max" if metric.higher_is_better else "min"
+    return "min" if "loss" in re.split(r"[\W_]+", name.lower()) else None

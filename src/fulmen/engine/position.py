@@ -1,0 +1,71 @@
+"""Where in the run training stands, and putting Lightning's loops and the loader back there."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from fulmen._support import lightning, messages
+from fulmen.data.resumable import ResumableLoader
+
+
+@dataclass
+class Position:
+    """The last finished batch, and what is still owed for it."""
+
+    epoch: int
+    batches_done: int
+    total_batches: int
+    logger_step: int
+    is_last_batch: bool
+    awaits_validation: bool = True  # If one is scheduled there.
+    epoch_is_closed: bool = False
+
+    @classmethod
+    def at_batch_end(cls, trainer: Trainer, batch_idx: int) -> "Position":
+        is_last = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
+        return cls(trainer.current_epoch, batch_idx + 1, *lightning.loop_counters(trainer), is_last)
+
+    def write_into(self, loop_state: dict[str, Any]) -> None:
+        lightning.rewrite_loop_state(
+            loop_state,
+            epochs_done=self.epoch + self.epoch_is_closed,
+            batches_done=0 if self.epoch_is_closed else self.batches_done,
+            total_batches=self.total_batches,
+            logger_step=self.logger_step,
+            is_last=self.is_last_batch and not self.epoch_is_closed,
+        )
+
+
+def resumable_loader(trainer: Trainer) -> ResumableLoader | None:
+    loader = trainer.train_dataloader
+    return loader if isinstance(loader, ResumableLoader) else None
+
+
+def go_to(trainer: Trainer, position: Position, in_data: dict[str, Any] | None) -> None:
+    """Called as training starts. `position.batches_done` changes if the batch size has."""
+    loader = resumable_loader(trainer) if in_data is not None else None
+    is_mid_epoch = not position.epoch_is_closed
+    if loader is not None and in_data is not None:
+        batches_done = loader.seek(in_data, is_mid_epoch=is_mid_epoch)
+        if is_mid_epoch:
+            position.batches_done = batches_done
+    if not is_mid_epoch:
+        lightning.resume_at_epoch_start(trainer)
+        return
+    if loader is not None:
+        lightning.reopen_train_loader(trainer)
+    elif not (position.is_last_batch or _restores_itself(trainer)):
+        lightning.reopen_train_loader(trainer, skip=position.batches_done)
+        messages.warn(
+            f"Resuming after batch {position.batches_done} of an epoch, with a loader that cannot return to its "
+            "order: if it shuffles, this epoch repeats some samples and skips others. fulmen.fit and "
+            "fulmen.DataModule resume exactly."
+        )
+    lightning.resume_within_epoch(trainer, position.batches_done, validate_first=position.awaits_validation)
+
+
+def _restores_itself(trainer: Trainer) -> bool:
+    """Lightning has given such loaders their state."""
+    loaders = lightning.loaders_of(trainer)
+    return all(hasattr(loader, "load_state_dict") and not isinstance(loader, ResumableLoader) for loader in loaders)

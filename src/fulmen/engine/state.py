@@ -1,0 +1,119 @@
+"""The state that forward returns: checked, and split into what the engine needs."""
+
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fulmen._support.batch import detached, size_of
+from fulmen._support.names import did_you_mean, listing
+
+PREFIXES = {"fit": "train", "validate": "val", "test": "test"}
+
+
+class Outcome(NamedTuple):
+    state: dict[str, Any]
+    losses: dict[str | None, Tensor]  # By optimizer name; None is the loss for all of them.
+    num_items: float
+    items_by_loss: dict[str | None, float] | None = None  # Where micro-batches returned different losses.
+
+    def items_behind(self, optimizer: str) -> float:
+        if self.items_by_loss is not None:
+            return self.items_by_loss.get(None, 0) + self.items_by_loss.get(optimizer, 0)
+        return self.num_items if None in self.losses or optimizer in self.losses else 0
+
+
+class NamedLosses(dict):
+    """Lightning calls `.detach()` on whatever a step returns as "loss"."""
+
+    def detach(self) -> dict[str, Tensor]:
+        return dict(self)
+
+
+def check_signature(forward: Callable[..., Any]) -> None:
+    if not callable(forward):
+        raise ValueError(f"forward: expected a callable (self, batch, stage), got {type(forward).__name__}.")
+    signature = inspect.signature(getattr(forward, "forward", forward))
+    names = list(signature.parameters)
+    try:
+        signature.bind(None, None, None)
+        fits = names[1:2] != ["stage"] and names[2:3] != ["batch_idx"]
+    except TypeError:
+        fits = False
+    if not fits:
+        raise ValueError(
+            f"forward: must take (self, batch, stage), but takes ({', '.join(names)}). "
+            "A network goes under a keyword of its own, such as net=..., and forward calls self.net."
+        )
+
+
+def read_state(returned: Any, batch: Any, *, optimizers: Collection[str] | None) -> Outcome:
+    """`optimizers` are the names that a loss must reach. None: no loss is needed, and any name will do."""
+    if not isinstance(returned, dict | Mapping):
+        raise ValueError(f"forward returned {type(returned).__name__}. Return a dict: {{'loss': loss}}.")
+    state = dict(returned)
+    if optimizers and "loss" not in state:
+        near = [key for key in state if did_you_mean("loss", [str(key)])]
+        hint = f" Is {near[0]!r} meant to be it?" if near else " To train nothing, pass optim=None."
+        raise ValueError(f"forward returned no 'loss' in stage 'fit', only: {listing(state)}.{hint}")
+    loss = state.get("loss")
+    if isinstance(loss, Tensor) or not isinstance(loss, Mapping):
+        losses: dict[str | None, Tensor] = {} if loss is None else {None: _scalar(loss, "loss")}
+    else:
+        for name in loss if optimizers else ():
+            if optimizers and name not in optimizers:
+                raise ValueError(
+                    f"loss.{name}: no optimizer has this name.{did_you_mean(name, optimizers)} Optimizers: "
+                    f"{listing(optimizers)}. To record the parts of one loss, return them under 'log'."
+                )
+        losses = {name: _scalar(value, f"loss.{name}") for name, value in loss.items() if value is not None}
+    if "log" in state:
+        _check_log(state["log"])
+    return Outcome(state, losses, _count_items(state.get("num_items"), batch))
+
+
+def without_graph(outcome: Outcome) -> Outcome:
+    state = {key: detached(value) for key, value in outcome.state.items()}
+    return Outcome(state, {name: loss.detach() for name, loss in outcome.losses.items()}, outcome.num_items)
+
+
+def for_lightning(state: dict[str, Any]) -> dict[str, Any]:
+    loss = state.get("loss")
+    if loss is None:
+        state.pop("loss", None)
+    elif not isinstance(loss, Tensor):
+        state["loss"] = NamedLosses(loss)
+    return state
+
+
+def _scalar(loss: Any, path: str) -> Tensor:
+    if not isinstance(loss, Tensor):
+        raise ValueError(f"{path}: expected a scalar tensor, got {type(loss).__name__}. Leave out any .item().")
+    if loss.ndim == 0:
+        return loss
+    if loss.numel() != 1:
+        raise ValueError(f"{path}: must be a scalar, but has shape {list(loss.shape)}. Take its .mean().")
+    return loss.reshape(())
+
+
+def _check_log(log: Any) -> None:
+    if not isinstance(log, Mapping):
+        raise ValueError(f"log: expected a dict of names and scalars, got {type(log).__name__}.")
+    for name, value in log.items():
+        if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, numbers.Real | None)):
+            found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            raise ValueError(f"log.{name}: expected a scalar, got {found}.")
+
+
+def _count_items(given: Any, batch: Any) -> float:
+    if given is None:
+        size = size_of(batch)
+        return 1 if size is None else size
+    # A tensor's value is needed now: a batch with no items must not reach backward.
+    count = given.item() if isinstance(given, Tensor) and given.numel() == 1 else given
+    if not isinstance(count, numbers.Real) or not 0 <= float(count) < math.inf:
+        raise ValueError(f"num_items: expected one number, 0 or more; got {given!r}.")
+    return count if isinstance(count, int) else float(count)

@@ -1,0 +1,50 @@
+"""Calls of `self.log`: which names they take, and joining those from micro-batches into one."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torchmetrics import Metric
+
+from fulmen._support.batch import detached, join
+
+Calls = dict[str, tuple[Any, tuple[Any, ...], dict[str, Any]]]  # Name: (value, args, kwargs).
+_REDUCTIONS = {"sum": sum, "max": max, "min": min, torch.sum: sum, torch.max: max, torch.min: min}
+
+
+class UserLog:
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        self.held: Calls | None = None
+
+    def hold(self, name: str, value: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Note the call, and say whether it is held back."""
+        self.names.add(name)
+        if self.held is not None:
+            self.held[name] = (detached(value), args, kwargs)
+        return self.held is not None
+
+    @contextlib.contextmanager
+    def held_back(self) -> Iterator[Calls]:
+        self.held = {}
+        try:
+            yield self.held
+        finally:
+            self.held = None
+
+    def release(self, module: LightningModule, pieces: Sequence[tuple[Calls, int]]) -> None:
+        """Log once per name. `pieces` has each one's calls and its size."""
+        for name in dict.fromkeys(name for calls, _ in pieces for name in calls):
+            found = [(calls[name], size) for calls, size in pieces if name in calls]
+            value, args, kwargs = found[-1][0]
+            if not isinstance(value, Metric):
+                values = [call[0] for call, _ in found]
+                weights = [size and (call[2].get("batch_size") or size) for call, size in found]
+                reduce = _REDUCTIONS.get(kwargs.get("reduce_fx"))
+                value = reduce(values) if reduce else join(values, weights)  # type: ignore[operator]
+                if reduce is sum and not any(weights):
+                    value = value * 0
+                kwargs = {**kwargs, "batch_size": sum(weights)}
+            module.log(name, value, *args, **kwargs)

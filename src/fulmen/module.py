@@ -1,0 +1,215 @@
+"""The LightningModule that a forward function becomes."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any, Self
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.core.saving import load_hparams_from_yaml
+from torch import nn
+
+from fulmen._support import config, lightning
+from fulmen.checkpoint.weights import is_callback_owned
+from fulmen.engine import assembly, fsdp, hooks, keywords
+from fulmen.engine.engine import Engine
+from fulmen.engine.guard import POLICIES
+from fulmen.engine.metrics import Metrics, parse_metrics
+from fulmen.engine.state import check_signature
+from fulmen.optim.spec import parse_optim
+
+_OMITTED: Any = object()
+
+
+class Module(LightningModule):
+    """A forward function and an optimizer config, trained exactly under the stock Trainer.
+
+    Args:
+        forward: A callable `(self, batch, stage)` that returns a dict, with "loss" in stage "fit".
+        optim: An optimizer form, one entry, or `{name: entry}`. Omitted: AdamW with a cosine schedule.
+            None: nothing is trained.
+        metrics: torchmetrics by stage, updated with the "preds" and "target" that forward returns.
+        hparams: Saved with checkpoints and sent to the loggers, as plain values.
+        micro_batch_size: Split each batch into pieces of this size. "auto" halves it when memory runs out.
+        on_nonfinite: "skip", "raise" or "ignore" an update whose loss or gradient is NaN or infinite.
+        parallelize: A callable `(module, mesh)` that shards the module under `ModelParallelStrategy`.
+        **attributes: Set on the module, for forward to use: networks, loss functions, constants.
+    """
+
+    optim: Any = "AdamW"
+    metrics: Metrics
+
+    def __init__(
+        self,
+        *,
+        forward: Callable[[Any, Any, str], Mapping[str, Any]] | None = None,
+        optim: Any = _OMITTED,
+        metrics: Any = None,
+        hparams: Any = None,
+        micro_batch_size: int | str | None = None,
+        on_nonfinite: str = "skip",
+        parallelize: Callable[[Any, Any], Any] | None = None,
+        **attributes: Any,
+    ) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self._engine = Engine(self)
+        self._compile_options: dict[str, Any] | None = None
+        self._forward_function = forward
+        self._parallelize = parallelize
+        self.micro_batch_size = micro_batch_size
+        self.on_nonfinite = on_nonfinite
+        self.metrics = metrics
+        self.callbacks_modules = nn.ModuleDict()
+        self.callbacks_metrics = nn.ModuleDict()
+        if optim is not _OMITTED:
+            self.optim = optim
+        for name, value in attributes.items():
+            keywords.check_attribute(self, name, value)
+            setattr(self, name, value)
+        self._check_settings()
+        saved = config.plain({} if hparams is None else hparams)
+        if not isinstance(saved, dict):
+            raise ValueError(f"hparams: expected a dict or a DictConfig, got {type(hparams).__name__}.")
+        lightning.record_hparams(self, {**saved, "system.working_dir": str(Path.cwd())})
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        hooks.install(cls)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "metrics" and not isinstance(value, Metrics):
+            value = parse_metrics(value)
+        if name == lightning.CURRENT_HOOK:
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) + len(kwargs) == 1:
+            return super().__call__(*args, *kwargs.values(), "predict")
+        return super().__call__(*args, **kwargs)
+
+    def forward(self, batch: Any, stage: str = "predict") -> Any:
+        if self._forward_function is None:
+            raise ValueError("This Module has no forward. Pass forward=..., or define it in a subclass.")
+        return self._forward_function(self, batch, stage)
+
+    def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
+        return self._engine.train_on(batch, batch_idx)
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int | None = None) -> dict[str, Any]:
+        return self._engine.evaluate("validate", batch, batch_idx, dataloader_idx)
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int | None = None) -> dict[str, Any]:
+        return self._engine.evaluate("test", batch, batch_idx, dataloader_idx)
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
+        return self._engine.predict(batch, batch_idx, dataloader_idx)
+
+    def configure_optimizers(self) -> Any:
+        """The optimizers of `optim`. Their schedulers join when training starts and its length is known."""
+        if self.optim is Module.optim and "optim" not in vars(self):
+            keywords.warn_of_stray_settings(self)
+        self._engine.built_slots = assembly.build_slots(self, parse_optim(self.optim))
+        return [slot.optimizer for slot in self._engine.built_slots]
+
+    def configure_model(self) -> None:
+        if lightning.attached_trainer(self) is not None:
+            fsdp.shard(self, self._parallelize, self._engine.ranks)
+
+    def on_validation_model_zero_grad(self) -> None:
+        """Lightning would wipe the gradients that a slower optimizer is still gathering."""
+
+    @property
+    def skipped_updates(self) -> int:
+        """How many updates the latest fit dropped as not finite."""
+        return self._engine.training.guard.skipped if self._engine.training else 0
+
+    def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        """Lightning's `log`. It does nothing where nothing is logged, so one forward serves every stage."""
+        if lightning.can_log(self) and not self._engine.user_log.hold(name, value, args, kwargs):
+            super().log(name, value, *args, **kwargs)
+
+    def parameters(self, recurse: bool = True, *, with_callbacks: bool = True) -> Iterator[nn.Parameter]:
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse, with_callbacks=with_callbacks))
+
+    def named_parameters(
+        self,
+        prefix: str = "",
+        recurse: bool = True,
+        remove_duplicate: bool = True,
+        *,
+        with_callbacks: bool = True,
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        if with_callbacks:
+            yield from super().named_parameters(prefix, recurse, remove_duplicate)
+            return
+        seen: set[int] = set()
+        for name, parameter in super().named_parameters(recurse=recurse, remove_duplicate=False):
+            if not is_callback_owned(name) and not (remove_duplicate and id(parameter) in seen):
+                seen.add(id(parameter))
+                yield f"{prefix}.{name}" if prefix else name, parameter
+
+    def compile(self, **options: Any) -> None:
+        """Compile the forward function alone, with `torch.compile`'s options. No key of the state dict changes."""
+        self._compile_options = options
+        is_injected = type(self).forward is Module.forward and self._forward_function is not None
+        function: Any = self._forward_function if is_injected else type(self).forward
+        vars(self)["forward"] = functools.partial(torch.compile(function, **options), self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        del state["_engine"]
+        if self._compile_options is not None or getattr(state.get("forward"), "__self__", None) is self:
+            state.pop("forward", None)  # Compiled code does not pickle; DDP leaves a bound method here.
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_engine": Engine(self)})
+        if self._compile_options is not None:
+            self.compile(**self._compile_options)
+
+    @classmethod
+    def load_from_checkpoint(
+        cls,
+        checkpoint_path: str | Path | IO,
+        map_location: Any = None,
+        hparams_file: str | Path | None = None,
+        strict: bool | None = None,
+        weights_only: bool | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Build a module from `kwargs` (forward and the networks) and load a checkpoint's weights and hparams.
+
+        Saved hparams also fill the arguments of those names in a subclass's `__init__`.
+        """
+        checkpoint = lightning.read_checkpoint(checkpoint_path, map_location or "cpu", weights_only)
+        saved = load_hparams_from_yaml(hparams_file) if hparams_file else checkpoint.get("hyper_parameters", {})
+        arguments = inspect.signature(cls.__init__).parameters if cls.__init__ is not Module.__init__ else {}
+        from_saved = {name: value for name, value in {"hparams": saved, **saved}.items() if name in arguments}
+        module = cls(**{**from_saved, **kwargs})
+        lightning.record_hparams(module, {**config.plain(saved), **module.hparams})
+        if strict is not None:
+            module.strict_loading = strict
+        module.configure_model()
+        module.on_load_checkpoint(checkpoint)
+        module.load_state_dict(checkpoint["state_dict"], strict=module.strict_loading)
+        return module.to(map_location) if isinstance(map_location, str | torch.device) else module
+
+    def _check_settings(self) -> None:
+        """When the module is built, and again before each run, since a subclass may set them in between."""
+        if self._forward_function is not None:
+            check_signature(self._forward_function)
+        if type(self).forward is not Module.forward:
+            check_signature(type(self).forward)
+        if self._parallelize is not None and not callable(self._parallelize):
+            raise ValueError(f"parallelize: expected a callable (module, mesh), got {self._parallelize!r}.")
+        parse_optim(self.optim)
+        self.micro_batch_size = keywords.parse_micro_batch_size(self.micro_batch_size)
+        self.on_nonfinite = config.choice(self.on_nonfinite, "on_nonfinite", POLICIES)
+
+
+hooks.install(Module)

@@ -1,0 +1,141 @@
+"""From a parsed scheduler and the length of the run to a scheduler."""
+
+import inspect
+from typing import Any, NamedTuple
+
+from torch.optim import Optimizer
+from torch.optim import lr_scheduler as lrs
+
+from fulmen._support import config
+from fulmen.optim.forms import Form, keyword_parameters, name_of
+from fulmen.optim.spec import SchedulerSpec, parse_scheduler
+from fulmen.optim.warmup import Warmup, WarmupStableDecay, current_rates
+
+_LENGTH_ARGUMENT: dict[Any, str] = {
+    lrs.CosineAnnealingLR: "T_max",
+    lrs.OneCycleLR: "total_steps",
+    lrs.LinearLR: "total_iters",
+    lrs.PolynomialLR: "total_iters",
+    WarmupStableDecay: "total_steps",
+}
+_DEFAULTS: dict[Any, dict[str, Any]] = {
+    lrs.StepLR: {"step_size": 30, "gamma": 0.1},
+    lrs.ExponentialLR: {"gamma": 0.9},
+    lrs.ConstantLR: {"factor": 1.0},
+    lrs.LinearLR: {"start_factor": 1.0, "end_factor": 0.0},
+}
+
+
+class Built(NamedTuple):
+    scheduler: lrs.LRScheduler | None  # None: the rate is constant.
+    last_position: int | None = None  # Stepping past it would climb back up, or raise.
+
+
+def create_scheduler(optimizer: Optimizer, config: Any, total_steps: int | None = None) -> lrs.LRScheduler:
+    """Build a scheduler from any scheduler form, without a Module. `total_steps` includes the warmup."""
+    return _build_alone(optimizer, config, total_steps) or lrs.ConstantLR(optimizer, factor=1.0)
+
+
+def _build_alone(optimizer: Optimizer, form: Any, total_steps: int | None) -> lrs.LRScheduler | None:
+    spec = parse_scheduler(config.unwrap(form), "scheduler")
+    length = None if total_steps is None else config.whole_number(total_steps, "total_steps")
+    return build_scheduler(optimizer, spec, length).scheduler
+
+
+def build_scheduler(
+    optimizer: Optimizer,
+    spec: SchedulerSpec | None,
+    length: int | None,
+    *,
+    module: Any = None,
+    plateau_mode: str = "min",
+) -> Built:
+    """`length` is how often the scheduler is due over the run, if that is known."""
+    if spec is None:
+        return Built(None)
+    form, has_rate = spec.form, all(group.get("lr") is not None for group in optimizer.param_groups)
+    factory = form.factory or lrs.CosineAnnealingLR
+    if form.factory is None and not form.kwargs and (length is None or not has_rate):
+        if not (spec.warmup or spec.monitor):
+            return Built(None)
+        factory = lrs.ConstantLR
+    if not has_rate and (spec.warmup or inspect.isclass(factory)):
+        raise ValueError(f"{form.path}: {type(optimizer).__name__} has no 'lr' to schedule. Set it to None.")
+
+    warmup = _warmup_steps(spec, length)
+    rates = current_rates(optimizer) if has_rate else []
+    kwargs = _with_defaults(factory, form, optimizer, plateau_mode)
+    last_position = None
+    argument = _LENGTH_ARGUMENT.get(factory) if inspect.isclass(factory) else None
+    if argument and kwargs.get(argument) is None and not kwargs.get("steps_per_epoch"):
+        if length is None:
+            raise _no_length(f"{form.path}: {name_of(factory)}", f"give {argument!r}")
+        kwargs[argument] = max(1, length - warmup)
+        last_position = warmup + kwargs[argument]
+
+    scheduler = _construct(factory, form, optimizer, kwargs, module)
+    if spec.monitor is not None and not is_plateau(scheduler):
+        raise ValueError(f"{form.path}: only ReduceLROnPlateau reads 'monitor'; this is {name_of(scheduler)}.")
+    if isinstance(scheduler, lrs.OneCycleLR):
+        last_position = warmup + scheduler.total_steps - 1
+    return Built(Warmup(scheduler, warmup, rates) if warmup else scheduler, last_position)
+
+
+def is_plateau(scheduler: object) -> bool:
+    return isinstance(scheduler.after if isinstance(scheduler, Warmup) else scheduler, lrs.ReduceLROnPlateau)
+
+
+def _no_length(who: str, alternative: str) -> ValueError:
+    return ValueError(
+        f"{who} needs the length of the run, which is unknown. "
+        f"Set max_steps on the Trainer (total_steps in create_scheduler), or {alternative}."
+    )
+
+
+def _warmup_steps(spec: SchedulerSpec, length: int | None) -> int:
+    if isinstance(spec.warmup, int):
+        return spec.warmup
+    if length is None:
+        raise _no_length(f"{spec.form.path}.warmup: a share", "give a count of steps")
+    return max(1, round(spec.warmup * length))
+
+
+def _with_defaults(factory: Any, form: Form, optimizer: Optimizer, plateau_mode: str) -> dict[str, Any]:
+    kwargs = dict(_DEFAULTS.get(factory, {})) if inspect.isclass(factory) else {}
+    if factory is lrs.LinearLR and form.kwargs.get("start_factor", 1) < 1:
+        kwargs["end_factor"] = 1.0
+    if factory is lrs.ReduceLROnPlateau:
+        kwargs["mode"] = plateau_mode
+    if factory is lrs.OneCycleLR:
+        kwargs["max_lr"] = current_rates(optimizer)
+    kwargs.update(form.kwargs)
+    if factory in (lrs.OneCycleLR, lrs.CyclicLR):
+        kwargs.setdefault("cycle_momentum", "momentum" in optimizer.defaults or "betas" in optimizer.defaults)
+        for key in ("base_lr", "max_lr"):
+            # These two replace each group's rate, and one number for all would undo `lr_scale`.
+            if isinstance(kwargs.get(key), int | float) and (base := float(optimizer.defaults["lr"])):
+                kwargs[key] = [kwargs[key] * (rate / base) for rate in current_rates(optimizer)]
+    return kwargs
+
+
+def _construct(factory: Any, form: Form, optimizer: Optimizer, kwargs: dict[str, Any], module: Any) -> Any:
+    arguments = [optimizer]
+    if _wants_module(factory, kwargs):
+        if module is None:
+            raise ValueError(f"{form.path}: takes (optimizer, module), and there is no module here.")
+        arguments.append(module)
+    try:
+        scheduler = factory(*arguments, **kwargs)
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise ValueError(f"{form.path}: {name_of(factory)} refused: {error}") from error
+    if getattr(scheduler, "optimizer", None) is not optimizer or not hasattr(scheduler, "state_dict"):
+        raise ValueError(f"{form.path}: returned {name_of(scheduler)}, not a scheduler of this optimizer.")
+    return scheduler
+
+
+def _wants_module(factory: Any, kwargs: dict[str, Any]) -> bool:
+    second = next(iter(keyword_parameters(factory).values()), None)
+    if second is None or second.name in kwargs or second.kind is second.KEYWORD_ONLY:
+        return False
+    is_bare_function = not kwargs and not inspect.isclass(factory) and second.default is second.empty
+    return is_bare_function or second.name in ("module", "pl_module")

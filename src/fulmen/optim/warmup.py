@@ -1,0 +1,78 @@
+"""The two schedules that torch lacks: a warmup before any other, and warmup-stable-decay."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+
+class Warmup(LRScheduler):
+    """Runs step k of the first `steps` at (k + 1) / steps of `rates`, then hands over to `after`.
+
+    torch's `SequentialLR` cannot do this: it refuses a plateau scheduler.
+    """
+
+    def __init__(self, after: LRScheduler, steps: int, rates: list[float]) -> None:
+        # No super().__init__(): it would step, and `after` has already set the optimizer up.
+        self.optimizer = after.optimizer
+        self.after = after
+        self.steps = steps
+        self.rates = rates
+        self.rates_at_handover = current_rates(self.optimizer)
+        self.last_epoch = 0
+        self._set_rates([rate / steps for rate in rates])
+
+    def step(self, metrics: Any = None) -> None:
+        """Advance by one step; or, given a value, report it to the plateau scheduler if that has begun."""
+        if metrics is not None:
+            if self.last_epoch >= self.steps:
+                self.after.step(metrics)
+            return
+        self.last_epoch += 1
+        if self.last_epoch < self.steps:
+            self._set_rates([rate * (self.last_epoch + 1) / self.steps for rate in self.rates])
+        elif self.last_epoch == self.steps:
+            self._set_rates(self.rates_at_handover)
+        elif not isinstance(self.after, ReduceLROnPlateau):
+            self.after.step()
+
+    def get_last_lr(self) -> list[float | Tensor]:
+        return list(current_rates(self.optimizer))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "after": self.after.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.after.load_state_dict(state_dict["after"])
+        super().load_state_dict({**state_dict, "after": self.after})
+
+    def _set_rates(self, rates: list[float]) -> None:
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
+            set_rate(group, rate)
+
+
+class WarmupStableDecay(LRScheduler):
+    """Flat, then linearly down to 0 over the last `decay` share of `total_steps`."""
+
+    def __init__(self, optimizer: Optimizer, total_steps: int, decay: float = 0.2) -> None:
+        if not 0 < decay <= 1:
+            raise ValueError(f"decay is a share of the run, above 0 and at most 1; got {decay}.")
+        self.total_steps = total_steps
+        self.decay_steps = max(1, round(decay * total_steps))
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[float | Tensor]:
+        share = min(1.0, max(0, self.total_steps - self.last_epoch) / self.decay_steps)
+        return [rate * share for rate in self.base_lrs]
+
+
+def current_rates(optimizer: Optimizer) -> list[float]:
+    return [float(group["lr"]) for group in optimizer.param_groups]
+
+
+def set_rate(group: dict[str, Any], rate: float) -> None:
+    if isinstance(group["lr"], Tensor):  # A captured or compiled step reads this very tensor.
+        group["lr"].fill_(rate)
+    else:
+        group["lr"] = rate

@@ -1,0 +1,34 @@
+import logging
+import os
+
+import pytest
+import torch
+from loguru import logger
+
+torch.set_num_threads(1)
+logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has its own working folder, seed and environment."""
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    environment = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+@pytest.fixture
+def said():
+    """What fulmen says, by level."""
+    heard = {"INFO": [], "WARNING": []}
+    sink = logger.add(lambda message: heard[message.record["level"].name].append(message.record["message"]))
+    yield heard
+    logger.remove(sink)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

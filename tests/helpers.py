@@ -1,0 +1,110 @@
+"""Small models, data and Trainers that many tests share."""
+
+from pathlib import Path
+
+import lightning
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
+
+import fulmen
+
+ROOT = Path(__file__).parent.parent
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+
+
+def trainer(**flags):
+    has_checkpoints = any(isinstance(c, lightning.pytorch.callbacks.Checkpoint) for c in flags.get("callbacks", ()))
+    return lightning.Trainer(**{**QUIET, "enable_checkpointing": has_checkpoints, "num_sanity_val_steps": 0, **flags})
+
+
+def mlp(seed=0, dtype=torch.float32):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3)).to(dtype)
+
+
+def batches(sizes, seed=0, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(seed)
+    return [
+        (torch.randn(size, 4, generator=generator, dtype=dtype), torch.randint(3, (size,), generator=generator))
+        for size in sizes
+    ]
+
+
+def loader(items):
+    """A plain list of batches would be taken for a list of loaders."""
+    return torch.utils.data.DataLoader(items, batch_size=None, collate_fn=_unchanged)
+
+
+def _unchanged(batch):
+    return batch
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        return iter(self.items)
+
+
+def classify(self, batch, stage):
+    logits = self.net(batch[0])
+    return {"loss": F.cross_entropy(logits, batch[1]), "preds": logits, "target": batch[1]}
+
+
+def classifier(**keywords):
+    return fulmen.Module(**{"forward": classify, "net": mlp(), **keywords})
+
+
+def sgd(lr=0.1, **entry):
+    return {"optimizer": {"type": "SGD", "lr": lr}, "scheduler": None, **entry}
+
+
+def train_by_hand(net, data, lr=0.1):
+    """Plain SGD, one step per item of `data`. An item that is a list is joined into one large batch."""
+    optimizer = torch.optim.SGD(net.parameters(), lr=lr)
+    for item in data:
+        x, y = map(torch.cat, zip(*item, strict=True)) if isinstance(item, list) else item
+        optimizer.zero_grad()
+        F.cross_entropy(net(x), y).backward()
+        optimizer.step()
+    return net
+
+
+def fp16(**scaler):
+    """`precision="16-mixed"` would become bf16 on the CPU."""
+    return [MixedPrecision("16-mixed", "cpu", scaler=torch.amp.GradScaler("cpu", **scaler))]
+
+
+def assert_same(actual, expected, *, exactly=False, **tolerance):
+    actual, expected = (item.state_dict() if isinstance(item, nn.Module) else item for item in (actual, expected))
+    torch.testing.assert_close(actual, expected, **({"rtol": 0, "atol": 0} if exactly else tolerance))
+
+
+class Rates(lightning.Callback):
+    """The first group's rate at every step, per optimizer."""
+
+    def on_train_start(self, trainer, module):
+        self.seen = [[] for _ in trainer.optimizers]
+        for optimizer, seen in zip(trainer.optimizers, self.seen, strict=True):
+            optimizer.register_step_pre_hook(lambda o, *_, seen=seen: seen.append(o.param_groups[0]["lr"]))
+
+
+class Rows(Logger):
+    name, version = "rows", 0
+
+    def __init__(self):
+        super().__init__()
+        self.rows, self.hyperparameters = [], {}
+
+    def log_metrics(self, metrics, step=None):
+        self.rows.append({**metrics, "step": step})
+
+    def log_hyperparams(self, params):
+        self.hyperparameters.update(params)
+
+    def column(self, name):
+        return [row[name] for row in self.rows if name in row]
