@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: example test lint benchmark
+.PHONY: example test lint benchmark gpu
 
 example: $(READY)
 	$(BIN)/python examples/digits.py
@@ -17,6 +17,11 @@ lint: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/step_time.py
+
+gpu: $(READY)
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no CUDA device'"
+	$(BIN)/python -m pytest -q -m gpu
+	$(BIN)/python benchmarks/step_time.py --device cuda --rounds 3
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

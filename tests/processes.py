@@ -28,8 +28,9 @@ def _run(function, args, environment, folder, result):
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     try:
         torch.save(function(*args), result)
-    except Exception:
-        Path(result).with_suffix(".error").write_text(traceback.format_exc())
+    except BaseException as error:
+        if not isinstance(error, SystemExit):
+            Path(result).with_suffix(".error").write_text(traceback.format_exc(limit=-6))
         raise
 
 
@@ -67,7 +68,8 @@ def wait(processes, folder, timeout=120):
 def on_ranks(function, *args, ranks=2):
     """What `function(*args)` returns on each rank."""
     with tempfile.TemporaryDirectory() as folder:
-        assert wait(start(function, *args, ranks=ranks, folder=folder), folder) == [0] * ranks
+        codes = wait(start(function, *args, ranks=ranks, folder=folder), folder)
+        assert codes == [0] * ranks, codes
         return [torch.load(Path(folder) / f"{rank}.pt", weights_only=False) for rank in range(ranks)]
 
 

@@ -220,3 +220,7 @@ def loaders_of(trainer: Trainer) -> list[Any]:
     """The running loop's loaders, in the order of `dataloader_idx`."""
     combined = trainer._active_loop._combined_loader if trainer._active_loop else None
     return combined.flattened if combined else []
+
+
+def saves_shards(strategy: Any) -> bool:
+    return getattr(strategy, "_save_distributed_checkpoint", False)

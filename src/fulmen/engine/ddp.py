@@ -32,6 +32,16 @@ class _Touch(torch.autograd.Function):
         return (None,) * ctx.count
 
 
+def _touching(parameters: list[Tensor]) -> Tensor:
+    frozen_since = [parameter for parameter in parameters if not parameter.requires_grad]
+    for parameter in frozen_since:
+        parameter.requires_grad_(True)
+    loss = _Touch.apply(*parameters)
+    for parameter in frozen_since:
+        parameter.requires_grad_(False)
+    return loss
+
+
 class DataParallel(Parallel):
     def __init__(self, module: LightningModule, ranks: Ranks, wrapper: DistributedDataParallel) -> None:
         super().__init__(module, ranks)
@@ -56,6 +66,8 @@ class DataParallel(Parallel):
         if is_last and only is None:
             self._reached.clear()
             self._is_armed = True
+            if self.wrapper.find_unused_parameters:  # It sees to the unused ones itself, once any is reached.
+                loss = loss + _touching([next(iter(self._in_reducer.values()))])
             self.module.manual_backward(loss)
         else:
             with self.wrapper.no_sync():
@@ -65,23 +77,15 @@ class DataParallel(Parallel):
         unused = [index for index, parameter in enumerate(parameters) if parameter.grad is None]
         if not self._is_armed:
             self._reached.clear()
-        if len(self._reached) < len(self._in_reducer):
-            self._touch([parameter for key, parameter in self._in_reducer.items() if key not in self._reached])
+        if len(self._reached) < len(self._in_reducer) and not (self._is_armed and self.wrapper.find_unused_parameters):
+            loss = _touching([parameter for key, parameter in self._in_reducer.items() if key not in self._reached])
+            if not self._is_armed:
+                self.module.trainer.strategy.pre_backward(loss)
+            loss.backward()
         self._is_armed = False
         # The reducer knows only what was trainable when it was built.
         self._average_by_hand([p for p in parameters if p.requires_grad and id(p) not in self._in_reducer])
         return [index for index in unused if parameters[index].grad is not None]
-
-    def _touch(self, parameters: list[Tensor]) -> None:
-        frozen_since = [parameter for parameter in parameters if not parameter.requires_grad]
-        for parameter in frozen_since:
-            parameter.requires_grad_(True)
-        loss = _Touch.apply(*parameters)
-        for parameter in frozen_since:
-            parameter.requires_grad_(False)
-        if not self._is_armed:
-            self.module.trainer.strategy.pre_backward(loss)
-        loss.backward()
 
     def after_update(self) -> None:
         self.share_buffers()

@@ -9,6 +9,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from fulmen._support import lightning
+from fulmen.engine import fsdp_checkpoints
 from fulmen.engine.engine import engine_of
 from fulmen.engine.means import Means
 from fulmen.engine.position import Position
@@ -24,8 +25,10 @@ class Driver(Callback):
             stop_posing(module)
             engine.begin_run(is_fit=stage == "fit")
             offer_rate_attribute(trainer, module)
+            fsdp_checkpoints.take_over(trainer, module)
 
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        fsdp_checkpoints.hand_back(trainer)
         if (engine := engine_of(module)) and engine.training and stage == "fit":
             engine.training.parallel.close()
             adopt_found_rate(trainer, module)

@@ -72,13 +72,16 @@ class Engine:
         self.training = Training(
             module, slots, parallel, self.pieces_for("fit"), module.metrics.of("fit"), module.on_nonfinite
         )
-        saved = checkpoint_format.own_part(self.loaded or {}).get("training")
-        if self.loaded and saved:
-            states = self.loaded["optimizer_states"]
-            saved_optimizers.fit_states(slots, module, saved["optimizers"], states, self.takes_new_settings)
+        self.fit_optimizer_states()
         self.own_schedulers = configs
         keys = ("scheduler", "name", "interval", "frequency")
         return [slot.optimizer for slot in slots], [{key: getattr(c, key) for key in keys} for c in configs]
+
+    def fit_optimizer_states(self) -> None:
+        saved = checkpoint_format.own_part(self.loaded or {}).get("training")
+        if self.training and self.loaded and saved:
+            slots, states = self.training.slots, self.loaded["optimizer_states"]
+            saved_optimizers.fit_states(slots, self.module, saved["optimizers"], states, self.takes_new_settings)
 
     def keep_monitors(self) -> None:
         """Lightning drops these from the user's scheduler dicts under manual optimization."""

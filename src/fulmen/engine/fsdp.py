@@ -42,13 +42,19 @@ def shard_by_default(module: nn.Module, mesh: Any) -> None:
     apart = [module.get_submodule(name) for name in (*CALLBACK_OWNED, "metrics")]
     whole = {parameter for child in apart for parameter in child.parameters()}
     whole |= {parameter for parameter in module.parameters() if parameter.ndim == 0}  # FSDP2 refuses scalars.
-    uses = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+    uses = _uses(module)
     networks = [network for child in module.children() if child not in apart for network in _networks(child)]
-    for unit in dict.fromkeys([*(u for network in networks for u in (*_blocks(network), network)), module]):
-        inside = Counter(parameter for _, parameter in unit.named_parameters(remove_duplicate=False))
-        # A tied parameter must stay within one unit, so its holders are left to a unit further up.
-        if inside and all(count == uses[parameter] for parameter, count in inside.items()):
-            fully_shard(unit, mesh=mesh["data_parallel"], reshard_after_forward=True, ignored_params=whole)
+    candidates = dict.fromkeys([*(unit for network in networks for unit in (*_blocks(network), network)), module])
+    # A tied parameter must stay within one unit, so its holders are left to a unit further up.
+    units = [
+        unit for unit in candidates if (inside := _uses(unit)) and all(uses[p] == count for p, count in inside.items())
+    ]
+    for unit in units:
+        fully_shard(unit, mesh=mesh["data_parallel"], reshard_after_forward=True, ignored_params=whole)
+
+
+def _uses(module: nn.Module) -> Counter[Tensor]:
+    return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
 
 
 def _networks(child: nn.Module) -> Iterator[nn.Module]:

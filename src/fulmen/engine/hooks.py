@@ -16,7 +16,7 @@ from fulmen._support import config, lightning
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint import weights
 from fulmen.checkpoint.snapshot import loadable_settings, on_cpu
-from fulmen.engine import saved_training
+from fulmen.engine import fsdp_checkpoints, saved_training
 from fulmen.engine.driver import Driver, is_real_validation
 from fulmen.engine.engine import Engine
 from fulmen.engine.stock import StepCheckpoints, saves_within_epochs, start_posing
@@ -94,6 +94,8 @@ def on_save_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> 
         part["training"] = saved_training.save(engine, engine.training)
         if engine.position:
             engine.position.write_into(checkpoint["loops"]["fit_loop"])
+    if trainer and fsdp_checkpoints.is_sharding(trainer):
+        fsdp_checkpoints.finish_saving(trainer, checkpoint)
     own()
     checkpoint["state_dict"] = weights.without_compile_wrappers(checkpoint["state_dict"])
     if "hyper_parameters" in checkpoint:
@@ -101,19 +103,23 @@ def on_save_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> 
         checkpoint.pop("hparams_type", None)
     for key in {"optimizer_states", "lr_schedulers", checkpoint_format.KEY} & checkpoint.keys():
         checkpoint[key] = loadable_settings(checkpoint[key])
-    if not (trainer and getattr(trainer.strategy.checkpoint_io, "copies_to_cpu", False)):
+    strategy = trainer and trainer.strategy
+    if not (strategy and (lightning.saves_shards(strategy) or getattr(strategy.checkpoint_io, "copies_to_cpu", False))):
         checkpoint.update(on_cpu(checkpoint))
 
 
 def on_load_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> None:
     checkpoint_format.own_part(checkpoint)
     own()
-    if "state_dict" in checkpoint:  # A sharding strategy has loaded and removed it.
-        module = engine.module
-        checkpoint["state_dict"] = weights.fitted_to(module, checkpoint["state_dict"], strict=module.strict_loading)
-    trainer = lightning.attached_trainer(engine.module)
+    module, trainer = engine.module, lightning.attached_trainer(engine.module)
+    checkpoint["state_dict"] = weights.fitted_to(module, checkpoint["state_dict"], strict=module.strict_loading)
     if trainer is not None and trainer.state.fn == "fit":
         engine.loaded = checkpoint
+    if trainer is not None and fsdp_checkpoints.is_sharding(trainer):  # It comes after the optimizers are built.
+        fsdp_checkpoints.load_weights(module, checkpoint["state_dict"], strict=module.strict_loading)
+        if engine.loaded:
+            engine.fit_optimizer_states()
+            fsdp_checkpoints.load_optimizers(trainer.optimizers, checkpoint["optimizer_states"])
 
 
 _AROUND: dict[str, Callable[..., Any]] = {

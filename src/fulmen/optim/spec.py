@@ -22,7 +22,7 @@ def _subclasses(namespace: Any, base: type) -> dict[str, type]:
     return {name: cls for name, cls in classes if issubclass(cls, base) and cls is not base and name[0] != "_"}
 
 
-_OPTIMIZERS = Kind(
+OPTIMIZERS = Kind(
     "optimizer", {**_subclasses(torch.optim, torch.optim.Optimizer), "LARS": LARS}, ("exclude_bias_norm",)
 )
 SCHEDULERS = Kind(
@@ -88,8 +88,8 @@ def parse_optim(optim: Any, path: str = "optim") -> list[Entry]:
 
 def parse_optimizer(value: Any, path: str) -> Form:
     if isinstance(value, Mapping):
-        _refuse_entry_keys(value, path, _OPTIMIZERS)
-    form = parse_form(value, path, _OPTIMIZERS, torch.optim.AdamW)
+        _refuse_entry_keys(value, path, OPTIMIZERS)
+    form = parse_form(value, path, OPTIMIZERS, torch.optim.AdamW)
     exclude = config.flag(form.own.get("exclude_bias_norm", False), f"{path}.exclude_bias_norm")
     return Form(path, form.factory or torch.optim.AdamW, form.kwargs, {"exclude_bias_norm": exclude})
 
@@ -125,7 +125,7 @@ def _is_entry(optim: Mapping[str, Any]) -> bool:
     if any(isinstance(value, Mapping) and "optimizer" in value for value in values) and "optimizer" not in optim:
         return False
     has_settings = any(not isinstance(value, Mapping) or _is_form(value) for value in values)
-    return not optim or has_settings or any(key in _ENTRY_KEYS for key in optim)
+    return has_settings or "optimizer" in optim or "scheduler" in optim or all(key in _ENTRY_KEYS for key in optim)
 
 
 def _refuse_entry_keys(form: Mapping[str, Any], path: str, kind: Kind) -> None:
@@ -142,7 +142,7 @@ def _refuse_entry_keys(form: Mapping[str, Any], path: str, kind: Kind) -> None:
 
 def _unknown_entry_key(key: str, value: Any, path: str, optimizer: Form) -> ValueError:
     assert optimizer.factory is not None
-    optimizer_keys = ["type", *keyword_parameters(optimizer.factory), *_OPTIMIZERS.own_keys]
+    optimizer_keys = ["type", *keyword_parameters(optimizer.factory), *OPTIMIZERS.own_keys]
     argument = "lr" if key == "learning_rate" else key
     for owner, keys in (("optimizer", optimizer_keys), ("scheduler", ["warmup"])):
         if argument in keys:

@@ -1,0 +1,84 @@
+"""What micro-batches cost and save in one process, and two ranks against Lightning's automatic optimization."""
+
+import argparse
+import multiprocessing
+import os
+import resource
+import socket
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import loops
+import torch
+from paired import hardware, in_turns, ratio, silence
+from step_time import time_once
+from tabulate import tabulate
+from workloads import WORKLOADS, mlp
+
+AUTO = partial(loops.with_fulmen, keywords={"micro_batch_size": "auto"})
+
+
+def in_new_processes(function, arguments):
+    with ProcessPoolExecutor(len(arguments), multiprocessing.get_context("spawn")) as pool:
+        return list(pool.map(function, *zip(*arguments, strict=True)))
+
+
+def peak_megabytes(device):
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated() / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+
+
+def extra_memory(micro_batch_size, device):
+    silence()
+    net = mlp(64, *[512] * 6, 10).to(device)
+    data = [(torch.randn(32768, 64), torch.randint(10, (32768,)))]
+    loader = torch.utils.data.DataLoader(data, batch_size=None)
+    loops.with_fulmen(WORKLOADS["mlp"], net, torch.utils.data.DataLoader([(data[0][0][:2], data[0][1][:2])], None))
+    before = peak_megabytes(device)
+    loops.with_fulmen(WORKLOADS["mlp"], net.to(device), loader, {"micro_batch_size": micro_batch_size})
+    return peak_megabytes(device) - before
+
+
+def compare(contenders, workload, device, rounds, **flags):
+    batches = workload.batches(device)
+    timed = {name: partial(time_once, loop, workload, batches, device, **flags) for name, loop in contenders.items()}
+    return in_turns(timed, rounds)
+
+
+def on_rank(rank, port, rounds):
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    silence()
+    torch.set_num_threads(1)
+    contenders = {"fulmen": loops.with_fulmen, "auto": AUTO, "Lightning": loops.with_lightning}
+    return compare(contenders, replace(WORKLOADS["mlp"], accumulation=4), "cpu", rounds, strategy="ddp", devices=2)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    args = parser.parse_args()
+    silence()
+    rows = []
+    for accumulation in (1, 4):
+        workload = replace(WORKLOADS["mlp"], accumulation=accumulation)
+        times = compare({"fulmen": loops.with_fulmen, "auto": AUTO}, workload, args.device, args.rounds)
+        rows.append([f'one process, accumulation {accumulation}: "auto" / none', ratio(times, "auto", "fulmen")])
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+    times = in_new_processes(on_rank, [(rank, port, args.rounds) for rank in range(2)])[0]
+    rows.append(['two CPU ranks, accumulation 4: "auto" / none', ratio(times, "auto", "fulmen")])
+    rows.append(["two CPU ranks, accumulation 4: fulmen / Lightning", ratio(times, "fulmen", "Lightning")])
+    print(tabulate(rows, [WORKLOADS["mlp"].title, "time ratio"], tablefmt="github", floatfmt=".3f"), end="\n\n")
+
+    sizes = [None, 8192, 2048, 512]
+    rows = [[size or "none", in_new_processes(extra_memory, [(size, args.device)])[0]] for size in sizes]
+    print(tabulate(rows, ["micro-batch of a batch of 32,768", "peak memory, MB"], tablefmt="github", floatfmt=".0f"))
+    print(f"\n{hardware(args.device)}; median of {args.rounds} paired rounds")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""Reading a checkpoint, be it one file or a folder of shards."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fulmen._support.names import uncompiled
+from fulmen.checkpoint import format as checkpoint_format
+
+_META = "meta.pt"  # Lightning's name for all that is not sharded.
+_WEIGHTS = "state_dict."
+_IN_SHARDS = "in shards, laid out like "
+
+
+def read(path: Path, *, like: Mapping[str, Tensor] | None = None, weights_only: bool | None = True) -> dict[str, Any]:
+    """An ordinary checkpoint, on the CPU. A file's tensors are mapped, and read only when used.
+
+    From a folder, tensors come whole; or, given a sharded module's weights as `like`, as this rank's shards.
+    """
+    if not path.is_dir():
+        return torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
+    import torch.distributed.checkpoint as dcp  # Slow to import.
+
+    checkpoint = torch.load(path / _META, map_location="cpu", weights_only=weights_only)
+    stored: Mapping[str, Any] = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+    layouts = {uncompiled(name): tensor for name, tensor in (like or {}).items() if isinstance(tensor, Tensor)}
+
+    def blank(key: str, name: str) -> Tensor | None:
+        if not hasattr(stored[key], "size"):
+            return None  # A module's extra state.
+        if name in layouts and layouts[name].shape == stored[key].size:
+            return torch.empty_like(layouts[name], dtype=stored[key].properties.dtype)
+        return torch.empty(stored[key].size, dtype=stored[key].properties.dtype)
+
+    wanted = {key: blank(key, key.removeprefix(_WEIGHTS)) for key in stored if key.startswith(_WEIGHTS)}
+    states = checkpoint_format.own_part(checkpoint).pop("optimizer_outlines", None)
+    places = {
+        f"optimizer_{index}.{parameter}.{key}": (values, key, value.removeprefix(_IN_SHARDS))
+        for index, state in enumerate(states or ())
+        for parameter, values in state["state"].items()
+        for key, value in values.items()
+        if isinstance(value, str) and value.startswith(_IN_SHARDS)
+    }
+    wanted |= {key: blank(key, name) for key, (_, _, name) in places.items()}
+    dcp.load(wanted, checkpoint_id=path, no_dist=like is None)
+    for stored_key, (values, key, _) in places.items():
+        values[key] = wanted.pop(stored_key)
+    checkpoint["state_dict"] = {key.removeprefix(_WEIGHTS): value for key, value in wanted.items()}
+    return checkpoint if states is None else {**checkpoint, "optimizer_states": states}
+
+
+def outline(state: dict[str, Any], names: list[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """An optimizer's state without its sharded tensors, and those by key. `names` are its parameters', in order."""
+    shards: dict[str, Tensor] = {}
+    outlined = {}
+    for parameter, values in state["state"].items():
+        sharded = {key: value for key, value in values.items() if hasattr(value, "to_local")}
+        shards |= {f"{parameter}.{key}": value for key, value in sharded.items()}
+        outlined[parameter] = values | dict.fromkeys(sharded, _IN_SHARDS + names[parameter])
+    return {**state, "state": outlined}, shards

@@ -1,0 +1,94 @@
+"""Micro-batches, and running out of memory."""
+
+import weakref
+
+import lightning
+import pytest
+import torch
+from torch import nn
+from torchmetrics import SumMetric
+
+from tests.helpers import assert_same, batches, classifier, classify, loader, mlp, sgd, train_by_hand, trainer
+
+
+class FailInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value):
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        raise torch.OutOfMemoryError("out of memory")
+
+
+def cramped(self, batch, stage):
+    """Runs out of memory above `self.room` samples, after it has changed a metric, a buffer and some gradients."""
+    x, y = batch
+    self.metrics[stage]["seen"].update(len(x))
+    self.counter.seen += len(x)
+    self.log(f"{stage}_size", float(len(x)), on_step=False, on_epoch=True, reduce_fx="sum")
+    assert all(reference() is None for reference in self.failed), "a failed try still holds memory"
+    hidden = self.net[:2](x)
+    if len(x) > self.room:
+        self.failed.append(weakref.ref(hidden))
+        if self.where == "forward" or stage != "fit":
+            torch.empty(2**60, dtype=torch.uint8)
+        hidden = FailInBackward.apply(hidden)
+    return {"loss": nn.functional.cross_entropy(self.net[2](hidden), y)}
+
+
+def cramped_module(room, where="forward"):
+    counter = nn.Module()
+    counter.register_buffer("seen", torch.tensor(0))
+    metrics = {stage: {"seen": SumMetric()} for stage in ("fit", "validate")}
+    settings = {"room": room, "where": where, "counter": counter, "failed": [], "metrics": metrics}
+    return classifier(forward=cramped, optim=sgd(), micro_batch_size="auto", **settings)
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_recovery_in_the_middle_of_a_window_leaves_no_trace(where, said):
+    data, module = batches([3, 11, 11, 2]), cramped_module(3, where)
+    run = trainer(max_epochs=1, accumulate_grad_batches=2)
+    run.fit(module, loader(data), loader(batches([7])))
+    assert_same(module.net, train_by_hand(mlp(), [data[:2], data[2:]]))
+    logged = run.callback_metrics
+    assert (logged["train_seen"], logged["fit_size"], logged["val_seen"], module.counter.seen) == (27, 27, 7, 34)
+    assert len(module.failed) == 4  # 11 and 6 in training, 7 and 4 in validation: the size is remembered.
+    assert [text.rpartition(" of ")[2] for text in said["INFO"][1:]] == ["3.", "2."]
+
+
+def test_failing_at_one_sample_raises_the_original_error_with_advice():
+    module = cramped_module(0, "backward")
+    module.failed = type("Forgetful", (list,), {"append": lambda *_: None})()
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        trainer(max_epochs=1).fit(module, loader(batches([4])))
+    assert "down to one sample" in caught.value.__notes__[0]
+
+
+def test_other_errors_are_not_swallowed():
+    calls = []
+
+    def forward(self, batch, stage):
+        calls.append(stage)
+        raise RuntimeError("shapes do not match")
+
+    with pytest.raises(RuntimeError, match="shapes do not match"):
+        trainer(max_epochs=1).fit(classifier(forward=forward, micro_batch_size="auto"), loader(batches([4])))
+    assert calls == ["fit"]
+
+
+def test_callbacks_see_one_joined_state():
+    class Reader(lightning.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            self.state = outputs
+
+    def forward(self, batch, stage):
+        assert len(batch[0]) <= 3
+        self.log("mean", batch[0].mean())
+        return classify(self, batch, stage)
+
+    reader, (batch,) = Reader(), batches([8])
+    run = trainer(max_epochs=1, callbacks=[reader])
+    run.fit(classifier(forward=forward, micro_batch_size=3), loader([batch]))
+    assert_same(reader.state, classify(classifier(), batch, "fit"))
+    assert run.callback_metrics["mean"].item() == pytest.approx(batch[0].mean().item(), abs=1e-6)

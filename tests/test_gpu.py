@@ -1,0 +1,84 @@
+"""What only a real device can show. `make gpu` runs these."""
+
+import warnings
+
+import lightning
+import pytest
+import torch
+from torch import nn
+
+from tests.helpers import assert_same, batches, classifier, loader, mlp, sgd, train_by_hand, trainer
+
+pytestmark = pytest.mark.gpu
+
+
+def on_gpu(**flags):
+    return trainer(accelerator="cuda", devices=1, **flags)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("32-true", 1e-5), ("16-mixed", 1e-3), ("bf16-mixed", 1e-2)])
+def test_two_optimizers_with_accumulation(precision, tolerance):
+    module, data = classifier(optim={"first": sgd(modules="net.0"), "rest": sgd()}), batches([8, 24] * 3)
+    on_gpu(max_epochs=1, accumulate_grad_batches=2, precision=precision).fit(module, loader(data))
+    assert_same(module.net, train_by_hand(mlp(), [data[:2], data[2:4], data[4:]]), atol=tolerance, rtol=0)
+
+
+def wide():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 2**16), nn.Tanh(), nn.Linear(2**16, 3))
+
+
+def test_a_real_out_of_memory_is_survived(said):
+    module, data = classifier(net=wide(), optim=sgd(1e-4), micro_batch_size="auto"), batches([16, 4096])
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        on_gpu(max_epochs=1, accumulate_grad_batches=2).fit(module, loader(data))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "Memory ran out" in said["INFO"][-1]
+    assert_same(module.net, train_by_hand(wide(), [data], lr=1e-4), atol=1e-5, rtol=1e-4)
+
+
+class Save(lightning.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        trainer.save_checkpoint("a.ckpt")
+        self.extra, self.device_after = torch.cuda.max_memory_allocated() - before, module.net[0].weight.device.type
+
+
+def test_saving_takes_no_device_memory_and_the_file_has_only_cpu_tensors():
+    module, save, places = classifier(net=wide()), Save(), set()
+    module.twin = nn.Linear(4, 2**16, bias=False)
+    module.twin.weight = module.net[0].weight
+    on_gpu(max_epochs=1, callbacks=[save]).fit(module, loader(batches([4])))
+    weights = torch.load("a.ckpt", map_location=lambda storage, place: places.add(place) or storage)["state_dict"]
+    assert (places, save.device_after) == ({"cpu"}, "cuda")
+    assert save.extra < 2**14
+    assert weights["twin.weight"].data_ptr() == weights["net.0.weight"].data_ptr()
+
+
+class Waits(lightning.Callback):
+    """Counts the waits for the device in batches 8 to 15, by torch's own detector."""
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        torch.cuda.set_sync_debug_mode("warn" if 8 <= batch_idx < 16 else "default")
+
+    def on_train_batch_end(self, *_):
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize(
+    ("precision", "policy", "expected"),
+    [("bf16-mixed", "skip", 4), ("16-mixed", "skip", 4), ("bf16-mixed", "ignore", 0)],
+)
+def test_at_most_one_wait_per_update(precision, policy, expected):
+    module = classifier(optim={"first": {"modules": "net.0"}, "rest": {}}, on_nonfinite=policy)
+    run = on_gpu(
+        max_epochs=1, accumulate_grad_batches=2, gradient_clip_val=1.0, precision=precision, callbacks=[Waits()]
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run.fit(module, loader(batches([8] * 20)))
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == expected
