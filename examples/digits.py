@@ -1,12 +1,14 @@
-"""Train a small convolutional classifier on scikit-learn's 8x8 digits, which need no download."""
+"""Train a small convolutional classifier on scikit-learn's 8x8 digits, which need no download.
 
-import lightning
+Kill it at any moment and start it again: it goes on, and prints the very same figures.
+"""
+
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import TensorDataset
 from torchmetrics.classification import MulticlassAccuracy
 
 import fulmen
@@ -36,9 +38,9 @@ def main():
         optim={"optimizer": {"type": "AdamW", "lr": 3e-3}, "scheduler": {"warmup": 0.05}},
         metrics={"validate": {"acc": MulticlassAccuracy(10, average="micro")}},
     )
-    trainer = lightning.Trainer(max_epochs=15, devices=1, default_root_dir="runs/digits", log_every_n_steps=20)
-    trainer.fit(module, DataLoader(train, 32, shuffle=True), DataLoader(held_out, 256))
-    print(f"held-out accuracy: {trainer.callback_metrics['val_acc']:.4f}")
+    data = fulmen.DataModule(train, held_out, batch_size=32)
+    result = fulmen.fit(module, data, run_dir="runs/digits", seed=0, max_epochs=15, devices=1, log_every_n_steps=20)
+    print(f"held-out accuracy {result.metrics['val_acc']:.4f}, loss {result.metrics['val_loss']:.10f}")
 
 
 if __name__ == "__main__":

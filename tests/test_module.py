@@ -192,6 +192,15 @@ def test_bad_states_are_refused(state, message):
         trainer(max_epochs=1).fit(module, loader(batches([4])))
 
 
+def test_a_training_step_of_ones_own_is_refused():
+    class Own(fulmen.Module):
+        def training_step(self, batch, batch_idx):
+            return classify(self, batch, "fit")
+
+    with pytest.raises(ValueError, match=r"Own\.training_step trains nothing"):
+        trainer(max_steps=5).fit(Own(net=mlp()), loader(batches([4])))
+
+
 def test_a_rate_that_is_only_an_attribute_is_reported(said):
     trainer(max_epochs=1).fit(classifier(lr=0.1), loader(batches([4])))
     assert "lr is only an attribute" in said["WARNING"][0]

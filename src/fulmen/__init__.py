@@ -1,7 +1,22 @@
 """Write one forward function; get a Lightning run that is exact, fast and hard to kill."""
 
 from fulmen import optim
+from fulmen.checkpoint.writer import CheckpointWriter
+from fulmen.data.datamodule import DataModule
 from fulmen.module import Module
+from fulmen.run.fit import Result, fit
+from fulmen.run.trainer import create_trainer
+from fulmen.run.tuning import find_batch_size, find_num_workers
 
 __version__ = "0.1.0"
-__all__ = ["Module", "optim"]
+__all__ = [
+    "CheckpointWriter",
+    "DataModule",
+    "Module",
+    "Result",
+    "create_trainer",
+    "find_batch_size",
+    "find_num_workers",
+    "fit",
+    "optim",
+]

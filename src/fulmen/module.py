@@ -18,6 +18,7 @@ from fulmen.engine.engine import Engine
 from fulmen.engine.guard import POLICIES
 from fulmen.engine.metrics import Metrics, parse_metrics
 from fulmen.engine.state import check_signature
+from fulmen.engine.stock import show_validation_step
 from fulmen.optim.spec import parse_optim
 
 _OMITTED: Any = object()
@@ -169,6 +170,7 @@ class Module(LightningModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "_engine": Engine(self)})
+        show_validation_step(self)
         if self._compile_options is not None:
             self.compile(**self._compile_options)
 
@@ -208,7 +210,8 @@ class Module(LightningModule):
         if self._parallelize is not None and not callable(self._parallelize):
             raise ValueError(f"parallelize: expected a callable (module, mesh), got {self._parallelize!r}.")
         parse_optim(self.optim)
-        self.micro_batch_size = keywords.parse_micro_batch_size(self.micro_batch_size)
+        size = self.micro_batch_size
+        self.micro_batch_size = None if config.is_none(size) else config.count_or_auto(size, "micro_batch_size")
         self.on_nonfinite = config.choice(self.on_nonfinite, "on_nonfinite", POLICIES)
 
 

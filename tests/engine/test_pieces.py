@@ -92,3 +92,25 @@ def test_callbacks_see_one_joined_state():
     run.fit(classifier(forward=forward, micro_batch_size=3), loader([batch]))
     assert_same(reader.state, classify(classifier(), batch, "fit"))
     assert run.callback_metrics["mean"].item() == pytest.approx(batch[0].mean().item(), abs=1e-6)
+
+
+def test_a_list_of_samples_is_weighed_by_their_number():
+    def forward(self, batch, stage):
+        return {"loss": torch.stack([self.net(sample).mean() for sample in batch]).mean(), "preds": None, "target": 1}
+
+    samples = [x for x, _ in batches([2, 5, 6, 6, 30, 3, 4])]
+    whole, split = (
+        classifier(forward=forward, optim=sgd()),
+        classifier(forward=forward, optim=sgd(), micro_batch_size=2),
+    )
+    trainer(max_epochs=1).fit(whole, loader([samples]))
+    trainer(max_epochs=1, accumulate_grad_batches=2).fit(split, loader([samples[:5], samples[5:]]))
+    assert_same(split, whole)
+
+
+def test_a_piece_may_pass_over_the_metrics():
+    def forward(self, batch, stage):
+        return {"value": batch if batch[0] else None}
+
+    module = classifier(forward=forward, micro_batch_size=2, metrics={"test": {"sum": (SumMetric(), "value")}})
+    assert trainer().test(module, loader([torch.arange(4.0)]), verbose=False) == [{"test_sum": 5}]

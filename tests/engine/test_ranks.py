@@ -289,3 +289,28 @@ def test_strategies_that_cannot_be_exact_are_refused():
         check_strategy(mock.Mock(strategy=FSDPStrategy()))
     with pytest.raises(ValueError, match="static_graph"):
         trainer(max_epochs=1, strategy=DDPStrategy(static_graph=True)).fit(classifier(), mine([4]))
+
+
+class Flicker(lightning.Callback):
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        module.net[0].requires_grad_(batch_idx == 0)
+
+
+def sparse_forward(self, batch, stage):
+    loss = classify(self, batch, stage)["loss"] + self.table(batch[1]).sum()
+    return {"loss": loss, "num_items": 0 if rank() and self.current_epoch else 4}
+
+
+def train_flickering():
+    module = classifier(forward=sparse_forward, table=nn.Embedding(3, 2, sparse=True), optim=sgd())
+    module.net[0].requires_grad_(False)
+    trainer(max_epochs=2, accumulate_grad_batches=2, callbacks=[Flicker()], **flags_for("ddp")).fit(
+        module, mine([4] * 2)
+    )
+    return module.state_dict()
+
+
+def test_ranks_agree_with_a_sparse_embedding_no_items_and_freezing_within_a_window():
+    first, second = on_ranks(train_flickering)
+    assert_same(first, second, exactly=True)
+    assert not torch.equal(first["net.0.bias"], mlp()[0].bias)

@@ -6,11 +6,23 @@ from datetime import timedelta
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.tuner import Tuner
 
-from tests.helpers import Rates, Rows, assert_same, batches, classifier, loader, mlp, sgd, train_by_hand, trainer
+from tests.helpers import (
+    Rates,
+    Rows,
+    assert_same,
+    batches,
+    classifier,
+    classify,
+    loader,
+    mlp,
+    sgd,
+    train_by_hand,
+    trainer,
+)
 
 
 def test_a_healthy_run_with_all_defaults_has_no_warning(said, tmp_path):
@@ -81,3 +93,29 @@ def test_the_trainer_can_go_on_with_an_ordinary_module():
     run.fit_loop.max_epochs = 2
     run.fit(BoringModel())
     assert (run.current_epoch, run.gradient_clip_val) == (2, 1.0)
+
+
+def test_stochastic_weight_averaging_does_not_train_in_its_batch_norm_epoch():
+    class Automatic(lightning.LightningModule):
+        def training_step(self, batch):
+            return classify(self, batch, "fit")
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    ours, theirs = classifier(optim=sgd()), Automatic()
+    for module in (ours, theirs):
+        module.net = torch.nn.Sequential(torch.nn.BatchNorm1d(4), mlp())
+        averaging = StochasticWeightAveraging(0.05, swa_epoch_start=2, annealing_epochs=1)
+        trainer(max_epochs=4, callbacks=[averaging]).fit(module, loader(batches([4] * 3)))
+    assert_same(ours.net, theirs.net)
+
+
+def test_scale_batch_size_without_validation_data():
+    class Data(lightning.LightningDataModule):
+        batch_size = 2
+
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*batches([64])[0]), self.batch_size)
+
+    assert Tuner(trainer(max_epochs=1)).scale_batch_size(classifier(), datamodule=Data(), max_trials=2) > 2

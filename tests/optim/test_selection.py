@@ -120,6 +120,8 @@ def test_layer_decay_beside_exclude_bias_norm():
         ({"scheduler": {"warmup": 1.5}}, r"optim.scheduler.warmup: give an int count"),
         ({"layer_decay": {"layers": "blocks", "rate": 0.5}}, r"optim.layer_decay.layers: needs exactly one group"),
         ({"layer_decay": {"layers": r"h\.(\d+)", "rate": 0.5}}, r"optim.layer_decay.layers: .* matches no parameter"),
+        ({"scheduler": {"T_max": 0}}, r"optim.scheduler.T_max: must be at least 1"),
+        ({"scheduler": {"type": "MultiStepLR", "milestones": [0.5]}}, r"milestones\[0\]: expected a whole number"),
         ("Muon", r"Give its entry 'ndim': 2"),
     ],
 )

@@ -16,10 +16,15 @@ def size_of(batch: Any) -> int | None:
     """The length of the first axis, or None where there is none."""
     if isinstance(batch, _ARRAYS):
         return batch.shape[0] if batch.ndim else None
-    for _, field in _fields(batch):
-        if isinstance(field, _ARRAYS) and field.ndim:
-            return field.shape[0]
-    return next(iter(_possible_sizes(batch) or _first_sizes(batch)), None)
+    arrays = [field for _, field in _fields(batch) if isinstance(field, _ARRAYS) and field.ndim]
+    if not arrays:
+        return next(iter(_possible_sizes(batch) or _first_sizes(batch)), None)
+    size = arrays[0].shape[0]
+    if any(array.shape[0] != size for array in arrays) and _is_plain_sequence(batch):
+        # Alike but for their length, they are samples; otherwise fields that disagree.
+        is_ragged = len(arrays) == len(batch) and len({(array.shape[1:], array.dtype) for array in arrays}) == 1
+        return len(batch) if is_ragged else size
+    return size
 
 
 def _fields(value: Any) -> Iterable[tuple[Any, Any]]:
@@ -43,54 +48,77 @@ def _possible_sizes(value: Any) -> list[int] | None:
     """
     if isinstance(value, _ARRAYS):
         return [value.shape[0]] if value.ndim else None
+    if _is_plain_sequence(value) and value:
+        return [*_sizes_as_fields(value), len(value)]
+    return _common_sizes(value)
+
+
+def _common_sizes(value: Any) -> list[int] | None:
     common = None
     for _, field in _fields(value):
         if (sizes := _possible_sizes(field)) is not None:
             common = sizes if common is None else [size for size in common if size in sizes]
-    return [*(common or ()), len(value)] if _is_plain_sequence(value) and value else common
+    return common
+
+
+def _sizes_as_fields(items: Sequence[Any]) -> list[int]:
+    """Empty where the items must be samples: they disagree, or each still has a label that no one collated."""
+    if all(any(_is_single(field) for _, field in _fields(item)) and _has_array(item) for item in items):
+        return []
+    return _common_sizes(items) or []
+
+
+def _is_single(value: Any) -> bool:
+    return value.ndim == 0 if isinstance(value, _ARRAYS) else isinstance(value, int | float | str)
+
+
+def _has_array(value: Any) -> bool:
+    return isinstance(value, _ARRAYS) or any(_has_array(field) for _, field in _fields(value))
 
 
 def _first_sizes(value: Any) -> list[int]:
     """For a batch whose fields disagree."""
-    return next((sizes for _, field in _fields(value) if (sizes := _possible_sizes(field) or _first_sizes(field))), [])
+    found = (_possible_sizes(field) or _first_sizes(field) for _, field in _fields(value))
+    return next(filter(None, found), [])
+
+
+def slice_batch(batch: Any, size: int, rows: slice, path: str = "batch", among_samples: bool = False) -> Any:
+    """The same structure with only these rows of the `size` it has.
+
+    `among_samples` settles a list that could be either, such as three images of three channels.
+    """
+    if isinstance(batch, _ARRAYS):
+        if batch.ndim and batch.shape[0] != size:
+            raise _cannot_split(f"{path} has {batch.shape[0]} rows", size)
+        return batch[rows] if batch.ndim else batch
+    if _is_plain_sequence(batch) and batch:
+        if (
+            len(batch) == size
+            and (among_samples or size not in _sizes_as_fields(batch))
+            and (path != "batch" or len({type(item) for item in batch}) == 1)
+        ):
+            return batch[rows]
+        if _common_sizes(batch) is None and path != "batch":
+            raise _cannot_split(f"{path} has {len(batch)} items", size)
+    fields = [field for _, field in _fields(batch)]
+    among_samples = not any(isinstance(field, _ARRAYS) and field.ndim for field in fields) and any(
+        _is_plain_sequence(field) and _has_array(field) and size not in _sizes_as_fields(field) for field in fields
+    )
+    return _rebuild(batch, lambda key, field: slice_batch(field, size, rows, f"{path}[{key!r}]", among_samples))
+
+
+def _cannot_split(what: str, size: int) -> ValueError:
+    return ValueError(
+        f"micro_batch_size: {what} where the batch has {size}, so the batch cannot be split. "
+        "Give every field the same first axis, or keep this one on the module."
+    )
 
 
 def splittable_size(batch: Any) -> int:
-    """The size of a batch all of whose fields agree on it; otherwise an error that names the field."""
     size = size_of(batch)
     if size is None:
         raise ValueError(f"micro_batch_size: the batch, a {type(batch).__name__}, has no first axis to split.")
-    if size not in (_possible_sizes(batch) or ()) and _is_plain_sequence(batch) and _is_ragged(batch):
-        return len(batch)
     return size
-
-
-def _is_ragged(batch: Sequence[Any]) -> bool:
-    """Samples of unequal length. Two tensors are taken for inputs and targets that disagree."""
-    kinds = {(item.ndim, item.dtype) if isinstance(item, _ARRAYS) else None for item in batch}
-    return len(batch) > 2 and len(kinds) == 1
-
-
-def slice_batch(batch: Any, size: int, rows: slice, path: str = "batch") -> Any:
-    """The same structure with only these rows of the `size` it has."""
-    if isinstance(batch, _ARRAYS):
-        if batch.ndim and batch.shape[0] != size:
-            raise ValueError(
-                f"micro_batch_size: {path} has {batch.shape[0]} rows where the batch has {size}, so the batch "
-                "cannot be split. Give every field the same first axis, or keep this one on the module."
-            )
-        return batch[rows] if batch.ndim else batch
-    if _is_plain_sequence(batch) and batch:
-        sizes = [found for item in batch if (found := _possible_sizes(item)) is not None]
-        holds_fields = bool(sizes) and all(size in found for found in sizes)
-        if not holds_fields and len(batch) == size and not (path == "batch" and size <= 2 and sizes):
-            return batch[rows]
-        if not sizes and path != "batch":
-            raise ValueError(
-                f"micro_batch_size: {path} has {len(batch)} items where the batch has {size}, so the batch "
-                "cannot be split. Give it one item per sample, or keep it on the module."
-            )
-    return _rebuild(batch, lambda key, field: slice_batch(field, size, rows, f"{path}[{key!r}]"))
 
 
 def _rebuild(value: Any, change: Callable[[Any, Any], Any]) -> Any:
@@ -119,42 +147,50 @@ def detached(value: Any) -> Any:
     return _rebuild(value, lambda _, field: detached(field))
 
 
-def first_rows(value: Any, count: int) -> Any:
+def without_rows(value: Any) -> Any:
     if isinstance(value, _ARRAYS):
-        return value[:count] if value.ndim else value
-    if _is_plain_sequence(value) and not _holds_fields([value]):
-        return value[:count]
-    return _rebuild(value, lambda _, field: first_rows(field, count))
+        return value[:0] if value.ndim else value
+    if _is_plain_sequence(value) and not _sizes_as_fields(value):
+        return value[:0]
+    return _rebuild(value, lambda _, field: without_rows(field))
 
 
-def join(pieces: Sequence[Any], weights: Sequence[float]) -> Any:
+def join(pieces: Sequence[Any], weights: Sequence[float], sizes: Sequence[int]) -> Any:
     """What the whole batch would have given: rows are concatenated, and scalars averaged by `weights`."""
-    present = [(piece, weight) for piece, weight in zip(pieces, weights, strict=True) if piece is not None]
+    present = [entry for entry in zip(pieces, weights, sizes, strict=True) if entry[0] is not None]
     if not present:
         return None
-    pieces, weights = zip(*present, strict=True)
+    pieces, weights, sizes = zip(*present, strict=True)
     first = pieces[0]
     if isinstance(first, _ARRAYS) and first.ndim:
-        if all(piece is first for piece in pieces):
-            return first
-        if any(piece.shape[1:] != first.shape[1:] for piece in pieces):
-            return [row for piece in pieces for row in piece]
-        return torch.cat(pieces) if isinstance(first, torch.Tensor) else np.concatenate(pieces)
+        return _join_arrays(pieces)
     if isinstance(first, (*_ARRAYS, float, int)) and not isinstance(first, bool):
         if isinstance(first, int) and all(piece == first for piece in pieces):
             return first
-        total = sum(weights)
-        shares = [piece * (weight / total) for piece, weight in present if weight]
+        shares = [piece * (weight / sum(weights)) for piece, weight, _ in present if weight]
         return sum(shares) if shares else first
     if type(first) is dict:
         keys = dict.fromkeys(key for piece in pieces for key in piece)
-        return {key: join([piece.get(key) for piece in pieces], weights) for key in keys}
-    if _is_plain_sequence(first) and not _holds_fields(pieces):
+        return {key: join([piece.get(key) for piece in pieces], weights, sizes) for key in keys}
+    if _is_plain_sequence(first) and not _are_fields(pieces, sizes):
         return type(first)(item for piece in pieces for item in piece)
     tables = [dict(_fields(piece)) for piece in pieces]
-    return _rebuild(first, lambda key, _: join([table.get(key) for table in tables], weights))
+    return _rebuild(first, lambda key, _: join([table.get(key) for table in tables], weights, sizes))
 
 
-def _holds_fields(pieces: Sequence[Sequence[Any]]) -> bool:
-    """Lists of equal length whose items agree on a first axis, such as one tensor per layer."""
-    return len({len(piece) for piece in pieces}) == 1 and all(len(_possible_sizes(piece) or ()) > 1 for piece in pieces)
+def _join_arrays(pieces: Sequence[Any]) -> Any:
+    first = pieces[0]
+    if isinstance(first, torch.Tensor) and all(piece.is_set_to(first) for piece in pieces):
+        return first  # A constant, such as a weight.
+    if any(piece.shape[1:] != first.shape[1:] for piece in pieces):
+        return [row for piece in pieces for row in piece]
+    return torch.cat(list(pieces)) if isinstance(first, torch.Tensor) else np.concatenate(pieces)
+
+
+def _are_fields(pieces: Sequence[Sequence[Any]], sizes: Sequence[int]) -> bool:
+    """Such as one tensor per layer, as opposed to one item per sample."""
+    if len({len(piece) for piece in pieces}) > 1:
+        return False
+    if set(sizes) != {len(pieces[0])}:
+        return _has_array(pieces[0])
+    return sizes[0] > 1 and all(sizes[0] in _sizes_as_fields(piece) for piece in pieces)

@@ -92,3 +92,13 @@ def choice(value: Any, path: str, valid: Sequence[str]) -> str:
 def is_none(value: Any) -> bool:
     """YAML reads `None` as text, and people type it all the same."""
     return value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null"))
+
+
+def optional_count(value: Any, path: str, minimum: int = 1) -> int | None:
+    return None if is_none(value) else whole_number(value, path, minimum)
+
+
+def count_or_auto(value: Any, path: str, minimum: int = 1) -> int | str:
+    if isinstance(value, str) and read_number(value) is None:
+        return choice(value, path, ("auto",))
+    return whole_number(value, path, minimum)

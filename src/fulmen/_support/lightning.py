@@ -4,7 +4,7 @@
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,9 @@ from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.core.optimizer import _configure_optimizers
 from lightning.pytorch.loops.evaluation_loop import RestartStage
 from lightning.pytorch.trainer import call
+from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSource, _process_dataloader
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn
+from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 CURRENT_HOOK = "_current_fx_name"  # Set dozens of times a step, where `nn.Module.__setattr__` is too slow.
@@ -219,8 +222,69 @@ def resume_within_epoch(trainer: Trainer, batches_done: int, *, validate_first: 
 def loaders_of(trainer: Trainer) -> list[Any]:
     """The running loop's loaders, in the order of `dataloader_idx`."""
     combined = trainer._active_loop._combined_loader if trainer._active_loop else None
-    return combined.flattened if combined else []
+    return [] if combined is None else combined.flattened
 
 
 def saves_shards(strategy: Any) -> bool:
     return getattr(strategy, "_save_distributed_checkpoint", False)
+
+
+def set_saves_shards(strategy: Any, sharded: bool) -> None:
+    """Its default is to shard, which cannot be told from a user's choice."""
+    strategy._save_distributed_checkpoint = sharded
+
+
+def has_checkpoint_io(strategy: Any) -> bool:
+    """The public property makes up a default."""
+    return getattr(strategy, "_checkpoint_io", None) is not None
+
+
+def cluster_environment(trainer: Trainer) -> Any:
+    """A single-device strategy does not expose it."""
+    return trainer._accelerator_connector.cluster_environment
+
+
+def is_fast_dev_run(trainer: Any) -> bool:
+    """Public, but missing from Trainer's annotations."""
+    return bool(trainer.fast_dev_run)
+
+
+def is_stopping(trainer: Trainer) -> bool:
+    """`should_stop` waits for `min_epochs` and `min_steps`."""
+    return trainer.should_stop and trainer.fit_loop._can_stop_early
+
+
+def write_pending_row(trainer: Trainer) -> None:
+    """Lightning writes a step's `self.log` values after the hook in which a signalled run leaves."""
+    trainer._logger_connector.update_train_step_metrics()
+
+
+def wrap_train_loader(trainer: Trainer, wrap: Callable[[Any], Any]) -> None:
+    """Wrap the loader after Lightning has given it a distributed sampler, and before it is opened."""
+    source = trainer.fit_loop._data_source
+    if not source.is_defined():
+        return
+
+    class Wrapping(_DataLoaderSource):
+        def dataloader(self) -> Any:
+            loader = source.dataloader()
+            if isinstance(loader, Mapping | list | tuple | CombinedLoader):
+                return loader  # Several at once, which Lightning cycles on its own terms.
+            return wrap(_process_dataloader(trainer, TrainerFn.FITTING, RunningStage.TRAINING, loader))
+
+    trainer.fit_loop._data_source = Wrapping(source.instance, source.name)
+
+
+def fit_loaders(trainer: Trainer) -> list[Any]:
+    """The training and validation loaders, as far as they are set up."""
+    found = (trainer.fit_loop._combined_loader, trainer.fit_loop.epoch_loop.val_loop._combined_loader)
+    return [loader for combined in found if combined is not None for loader in combined.flattened]
+
+
+def set_up_validation_data(trainer: Trainer) -> None:
+    trainer.fit_loop.epoch_loop.val_loop.setup_data()
+
+
+def skips_backward(trainer: Trainer) -> bool:
+    """`StochasticWeightAveraging` sets it for its epoch that only updates BatchNorm."""
+    return trainer.fit_loop._skip_backward

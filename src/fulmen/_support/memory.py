@@ -1,8 +1,14 @@
 """Running out of memory, and getting it back."""
 
 import gc
+import weakref
+from pathlib import Path
+from typing import Any
 
+import psutil
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 # Only the CUDA and XPU allocators raise `torch.OutOfMemoryError`; the others say it in a RuntimeError.
 _PHRASES = (
@@ -26,3 +32,45 @@ def release_memory() -> None:
     """Call it outside the `except` block: the traceback there still holds the failed step's tensors."""
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def free_host_bytes() -> int:
+    """What this process could still take, within its container's limit."""
+    free = psutil.virtual_memory().available
+    for limit, usage in (
+        ("memory.max", "memory.current"),
+        ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
+    ):
+        paths = [Path("/sys/fs/cgroup", name) for name in (limit, usage)]
+        if paths[0].exists() and (text := paths[0].read_text().strip()).isdecimal():
+            free = min(free, int(text) - int(paths[1].read_text()))
+    return free
+
+
+class PeakTracker(TorchDispatchMode):
+    """The most bytes that tensors made inside it held at once. The CPU's allocator keeps no such count."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = 0
+        self._held = 0
+        self._known: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._known.update(_storages((args, kwargs)))
+        result = operation(*args, **kwargs or {})
+        for storage in _storages(result):
+            if storage not in self._known:
+                self._known.add(storage)
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size: int) -> None:
+        self._held += size
+        self.peak = max(self.peak, self._held)
+
+
+def _storages(tree: Any) -> list[torch.UntypedStorage]:
+    tensors = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided]

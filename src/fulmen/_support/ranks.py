@@ -26,6 +26,11 @@ class Ranks:
         self._capacity = 1024
         self._group = _host_group(dist.group.WORLD) if size > 1 else None
 
+    @classmethod
+    def joined(cls) -> "Ranks":
+        """Those of the process group, if there is one yet."""
+        return cls(dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1)
+
     def exchange(self, value: T) -> list[T]:
         """Every rank's small value, in rank order. One collective, where `all_gather_object` takes two."""
         if self.size == 1:

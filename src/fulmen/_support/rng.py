@@ -22,6 +22,30 @@ def seed_host(seed: int) -> None:
     np.random.seed(seed >> 32 ^ seed & 0xFFFFFFFF)
 
 
+def seed_all(seed: int) -> None:
+    seed_host(seed)
+    torch.manual_seed(seed)
+
+
+def run_seed() -> int:
+    """The last seed that torch was given, in the range that every generator takes."""
+    return torch.initial_seed() % 2**32
+
+
+def generators_of(*loaders: Any) -> set[torch.Generator]:
+    """Those that the user gave to these loaders or their samplers."""
+    holders = [
+        holder
+        for loader in loaders
+        for holder in (
+            loader,
+            getattr(loader, "sampler", None),
+            getattr(getattr(loader, "batch_sampler", None), "sampler", None),
+        )
+    ]
+    return {found for holder in holders if isinstance(found := getattr(holder, "generator", None), torch.Generator)}
+
+
 def capture(device: torch.device | None = None) -> dict[str, Any]:
     state = {"torch": torch.get_rng_state(), "python": random.getstate(), "numpy": np.random.get_state()}
     if device is not None and device.type != "cpu":

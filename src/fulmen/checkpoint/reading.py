@@ -1,5 +1,7 @@
 """Reading a checkpoint, be it one file or a folder of shards."""
 
+import warnings
+from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -45,11 +47,20 @@ def read(path: Path, *, like: Mapping[str, Tensor] | None = None, weights_only: 
         if isinstance(value, str) and value.startswith(_IN_SHARDS)
     }
     wanted |= {key: blank(key, name) for key, (_, _, name) in places.items()}
-    dcp.load(wanted, checkpoint_id=path, no_dist=like is None)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="torch.distributed is disabled")
+            dcp.load(wanted, checkpoint_id=path, no_dist=like is None)
+    except dcp.CheckpointException as error:  # It is no `Exception`.
+        raise RuntimeError(f"a shard of {path.name} does not load") from error
     for stored_key, (values, key, _) in places.items():
         values[key] = wanted.pop(stored_key)
-    checkpoint["state_dict"] = {key.removeprefix(_WEIGHTS): value for key, value in wanted.items()}
+    checkpoint["state_dict"] = OrderedDict((key.removeprefix(_WEIGHTS), value) for key, value in wanted.items())
     return checkpoint if states is None else {**checkpoint, "optimizer_states": states}
+
+
+def read_without_tensors(path: Path) -> dict[str, Any]:
+    return torch.load(path / _META if path.is_dir() else path, map_location="cpu", mmap=True, weights_only=True)
 
 
 def outline(state: dict[str, Any], names: list[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -13,6 +13,7 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 class ResumableLoader(ABC):
     """`__iter__` must be a generator: Lightning opens a loader before the epoch and position are known."""
 
+    global_size: int  # Samples in a batch over all ranks; 0 where that is unknown.
     filler_index: int | None = None  # The batch that this rank has only to keep in step with the others.
 
     @abstractmethod
@@ -25,6 +26,9 @@ class ResumableLoader(ABC):
     @abstractmethod
     def seek(self, position: dict[str, Any], *, is_mid_epoch: bool) -> int:
         """Make the next pass go on from there. Returns how many of its batches that leaves behind."""
+
+    def close(self) -> None:  # noqa: B027
+        """Called when the run is over."""
 
     # With these two Lightning does not warn that the loader cannot resume. The engine saves the position.
     def state_dict(self) -> dict[str, Any]:

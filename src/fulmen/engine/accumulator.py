@@ -45,7 +45,7 @@ class Accumulator:
 
     def _passes(self, outcome: Outcome) -> list[tuple[Tensor, list[Tensor] | None]]:
         """Each distinct loss, with the parameters it may reach (None: all)."""
-        shared = outcome.losses.get(None)
+        shared = outcome.losses.get(None if len(self.slots) > 1 or None in outcome.losses else self.slots[0].name)
         if shared is not None and shared.requires_grad:
             return [(shared, None)]
         passes: dict[int, tuple[Tensor, list[Tensor]]] = {}

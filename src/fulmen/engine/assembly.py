@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from fulmen._support import lightning, messages
 from fulmen._support.names import listing, unknown
 from fulmen.checkpoint.weights import CALLBACK_OWNED
+from fulmen.engine.gradients import sparse_weights
 from fulmen.engine.slot import Slot
 from fulmen.optim.optimizers import build_optimizer
 from fulmen.optim.schedulers import is_plateau
@@ -26,7 +27,7 @@ def build_slots(network: nn.Module, entries: Sequence[Entry]) -> list[Slot]:
     if not entries:
         return []
     shares, _ = assign([entry.selector for entry in entries], list_candidates(network, skip=_NOT_TRAINED))
-    sparse = {id(m.weight) for m in network.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
+    sparse = set(map(id, sparse_weights(network)))
     slots = []
     for entry, share in zip(entries, shares, strict=True):
         optimizer = build_optimizer(entry, share, dense=not any(id(c.parameter) in sparse for c in share))

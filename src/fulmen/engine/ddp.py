@@ -16,6 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from fulmen._support.ranks import Ranks
+from fulmen.engine.gradients import sparse_weights
 from fulmen.engine.parallel import Parallel
 
 
@@ -42,6 +43,11 @@ def _touching(parameters: list[Tensor]) -> Tensor:
     return loss
 
 
+def _no_rows_of(weight: Tensor) -> Tensor:
+    rows = torch.empty(1, 0, dtype=torch.long, device=weight.device)
+    return torch.sparse_coo_tensor(rows, weight.detach()[:0], weight.shape, check_invariants=False)
+
+
 class DataParallel(Parallel):
     def __init__(self, module: LightningModule, ranks: Ranks, wrapper: DistributedDataParallel) -> None:
         super().__init__(module, ranks)
@@ -51,6 +57,8 @@ class DataParallel(Parallel):
             for name, parameter in module.named_parameters()
             if parameter.requires_grad and name not in wrapper.parameters_to_ignore
         }
+        self._outside = [parameter for parameter in module.parameters() if id(parameter) not in self._in_reducer]
+        self._sparse = sparse_weights(module)
         self._reached: set[int] = set()
         self._is_armed = False
         # On the very nodes where the reducer listens, so that both see the same.
@@ -78,13 +86,14 @@ class DataParallel(Parallel):
         if not self._is_armed:
             self._reached.clear()
         if len(self._reached) < len(self._in_reducer) and not (self._is_armed and self.wrapper.find_unused_parameters):
+            for weight in self._sparse:  # The reducer takes no missing gradient for these.
+                weight.grad = _no_rows_of(weight) if weight.grad is None else weight.grad
             loss = _touching([parameter for key, parameter in self._in_reducer.items() if key not in self._reached])
             if not self._is_armed:
                 self.module.trainer.strategy.pre_backward(loss)
             loss.backward()
         self._is_armed = False
-        # The reducer knows only what was trainable when it was built.
-        self._average_by_hand([p for p in parameters if p.requires_grad and id(p) not in self._in_reducer])
+        self._average_by_hand(parameters)
         return [index for index in unused if parameters[index].grad is not None]
 
     def after_update(self) -> None:

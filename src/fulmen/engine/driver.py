@@ -4,44 +4,69 @@ It is a callback, and the first one, so that a subclass may override any hook wi
 and other callbacks find its values ready. The few things that must come last are in `hooks.py`.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from fulmen._support import lightning
+from fulmen.checkpoint import writer
+from fulmen.data.datamodule import DataModule
+from fulmen.data.resumable import ResumableLoader
 from fulmen.engine import fsdp_checkpoints
-from fulmen.engine.engine import engine_of
+from fulmen.engine.batch_size import search_batch_size
+from fulmen.engine.engine import Engine, engine_of
 from fulmen.engine.means import Means
 from fulmen.engine.position import Position
-from fulmen.engine.stock import adopt_found_rate, offer_rate_attribute, stop_posing
+from fulmen.engine.stock import adopt_found_rate, offer_rate_attribute, show_validation_step, stop_posing
 
 
 class Driver(Callback):
-    def __init__(self) -> None:
-        self._is_extra_validation = False
-
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         if engine := engine_of(module):
             stop_posing(module)
             engine.begin_run(is_fit=stage == "fit")
             offer_rate_attribute(trainer, module)
             fsdp_checkpoints.take_over(trainer, module)
+            writer.begin_run(trainer.strategy.checkpoint_io)
+            _lend_finder(
+                trainer, partial(search_batch_size, module, trainer=trainer, device=trainer.strategy.root_device)
+            )
 
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        fsdp_checkpoints.hand_back(trainer)
-        if (engine := engine_of(module)) and engine.training and stage == "fit":
-            engine.training.parallel.close()
+        if engine := engine_of(module):
+            self._let_go(trainer, engine)
             adopt_found_rate(trainer, module)
+            writer.end_run(trainer.strategy.checkpoint_io)  # `ModelParallelStrategy` does not.
 
     def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
         if engine := engine_of(module):
             stop_posing(module)
-            if engine.training:
-                engine.training.parallel.close()
+            self._let_go(trainer, engine)
+
+    def _let_go(self, trainer: Trainer, engine: Engine) -> None:
+        fsdp_checkpoints.hand_back(trainer)
+        show_validation_step(engine.module)
+        _lend_finder(trainer, None)
+        for loader in (*lightning.fit_loaders(trainer), *lightning.loaders_of(trainer)):
+            if isinstance(loader, ResumableLoader):
+                loader.close()  # Workers that are left to the garbage collector take seconds each to end.
+        if engine.training:
+            engine.training.parallel.close()
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         if engine := engine_of(module):
             engine.keep_monitors()
+
+    def on_sanity_check_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if engine := engine_of(module):
+            lightning.set_up_validation_data(trainer)
+            engine.set_random_state_aside()
+
+    def on_sanity_check_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if engine := engine_of(module):
+            engine.take_random_state_back()
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         if engine := engine_of(module):
@@ -56,12 +81,18 @@ class Driver(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, batch_idx: int) -> None:
         if engine := engine_of(module):
-            engine.random_state = None  # If it was set aside, no validation came.
+            engine.random_state, engine.generator_states = None, {}  # If it was set aside, no validation came.
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if (engine := engine_of(module)) and (training := engine.training):
+            if not training.has_stepped and batch is not None:
+                raise ValueError(
+                    f"{type(module).__name__}.training_step trains nothing unless it calls super().training_step. "
+                    "Put its code in forward(self, batch, stage)."
+                )
+            training.has_stepped = False
             engine.position = Position.at_batch_end(trainer, batch_idx)
             if not training.batches_pending:
                 training.parallel.after_update()
@@ -89,7 +120,6 @@ class Driver(Callback):
             engine.training.parallel.share_buffers()
             engine.training.log.show_epoch_so_far()
             engine.moments.begin_validation(trainer)
-            self._is_extra_validation = trainer.should_stop and not lightning.validation_is_scheduled(trainer)
 
     def on_validation_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         if (engine := engine_of(module)) and engine.evaluation and not trainer.sanity_checking:
@@ -99,7 +129,7 @@ class Driver(Callback):
         if (engine := engine_of(module)) and engine.training and engine.position and is_real_validation(trainer):
             engine.moments.end_validation(trainer)
             engine.position.awaits_validation = False
-            if not self._is_extra_validation:  # An unbroken run would not have had it.
+            if not engine.moments.is_extra:
                 engine.training.schedules.report_to_plateaus(engine.moments.is_read_after_validation)
 
     def on_test_start(self, trainer: Trainer, module: LightningModule) -> None:
@@ -112,6 +142,11 @@ class Driver(Callback):
     def on_predict_start(self, trainer: Trainer, module: LightningModule) -> None:
         if (engine := engine_of(module)) and (metrics := engine.module.metrics.of("predict")):
             metrics.reset()
+
+
+def _lend_finder(trainer: Any, finder: Callable[[DataModule], int] | None) -> None:
+    if isinstance(trainer.datamodule, DataModule):
+        trainer.datamodule._find_batch_size = finder
 
 
 def is_real_validation(trainer: Trainer) -> bool:

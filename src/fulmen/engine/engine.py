@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 
 from fulmen._support import lightning, messages, rng
-from fulmen._support.batch import first_rows
+from fulmen._support.batch import without_rows
 from fulmen._support.ranks import Ranks
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.data.resumable import ResumableLoader
@@ -17,7 +17,7 @@ from fulmen.engine.monitor import Moments
 from fulmen.engine.parallel import layers_talk
 from fulmen.engine.pieces import Pieces
 from fulmen.engine.position import Position
-from fulmen.engine.schedules import build_schedule
+from fulmen.engine.schedules import build_schedule, warn_of_endless_warmups
 from fulmen.engine.slot import Slot
 from fulmen.engine.state import for_lightning
 from fulmen.engine.strategies import parallel_for
@@ -39,8 +39,10 @@ class Engine:
         self.evaluation: Evaluation | None = None
         self.position: Position | None = None
         self.random_state: dict[str, Any] | None = None  # Training's, while something else is running.
+        self.generator_states: dict[Any, Any] = {}
         self.loaded: dict[str, Any] | None = None  # The checkpoint to resume from, until training starts.
         self.takes_new_settings = False  # resume_hparams="config"
+        self.wants_checkpoint = False  # A callback asks the run for one at this validation.
         self.optimizer_rows: list[list[str]] = []
 
     def begin_run(self, is_fit: bool) -> None:
@@ -48,7 +50,7 @@ class Engine:
         self.user_log = UserLog()
         self.pieces, self.evaluation, self.loaded = {}, None, None
         if is_fit:
-            self.moments, self.position, self.random_state = Moments(), None, None
+            self.moments, self.position, self.random_state, self.generator_states = Moments(), None, None, {}
             self.training, self.has_begun, self.takes_new_settings = None, False, False
 
     def pieces_for(self, stage: str) -> Pieces:
@@ -103,6 +105,8 @@ class Engine:
                 schedule = slot.entry and build_schedule(slot, training.schedule_length(slot, 0, False), self.module)
                 trainer.lr_scheduler_configs.extend([schedule] if schedule else [])
         self.has_begun = True
+        if not lightning.is_fast_dev_run(trainer):
+            warn_of_endless_warmups(trainer.lr_scheduler_configs)
         self.optimizer_rows = table.describe(training.slots, trainer.lr_scheduler_configs)
         if training.slots:
             messages.info("Optimizers\n" + table.render(self.optimizer_rows))
@@ -126,7 +130,7 @@ class Engine:
     def predict(self, batch: Any, batch_idx: int, loader: int) -> dict[str, Any]:
         is_filler = self._is_filler(batch_idx, loader)
         state = self.pieces_for("predict").run(batch, is_filler=is_filler).state
-        return first_rows(state, 0) if is_filler else state
+        return without_rows(state) if is_filler else state
 
     def _is_filler(self, batch_idx: int, loader_idx: int) -> bool:
         loaders = lightning.loaders_of(self.module.trainer) if self.ranks.size > 1 else []
@@ -134,15 +138,29 @@ class Engine:
         return isinstance(loader, ResumableLoader) and loader.filler_index == batch_idx
 
     def set_random_state_aside(self) -> None:
-        self.random_state = rng.capture(self.module.trainer.strategy.root_device)
+        trainer = self.module.trainer
+        self.random_state = rng.capture(trainer.strategy.root_device)
+        # Training and validation loaders are often given the same generator.
+        generators = rng.generators_of(*lightning.fit_loaders(trainer))
+        self.generator_states = {generator: generator.get_state() for generator in generators}
 
     def take_random_state_back(self) -> None:
         if self.random_state is not None:
             rng.restore(self.random_state, self.module.trainer.strategy.root_device)
-        self.random_state = None
+        for generator, state in self.generator_states.items():
+            generator.set_state(state)
+        self.random_state, self.generator_states = None, {}
 
 
 def engine_of(module: LightningModule) -> Engine | None:
     """A Trainer keeps its callbacks, and may go on to run a module that is not ours."""
     engine = getattr(module, "_engine", None)
     return engine if isinstance(engine, Engine) else None
+
+
+def running_engine(module: LightningModule) -> tuple[Engine, Training]:
+    """For a callback that needs a fulmen Module, during `fit`."""
+    engine = engine_of(module)
+    if engine is None or engine.training is None:
+        raise ValueError(f"This callback needs a fulmen.Module, and {type(module).__name__} is none.")
+    return engine, engine.training

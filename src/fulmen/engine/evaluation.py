@@ -34,8 +34,7 @@ class Evaluation:
 
     def record(self, outcome: Outcome) -> None:
         self._means[self._loader].record(outcome, self.prefix)
-        if outcome.num_items:
-            self.metrics.update_from(outcome.state)
+        self.metrics.update_from(outcome)
 
     def finish(self, trainer: Trainer, ranks: Ranks, taken: Collection[str]) -> None:
         metrics = {**self._finished_metrics, self._loader: self.metrics}

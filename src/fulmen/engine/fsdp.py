@@ -81,6 +81,7 @@ class Sharded(Parallel):
     def __init__(self, module: LightningModule, ranks: Ranks) -> None:
         super().__init__(module, ranks)
         self._parameters = list(module.parameters())
+        self._outside = [parameter for parameter in self._parameters if not is_sharded(parameter)]
 
     def backward(self, loss: Tensor, only: list[Tensor] | None, *, retain_graph: bool, is_last: bool) -> None:
         # The graph holds gathered copies of the parameters, so `inputs=` cannot name them.
@@ -93,10 +94,9 @@ class Sharded(Parallel):
             parameter.grad = gradient
 
     def average_gradients(self, parameters: Sequence[Tensor]) -> list[int]:
-        whole = [index for index, p in enumerate(parameters) if p.requires_grad and not is_sharded(p)]
-        unused = [index for index in whole if parameters[index].grad is None]
-        self._average_by_hand([parameters[index] for index in whole])
-        return unused
+        unused = [index for index, parameter in enumerate(parameters) if parameter.grad is None]
+        self._average_by_hand(parameters)
+        return [index for index in unused if parameters[index].grad is not None]
 
     def norm(self, parameters: Sequence[Tensor], gradients: list[Tensor]) -> Tensor:
         shares = [self._shards(p.grad) / self.ranks.size for p in parameters if p.grad is not None]

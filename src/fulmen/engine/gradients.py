@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -17,6 +17,11 @@ def local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
             gradient = parameter.grad.values()
         values.append(gradient if type(gradient) is Tensor else local_part(gradient))
     return values
+
+
+def sparse_weights(network: nn.Module) -> list[Tensor]:
+    """The parameters whose gradients will be sparse."""
+    return [m.weight for m in network.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse]
 
 
 def is_sharded(tensor: Tensor) -> bool:

@@ -16,6 +16,7 @@ from fulmen._support import config, lightning
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint import weights
 from fulmen.checkpoint.snapshot import loadable_settings, on_cpu
+from fulmen.checkpoint.writer import CheckpointWriter
 from fulmen.engine import fsdp_checkpoints, saved_training
 from fulmen.engine.driver import Driver, is_real_validation
 from fulmen.engine.engine import Engine
@@ -52,7 +53,11 @@ def configure_callbacks(engine: Engine, own: Own) -> Any:
 
 def configure_optimizers(engine: Engine, own: Own) -> Any:
     trainer = lightning.attached_trainer(engine.module)
-    is_starting = trainer is not None and trainer.state.status == "running" and engine.training is None
+    is_starting = (
+        trainer is not None
+        and (trainer.state.fn, trainer.state.status) == ("fit", "running")
+        and engine.training is None
+    )
     return engine.prepare_training(own) if is_starting else own()
 
 
@@ -89,7 +94,7 @@ def on_train_epoch_end(engine: Engine, own: Own) -> None:
 
 def on_save_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> None:
     trainer = lightning.attached_trainer(engine.module)
-    part = checkpoint[checkpoint_format.KEY] = {"format": checkpoint_format.VERSION}
+    part = checkpoint_format.part_to_fill(checkpoint)
     if engine.training and engine.has_begun and engine.training.trainer is trainer and "optimizer_states" in checkpoint:
         part["training"] = saved_training.save(engine, engine.training)
         if engine.position:
@@ -104,7 +109,7 @@ def on_save_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> 
     for key in {"optimizer_states", "lr_schedulers", checkpoint_format.KEY} & checkpoint.keys():
         checkpoint[key] = loadable_settings(checkpoint[key])
     strategy = trainer and trainer.strategy
-    if not (strategy and (lightning.saves_shards(strategy) or getattr(strategy.checkpoint_io, "copies_to_cpu", False))):
+    if not (strategy and (lightning.saves_shards(strategy) or isinstance(strategy.checkpoint_io, CheckpointWriter))):
         checkpoint.update(on_cpu(checkpoint))
 
 

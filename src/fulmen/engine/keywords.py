@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from fulmen._support import config, messages
+from fulmen._support import messages
 from fulmen._support.names import nearest
 
 KEYWORDS = ("forward", "optim", "metrics", "hparams", "micro_batch_size", "on_nonfinite", "parallelize")
@@ -25,17 +25,10 @@ def check_attribute(module: nn.Module, name: str, value: Any) -> None:
     if isinstance(value, str | int) and (meant := nearest(name, ("micro_batch_size", "on_nonfinite"), cutoff=0.85)):
         raise ValueError(f"{name}: unknown keyword. Did you mean {meant!r}?")
     members = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    if any(isinstance(member, nn.Module) and any(p.requires_grad for p in member.parameters()) for member in members):
-        container = "ModuleDict" if isinstance(value, Mapping) else "ModuleList"
-        raise ValueError(f"{name}: networks in a plain container are not trained or saved. Use torch.nn.{container}.")
-
-
-def parse_micro_batch_size(value: Any) -> int | str | None:
-    if config.is_none(value):
-        return None
-    if isinstance(value, str) and config.read_number(value) is None:
-        return config.choice(value, "micro_batch_size", ("auto",))
-    return config.whole_number(value, "micro_batch_size")
+    tensors = [p for m in members for p in (m.parameters() if isinstance(m, nn.Module) else [m])]
+    if any(isinstance(tensor, nn.Parameter) and tensor.requires_grad for tensor in tensors):
+        container = "ModuleDict or ParameterDict" if isinstance(value, Mapping) else "ModuleList or ParameterList"
+        raise ValueError(f"{name}: weights in a plain container are not trained or saved. Use torch.nn.{container}.")
 
 
 def warn_of_stray_settings(module: nn.Module) -> None:

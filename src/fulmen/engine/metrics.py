@@ -9,6 +9,7 @@ from torchmetrics import Metric, MetricCollection
 
 from fulmen._support import messages
 from fulmen._support.names import did_you_mean, listing, unknown
+from fulmen.engine.state import Outcome
 
 STAGES = ("fit", "validate", "test", "predict")
 
@@ -70,20 +71,25 @@ class StageMetrics(nn.Module):
         """Called before forward, to see afterwards which ones it updated itself."""
         self._counts = {name: metric.update_count for name, metric in self.items()}
 
-    def update_from(self, state: Mapping[str, Any]) -> None:
+    def update_from(self, outcome: Outcome) -> None:
+        if not outcome.num_items:
+            return
+        states = [piece.state for piece in outcome.pieces or (outcome,)]
         for name, metric in self.items():
             if metric.update_count != self._counts.get(name, 0):
                 self._updated_by_forward.add(name)
-            if name in self._updated_by_forward:
-                continue
-            keys = self.inputs[name]
-            if missing := [key for key in keys if key not in state]:
-                raise ValueError(
-                    f"{self.path}.{name}: needs {missing[0]!r} from forward, which returned: {listing(state)}. "
-                    "Return it (None passes over a batch), or name other keys: (metric, 'key_a', 'key_b')."
-                )
-            if all(state[key] is not None for key in keys):
-                metric.update(*(state[key] for key in keys))
+            for state in () if name in self._updated_by_forward else states:
+                self._update_one(name, metric, state)
+
+    def _update_one(self, name: str, metric: Metric, state: Mapping[str, Any]) -> None:
+        keys = self.inputs[name]
+        if missing := [key for key in keys if key not in state]:
+            raise ValueError(
+                f"{self.path}.{name}: needs {missing[0]!r} from forward, which returned: {listing(state)}. "
+                "Return it (None passes over a batch), or name other keys: (metric, 'key_a', 'key_b')."
+            )
+        if all(state[key] is not None for key in keys):
+            metric.update(*(state[key] for key in keys))
 
     def updated(self) -> set[str]:
         return {name for name, metric in self.items() if metric.update_count}

@@ -1,9 +1,11 @@
 """Following a logged value: when it is new, what it is, and which way is better."""
 
 import re
+from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
+from fulmen._support import lightning
 from fulmen._support.names import did_you_mean, listing
 from fulmen._support.ranks import Ranks
 from fulmen.engine.state import PREFIXES
@@ -15,10 +17,12 @@ class Moments:
     def __init__(self) -> None:
         self.from_validation: set[str] = set()
         self.has_validated = False
+        self.is_extra = False  # Lightning validates when asked to stop, which an unbroken run would not have.
         self._before: dict[str, object] = {}
 
     def begin_validation(self, trainer: Trainer) -> None:
         self._before = dict(trainer.callback_metrics)
+        self.is_extra = trainer.should_stop and not lightning.validation_is_scheduled(trainer)
 
     def end_validation(self, trainer: Trainer) -> None:
         logged = trainer.callback_metrics
@@ -48,9 +52,27 @@ def read_monitor(trainer: Trainer, ranks: Ranks, monitor: str, who: str) -> floa
 def infer_mode(module: LightningModule, monitor: str) -> str | None:
     """ "max" or "min" for a declared metric that says which is better, "min" for a loss, else None."""
     name = monitor.partition("/dataloader_idx_")[0]
-    declared = [(PREFIXES.get(stage), group) for stage, group in module.get_submodule("metrics").named_children()]
-    for prefix, group in declared:
-        for key, metric in group.items():  # type: ignore[operator]
+    for prefix, group in _declared(module):
+        for key, metric in group.items():
             if metric.higher_is_better is not None and re.fullmatch(rf"{prefix}_{re.escape(key)}(_\d+)?", name):
                 return "max" if metric.higher_is_better else "min"
     return "min" if "loss" in re.split(r"[\W_]+", name.lower()) else None
+
+
+def require_mode(module: LightningModule, monitor: str, mode: str | None) -> str:
+    mode = mode or infer_mode(module, monitor)
+    if mode is None:
+        declared = [f"{prefix}_{key}" for prefix, group in _declared(module) for key in group]
+        raise ValueError(
+            f"monitor: is {monitor!r} better low or high? It is neither a loss nor a declared metric that says so."
+            f"{did_you_mean(monitor, ['train_loss', 'val_loss', *declared])} Otherwise pass mode='min' or 'max'."
+        )
+    return mode
+
+
+def _declared(module: LightningModule) -> list[tuple[str | None, Any]]:
+    return [(PREFIXES.get(stage), group) for stage, group in module.get_submodule("metrics").named_children()]
+
+
+def scalar_metrics(trainer: Trainer) -> dict[str, float]:
+    return {name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1}

@@ -22,6 +22,13 @@ class Parallel:
         self.module = module
         self.ranks = ranks
         self.layers_talk = ranks.size > 1 and layers_talk(module)
+        self._outside: list[Tensor] = []  # The parameters that torch's wrapper does not know.
+        self._trainable_outside: set[int] = set()  # At any batch since the last update.
+
+    def note_trainable(self) -> None:
+        """Called for every batch, as callbacks may freeze and unfreeze between any two."""
+        if self._outside:
+            self._trainable_outside.update(id(parameter) for parameter in self._outside if parameter.requires_grad)
 
     def backward(self, loss: Tensor, only: list[Tensor] | None, *, retain_graph: bool, is_last: bool) -> None:
         """Add the loss's gradients, to all parameters or `only` some. `is_last`: an update follows."""
@@ -48,9 +55,9 @@ class Parallel:
         """Remove whatever was attached to the parameters."""
 
     def _average_by_hand(self, parameters: Sequence[Tensor]) -> None:
-        """For the parameters that torch's wrapper does not know."""
+        trainable, self._trainable_outside = self._trainable_outside, set()
         gradients = []
-        for parameter in parameters:
+        for parameter in (parameter for parameter in parameters if id(parameter) in trainable):
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(parameter.grad)

@@ -24,6 +24,12 @@ class Learner(NamedTuple):
     parameters: Callable[[], list[Tensor]]
 
 
+class _Piece(NamedTuple):
+    batch: Any
+    size: int | None
+    is_weightless: bool
+
+
 class Pieces:
     def __init__(
         self,
@@ -49,38 +55,38 @@ class Pieces:
         return self._run_split(batch, learner, is_filler)
 
     def _run_split(self, batch: Any, learner: Learner | None, is_filler: bool) -> Outcome:
-        pieces = [(piece, is_filler) for piece in self._split(batch)]
+        pieces = [_Piece(part, size, is_filler) for part, size in self._split(batch)]
         if self.lockstep and self.size:
-            pieces += [(pieces[-1][0], True)] * (max(self.lockstep.exchange(len(pieces))) - len(pieces))
+            pieces += [pieces[-1]._replace(is_weightless=True)] * (
+                max(self.lockstep.exchange(len(pieces))) - len(pieces)
+            )
         if len(pieces) == 1 and not (self.recovers or is_filler):
-            return self._run_piece(batch, learner, 1, True, False)
+            return self._run_piece(pieces[0], learner, 1, True)
         outcomes, calls = [], []
-        for number, (piece, is_weightless) in enumerate(pieces, start=1):
+        for number, piece in enumerate(pieces, start=1):
             with self.user_log.held_back() as logged:
-                is_final = number == len(pieces) and not self.recovers
-                outcome = self._run_piece(piece, learner, len(pieces), is_final, is_weightless)
-            if not is_weightless or number == 1:
+                outcome = self._run_piece(piece, learner, len(pieces), number == len(pieces) and not self.recovers)
+            if not piece.is_weightless or number == 1:
                 outcomes.append(outcome)
-                calls.append((logged, 0 if is_weightless else batches.size_of(piece) or 1))
-        joined = outcomes[0] if len(outcomes) == 1 else _join(outcomes)
+                calls.append((logged, 0 if piece.is_weightless else piece.size or 1))
+        joined = outcomes[0] if len(outcomes) == 1 else _join(outcomes, [size for _, size in calls])
         self.user_log.release(self.module, calls)
         return joined
 
-    def _split(self, batch: Any) -> list[Any]:
+    def _split(self, batch: Any) -> list[tuple[Any, int | None]]:
         if self.size is None:
-            return [batch]
+            return [(batch, batches.size_of(batch))]
         size = batches.splittable_size(batch)
         if size <= self.size:
-            return [batch]
-        starts = range(0, size, self.size)
-        return [batches.slice_batch(batch, size, slice(start, start + self.size)) for start in starts]
+            return [(batch, size)]
+        spans = [slice(start, min(size, start + self.size)) for start in range(0, size, self.size)]
+        return [(batches.slice_batch(batch, size, rows), rows.stop - rows.start) for rows in spans]
 
-    def _run_piece(
-        self, piece: Any, learner: Learner | None, count: int, is_final: bool, is_weightless: bool
-    ) -> Outcome:
+    def _run_piece(self, piece: _Piece, learner: Learner | None, count: int, is_final: bool) -> Outcome:
+        batch, size, is_weightless = piece
         if is_weightless:
             self.rollback.remember()
-        outcome = read_state(self.module(piece, self.stage), piece, optimizers=learner and learner.optimizers)
+        outcome = read_state(self.module(batch, self.stage), size, optimizers=learner and learner.optimizers)
         if is_weightless:
             outcome = Outcome({**outcome.state, "num_items": 0}, outcome.losses, 0)
         if learner:
@@ -144,11 +150,10 @@ def _add_back(earlier: Sequence[tuple[Tensor, Tensor]]) -> None:
         parameter.grad = old
 
 
-def _join(outcomes: Sequence[Outcome]) -> Outcome:
+def _join(outcomes: Sequence[Outcome], sizes: Sequence[int]) -> Outcome:
     weights = [outcome.num_items for outcome in outcomes]
-    state = batches.join([outcome.state for outcome in outcomes], weights)
+    state = batches.join([outcome.state for outcome in outcomes], weights, sizes)
     if "num_items" in state:
         state["num_items"] = sum(weights)
-    losses = batches.join([outcome.losses for outcome in outcomes], weights)
-    items = {name: sum(outcome.num_items for outcome in outcomes if name in outcome.losses) for name in losses}
-    return Outcome(state, losses, sum(weights), items)
+    losses = batches.join([outcome.losses for outcome in outcomes], weights, sizes)
+    return Outcome(state, losses, sum(weights), tuple(outcomes))

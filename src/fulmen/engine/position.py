@@ -26,6 +26,9 @@ class Position:
         is_last = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
         return cls(trainer.current_epoch, batch_idx + 1, *lightning.loop_counters(trainer), is_last)
 
+    def ends_window(self, trainer: Trainer) -> bool:
+        return self.is_last_batch or self.batches_done % trainer.accumulate_grad_batches == 0
+
     def write_into(self, loop_state: dict[str, Any]) -> None:
         lightning.rewrite_loop_state(
             loop_state,
@@ -42,17 +45,20 @@ def resumable_loader(trainer: Trainer) -> ResumableLoader | None:
     return loader if isinstance(loader, ResumableLoader) else None
 
 
-def go_to(trainer: Trainer, position: Position, in_data: dict[str, Any] | None) -> None:
-    """Called as training starts. `position.batches_done` changes if the batch size has."""
+def go_to(trainer: Trainer, position: Position, in_data: dict[str, Any] | None) -> list[str]:
+    """Called as training starts. If the batch size has changed, so does `batches_done`, and that is returned."""
+    changes = []
     loader = resumable_loader(trainer) if in_data is not None else None
     is_mid_epoch = not position.epoch_is_closed
     if loader is not None and in_data is not None:
+        if in_data["global_size"] != loader.global_size:
+            changes.append(f"batches of {in_data['global_size']} over all ranks and now has {loader.global_size}")
         batches_done = loader.seek(in_data, is_mid_epoch=is_mid_epoch)
         if is_mid_epoch:
             position.batches_done = batches_done
     if not is_mid_epoch:
         lightning.resume_at_epoch_start(trainer)
-        return
+        return changes
     if loader is not None:
         lightning.reopen_train_loader(trainer)
     elif not (position.is_last_batch or _restores_itself(trainer)):
@@ -63,6 +69,7 @@ def go_to(trainer: Trainer, position: Position, in_data: dict[str, Any] | None) 
             "fulmen.DataModule resume exactly."
         )
     lightning.resume_within_epoch(trainer, position.batches_done, validate_first=position.awaits_validation)
+    return changes
 
 
 def _restores_itself(trainer: Trainer) -> bool:

@@ -27,7 +27,7 @@ def save(engine: "Engine", training: Training) -> dict[str, Any]:
     metrics = metrics_in_use(module, "fit")
     mine = {
         "random": rng.loadable(engine.random_state or rng.capture(trainer.strategy.root_device)),
-        "data": loader.position_after(engine.position.batches_done) if loader and engine.position else None,
+        "data": loader.position_after(engine.position.batches_done) if loader is not None and engine.position else None,
         "items": {slot.name: slot.pending_items for slot in training.slots},
         "gradients": _pending_gradients(training),
         "log": training.log.state_dict(),
@@ -115,8 +115,14 @@ def restore(engine: "Engine", training: Training, saved: Mapping[str, Any]) -> N
     )
 
     position = engine.position = saved["position"] and Position(**saved["position"])
+    changes = [] if len(saved["ranks"]) == ranks.size else [f"{len(saved['ranks'])} rank(s) and now has {ranks.size}"]
     if position:
-        go_to(trainer, position, mine["data"])
+        changes += go_to(trainer, position, mine["data"])
+    if changes:
+        messages.warn(
+            f"The run had {'; it had '.join(changes)}. It goes on from the same sample, but will not match an "
+            "unbroken run bit for bit."
+        )
     _resume_schedules(training, records, position, saved["limits"] == _limits(training), engine.takes_new_settings)
     engine.random_state = mine["random"]
 
@@ -172,10 +178,6 @@ def restore_foreign(training: Training) -> None:
 def _for_other_ranks(training: Training, saved: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """A share of the saved ranks' parts that adds up to the same sums. Random state and metrics start afresh."""
     count, first = training.parallel.ranks.size, saved[0]
-    messages.warn(
-        f"The checkpoint is from {len(saved)} rank(s), and this run has {count}. It goes on from the same "
-        "sample, but will not match an unbroken run bit for bit."
-    )
     log = {name: Means() for name in first["log"]}
     for part in saved if training.trainer.is_global_zero else ():
         for name, totals in part["log"].items():

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 
+from fulmen._support import messages
 from fulmen._support.ranks import Ranks
 from fulmen.engine.monitor import infer_mode, read_monitor
 from fulmen.engine.slot import Slot
@@ -47,6 +48,15 @@ def build_schedule(
         length=length,
         last_position=built.last_position,
     )
+
+
+def warn_of_endless_warmups(configs: list[LRSchedulerConfig]) -> None:
+    for config in configs:
+        steps = config.scheduler.steps if isinstance(config.scheduler, Warmup) else 0
+        if isinstance(config, Schedule) and config.length is not None and steps > config.length:
+            messages.warn(
+                f"{config.name}: the warmup of {steps} is longer than the run's {config.length} {config.interval}s."
+            )
 
 
 class Schedules:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fulmen._support.batch import detached, size_of
+from fulmen._support.batch import detached
 from fulmen._support.names import did_you_mean, listing
 
 PREFIXES = {"fit": "train", "validate": "val", "test": "test"}
@@ -18,11 +18,11 @@ class Outcome(NamedTuple):
     state: dict[str, Any]
     losses: dict[str | None, Tensor]  # By optimizer name; None is the loss for all of them.
     num_items: float
-    items_by_loss: dict[str | None, float] | None = None  # Where micro-batches returned different losses.
+    pieces: "tuple[Outcome, ...]" = ()  # The micro-batches that it was joined from.
 
     def items_behind(self, optimizer: str) -> float:
-        if self.items_by_loss is not None:
-            return self.items_by_loss.get(None, 0) + self.items_by_loss.get(optimizer, 0)
+        if self.pieces:
+            return sum(piece.items_behind(optimizer) for piece in self.pieces)
         return self.num_items if None in self.losses or optimizer in self.losses else 0
 
 
@@ -50,7 +50,7 @@ def check_signature(forward: Callable[..., Any]) -> None:
         )
 
 
-def read_state(returned: Any, batch: Any, *, optimizers: Collection[str] | None) -> Outcome:
+def read_state(returned: Any, size: int | None, *, optimizers: Collection[str] | None) -> Outcome:
     """`optimizers` are the names that a loss must reach. None: no loss is needed, and any name will do."""
     if not isinstance(returned, dict | Mapping):
         raise ValueError(f"forward returned {type(returned).__name__}. Return a dict: {{'loss': loss}}.")
@@ -72,7 +72,7 @@ def read_state(returned: Any, batch: Any, *, optimizers: Collection[str] | None)
         losses = {name: _scalar(value, f"loss.{name}") for name, value in loss.items() if value is not None}
     if "log" in state:
         _check_log(state["log"])
-    return Outcome(state, losses, _count_items(state.get("num_items"), batch))
+    return Outcome(state, losses, _count_items(state.get("num_items"), size))
 
 
 def without_graph(outcome: Outcome) -> Outcome:
@@ -108,9 +108,8 @@ def _check_log(log: Any) -> None:
             raise ValueError(f"log.{name}: expected a scalar, got {found}.")
 
 
-def _count_items(given: Any, batch: Any) -> float:
+def _count_items(given: Any, size: int | None) -> float:
     if given is None:
-        size = size_of(batch)
         return 1 if size is None else size
     # A tensor's value is needed now: a batch with no items must not reach backward.
     count = given.item() if isinstance(given, Tensor) and given.numel() == 1 else given

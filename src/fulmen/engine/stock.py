@@ -14,18 +14,17 @@ from fulmen.optim.spec import parse_optim
 
 
 def start_posing(trainer: Trainer, module: LightningModule) -> None:
-    """For Lightning's one check of the configuration, which comes between this call and `stop_posing`.
-
-    It refuses accumulation and clipping under manual optimization, and warns of a `validation_step`
-    without data, which every Module has.
-    """
+    """Lightning refuses accumulation and clipping under manual optimization, in a check before `stop_posing`."""
     module.automatic_optimization = True
     if trainer.state.fn == "fit" and not lightning.has_validation_data(trainer):
-        vars(module)["validation_step"] = None
+        vars(module)["validation_step"] = None  # Or Lightning would warn of it, and its tuner ask for the data.
 
 
 def stop_posing(module: LightningModule) -> None:
     module.automatic_optimization = False
+
+
+def show_validation_step(module: LightningModule) -> None:
     if vars(module).get("validation_step", ...) is None:
         del vars(module)["validation_step"]
 

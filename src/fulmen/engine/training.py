@@ -42,6 +42,7 @@ class Training:
         self.pieces = pieces
         self.metrics = metrics
         self.on_nonfinite = on_nonfinite
+        self.has_stepped = False  # Whether the current batch came through `step`.
         self.news: Callable[[], Any] | None = None  # What this rank tells the others at each update.
         self.latest_news: list[Any] = []  # What all ranks said at this batch's update, if it had one.
         self._unowned = unowned_parameters(module, slots)
@@ -73,6 +74,9 @@ class Training:
 
     def step(self, batch: Any, batch_idx: int, is_filler: bool) -> Outcome:
         trainer = self.trainer
+        if trainer.accumulate_grad_batches != self.cadence.window:  # A callback has changed it.
+            self.read_cadence()
+        self.has_stepped = True
         ends_epoch = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
         due = self.cadence.due(batch_idx + 1, ends_epoch)
         self._update_follows = due is not None
@@ -80,14 +84,16 @@ class Training:
             self.guard.remember_statistics()
         if self.metrics:
             self.metrics.note_counts()
-        outcome = self.pieces.run(batch, self._learner if self.slots else None, is_filler=is_filler)
+        learns = bool(self.slots) and not lightning.skips_backward(trainer)
+        self.parallel.note_trainable()
+        outcome = self.pieces.run(batch, self._learner if learns else None, is_filler=is_filler)
         self.batches_pending += 1
         self.latest_news = []
         with self._full_precision():
             self.accumulator.count(outcome)
             self.log.update.record(outcome, "train")
-            if self.metrics and outcome.num_items:
-                self.metrics.update_from(outcome.state)
+            if self.metrics:
+                self.metrics.update_from(outcome)
             if due is not None:
                 self._update([self.slots[index] for index in due])
         if ends_epoch:

@@ -43,7 +43,7 @@ class UserLog:
                 values = [call[0] for call, _ in found]
                 weights = [size and (call[2].get("batch_size") or size) for call, size in found]
                 reduce = _REDUCTIONS.get(kwargs.get("reduce_fx"))
-                value = reduce(values) if reduce else join(values, weights)  # type: ignore[operator]
+                value = reduce(values) if reduce else join(values, weights, [1] * len(values))  # type: ignore[operator]
                 if reduce is sum and not any(weights):
                     value = value * 0
                 kwargs = {**kwargs, "batch_size": sum(weights)}

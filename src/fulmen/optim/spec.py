@@ -100,12 +100,23 @@ def parse_scheduler(value: Any, path: str, monitor: str | None = None) -> Schedu
     if isinstance(value, Mapping):
         _refuse_entry_keys(value, path, SCHEDULERS)
     form = parse_form(value, path, SCHEDULERS, lr_scheduler.CosineAnnealingLR)
+    _check_counts(form)
     inner = form.own.get("monitor")
     if None not in (monitor, inner) and monitor != inner:
         raise ValueError(f"{path}.monitor: is {inner!r}, but its entry says {monitor!r}. Keep one.")
     monitor = monitor if inner is None else inner
     warmup = _parse_warmup(form.own.get("warmup"), f"{path}.warmup")
     return SchedulerSpec(form, warmup, None if monitor is None else str(monitor).strip())
+
+
+def _check_counts(form: Form) -> None:
+    """torch takes these unchecked, and then divides by zero or never acts."""
+    for key in ("T_max", "step_size", "total_iters", "total_steps"):
+        if form.kwargs.get(key) is not None:
+            config.number(form.kwargs[key], f"{form.path}.{key}", minimum=1)
+    if form.factory is lr_scheduler.MultiStepLR and isinstance(form.kwargs.get("milestones"), list | tuple):
+        for index, milestone in enumerate(form.kwargs["milestones"]):
+            config.whole_number(milestone, f"{form.path}.milestones[{index}]", minimum=0)
 
 
 def _parse_warmup(value: Any, path: str) -> int | float:

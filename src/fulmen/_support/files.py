@@ -1,0 +1,116 @@
+"""Files that a kill cannot leave half-written, and folders that one process writes at a time."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import shutil
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import ClassVar
+
+from fulmen._support import messages
+
+_PARTIAL = ".partial"
+_LOCK = ".fulmen.lock"
+
+
+def partial_path(target: Path) -> Path:
+    """Beside the target, because a rename is atomic only within one file system."""
+    return target.with_name(f".{target.name}{_PARTIAL}")
+
+
+@contextlib.contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Yields a path to write to. It becomes `target` only if the block succeeds."""
+    partial = partial_path(target)
+    try:
+        yield partial
+        commit(partial, target)
+    except BaseException:
+        remove(partial)
+        raise
+
+
+def commit(partial: Path, target: Path) -> None:
+    for path in [*partial.rglob("*"), partial]:
+        sync(path)
+    if target.is_dir():
+        remove(target)  # A rename cannot replace a folder.
+    partial.replace(target)
+    sync(target.parent)
+
+
+def write_text(target: Path, text: str) -> None:
+    with replacing(target) as partial:
+        partial.write_text(text, encoding="utf-8", newline="")
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+class FolderLock:
+    """Held until `release`, or until the process ends in any way. Taking it clears half-written files."""
+
+    _held: ClassVar[weakref.WeakSet] = weakref.WeakSet()
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / _LOCK
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            while not self._take():
+                self._file.close()
+        except BlockingIOError:
+            self._file.close()
+            raise RuntimeError(f"{folder} is in use by another run. Wait for it, or choose another folder.") from None
+        except OSError as error:
+            raise type(error)(
+                error.errno, f"Cannot write to {folder}: {error.strerror}. Choose another folder"
+            ) from error
+        self._held.add(self)
+        for stale in folder.glob(f".*{_PARTIAL}"):
+            remove(stale)
+
+    def _take(self) -> bool:
+        self._file = self._path.open("a")
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                raise
+            messages.warn(f"The file system of {self._path.parent} has no locks, so a second run would go unnoticed.")
+        # The last holder may have removed the file between our opening and locking it.
+        return os.fstat(self._file.fileno()).st_nlink > 0
+
+    def release(self) -> None:
+        if not self._file.closed:
+            self._path.unlink(missing_ok=True)
+            self._file.close()
+
+    def __enter__(self) -> "FolderLock":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+def _let_go_in_child() -> None:
+    """A loader's worker outlives a killed run by some seconds, and would keep its lock."""
+    for lock in FolderLock._held:
+        lock._file.close()
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)

@@ -1,0 +1,83 @@
+"""A run's checkpoints: their names, their order, and the newest one that loads."""
+
+import pickle
+import re
+import zipfile
+import zlib
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fulmen._support import messages
+from fulmen.checkpoint import format as checkpoint_format
+from fulmen.checkpoint import reading
+
+_NAME = re.compile(r"epoch=(\d+)-step=(\d+)(?:-v(\d+))?\.ckpt")
+_DAMAGE = (OSError, RuntimeError, EOFError, KeyError, ValueError, pickle.PickleError, zipfile.BadZipFile, zlib.error)
+
+
+class Found(NamedTuple):
+    path: Path
+    checkpoint: dict[str, Any]
+    damaged: list[str]  # Names of newer ones.
+
+
+def name_for(epoch: int, step: int, taken: Collection[str]) -> str:
+    name, version = f"epoch={epoch}-step={step}.ckpt", 0
+    while name in taken:
+        version += 1
+        name = f"epoch={epoch}-step={step}-v{version}.ckpt"
+    return name
+
+
+def order_of(name: str) -> tuple[int, ...]:
+    match = _NAME.fullmatch(name)
+    assert match is not None
+    return int(match[2]), int(match[1]), int(match[3] or 0)
+
+
+def oldest_first(folder: Path) -> list[Path]:
+    return sorted(
+        (path for path in folder.glob("*.ckpt") if _NAME.fullmatch(path.name)), key=lambda p: order_of(p.name)
+    )
+
+
+def read_if_whole(path: Path) -> dict[str, Any] | None:
+    """None, and a warning, for a damaged one."""
+    try:
+        if path.is_file():
+            with zipfile.ZipFile(path) as archive:
+                if part := archive.testzip():  # `torch.load` does not look at the checksums.
+                    raise ValueError(f"wrong checksum in {part}")
+        checkpoint = reading.read(path)
+        if "state_dict" not in checkpoint:
+            raise ValueError("it has no weights")
+    except PermissionError:
+        raise
+    except _DAMAGE as error:
+        if isinstance(error, checkpoint_format.NewerFormatError):
+            raise
+        if unsafe := re.search(r"Unsupported global: GLOBAL (\S+)", str(error)):
+            raise ValueError(
+                f"{path} is whole, but holds a {unsafe[1]}, which weights_only refuses. If you trust it, allow it "
+                "with torch.serialization.add_safe_globals([...]) before fit."
+            ) from error
+        messages.warn(f"{path} is damaged ({str(error).partition(chr(10))[0]}). It is skipped and left in place.")
+        return None
+    checkpoint_format.own_part(checkpoint)
+    return checkpoint
+
+
+def newest_whole(folder: Path) -> Found | None:
+    """None only if there is no checkpoint at all."""
+    damaged: list[str] = []
+    for path in reversed(oldest_first(folder)):
+        if (checkpoint := read_if_whole(path)) is not None:
+            return Found(path, checkpoint, damaged)
+        damaged.append(path.name)
+    if damaged:
+        raise ValueError(
+            f"None of the checkpoints in {folder} loads: {', '.join(damaged)}. Restore one from a backup, or "
+            "choose another run_dir to start afresh."
+        )
+    return None

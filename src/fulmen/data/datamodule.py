@@ -1,0 +1,162 @@
+"""Datasets in, loaders out: the same batches whatever the workers and ranks, from any point of a run."""
+
+from collections.abc import Callable, Sized
+from typing import Any
+
+from lightning.pytorch import LightningDataModule
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from fulmen._support import config, messages, rng
+from fulmen._support.ranks import Ranks
+from fulmen.data.batching import Batching, BatchLoader
+from fulmen.data.indexed import IndexedLoader
+from fulmen.data.streamed import StreamLoader
+from fulmen.data.workers import time_workers
+
+
+class DataModule(LightningDataModule):
+    """Loaders that resume exactly and count every evaluation sample once, on any number of ranks.
+
+    Args:
+        train, val, test, predict: Datasets, each optional. The last three may be lists of datasets.
+        batch_size: Per device, or "auto" for the largest that fits.
+        num_workers: Per device, or "auto" for the fastest.
+        max_batch_size: The most that "auto" may choose.
+        steps_per_epoch: Batches in an epoch. The data then runs on from one epoch into the next, endlessly.
+        shuffle, drop_last: For the training data.
+        seed: For order and per-sample randomness. None takes the run's.
+        seed_samples: Seed torch, Python and NumPy for each sample. Turn it off for data with no randomness.
+    """
+
+    def __init__(
+        self,
+        train: Any = None,
+        val: Any = None,
+        test: Any = None,
+        predict: Any = None,
+        *,
+        batch_size: int | str = 32,
+        num_workers: int | str = 0,
+        max_batch_size: int | None = None,
+        steps_per_epoch: int | None = None,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        seed: int | None = None,
+        seed_samples: bool = True,
+    ) -> None:
+        super().__init__()
+        self.datasets = {"train": train, "val": val, "test": test, "predict": predict}
+        for split, given in self.datasets.items():
+            for dataset in () if given is None else _several(given) or [given]:
+                check_dataset(dataset, split)
+        if _several(train):
+            raise ValueError("train: expected one dataset. Join several with torch.utils.data.ConcatDataset.")
+        self.batch_size: Any = config.count_or_auto(batch_size, "batch_size")
+        self.num_workers: Any = config.count_or_auto(num_workers, "num_workers", minimum=0)
+        self.max_batch_size = config.optional_count(max_batch_size, "max_batch_size")
+        self.steps_per_epoch = config.optional_count(steps_per_epoch, "steps_per_epoch")
+        self.shuffle, self.drop_last = config.flag(shuffle, "shuffle"), config.flag(drop_last, "drop_last")
+        self.collate_fn = collate_fn
+        self.seed = config.optional_count(seed, "seed", minimum=0)
+        self.seed_samples = config.flag(seed_samples, "seed_samples")
+        if isinstance(self.batch_size, int) and self.batch_size > (self.max_batch_size or self.batch_size):
+            raise ValueError(f"batch_size: {self.batch_size} is above max_batch_size={self.max_batch_size}.")
+        self._automatic = {name for name in ("batch_size", "num_workers") if getattr(self, name) == "auto"}
+        self._seed_in_use: int | None = None
+        self._find_batch_size: Callable[[DataModule], int] | None = None  # A Module lends it for a run.
+        if val is None:
+            self.val_dataloader = None  # type: ignore[assignment]  # How Lightning learns that there is none.
+
+    def train_dataloader(self) -> Any:
+        return self._loaders("train")
+
+    def val_dataloader(self) -> Any:
+        return self._loaders("val")
+
+    def test_dataloader(self) -> Any:
+        return self._loaders("test")
+
+    def predict_dataloader(self) -> Any:
+        return self._loaders("predict")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seed": self._seed_in_use, "batch_size": self.batch_size, "num_workers": self.num_workers}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._seed_in_use = state_dict["seed"]
+        if None not in (self.seed, self._seed_in_use) and self.seed != self._seed_in_use:
+            messages.warn(f"The data's seed was {self._seed_in_use}, and the resumed run keeps that one.")
+        for name in self._automatic:
+            setattr(self, name, state_dict[name])
+
+    def first_dataset(self) -> Any:
+        """The one to tune on."""
+        given = next((given for given in self.datasets.values() if given is not None), None)
+        if given is None:
+            raise ValueError("The DataModule has no dataset.")
+        return (_several(given) or [given])[0]
+
+    def _loaders(self, split: str) -> Any:
+        given = self.datasets[split]
+        if given is None:
+            raise ValueError(f"The DataModule has no {split} dataset. Pass one: DataModule({split}=...).")
+        self._settle()
+        return [self._loader(dataset, split) for dataset in _several(given)] or self._loader(given, split)
+
+    def _settle(self) -> None:
+        """Everything that ranks must agree on. It waits until now because the model must be on its device."""
+        ranks = Ranks(self.trainer.world_size if self.trainer else 1)
+        if self._seed_in_use is None:
+            self._seed_in_use = ranks.exchange(rng.run_seed() if self.seed is None else self.seed)[0]
+        if self.batch_size == "auto":
+            if self._find_batch_size is None:
+                raise ValueError("batch_size='auto' needs a Trainer running a fulmen.Module, or find_batch_size.")
+            self.batch_size = min(ranks.exchange(self._find_batch_size(self)))
+        if self.num_workers == "auto":
+            batching = Batching(self.batch_size, 0, True, False, self.collate_fn, self.seed_samples)
+            here = self.trainer.num_devices if self.trainer else 1
+            found = time_workers(self.first_dataset(), batching, ranks_on_this_node=here, seconds=20)
+            self.num_workers = max(ranks.exchange(found))
+
+    def _loader(self, dataset: Any, split: str) -> BatchLoader:
+        trainer, is_train = self.trainer, split == "train"
+        share = (trainer and trainer.distributed_sampler_kwargs) or {"rank": 0, "num_replicas": 1}
+        batching = Batching(
+            self.batch_size,
+            rng.derive_seed(self._seed_in_use, split),
+            shuffle=is_train and self.shuffle,
+            drop_last=is_train and self.drop_last,
+            collate_fn=self.collate_fn,
+            seed_samples=self.seed_samples,
+            steps_per_epoch=self.steps_per_epoch if is_train else None,
+            num_workers=self.num_workers,
+            pin_memory=trainer is not None and trainer.strategy.root_device.type == "cuda",
+            rank=share["rank"],
+            replicas=share["num_replicas"],
+        )
+        is_stream = isinstance(dataset, IterableDataset)
+        if is_stream and self.num_workers > 1:
+            messages.warn_once("A stream has one order, so one worker reads it, whatever num_workers is.")
+        if not (is_stream or batching.steps_per_epoch or batching.batches_in(len(dataset))):
+            raise ValueError(
+                f"train: its {len(dataset)} samples do not fill one batch of {batching.global_size}, and drop_last "
+                "would drop them all. Lower batch_size, or set drop_last=False."
+            )
+        kind = StreamLoader if is_stream else IndexedLoader
+        return kind(dataset, batching, lambda: trainer.current_epoch if trainer and is_train else 0)
+
+
+def _several(given: Any) -> list[Any]:
+    """A list of datasets, as opposed to a list that is itself the data."""
+    is_list = isinstance(given, list | tuple) and all(isinstance(item, Dataset) for item in given)
+    return list(given) if is_list else []
+
+
+def check_dataset(dataset: Any, split: str) -> None:
+    if isinstance(dataset, DataLoader):
+        raise ValueError(f"{split}: expected a dataset, got a DataLoader. Pass its .dataset.")
+    if not (isinstance(dataset, IterableDataset) or (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__"))):
+        raise ValueError(f"{split}: expected an IterableDataset, or a dataset with a length and indices.")
+    if isinstance(dataset, Sized) and len(dataset) == 0:
+        raise ValueError(f"{split}: the dataset is empty. Check its path or its split.")

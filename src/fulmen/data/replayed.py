@@ -1,0 +1,89 @@
+"""Any loader made resumable: its randomness follows from the epoch and the batch, so it can be read again."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lightning.fabric.utilities.data import sized_len
+
+from fulmen._support import messages, rng
+from fulmen.data.resumable import DataRandomness, ResumableLoader
+
+_END = object()
+
+
+class ReplayedLoader(ResumableLoader):
+    """A loader with `state_dict` seeks by that. Any other reads the epoch's earlier batches and drops them."""
+
+    def __init__(self, loader: Any, seed: int, rank: int, replicas: int, current_epoch: Callable[[], int]) -> None:
+        self.loader = loader
+        self._seed = (seed, rank)
+        self.global_size = (getattr(loader, "batch_size", None) or 0) * replicas
+        self._current_epoch = current_epoch
+        self._randomness = DataRandomness()
+        self._is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+        self._is_read_ahead = sized_len(loader) is None
+        self._state_before: tuple[int, Any] = (-1, None)  # Before the latest batch, if Lightning reads ahead.
+        self._start = 0
+        self._used_up = 0  # Batches that a one-shot iterator will not give again.
+        self._generators = {generator: generator.initial_seed() for generator in rng.generators_of(loader)}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "loader"), name)
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        epoch, start, self._start = self._current_epoch(), self._start, 0
+        index = start if self._is_stateful else min(start, self._used_up)
+        source, may_retry = self._open(epoch), self._is_stateful and not start
+        while True:
+            if self._is_stateful and self._is_read_ahead:
+                self._state_before = (index, copy.deepcopy(self.loader.state_dict()))
+            with self._randomness:
+                rng.seed_host(rng.derive_seed(*self._seed, epoch, index))
+                batch = next(source, _END)
+            if batch is _END and not may_retry:
+                return
+            may_retry = False
+            if batch is _END:  # Its state was that of the previous epoch's last batch.
+                source = self._open(epoch)
+                continue
+            index += 1
+            self._used_up += source is self.loader
+            if index > start:
+                yield batch
+
+    def _open(self, epoch: int) -> Iterator[Any]:
+        for generator, seed in () if self._is_stateful else self._generators.items():
+            generator.manual_seed(rng.derive_seed(seed, epoch))
+        with self._randomness:
+            rng.seed_host(rng.derive_seed(*self._seed, epoch))
+            return iter(self.loader)
+
+    def close(self) -> None:
+        """Give the user's generators their own seeds back."""
+        for generator, seed in self._generators.items():
+            generator.manual_seed(seed)
+
+    def position_after(self, batches_done: int) -> dict[str, Any]:
+        state = None
+        if self._is_stateful:
+            state = self._state_before[1] if self._state_before[0] == batches_done else self.loader.state_dict()
+        return {"batches": batches_done, "global_size": self.global_size, "loader": state}
+
+    def seek(self, position: dict[str, Any], *, is_mid_epoch: bool) -> int:
+        self._start = position["batches"] if is_mid_epoch else 0
+        if position["global_size"] and self.global_size not in (0, position["global_size"]):
+            self._start = self._start and max(1, self._start * position["global_size"] // self.global_size)
+        if self._is_stateful and position.get("loader") is not None:
+            self.loader.load_state_dict(position["loader"])
+            if not is_mid_epoch:
+                self._open(self._current_epoch())  # Some apply a state to their next pass, which is to be a new one.
+        elif getattr(self.loader, "persistent_workers", False):
+            messages.warn(
+                "Persistent workers keep random state that no checkpoint holds, so random augmentation will differ "
+                "from an unbroken run's. fulmen.DataModule has no such limit."
+            )
+        return self._start

@@ -1,0 +1,88 @@
+"""Batches of an `IterableDataset`. Every rank reads the whole stream and keeps its rows of each batch."""
+
+import copy
+import itertools
+from collections.abc import Iterator, Sized
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from fulmen.data.batching import Batching, BatchLoader, Made
+
+_END = object()
+
+
+class _Reader(IterableDataset):
+    def __init__(self, dataset: Any, batching: Batching, start: dict[str, Any]) -> None:
+        self.dataset = dataset
+        self.batching = batching
+        self.number, self.read, self.state = start["pass"], start["samples"], start["state"]
+
+    def __iter__(self) -> Iterator[Made]:
+        batching, samples = self.batching, self._samples()
+        while taken := list(itertools.islice(samples, batching.global_size)):
+            if len(taken) < batching.global_size and batching.drop_last:
+                return
+            share = batching.share_of(len(taken))
+            mine = taken[share.start : share.stop] or taken[:1] * 2  # Two, because BatchNorm refuses one.
+            state = copy.deepcopy(self.dataset.state_dict()) if hasattr(self.dataset, "state_dict") else None
+            position = {"pass": self.number, "samples": self.read, "state": state}
+            yield Made(batching.collate(mine, self.number, self.read - len(taken) + share.start), not share, position)
+
+    def _samples(self) -> Iterator[Any]:
+        if self.state is not None:
+            self.dataset.load_state_dict(copy.deepcopy(self.state))
+        yield from self._pass(reread=self.state is None)
+        if self.state is not None and not self.read:  # The state was that of a finished pass.
+            yield from self._pass(reread=False)
+        while self.batching.steps_per_epoch:
+            if not self.read:
+                raise ValueError("The stream is empty, or cannot be read a second time.")
+            self.number, self.read = self.number + 1, 0
+            yield from self._pass(reread=False)
+
+    def _pass(self, *, reread: bool) -> Iterator[Any]:
+        """`reread`: the stream cannot seek, so what was read before is read again and dropped."""
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(self.number)
+        self.batching.seed_for("open", self.number)
+        source = iter(self.dataset)
+        for place in itertools.count(0 if reread else self.read):
+            self.batching.seed_for(self.number, place)
+            if (sample := next(source, _END)) is _END:
+                return
+            if place >= self.read:
+                self.read = place + 1
+                yield sample
+
+
+class StreamLoader(BatchLoader):
+    _endless: Iterator[Made] | None = None
+
+    def __len__(self) -> int:
+        if not (self.batching.steps_per_epoch or isinstance(self.dataset, Sized)):
+            raise TypeError("The stream has no length.")
+        return self.batching.steps_per_epoch or self.batching.batches_in(len(self.dataset))
+
+    def close(self) -> None:
+        self._endless = None
+
+    def seek(self, position: dict[str, Any], *, is_mid_epoch: bool) -> int:
+        self.close()
+        return super().seek(position, is_mid_epoch=is_mid_epoch)
+
+    def _open(self, epoch: int, after: dict[str, Any] | None, is_mid_epoch: bool) -> Iterator[Made]:
+        if self._endless:
+            return self._endless
+        if not (after and (is_mid_epoch or self.batching.steps_per_epoch)):
+            is_later_epoch = after is not None and after["pass"] < epoch
+            after = {"pass": epoch, "samples": 0, "state": after["state"] if after and is_later_epoch else None}
+        reader = _Reader(self.dataset, self.batching, after)
+        source = iter(self._in_workers(reader, 1) if self.batching.num_workers else reader)
+        self._endless = source if self.batching.steps_per_epoch else None
+        return source
+
+    def _batches_behind(self, position: dict[str, Any]) -> int:
+        if isinstance(self.dataset, Sized):
+            return len(self) - self.batching.batches_in(len(self.dataset) - position["samples"])
+        return position["samples"] // self.batching.global_size

@@ -1,0 +1,179 @@
+"""Finding the largest batch that a real training step has room for, and leaving no trace of the search."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Callable, Iterator, Sized
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.utilities import move_data_to_device
+from prettytable import PrettyTable
+from torch.optim import Optimizer
+from torch.utils.data import IterableDataset, default_collate
+from torchmetrics import Metric
+
+from fulmen._support import memory, messages, rng
+from fulmen.data.datamodule import DataModule
+from fulmen.engine.assembly import build_slots
+from fulmen.engine.parallel import layers_talk
+from fulmen.engine.pieces import Learner, Pieces
+from fulmen.engine.rollback import Rollback
+from fulmen.engine.state import Outcome
+from fulmen.engine.user_log import UserLog
+from fulmen.optim.spec import parse_optim
+
+_HEADROOM = 0.8
+_PRECISION = 0.05  # With the headroom, the result is at least 0.76 of the largest that fits.
+
+
+def search_batch_size(module: Any, data: DataModule, trainer: Trainer | None, device: torch.device) -> int:
+    """This rank's answer."""
+    if layers_talk(module):
+        raise ValueError("batch_size: 'auto' cannot work where layers talk across ranks (FSDP2, SyncBatchNorm).")
+    is_training = trainer is None or trainer.state.fn in (None, "fit")
+    most = _largest_allowed(data, trainer, is_training)
+    table = PrettyTable(["batch size", "result"], align="r")
+    with _trial(module, data, trainer, device, is_training) as step:
+        ranks_here = trainer.num_devices if trainer else 1
+        judge = _HostJudge(step, ranks_here) if device.type == "cpu" else _try(step)
+
+        def fits(size: int) -> bool:
+            table.add_row([size, verdict := judge(size)])
+            return verdict == "fits"
+
+        good = bad = 0
+        while good < most and not (bad and bad - good <= max(1, good * _PRECISION)):
+            size = (good + bad) // 2 if bad else min(most, max(2, 2 * good))  # BatchNorm refuses 1.
+            good, bad = (size, bad) if most == 1 or fits(size) else (good, size)
+    if not good:
+        raise torch.OutOfMemoryError(f"batch_size: not even one sample fits. Try bf16, or a smaller model.\n{table}")
+    found = max(1, round(good * _HEADROOM)) if bad else good
+    messages.info(f"batch_size: {found}, of at most {most}\n{table}")
+    return found
+
+
+def _largest_allowed(data: DataModule, trainer: Trainer | None, is_training: bool) -> int:
+    dataset, limits = data.first_dataset(), [data.max_batch_size] if data.max_batch_size else []
+    if isinstance(dataset, Sized):
+        batches_per_update = trainer.world_size * trainer.accumulate_grad_batches if trainer else 1
+        limits.append(len(dataset) // (100 * batches_per_update) if is_training else len(dataset))
+    if not limits:
+        raise ValueError("batch_size: 'auto' on a stream of unknown length needs max_batch_size.")
+    return max(1, min(limits))
+
+
+def _try(step: Callable[[int], None]) -> Callable[[int], str]:
+    def judge(size: int) -> str:
+        try:
+            step(size)
+            return "fits"
+        except (RuntimeError, MemoryError) as error:
+            if not memory.is_out_of_memory(error):
+                raise
+        memory.release_memory()
+        return "out of memory"
+
+    return judge
+
+
+class _HostJudge:
+    """Exhausting host memory gets a process killed, so a size is tried only if its need is foreseen to fit."""
+
+    def __init__(self, step: Callable[[int], None], ranks_here: int) -> None:
+        self._attempt = _try(step)
+        self._ranks_here = ranks_here
+        self._peaks: list[tuple[int, int]] = []
+
+    def __call__(self, size: int) -> str:
+        if self._foreseen(size) > memory.free_host_bytes() / self._ranks_here * _HEADROOM:
+            return "above the free memory"
+        with memory.PeakTracker() as tracker:
+            verdict = self._attempt(size)
+        if verdict == "fits":
+            self._peaks.append((size, tracker.peak))
+        return verdict
+
+    def _foreseen(self, size: int) -> float:
+        """As if all of the last peak grew with the batch, and as fast as it has been seen to."""
+        if not self._peaks:
+            return 0
+        (earlier, earlier_peak), (last, last_peak) = self._peaks[-2:][0], self._peaks[-1]
+        is_superlinear = last_peak * earlier > earlier_peak * last
+        return last_peak * (size / last) ** (2 if is_superlinear else 1)
+
+
+@contextlib.contextmanager
+def _trial(
+    module: Any, data: DataModule, trainer: Trainer | None, device: torch.device, is_training: bool
+) -> Iterator[Callable[[int], None]]:
+    precision = trainer.precision_plugin if trainer else Precision()
+    setting = module.micro_batch_size if module.micro_batch_size != "auto" else None
+    pieces = Pieces(module, "fit" if is_training else "predict", setting, UserLog(), None)
+
+    def backward(outcome: Outcome, *_: Any) -> None:
+        if losses := [loss for loss in outcome.losses.values() if loss.requires_grad]:
+            torch.autograd.backward(losses)
+
+    with _left_as_found(module, data.first_dataset(), device), torch.set_grad_enabled(is_training):
+        optimizers = _spare_optimizers(module) if is_training else []
+        learner = Learner([], backward, list) if optimizers else None
+        if not is_training:
+            module.eval()
+
+        def step(size: int) -> None:
+            batch = (data.collate_fn or default_collate)(_samples(data.first_dataset(), size))
+            batch = move_data_to_device(precision.convert_input(batch), device)
+            # The first step makes the optimizer's state, and every later one has to fit beside it.
+            for _ in range(1 if all(optimizer.state for optimizer in optimizers) else 2):
+                with precision.forward_context(), module._engine.user_log.held_back():
+                    pieces.run(batch, learner)
+                for optimizer in optimizers:
+                    optimizer.step()
+
+        yield step
+    memory.release_memory()
+
+
+def _samples(dataset: Any, count: int) -> list[Any]:
+    if isinstance(dataset, IterableDataset):
+        return list(itertools.islice(itertools.cycle(itertools.islice(dataset, count)), count))
+    return [dataset[index * len(dataset) // count] for index in range(count)]
+
+
+def _spare_optimizers(module: Any) -> list[Optimizer]:
+    """Of the run's own kinds where those are known by now, at a rate of 0."""
+    training = module._engine.training
+    if training is not None and training.trainer.state.status == "running":
+        shared = {id(parameter): parameter for parameter in module.parameters()}
+        optimizers = [copy.deepcopy(slot.optimizer, dict(shared)) for slot in training.slots]
+    else:
+        optimizers = [slot.optimizer for slot in build_slots(module, parse_optim(module.optim))]
+    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+        group["lr"] = group.get("lr") and group["lr"] * 0
+    return optimizers
+
+
+@contextlib.contextmanager
+def _left_as_found(module: Any, dataset: Any, device: torch.device) -> Iterator[None]:
+    parameters = [(p, p.detach().to("cpu", copy=True), p.grad) for p in module.parameters() if p.requires_grad]
+    modes = {child: child.training for child in module.modules()}
+    stream_state = copy.deepcopy(dataset.state_dict()) if hasattr(dataset, "state_dict") else None
+    rollback = Rollback(module, (child for child in module.modules() if isinstance(child, Metric)))
+    rollback.remember()
+    for parameter, _, _ in parameters:
+        parameter.grad = None
+    try:
+        with rng.set_aside(device):
+            yield
+    finally:
+        rollback.restore()
+        for parameter, value, gradient in parameters:
+            parameter.detach().copy_(value)
+            parameter.grad = gradient
+        for child, mode in modes.items():
+            child.training = mode
+        if stream_state is not None:
+            dataset.load_state_dict(stream_state)

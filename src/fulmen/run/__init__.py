@@ -1,0 +1,1 @@
+"""Runs that survive: a Trainer wired to one folder, and `fit` around it."""

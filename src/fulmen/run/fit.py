@@ -1,0 +1,168 @@
+"""`fit`: train, or go on training, or find that there is nothing left to train."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch import LightningDataModule, Trainer
+from torch.multiprocessing import ProcessExitedException
+from torch.utils.data import Dataset, IterableDataset
+
+from fulmen._support import files, lightning, messages
+from fulmen.checkpoint import export, folder, reading
+from fulmen.checkpoint.weights import fitted_to
+from fulmen.engine.fsdp_checkpoints import load_weights
+from fulmen.engine.monitor import scalar_metrics
+from fulmen.module import Module
+from fulmen.run import reports
+from fulmen.run.options import Options, parse_options, parse_trainer_flags
+from fulmen.run.record import Record
+from fulmen.run.signals import STOP_SIGNALS
+from fulmen.run.trainer import resume_from_newest, wire
+
+
+@dataclass(frozen=True)
+class Result:
+    metrics: dict[str, float]
+    """What was logged for the final weights: at the best moment with a `monitor`, else at the last."""
+    best_path: Path | None
+    """None without a `monitor`."""
+    last_path: Path | None
+    stop_reason: str
+    """"max_epochs", "max_steps", "max_time", "early_stopping" or "callback"."""
+    trainer: Trainer
+
+
+def fit(
+    module: Module,
+    train: Any,
+    val: Any = None,
+    *,
+    run_dir: str | Path,
+    seed: int | None = None,
+    monitor: str | None = None,
+    mode: str | None = None,
+    patience: int | None = None,
+    save_every: int | timedelta | None = None,
+    keep_last: int | None = 2,
+    resume_hparams: str = "checkpoint",
+    sharded_checkpoints: bool = False,
+    config: Any = None,
+    **trainer_flags: Any,
+) -> Result:
+    """Train in `run_dir`. The same call again resumes exactly, or returns a finished run's result.
+
+    The module ends with the final weights, which are also in `run_dir / "model.safetensors"`.
+
+    Args:
+        train: A DataModule of any kind, or a loader.
+        val: A validation loader or a list of them, if `train` is a loader.
+        seed: For all randomness from here on. None takes torch's current seed.
+        monitor: A logged value. The weights at its best are the final ones.
+        mode: "min" or "max". None infers it for a loss or a declared metric.
+        patience: Stop after this many checks of `monitor` without a gain.
+        save_every: Steps or a time between checkpoints, besides the one at each epoch's end.
+        keep_last: How many checkpoints to keep besides the best. None keeps all.
+        resume_hparams: Whose optimizer settings a resumed run takes: the "checkpoint"'s or the new "config"'s.
+        sharded_checkpoints: Under FSDP2, write folders of shards in place of single files.
+        config: Any mapping that describes the run. It is saved, and sent to the loggers.
+        **trainer_flags: For `lightning.Trainer`.
+    """
+    options, flags = parse_options(**locals()), parse_trainer_flags(trainer_flags)
+    data = _data_arguments(module, train, val)
+    wired = wire(options, flags)
+    trainer, starter, keeper = wired
+    starter.takes_lock = False
+    with files.FolderLock(options.run_dir) if trainer.is_global_zero else contextlib.nullcontext():
+        has_checkpoint = resume_from_newest(wired) is not None
+        stop_reason = keeper.record.reason_to_stay_finished(keeper.limits) if has_checkpoint else None
+        if stop_reason is None:
+            with _signals_passed_on(trainer):
+                trainer.fit(module, **data)
+        else:
+            messages.info(f"The run in {options.run_dir} is finished ({stop_reason}). Loading its final weights.")
+        trainer.ckpt_path = None
+        if lightning.is_fast_dev_run(trainer):
+            return Result(scalar_metrics(trainer), None, None, "max_steps", trainer)
+        if stop_reason is None:  # From the file, because the training may have been in other processes.
+            keeper.record = _final_record(options, keeper.record)
+        result = _finish(module, trainer, options, keeper.record, stop_reason)
+    trainer.strategy.barrier()
+    return result
+
+
+def _data_arguments(module: Any, train: Any, val: Any) -> dict[str, Any]:
+    if not isinstance(module, Module):
+        raise ValueError(f"module: expected a fulmen.Module, got {type(module).__name__}.")
+    if isinstance(train, LightningDataModule):
+        if val is not None:
+            raise ValueError("val: train is a DataModule, so the validation data belongs in that.")
+        return {"datamodule": train}
+    if train is None:
+        raise ValueError("train: expected a DataModule or a DataLoader, got None.")
+    for name, given in (("train", train), ("val", val)):
+        for loader in given if isinstance(given, list | tuple) else [given]:
+            if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
+                raise ValueError(f"{name}: got a dataset. Pass fulmen.DataModule(train, val), or a DataLoader.")
+            if sized_len(loader) == 0:
+                raise ValueError(f"{name}: the loader has no batch. Check the data, and batch_size with drop_last.")
+    return {"train_dataloaders": train, "val_dataloaders": val}
+
+
+@contextlib.contextmanager
+def _signals_passed_on(trainer: Trainer) -> Iterator[None]:
+    """Under `ddp_spawn` and `ddp_fork` this process only waits, and speaks for those that train."""
+    launcher: Any = trainer.strategy.launcher
+    if not hasattr(launcher, "get_extra_results"):
+        yield
+        return
+    parent = os.getpid()
+
+    def pass_on(number: int, _frame: Any) -> None:
+        if os.getpid() != parent or not launcher.procs:
+            raise SystemExit(128 + number)
+        # As SIGTERM, since a terminal's SIGINT has reached the ranks too, and a second one would stop them unsaved.
+        received.append(number)
+        os.kill(launcher.procs[0].pid, signal.SIGTERM)
+
+    received: list[int] = []
+    before = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
+    try:
+        yield
+    except ProcessExitedException as error:
+        if error.exit_code - 128 not in STOP_SIGNALS:
+            raise
+        raise SystemExit(128 + received[0] if received else error.exit_code) from None
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _final_record(options: Options, known: Record) -> Record:
+    paths = [path for path in folder.oldest_first(options.checkpoints) if path.name not in known.damaged]
+    if not paths:
+        raise ValueError("The run made no step. Check the training data, max_epochs and limit_train_batches.")
+    return Record.of(reading.read_without_tensors(paths[-1]))
+
+
+def _finish(module: Module, trainer: Trainer, options: Options, record: Record, stop_reason: str | None) -> Result:
+    """Safe to repeat, so a kill in here loses nothing."""
+    stop_reason = stop_reason or record.stop_reason or "callback"
+    last_path = options.checkpoints / record.kept[-1]
+    best_path = options.checkpoints / record.best_name if record.best_name else None
+    checkpoint = reading.read(last_path) if best_path in (None, last_path) else folder.read_if_whole(best_path)
+    if checkpoint is None:
+        messages.warn("The best checkpoint does not load, so the last weights are final.")
+        checkpoint, best_path, record.best_name = reading.read(last_path), None, None
+    weights = export.final_weights(checkpoint)
+    load_weights(module, fitted_to(module, weights, strict=module.strict_loading), strict=module.strict_loading)
+    if trainer.is_global_zero:
+        export.export(weights, options.run_dir / "model.safetensors")
+        reports.write_summary(options.run_dir, record, stop_reason)
+    return Result(record.best_metrics if best_path else record.last_metrics, best_path, last_path, stop_reason, trainer)

@@ -1,0 +1,28 @@
+"""Progress for a log file, where a bar would write thousands of lines."""
+
+import math
+import time
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from fulmen._support import messages
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+class ProgressLines(Callback):
+    def __init__(self) -> None:
+        self._last_line = -math.inf
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+        if time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._say(trainer, f"epoch {trainer.current_epoch}, step {trainer.global_step}")
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._say(trainer, f"finished at step {trainer.global_step}")
+
+    def _say(self, trainer: Trainer, place: str) -> None:
+        self._last_line = time.monotonic()
+        values = [f"{name} {value:.4g}" for name, value in trainer.progress_bar_metrics.items()]
+        messages.info(", ".join([place, *values]))

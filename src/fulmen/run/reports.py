@@ -1,0 +1,72 @@
+"""The two files of a run that are for people: config.yaml and summary.md."""
+
+import re
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from tabulate import tabulate
+
+from fulmen._support import config, files
+from fulmen.engine.table import COLUMNS
+from fulmen.run.record import Record
+
+RUN_FOLDER_FORMAT = 1
+_REASONS = {
+    "max_epochs": "it reached max_epochs",
+    "max_steps": "it reached max_steps",
+    "max_time": "it reached max_time",
+    "early_stopping": "the monitored value stopped improving (early stopping)",
+    "callback": "a callback asked it to",
+}
+
+
+def write_config(run_dir: Path, users_config: dict[str, Any], run: dict[str, Any]) -> None:
+    content = _literal(config.plain({**users_config, "fulmen": {"format": RUN_FOLDER_FORMAT, **run}}))
+    files.write_text(run_dir / "config.yaml", OmegaConf.to_yaml(content))
+
+
+def _literal(value: Any) -> Any:
+    """OmegaConf would take `${...}` in a text for a reference."""
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_literal(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def write_summary(run_dir: Path, record: Record, stop_reason: str) -> None:
+    facts: list[list[Any]] = [
+        ["stopped because", _REASONS[stop_reason]],
+        ["epochs", record.epochs_completed],
+        ["steps", record.steps_completed],
+        ["skipped updates", record.skipped_updates],
+        ["training time", timedelta(seconds=round(record.seconds))],
+        ["seed", record.seed],
+        ["final weights", f"{record.best_name}, the best by {record.monitor}" if record.best_name else "the last"],
+    ]
+    moments = (
+        {"best": record.best_metrics, "last": record.last_metrics}
+        if record.best_name
+        else {"last": record.last_metrics}
+    )
+    names = sorted({name for metrics in moments.values() for name in metrics})
+    values = [[name, *(f"{at[name]:.6g}" if name in at else "" for at in moments.values())] for name in names]
+    sections = {
+        "# Run summary": markdown_table(facts, ["", ""]),
+        "## Metrics": markdown_table(values, ["metric", *moments]),
+        "## Optimizers": markdown_table(record.optimizer_rows, COLUMNS),
+    }
+    files.write_text(run_dir / "summary.md", "\n".join(f"{title}\n\n{table}\n" for title, table in sections.items()))
+
+
+def markdown_table(rows: Iterable[Sequence[Any]], headers: Sequence[str]) -> str:
+    cells = [[_as_text(cell) for cell in row] for row in rows]
+    return tabulate(cells, [_as_text(header) for header in headers], tablefmt="github", disable_numparse=bool(cells))
+
+
+def _as_text(cell: Any) -> str:
+    """A regex's `|` must not begin a column, nor its `*` an emphasis."""
+    return re.sub(r"[\\|*`<\[&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(str(cell).splitlines()))

@@ -1,0 +1,75 @@
+"""The start of a run: its seed, its loader, its lock and its config."""
+
+import functools
+from typing import Any
+
+from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
+
+from fulmen._support import files, lightning, messages, rng
+from fulmen.data.replayed import ReplayedLoader
+from fulmen.data.resumable import ResumableLoader
+from fulmen.engine.engine import engine_of, running_engine
+from fulmen.optim.settings import settings_of
+from fulmen.run import reports
+from fulmen.run.options import Options
+from fulmen.run.record import Record
+
+
+class Starter(Callback):
+    def __init__(self, options: Options, record: Record, described_flags: dict[str, Any]) -> None:
+        self.options = options
+        self.record = record
+        self.described_flags = described_flags
+        self.takes_lock = True  # Unless `fit` holds it.
+        self._lock: files.FolderLock | None = None
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        engine = engine_of(module)
+        if engine is None:
+            raise ValueError(f"A run needs a fulmen.Module, and {type(module).__name__} is none.")
+        if self.takes_lock and trainer.is_global_zero:
+            self._lock = files.FolderLock(self.options.run_dir)
+        self.record.seed = seed_everything(engine.ranks.exchange(self.record.seed)[0], verbose=False)
+        engine.takes_new_settings = self.options.resume_hparams == "config"
+        lightning.wrap_train_loader(trainer, functools.partial(self._resumable, trainer))
+
+    def _resumable(self, trainer: Trainer, loader: Any) -> Any:
+        if isinstance(loader, ResumableLoader):
+            return loader
+        if sized_len(loader) == 0:
+            raise ValueError("train: the loader has no batch. Check the data, and batch_size if drop_last is set.")
+        share = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+        return ReplayedLoader(
+            loader, self.record.seed, share["rank"], share["num_replicas"], lambda: trainer.current_epoch
+        )
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        share = trainer.distributed_sampler_kwargs
+        if share and share["rank"]:  # Or all ranks would drop out the same units.
+            rng.seed_all(rng.derive_seed(self.record.seed, share["rank"]))
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        engine, training = running_engine(module)
+        slots = training.slots
+        if engine.takes_new_settings and any(slot.entry is None for slot in slots):
+            messages.warn("resume_hparams='config' does not reach optimizers that configure_optimizers built itself.")
+        for logger in trainer.loggers if self.options.config else ():
+            logger.log_hyperparams(self.options.config)
+        if trainer.is_global_zero:
+            options = {name: value for name, value in vars(self.options).items() if name != "config"}
+            optim = {slot.name: settings_of(slot.entry) for slot in slots if slot.entry}
+            run = {**options, "seed": self.record.seed, "trainer": self.described_flags, "optim": optim}
+            reports.write_config(self.options.run_dir, self.options.config, {**run, "hparams": module.hparams})
+
+    def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            trainer.ckpt_path = None  # Or a later `test` would load the checkpoint that this run began from.
+            if self._lock:
+                self._lock.release()
+            self._lock = None
+
+    def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
+        self.teardown(trainer, module, str(trainer.state.fn and trainer.state.fn.value))

@@ -1,0 +1,110 @@
+"""A plain Trainer, wired to a run's folder."""
+
+import sys
+from datetime import timedelta
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.strategies import ModelParallelStrategy
+
+from fulmen._support import lightning, messages, rng
+from fulmen.checkpoint import folder
+from fulmen.checkpoint.writer import CheckpointWriter
+from fulmen.run.keeper import Keeper
+from fulmen.run.metrics_file import MetricsFile
+from fulmen.run.options import Options, parse_options, parse_trainer_flags
+from fulmen.run.progress import ProgressLines
+from fulmen.run.record import Record, limits_of
+from fulmen.run.starter import Starter
+
+
+class Wired(NamedTuple):
+    trainer: Trainer
+    starter: Starter
+    keeper: Keeper
+
+
+def create_trainer(
+    run_dir: str | Path,
+    *,
+    seed: int | None = None,
+    monitor: str | None = None,
+    mode: str | None = None,
+    patience: int | None = None,
+    save_every: int | timedelta | None = None,
+    keep_last: int | None = 2,
+    resume_hparams: str = "checkpoint",
+    sharded_checkpoints: bool = False,
+    config: Any = None,
+    **trainer_flags: Any,
+) -> Trainer:
+    """The Trainer that `fit` uses, with the same options. Its next `fit` resumes from `run_dir`.
+
+    Loading and exporting the final weights, and the summary, are left to `fulmen.fit`.
+    """
+    wired = wire(parse_options(**locals()), parse_trainer_flags(trainer_flags))
+    resume_from_newest(wired)
+    return wired.trainer
+
+
+def wire(options: Options, flags: dict[str, Any]) -> Wired:
+    """Writes nothing."""
+    described = {name: value for name, value in flags.items() if isinstance(value, int | float | str | timedelta)}
+    flags = {"default_root_dir": options.run_dir, **flags}
+    callbacks, plugins = _as_list(flags.pop("callbacks", None)), _as_list(flags.pop("plugins", None))
+    wants_bar = sys.stdout.isatty() or "ipykernel" in sys.modules or any(isinstance(c, ProgressBar) for c in callbacks)
+    if flags.get("enable_progress_bar") is None and not wants_bar:
+        flags["enable_progress_bar"] = False
+        callbacks.append(ProgressLines())
+    strategy = flags.get("strategy")
+    if not (any(isinstance(plugin, CheckpointIO) for plugin in plugins) or lightning.has_checkpoint_io(strategy)):
+        plugins.append(CheckpointWriter())
+    if isinstance(strategy, ModelParallelStrategy):
+        lightning.set_saves_shards(strategy, options.sharded_checkpoints)
+    elif options.sharded_checkpoints:
+        raise ValueError("sharded_checkpoints: only a ModelParallelStrategy has shards.")
+
+    record = Record(seed=rng.run_seed() if options.seed is None else options.seed)
+    starter, keeper = Starter(options, record, described), Keeper(options, record, {})
+    loggers = _loggers(flags.pop("logger", None), options.run_dir)
+    trainer = Trainer(callbacks=[starter, keeper, *callbacks], plugins=plugins, logger=loggers or False, **flags)
+    keeper.limits = limits_of(trainer, options.patience)
+    return Wired(trainer, starter, keeper)
+
+
+def resume_from_newest(wired: Wired) -> folder.Found | None:
+    trainer, starter, keeper = wired
+    options = keeper.options
+    found = None if lightning.is_fast_dev_run(trainer) else folder.newest_whole(options.checkpoints)
+    if found is None:
+        return None
+    record = starter.record = keeper.record = Record.of(found.checkpoint)
+    record.damaged = sorted({*record.damaged, *found.damaged})
+    if record.best_name and (
+        record.best_name in record.damaged or not (options.checkpoints / record.best_name).exists()
+    ):
+        messages.warn(f"The best checkpoint, {record.best_name}, is gone. The next value counts as the best.")
+        record.best_name = record.best_score = None
+    if options.seed not in (None, record.seed):
+        messages.warn(f"seed: the run began with {record.seed}, and keeps it. A new seed needs a new run_dir.")
+    trainer.ckpt_path = found.path
+    return found
+
+
+def _as_list(given: Any) -> list[Any]:
+    """A new list: Lightning appends to the one it is given."""
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _loggers(given: Any, run_dir: Path) -> list[Logger]:
+    if given is False:
+        return []
+    loggers = [*_as_list(None if given is True else given), MetricsFile(run_dir)]
+    if find_spec("tensorboard") and not any(isinstance(logger, TensorBoardLogger) for logger in loggers):
+        loggers.append(TensorBoardLogger(run_dir, name="", version="tensorboard", default_hp_metric=False))
+    return loggers

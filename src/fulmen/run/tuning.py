@@ -1,0 +1,51 @@
+"""The finders behind `batch_size="auto"` and `num_workers="auto"`, on demand."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from fulmen._support import config
+from fulmen._support.ranks import Ranks
+from fulmen.data.batching import Batching
+from fulmen.data.datamodule import DataModule, check_dataset
+from fulmen.data.workers import time_workers
+from fulmen.engine.batch_size import search_batch_size
+from fulmen.module import Module
+
+
+def find_batch_size(
+    module: Module,
+    dataset: Any,
+    *,
+    max_batch_size: int | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    trainer: Trainer | None = None,
+) -> int:
+    """The largest per-device batch whose training step fits, less some headroom. The module is left as it was.
+
+    Device, precision, accumulation and the number of ranks are `trainer`'s; without one, the module's device.
+    """
+    data = DataModule(dataset, batch_size="auto", max_batch_size=max_batch_size, collate_fn=collate_fn)
+    home = next(module.parameters(), torch.empty(0)).device
+    device = trainer.strategy.root_device if trainer else home
+    try:
+        return min(Ranks.joined().exchange(search_batch_size(module.to(device), data, trainer, device)))
+    finally:
+        module.to(home)
+
+
+def find_num_workers(
+    dataset: Any,
+    batch_size: int = 32,
+    *,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    ranks_per_node: int = 1,
+    seconds: float = 20.0,
+) -> int:
+    """The fewest workers that load about as fast as any, within a rank's share of the cores and about `seconds`."""
+    check_dataset(dataset, "dataset")
+    batching = Batching(config.whole_number(batch_size, "batch_size"), 0, shuffle=True, collate_fn=collate_fn)
+    found = time_workers(dataset, batching, ranks_on_this_node=ranks_per_node, seconds=seconds)
+    return max(Ranks.joined().exchange(found))
