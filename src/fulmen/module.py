@@ -132,7 +132,7 @@ class Module(LightningModule):
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         """Lightning's `log`. It does nothing where nothing is logged, so one forward serves every stage."""
         if lightning.can_log(self) and not self._engine.user_log.hold(name, value, args, kwargs):
-            super().log(name, value, *args, **kwargs)
+            super().log(name, value, *args, **self._engine.user_log.weighed(kwargs))
 
     def parameters(self, recurse: bool = True, *, with_callbacks: bool = True) -> Iterator[nn.Parameter]:
         return (parameter for _, parameter in self.named_parameters(recurse=recurse, with_callbacks=with_callbacks))

@@ -72,7 +72,7 @@ def test_the_stock_trainer_resumes_from_every_stop_point(case):
 
 def check_on_a_rank(strategy):
     check_every_stop_point(
-        data_module(lambda: Augmented(33 if strategy == "ddp" else 36)),
+        data_module(lambda: Augmented(36)),
         lambda: {"max_epochs": 2, **flags_for(strategy)},
         2,
     )

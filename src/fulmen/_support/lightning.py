@@ -3,7 +3,6 @@
 `tests/_support/test_lightning.py` fails when Lightning moves one.
 """
 
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -199,8 +198,8 @@ def reopen_train_loader(trainer: Trainer, skip: int = 0) -> None:
     for loader in loaders.flattened:
         _set_sampler_epoch(loader, trainer.current_epoch)
     iter(fetcher)
-    for _ in itertools.islice(fetcher, skip):
-        pass
+    for _ in range(skip):
+        next(fetcher, None)
     fetcher.fetched -= skip  # The loop adds the batches done again.
 
 

@@ -21,6 +21,6 @@ def own_part(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     if part.get("format", VERSION) > VERSION:
         raise NewerFormatError(
             f"The checkpoint has format {part['format']}, and this fulmen reads up to {VERSION}. "
-            "Upgrade it: pip install --upgrade fulmen"
+            "Upgrade fulmen to open it."
         )
     return part

@@ -97,10 +97,13 @@ class DataModule(LightningDataModule):
             raise ValueError("The DataModule has no dataset.")
         return (_several(given) or [given])[0]
 
-    def _loaders(self, split: str) -> Any:
-        given = self.datasets[split]
-        if given is None:
+    def require(self, split: str) -> Any:
+        if self.datasets[split] is None:
             raise ValueError(f"The DataModule has no {split} dataset. Pass one: DataModule({split}=...).")
+        return self.datasets[split]
+
+    def _loaders(self, split: str) -> Any:
+        given = self.require(split)
         self._settle()
         return [self._loader(dataset, split) for dataset in _several(given)] or self._loader(given, split)
 

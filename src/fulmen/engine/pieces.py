@@ -86,7 +86,9 @@ class Pieces:
         batch, size, is_weightless = piece
         if is_weightless:
             self.rollback.remember()
+        self.user_log.batch_size = size
         outcome = read_state(self.module(batch, self.stage), size, optimizers=learner and learner.optimizers)
+        self.user_log.batch_size = None
         if is_weightless:
             outcome = Outcome({**outcome.state, "num_items": 0}, outcome.losses, 0)
         if learner:

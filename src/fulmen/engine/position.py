@@ -49,19 +49,19 @@ def go_to(trainer: Trainer, position: Position, in_data: dict[str, Any] | None) 
     """Called as training starts. If the batch size has changed, so does `batches_done`, and that is returned."""
     changes = []
     loader = resumable_loader(trainer) if in_data is not None else None
-    is_mid_epoch = not position.epoch_is_closed
+    has_batches_left = not (position.epoch_is_closed or position.is_last_batch)
     if loader is not None and in_data is not None:
         if in_data["global_size"] != loader.global_size:
             changes.append(f"batches of {in_data['global_size']} over all ranks and now has {loader.global_size}")
-        batches_done = loader.seek(in_data, is_mid_epoch=is_mid_epoch)
-        if is_mid_epoch:
+        batches_done = loader.seek(in_data, is_mid_epoch=has_batches_left)
+        if has_batches_left:
             position.batches_done = batches_done
-    if not is_mid_epoch:
+    if position.epoch_is_closed:
         lightning.resume_at_epoch_start(trainer)
         return changes
-    if loader is not None:
+    if has_batches_left and loader is not None:
         lightning.reopen_train_loader(trainer)
-    elif not (position.is_last_batch or _restores_itself(trainer)):
+    elif has_batches_left and not _restores_itself(trainer):
         lightning.reopen_train_loader(trainer, skip=position.batches_done)
         messages.warn(
             f"Resuming after batch {position.batches_done} of an epoch, with a loader that cannot return to its "

@@ -18,6 +18,12 @@ class UserLog:
     def __init__(self) -> None:
         self.names: set[str] = set()
         self.held: Calls | None = None
+        self.batch_size: int | None = None  # While forward runs.
+
+    def weighed(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Lightning averages the ranks' sample counts as integers, and so rounds them down."""
+        size = kwargs.get("batch_size", self.batch_size)
+        return {**kwargs, "batch_size": float(size)} if kwargs.get("sync_dist") and size is not None else kwargs
 
     def hold(self, name: str, value: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Note the call, and say whether it is held back."""

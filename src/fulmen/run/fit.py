@@ -17,6 +17,7 @@ from torch.utils.data import Dataset, IterableDataset
 from fulmen._support import files, lightning, messages
 from fulmen.checkpoint import export, folder, reading
 from fulmen.checkpoint.weights import fitted_to
+from fulmen.data.datamodule import DataModule
 from fulmen.engine.fsdp_checkpoints import load_weights
 from fulmen.engine.monitor import scalar_metrics
 from fulmen.module import Module
@@ -103,6 +104,8 @@ def _data_arguments(module: Any, train: Any, val: Any) -> dict[str, Any]:
     if isinstance(train, LightningDataModule):
         if val is not None:
             raise ValueError("val: train is a DataModule, so the validation data belongs in that.")
+        if isinstance(train, DataModule):
+            train.require("train")
         return {"datamodule": train}
     if train is None:
         raise ValueError("train: expected a DataModule or a DataLoader, got None.")
