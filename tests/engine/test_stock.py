@@ -103,12 +103,16 @@ def test_stochastic_weight_averaging_does_not_train_in_its_batch_norm_epoch():
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.1)
 
+    class AtEpochStart(lightning.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            module.latest = [parameter.detach().clone() for parameter in module.parameters()]
+
     ours, theirs = classifier(optim=sgd()), Automatic()
     for module in (ours, theirs):
         module.net = torch.nn.Sequential(torch.nn.BatchNorm1d(4), mlp())
         averaging = StochasticWeightAveraging(0.05, swa_epoch_start=2, annealing_epochs=1)
-        trainer(max_epochs=4, callbacks=[averaging]).fit(module, loader(batches([4] * 3)))
-    assert_same(ours.net, theirs.net)
+        trainer(max_epochs=4, callbacks=[averaging, AtEpochStart()]).fit(module, loader(batches([4] * 3)))
+    assert_same(list(ours.parameters()), theirs.latest)  # The average, before that epoch.
 
 
 def test_scale_batch_size_without_validation_data():

@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import lightning
@@ -26,6 +27,7 @@ class Send(lightning.Callback):
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         for number in self.numbers if (trainer.fit_loop.total_batch_idx, trainer.global_rank) == (2, self.rank) else ():
             os.kill(self.pid or os.getpid(), number)
+            time.sleep(1 if self.pid else 0)  # For it to be passed on.
 
 
 def train(run_dir, send=None, flags=None):
@@ -39,7 +41,7 @@ def exit_codes(function, *args, ranks=1):
 
 
 def saved():
-    return [path.name for path in Path("run/checkpoints").iterdir()]
+    return [path.name for path in Path("run/checkpoints").glob("*.ckpt")]
 
 
 @pytest.mark.parametrize(
@@ -52,6 +54,17 @@ def test_a_signal_to_one_rank_saves_at_the_windows_end_and_loses_no_step(number,
     for run_dir in ("run", "whole"):
         processes.on_ranks(train, run_dir, None, flags, ranks=ranks)
     assert_same(load_file("run/model.safetensors"), load_file("whole/model.safetensors"), exactly=True)
+
+
+def train_and_signal_the_group():
+    os.setpgid(0, 0)
+    data = fulmen.DataModule(Augmented(48), batch_size=4, num_workers=1)
+    fit_in("run", lambda: [data], max_epochs=2, callbacks=Send([signal.SIGTERM], 0, pid=-os.getpid()))
+
+
+def test_a_signal_to_the_whole_group_spares_the_workers():
+    assert exit_codes(train_and_signal_the_group) == [128 + signal.SIGTERM]
+    assert saved() == ["epoch=0-step=3.ckpt"]
 
 
 def test_a_second_sigint_stops_at_once():

@@ -1,6 +1,7 @@
 """How samples become this rank's batches. The same for a dataset and a stream."""
 
 import contextlib
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -121,9 +122,15 @@ class BatchLoader(ResumableLoader):
             num_workers=workers,
             persistent_workers=sampler is not None,
             pin_memory=self.batching.pin_memory,
+            worker_init_fn=_leave_signals_to_the_run,
             generator=torch.Generator().manual_seed(rng.derive_seed(self.batching.seed, self.batching.rank)),
         )
 
 
 def _unchanged(made: Any) -> Any:
     return made
+
+
+def _leave_signals_to_the_run(_worker: int) -> None:
+    """Schedulers and terminals signal the whole process group, and the run needs its batches until it has saved."""
+    os.setpgid(0, 0)

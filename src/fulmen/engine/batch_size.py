@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
@@ -26,7 +27,7 @@ from fulmen.engine.user_log import UserLog
 from fulmen.optim.spec import parse_optim
 
 _HEADROOM = 0.8
-_PRECISION = 0.05  # With the headroom, the result is at least 0.76 of the largest that fits.
+_PRECISION = 0.05  # With the headroom, the result is at least three quarters of the largest that fits.
 
 
 def search_batch_size(module: Any, data: DataModule, trainer: Trainer | None, device: torch.device) -> int:
@@ -50,7 +51,7 @@ def search_batch_size(module: Any, data: DataModule, trainer: Trainer | None, de
             good, bad = (size, bad) if most == 1 or fits(size) else (good, size)
     if not good:
         raise torch.OutOfMemoryError(f"batch_size: not even one sample fits. Try bf16, or a smaller model.\n{table}")
-    found = max(1, round(good * _HEADROOM)) if bad else good
+    found = max(round(good * _HEADROOM), math.ceil((bad - 1) * 0.75)) if bad else good
     messages.info(f"batch_size: {found}, of at most {most}\n{table}")
     return found
 
