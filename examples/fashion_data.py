@@ -1,6 +1,8 @@
 """Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017; MIT licence) as tensors, for the examples that use it."""
 
+import argparse
 import gzip
+import sys
 import urllib.request
 from pathlib import Path
 
@@ -10,10 +12,16 @@ OFFICIAL = "https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fas
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 
 
-def add_data_option(parser):
+def arguments(description, name, devices=True):
+    parser = argparse.ArgumentParser(description=description)
     default = DEBIAN if DEBIAN.is_dir() else Path("data/fashion-mnist")
     parser.add_argument("--data", type=Path, default=default, help="folder of the four .gz files; filled if empty")
     parser.add_argument("--quick", action="store_true", help="a few seconds on little data")
+    out = Path("runs", name + "-quick" * ("--quick" in sys.argv))
+    parser.add_argument("--out", type=Path, default=out, help="a finished run there is not repeated")
+    if devices:
+        parser.add_argument("--devices", type=int, default=1)
+    return parser
 
 
 def read(path, header_bytes):

@@ -1,7 +1,5 @@
 """An MLP 256-128-100 on Fashion-MNIST. The data set's README lists a test accuracy of 0.8833 for it."""
 
-import argparse
-
 import fashion_data
 import torch
 import torch.nn.functional as F
@@ -19,10 +17,7 @@ def forward(self, batch, stage):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    fashion_data.add_data_option(parser)
-    parser.add_argument("--devices", type=int, default=1)
-    args = parser.parse_args()
+    args = fashion_data.arguments(__doc__, "fashion").parse_args()
     train, test = (TensorDataset(*fashion_data.load(args, split)) for split in ("train", "t10k"))
 
     torch.manual_seed(0)
@@ -37,7 +32,7 @@ def main():
         metrics={"test": {"acc": MulticlassAccuracy(10, average="micro")}},
     )
     data = fulmen.DataModule(train, test=test, batch_size=256 // args.devices)  # The same batches on any devices.
-    run_dir = f"runs/fashion-{args.devices}{'-quick' * args.quick}"
+    run_dir = args.out / f"on-{args.devices}"
     result = fulmen.fit(module, data, run_dir=run_dir, seed=0, max_epochs=2 if args.quick else 15, devices=args.devices)
     result.trainer.test(module, data)
 

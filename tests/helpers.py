@@ -16,7 +16,8 @@ QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": 
 
 
 def trainer(**flags):
-    has_checkpoints = any(isinstance(c, lightning.pytorch.callbacks.Checkpoint) for c in flags.get("callbacks", ()))
+    callbacks = given if isinstance(given := flags.get("callbacks"), list) else [given]
+    has_checkpoints = any(isinstance(callback, lightning.pytorch.callbacks.Checkpoint) for callback in callbacks)
     return lightning.Trainer(**{**QUIET, "enable_checkpointing": has_checkpoints, "num_sanity_val_steps": 0, **flags})
 
 

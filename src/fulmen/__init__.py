@@ -1,10 +1,11 @@
 """Write one forward function; get a Lightning run that is exact, fast and hard to kill."""
 
-from fulmen import optim
+from fulmen import callbacks, optim
 from fulmen.checkpoint.writer import CheckpointWriter
 from fulmen.data.datamodule import DataModule
 from fulmen.module import Module
-from fulmen.run.fit import Result, fit
+from fulmen.run.ending import Result
+from fulmen.run.fit import fit
 from fulmen.run.trainer import create_trainer
 from fulmen.run.tuning import find_batch_size, find_num_workers
 
@@ -14,6 +15,7 @@ __all__ = [
     "DataModule",
     "Module",
     "Result",
+    "callbacks",
     "create_trainer",
     "find_batch_size",
     "find_num_workers",

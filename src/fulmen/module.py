@@ -12,6 +12,7 @@ from lightning.pytorch.core.saving import load_hparams_from_yaml
 from torch import nn
 
 from fulmen._support import config, lightning
+from fulmen.checkpoint.owned import CallbackModules
 from fulmen.checkpoint.weights import is_callback_owned
 from fulmen.engine import assembly, fsdp, hooks, keywords
 from fulmen.engine.engine import Engine
@@ -63,7 +64,7 @@ class Module(LightningModule):
         self.micro_batch_size = micro_batch_size
         self.on_nonfinite = on_nonfinite
         self.metrics = metrics
-        self.callbacks_modules = nn.ModuleDict()
+        self.callbacks_modules = CallbackModules()
         self.callbacks_metrics = nn.ModuleDict()
         if optim is not _OMITTED:
             self.optim = optim

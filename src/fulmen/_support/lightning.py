@@ -287,3 +287,23 @@ def set_up_validation_data(trainer: Trainer) -> None:
 def skips_backward(trainer: Trainer) -> bool:
     """`StochasticWeightAveraging` sets it for its epoch that only updates BatchNorm."""
     return trainer.fit_loop._skip_backward
+
+
+def predicted_indices(loader: Any, batch_idx: int) -> list[int] | None:
+    """In `predict`, Lightning wraps a DataLoader's batch sampler in one that remembers them."""
+    seen = getattr(getattr(loader, "batch_sampler", None), "seen_batch_indices", None)
+    return None if seen is None else list(seen[batch_idx])
+
+
+def count_steps_as_manual(checkpoint: dict[str, Any]) -> None:
+    """Automatic and manual optimization keep `global_step` in different counters."""
+    if loop := checkpoint.get("loops", {}).get("fit_loop"):
+        steps = dict.fromkeys(("ready", "completed"), checkpoint["global_step"])
+        loop["epoch_loop.manual_optimization.optim_step_progress"]["total"] = steps
+
+
+def pose_as_having_run(trainer: Trainer, module: LightningModule, checkpoint: Mapping[str, Any]) -> None:
+    """So that a later `test` finds the module, and logs at the run's last step."""
+    trainer.strategy.connect(module)
+    trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
+    trainer.fit_loop.restarting = trainer.fit_loop._resuming_from_checkpoint = False

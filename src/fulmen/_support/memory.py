@@ -1,6 +1,8 @@
 """Running out of memory, and getting it back."""
 
 import gc
+import resource
+import sys
 import weakref
 from pathlib import Path
 from typing import Any
@@ -45,6 +47,13 @@ def free_host_bytes() -> int:
         if paths[0].exists() and (text := paths[0].read_text().strip()).isdecimal():
             free = min(free, int(text) - int(paths[1].read_text()))
     return free
+
+
+def peak_bytes(device: torch.device) -> int:
+    """The most that tensors have held on a CUDA device; elsewhere, the process's peak resident size."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 class PeakTracker(TorchDispatchMode):

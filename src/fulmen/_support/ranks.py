@@ -55,6 +55,13 @@ class Ranks:
         dist.gather_object(value, values or None, dst=0, group=self._group)
         return values
 
+    def all_gather(self, value: T) -> list[T]:
+        """Every rank's value, however large. `exchange` would keep sending that much from then on."""
+        values: list = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._group)
+        return values
+
     def copy_from_first(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
             dense = tensor.detach().contiguous()

@@ -68,6 +68,17 @@ def loadable(state: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
+def torch_apart(seed: int, device: torch.device) -> Iterator[None]:
+    """torch draws from this seed inside, and goes on afterwards as if it had not. Cheap enough for every batch."""
+    on_device = device.type != "cpu"
+    with torch.random.fork_rng([device] if on_device else [], device_type=device.type):
+        torch.default_generator.manual_seed(seed)
+        if on_device:
+            torch.get_device_module(device).manual_seed(seed)
+        yield
+
+
+@contextlib.contextmanager
 def set_aside(device: torch.device | None = None) -> Iterator[None]:
     """Whatever is drawn or seeded inside is forgotten afterwards."""
     state = capture(device)

@@ -10,15 +10,19 @@ import torch
 from safetensors.torch import save_file
 
 from fulmen._support import files
-from fulmen.checkpoint import format as checkpoint_format
+from fulmen.checkpoint.owned import AVERAGE_OF
 from fulmen.checkpoint.weights import is_callback_owned
 
+WEIGHTS = "model.safetensors"
 
-def final_weights(checkpoint: Mapping[str, Any]) -> OrderedDict[str, Any]:
-    """The saved weights, and over them those that a callback offers in their place, such as an average."""
-    weights = copy.copy(checkpoint["state_dict"])
-    weights.update(checkpoint_format.own_part(checkpoint).get("final_weights", {}))
-    return weights
+
+def final_weights(weights: Mapping[str, Any]) -> OrderedDict[str, Any]:
+    """A state dict with the averages that it holds in place of the live weights."""
+    final = copy.copy(weights) if isinstance(weights, OrderedDict) else OrderedDict(weights)
+    for name, average in weights.items():
+        if name.startswith(f"callbacks_modules.{AVERAGE_OF}"):
+            final[name.rpartition(".")[2].replace("/", ".")] = average
+    return final
 
 
 def export(weights: Mapping[str, Any], path: Path) -> None:

@@ -57,15 +57,28 @@ def read_if_whole(path: Path) -> dict[str, Any] | None:
     except _DAMAGE as error:
         if isinstance(error, checkpoint_format.NewerFormatError):
             raise
-        if unsafe := re.search(r"Unsupported global: GLOBAL (\S+)", str(error)):
-            raise ValueError(
-                f"{path} is whole, but holds a {unsafe[1]}, which weights_only refuses. If you trust it, allow it "
-                "with torch.serialization.add_safe_globals([...]) before fit."
-            ) from error
+        _explain_unsafe(path, error)
         messages.warn(f"{path} is damaged ({str(error).partition(chr(10))[0]}). It is skipped and left in place.")
         return None
     checkpoint_format.own_part(checkpoint)
     return checkpoint
+
+
+def read_outline(path: Path) -> dict[str, Any]:
+    """A checkpoint that this process has just written, without reading its tensors."""
+    try:
+        return reading.read_without_tensors(path)
+    except pickle.UnpicklingError as error:
+        _explain_unsafe(path, error)
+        raise
+
+
+def _explain_unsafe(path: Path, error: Exception) -> None:
+    if unsafe := re.search(r"Unsupported global: GLOBAL (\S+)", str(error)):
+        raise ValueError(
+            f"{path} is whole, but holds a {unsafe[1]}, which weights_only refuses. Keep tensors and plain Python "
+            "values in each state_dict, or allow it with torch.serialization.add_safe_globals([...]) before fit."
+        ) from error
 
 
 def newest_whole(folder: Path) -> Found | None:

@@ -18,9 +18,10 @@ def part_to_fill(checkpoint: dict[str, Any]) -> dict[str, Any]:
 def own_part(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """What fulmen added to a checkpoint: nothing, if a plain LightningModule wrote it."""
     part = checkpoint.get(KEY, {})
-    if part.get("format", VERSION) > VERSION:
-        raise NewerFormatError(
-            f"The checkpoint has format {part['format']}, and this fulmen reads up to {VERSION}. "
-            "Upgrade fulmen to open it."
-        )
+    require_readable("The checkpoint", part.get("format", VERSION), VERSION)
     return part
+
+
+def require_readable(what: str, version: int, newest: int) -> None:
+    if version > newest:
+        raise NewerFormatError(f"{what} has format {version}, and this fulmen reads up to {newest}. Upgrade fulmen.")

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from fulmen._support.names import listing, uncompiled
+from fulmen.checkpoint.owned import Held
 
 CALLBACK_OWNED = ("callbacks_modules", "callbacks_metrics")
 
@@ -20,15 +21,15 @@ def without_compile_wrappers(weights: Mapping[str, Any]) -> OrderedDict[str, Any
 
 
 def fitted_to(module: nn.Module, saved: Mapping[str, Any], *, strict: bool) -> OrderedDict[str, Any]:
-    """`saved` under the module's own names. What a callback owns on one side only is left as it is."""
+    """`saved` under the module's own names. A callback's network that it lacks is left as it is."""
     live = module.state_dict()
     names = {uncompiled(name): name for name in live}
     modules = {uncompiled(name): name for name, _ in module.named_modules(remove_duplicate=False)}
     fitted = _renamed(saved, lambda n: names.get(uncompiled(n), n), lambda n: modules.get(uncompiled(n), n))
-    for name in [name for name in fitted if is_callback_owned(name) and name not in live]:
+    for name in [name for name in fitted if name.startswith("callbacks_metrics.") and name not in live]:
         del fitted[name]
-    fitted.update({name: live[name] for name in live if is_callback_owned(name) and name not in fitted})
-
+    held = tuple(f"{name}." for name, child in module.named_modules() if isinstance(child, Held))
+    fitted.update({n: live[n] for n in live if is_callback_owned(n) and n not in fitted and not n.startswith(held)})
     absent = sorted({name.partition(".")[0] for name in fitted} - {*dir(module)})
     if strict and absent:
         raise ValueError(

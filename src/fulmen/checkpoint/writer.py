@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
 from fulmen._support import files
 from fulmen.checkpoint.snapshot import on_cpu
@@ -28,6 +28,7 @@ class CheckpointWriter(TorchCheckpointIO):
         self._is_between_runs = False
         self._thread: ThreadPoolExecutor | None = None
         self._pending: Future[None] | None = None
+        self._run_dir: Path | None = None  # The run itself holds its lock.
         self._locks: dict[Path, files.FolderLock] = {}
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
@@ -39,7 +40,7 @@ class CheckpointWriter(TorchCheckpointIO):
             target.parent.mkdir(parents=True, exist_ok=True)
             _write(checkpoint, target)
             return
-        if target.parent.resolve() not in self._locks:
+        if target.parent.resolve() not in (*self._locks, self._run_dir):
             self._locks[target.parent.resolve()] = files.FolderLock(target.parent)
         if self.blocking:
             _write(checkpoint, target)
@@ -85,9 +86,16 @@ def end_run(io: object) -> None:
         io.teardown()
 
 
+def belong_to(io: object, run_dir: Path) -> None:
+    if isinstance(io, CheckpointWriter):
+        io._run_dir = run_dir.resolve()
+
+
 def flush(io: object) -> None:
     if isinstance(io, CheckpointWriter):
         io.wait()
+    elif isinstance(io, AsyncCheckpointIO):
+        io.teardown()  # Its only way to wait. The next save starts it again.
 
 
 class _CpuPickler(pickle._Pickler):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from lightning.fabric.utilities.data import sized_len
 from torch.utils.data import DataLoader, default_collate
 
 from fulmen._support import rng
@@ -63,9 +64,10 @@ class BatchLoader(ResumableLoader):
         self.dataset = dataset
         self.batching = batching
         self.global_size = batching.global_size
+        self.sample_count = sized_len(dataset)
         self.current_epoch = current_epoch
         self._randomness = DataRandomness() if batching.seed_samples else contextlib.nullcontext()
-        self._positions: deque[tuple[int, dict[str, Any]]] = deque(maxlen=2)  # Lightning reads one ahead at most.
+        self.positions: deque[tuple[int, dict[str, Any]]] = deque(maxlen=2)  # Lightning reads one ahead at most.
         self._sought: tuple[int, dict[str, Any]] | None = None
 
     @property
@@ -85,7 +87,7 @@ class BatchLoader(ResumableLoader):
 
     def __iter__(self) -> Iterator[Any]:
         sought, self._sought = self._sought, None
-        index, after = sought or (0, self._positions[-1][1] if self._positions else None)
+        index, after = sought or (0, self.positions[-1][1] if self.positions else None)
         self.filler_index = None
         with self._randomness:
             source = self._open(self.current_epoch(), after, is_mid_epoch=index > 0)
@@ -97,19 +99,20 @@ class BatchLoader(ResumableLoader):
             if made.is_filler:
                 self.filler_index = index
             index += 1
-            self._positions.append((index, made.position))
+            self.positions.append((index, made.position))
             yield made.batch
 
     def position_after(self, batches_done: int) -> dict[str, Any]:
-        position = dict(self._positions).get(batches_done, self._positions[-1][1])
-        return {**position, "batches": batches_done, "global_size": self.batching.global_size}
+        position = dict(self.positions).get(batches_done, self.positions[-1][1])
+        return {**position, "batches": batches_done, "global_size": self.global_size, "sample_count": self.sample_count}
 
     def seek(self, position: dict[str, Any], *, is_mid_epoch: bool) -> int:
         done = position["batches"] if is_mid_epoch else 0
-        if is_mid_epoch and position["global_size"] != self.global_size and not self.batching.steps_per_epoch:
+        is_changed = (position["global_size"], position["sample_count"]) != (self.global_size, self.sample_count)
+        if is_mid_epoch and is_changed and not self.batching.steps_per_epoch:
             done = max(1, self._batches_behind(position))
         self._sought = (done, position)
-        self._positions.append((done if is_mid_epoch else position["batches"], position))
+        self.positions.append((done if is_mid_epoch else position["batches"], position))
         return done
 
     def _in_workers(self, source: Any, workers: int, sampler: Iterable[Any] | None = None) -> DataLoader:

@@ -1,6 +1,8 @@
 """Datasets in, loaders out: the same batches whatever the workers and ranks, from any point of a run."""
 
+from collections import deque
 from collections.abc import Callable, Sized
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningDataModule
@@ -64,6 +66,7 @@ class DataModule(LightningDataModule):
             raise ValueError(f"batch_size: {self.batch_size} is above max_batch_size={self.max_batch_size}.")
         self._automatic = {name for name in ("batch_size", "num_workers") if getattr(self, name) == "auto"}
         self._seed_in_use: int | None = None
+        self._positions: deque[Any] = deque()  # Those of the latest training loader.
         self._find_batch_size: Callable[[DataModule], int] | None = None  # A Module lends it for a run.
         if val is None:
             self.val_dataloader = None  # type: ignore[assignment]  # How Lightning learns that there is none.
@@ -147,7 +150,11 @@ class DataModule(LightningDataModule):
                 "would drop them all. Lower batch_size, or set drop_last=False."
             )
         kind = StreamLoader if is_stream else IndexedLoader
-        return kind(dataset, batching, lambda: trainer.current_epoch if trainer and is_train else 0)
+        loader = kind(dataset, batching, lambda: trainer.current_epoch if trainer and is_train else 0)
+        if is_train and trainer and trainer.current_epoch:  # Lightning may ask for a new loader each epoch.
+            loader.positions.extend(self._positions)
+        self._positions = loader.positions if is_train else self._positions
+        return loader
 
 
 def _several(given: Any) -> list[Any]:
@@ -159,6 +166,10 @@ def _several(given: Any) -> list[Any]:
 def check_dataset(dataset: Any, split: str) -> None:
     if isinstance(dataset, DataLoader):
         raise ValueError(f"{split}: expected a dataset, got a DataLoader. Pass its .dataset.")
+    if isinstance(dataset, str | bytes | Path):
+        raise ValueError(f"{split}: expected a dataset, got {dataset!r}. Load it first.")
+    if type(dataset) is dict and 0 not in dataset:
+        raise ValueError(f"{split}: expected a dataset, got a dict. Several for evaluation go in a list.")
     if not (isinstance(dataset, IterableDataset) or (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__"))):
         raise ValueError(f"{split}: expected an IterableDataset, or a dataset with a length and indices.")
     if isinstance(dataset, Sized) and len(dataset) == 0:

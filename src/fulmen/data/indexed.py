@@ -87,6 +87,11 @@ class IndexedLoader(BatchLoader):
         self._workers = self._workers or (self._in_workers(maker, batching.num_workers, orders), orders)
         return iter(self._workers[0])
 
+    def seek(self, position: dict[str, Any], *, is_mid_epoch: bool) -> int:
+        size = len(self.dataset)
+        passes, within = divmod(position["samples"], position["sample_count"] or size)
+        return super().seek({**position, "samples": passes * size + min(within, size - 1)}, is_mid_epoch=is_mid_epoch)
+
     def close(self) -> None:
         self._workers = None
 

@@ -19,6 +19,7 @@ class ReplayedLoader(ResumableLoader):
         self.loader = loader
         self._seed = (seed, rank)
         self.global_size = (getattr(loader, "batch_size", None) or 0) * replicas
+        self.sample_count = sized_len(getattr(loader, "dataset", None))
         self._current_epoch = current_epoch
         self._randomness = DataRandomness()
         self._is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
@@ -71,7 +72,12 @@ class ReplayedLoader(ResumableLoader):
         state = None
         if self._is_stateful:
             state = self._state_before[1] if self._state_before[0] == batches_done else self.loader.state_dict()
-        return {"batches": batches_done, "global_size": self.global_size, "loader": state}
+        return {
+            "batches": batches_done,
+            "global_size": self.global_size,
+            "sample_count": self.sample_count,
+            "loader": state,
+        }
 
     def seek(self, position: dict[str, Any], *, is_mid_epoch: bool) -> int:
         self._start = position["batches"] if is_mid_epoch else 0

@@ -14,6 +14,7 @@ class ResumableLoader(ABC):
     """`__iter__` must be a generator: Lightning opens a loader before the epoch and position are known."""
 
     global_size: int  # Samples in a batch over all ranks; 0 where that is unknown.
+    sample_count: int | None  # In the dataset.
     filler_index: int | None = None  # The batch that this rank has only to keep in step with the others.
 
     @abstractmethod

@@ -37,14 +37,17 @@ class Cadence:
             due = None if math.isinf(steps) else self._windows_until(int(steps)) // frequency - due_before
             return due, None if math.isinf(epochs) else int(epochs)
         windows = max(1, math.ceil(batches_per_epoch / self.window))
-        steps_per_epoch, due_per_epoch = self._steps_in(windows - 1) + 1, math.ceil(windows / frequency)
+        steps_per_epoch, due_per_epoch = int(self.steps_per_epoch(batches_per_epoch)), math.ceil(windows / frequency)
         whole_epochs, more_steps = divmod(int(min(steps, epochs * steps_per_epoch)), steps_per_epoch)
         due = whole_epochs * due_per_epoch + self._windows_until(more_steps) // frequency
         return due - due_before, whole_epochs + bool(more_steps)
 
+    def steps_per_epoch(self, batches: float) -> float:
+        return batches if math.isinf(batches) else self._steps_in(max(1, math.ceil(batches / self.window)) - 1) + 1
+
     def _steps_in(self, windows: int) -> int:
         """How many of the first `windows` have some optimizer due, by inclusion and exclusion."""
-        distinct = {1} if 1 in self.frequencies else set(self.frequencies)
+        distinct = {1} if min(self.frequencies, default=1) == 1 else set(self.frequencies)
         return sum(
             (-1) ** (count + 1) * (windows // math.lcm(*some))
             for count in range(1, len(distinct) + 1)
@@ -52,4 +55,4 @@ class Cadence:
         )
 
     def _windows_until(self, steps: int) -> int:
-        return bisect.bisect_left(range(steps * min(self.frequencies) + 1), steps, key=self._steps_in)
+        return bisect.bisect_left(range(steps * min(self.frequencies, default=1) + 1), steps, key=self._steps_in)

@@ -10,7 +10,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
@@ -18,6 +19,8 @@ from torch.nn.parallel import DistributedDataParallel
 from fulmen._support.ranks import Ranks
 from fulmen.engine.gradients import sparse_weights
 from fulmen.engine.parallel import Parallel
+
+_ANCHOR = "ddp_anchor"
 
 
 class _Touch(torch.autograd.Function):
@@ -46,6 +49,18 @@ def _touching(parameters: list[Tensor]) -> Tensor:
 def _no_rows_of(weight: Tensor) -> Tensor:
     rows = torch.empty(1, 0, dtype=torch.long, device=weight.device)
     return torch.sparse_coo_tensor(rows, weight.detach()[:0], weight.shape, check_invariants=False)
+
+
+def add_anchor(trainer: Trainer, module: Any) -> None:
+    """DDP refuses a module with nothing to train, which a frozen model under a probe is."""
+    own = module.parameters(with_callbacks=False)
+    if isinstance(trainer.strategy, DDPStrategy) and not any(parameter.requires_grad for parameter in own):
+        module.callbacks_modules[_ANCHOR] = torch.nn.ParameterList([torch.zeros(1)])
+
+
+def remove_anchor(module: Any) -> None:
+    if _ANCHOR in module.callbacks_modules:
+        del module.callbacks_modules[_ANCHOR]
 
 
 class DataParallel(Parallel):

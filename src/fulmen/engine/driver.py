@@ -14,7 +14,7 @@ from fulmen._support import lightning
 from fulmen.checkpoint import writer
 from fulmen.data.datamodule import DataModule
 from fulmen.data.resumable import ResumableLoader
-from fulmen.engine import fsdp_checkpoints
+from fulmen.engine import ddp, fsdp_checkpoints
 from fulmen.engine.batch_size import search_batch_size
 from fulmen.engine.engine import Engine, engine_of
 from fulmen.engine.means import Means
@@ -29,6 +29,10 @@ class Driver(Callback):
             engine.begin_run(is_fit=stage == "fit")
             offer_rate_attribute(trainer, module)
             fsdp_checkpoints.take_over(trainer, module)
+            if stage == "fit" and not trainer.global_step and isinstance(data := _data_of(trainer), DataModule):
+                data._seed_in_use = None  # That of an earlier run.
+            if stage == "fit":
+                ddp.add_anchor(trainer, engine.module)
             writer.begin_run(trainer.strategy.checkpoint_io)
             _lend_finder(
                 trainer, partial(search_batch_size, module, trainer=trainer, device=trainer.strategy.root_device)
@@ -46,6 +50,7 @@ class Driver(Callback):
             self._let_go(trainer, engine)
 
     def _let_go(self, trainer: Trainer, engine: Engine) -> None:
+        engine.until_evaluation_ends.close()
         fsdp_checkpoints.hand_back(trainer)
         show_validation_step(engine.module)
         _lend_finder(trainer, None)
@@ -58,6 +63,7 @@ class Driver(Callback):
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         if engine := engine_of(module):
             engine.keep_monitors()
+            ddp.remove_anchor(engine.module)
 
     def on_sanity_check_start(self, trainer: Trainer, module: LightningModule) -> None:
         if engine := engine_of(module):
@@ -126,6 +132,7 @@ class Driver(Callback):
             engine.evaluation.finish(trainer, engine.ranks, engine.user_log.names)
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.on_test_end(trainer, module)
         if (engine := engine_of(module)) and engine.training and engine.position and is_real_validation(trainer):
             engine.moments.end_validation(trainer)
             engine.position.awaits_validation = False
@@ -139,14 +146,25 @@ class Driver(Callback):
     def on_test_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         self.on_validation_epoch_end(trainer, module)
 
+    def on_test_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if engine := engine_of(module):
+            engine.until_evaluation_ends.close()
+
+    def on_predict_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.on_test_end(trainer, module)
+
     def on_predict_start(self, trainer: Trainer, module: LightningModule) -> None:
         if (engine := engine_of(module)) and (metrics := engine.module.metrics.of("predict")):
             metrics.reset()
 
 
-def _lend_finder(trainer: Any, finder: Callable[[DataModule], int] | None) -> None:
-    if isinstance(trainer.datamodule, DataModule):
-        trainer.datamodule._find_batch_size = finder
+def _data_of(trainer: Any) -> Any:
+    return trainer.datamodule
+
+
+def _lend_finder(trainer: Trainer, finder: Callable[[DataModule], int] | None) -> None:
+    if isinstance(data := _data_of(trainer), DataModule):
+        data._find_batch_size = finder
 
 
 def is_real_validation(trainer: Trainer) -> bool:

@@ -1,5 +1,6 @@
 """What a Module does during one Trainer run. `driver.py` calls these methods at Lightning's events."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +44,8 @@ class Engine:
         self.loaded: dict[str, Any] | None = None  # The checkpoint to resume from, until training starts.
         self.takes_new_settings = False  # resume_hparams="config"
         self.wants_checkpoint = False  # A callback asks the run for one at this validation.
+        self.is_filler = False  # Whether the current batch only keeps this rank in step.
+        self.until_evaluation_ends = contextlib.ExitStack()  # Closed before any callback hears of that end.
         self.optimizer_rows: list[list[str]] = []
 
     def begin_run(self, is_fit: bool) -> None:
@@ -113,8 +116,8 @@ class Engine:
 
     def train_on(self, batch: Any, batch_idx: int) -> dict[str, Any]:
         assert self.training is not None
-        is_filler = self.ranks.size > 1 and self._is_filler(batch_idx, 0)
-        return for_lightning(self.training.step(batch, batch_idx, is_filler).state)
+        self.is_filler = self.ranks.size > 1 and self._is_filler(batch_idx, 0)
+        return for_lightning(self.training.step(batch, batch_idx, self.is_filler).state)
 
     def begin_evaluation(self, stage: str) -> Evaluation:
         self.evaluation = Evaluation(stage, self.module.metrics.of(stage))
@@ -123,14 +126,15 @@ class Engine:
     def evaluate(self, stage: str, batch: Any, batch_idx: int, loader: int | None) -> dict[str, Any]:
         evaluation = self.evaluation or self.begin_evaluation(stage)  # `lr_find` runs without our callback.
         evaluation.begin_batch(loader)
-        outcome = self.pieces_for(stage).run(batch, is_filler=self._is_filler(batch_idx, loader or 0))
+        self.is_filler = self._is_filler(batch_idx, loader or 0)
+        outcome = self.pieces_for(stage).run(batch, is_filler=self.is_filler)
         evaluation.record(outcome)
         return outcome.state
 
     def predict(self, batch: Any, batch_idx: int, loader: int) -> dict[str, Any]:
-        is_filler = self._is_filler(batch_idx, loader)
-        state = self.pieces_for("predict").run(batch, is_filler=is_filler).state
-        return without_rows(state) if is_filler else state
+        self.is_filler = self._is_filler(batch_idx, loader)
+        state = self.pieces_for("predict").run(batch, is_filler=self.is_filler).state
+        return without_rows(state) if self.is_filler else state
 
     def _is_filler(self, batch_idx: int, loader_idx: int) -> bool:
         loaders = lightning.loaders_of(self.module.trainer) if self.ranks.size > 1 else []
@@ -158,9 +162,14 @@ def engine_of(module: LightningModule) -> Engine | None:
     return engine if isinstance(engine, Engine) else None
 
 
+def require_engine(module: LightningModule) -> Engine:
+    if (engine := engine_of(module)) is None:
+        raise ValueError(f"This needs a fulmen.Module, and {type(module).__name__} is none.")
+    return engine
+
+
 def running_engine(module: LightningModule) -> tuple[Engine, Training]:
-    """For a callback that needs a fulmen Module, during `fit`."""
-    engine = engine_of(module)
-    if engine is None or engine.training is None:
-        raise ValueError(f"This callback needs a fulmen.Module, and {type(module).__name__} is none.")
+    """During `fit`."""
+    engine = require_engine(module)
+    assert engine.training is not None
     return engine, engine.training

@@ -5,11 +5,10 @@ from collections.abc import Collection
 
 from lightning.pytorch import Trainer
 
-from fulmen._support import lightning
 from fulmen._support.ranks import Ranks
 from fulmen.engine.means import Means, means_of
 from fulmen.engine.metrics import StageMetrics
-from fulmen.engine.publish import publish
+from fulmen.engine.publish import in_order, publish_evaluation
 from fulmen.engine.state import PREFIXES, Outcome
 
 
@@ -19,35 +18,33 @@ class Evaluation:
         self.metrics = metrics or StageMetrics()
         self.metrics.reset()
         # By loader; None is the only loader.
-        self._loader: int | None = None
+        self.loader: int | None = None
         self._means: dict[int | None, Means] = {}
         self._finished_metrics: dict[int | None, StageMetrics] = {}
 
     def begin_batch(self, loader: int | None) -> None:
-        if loader != self._loader and self._means:
+        if loader != self.loader and self._means:
             # Forward finds the metrics on the module, so the next loader goes on with the same objects.
-            self._finished_metrics[self._loader] = copy.deepcopy(self.metrics)
+            self._finished_metrics[self.loader] = copy.deepcopy(self.metrics)
             self.metrics.reset()
-        self._loader = loader
+        self.loader = loader
         self._means.setdefault(loader, Means())
         self.metrics.note_counts()
 
     def record(self, outcome: Outcome) -> None:
-        self._means[self._loader].record(outcome, self.prefix)
+        self._means[self.loader].record(outcome, self.prefix)
         self.metrics.update_from(outcome)
 
     def finish(self, trainer: Trainer, ranks: Ranks, taken: Collection[str]) -> None:
-        metrics = {**self._finished_metrics, self._loader: self.metrics}
+        metrics = {**self._finished_metrics, self.loader: self.metrics}
         mine = {loader: (means.on_host(), metrics[loader].updated()) for loader, means in self._means.items()}
         everyone = ranks.exchange(mine)
-        results = []
-        for loader in sorted({loader for seen in everyone for loader in seen}, key=lambda index: index or 0):
+        results = {}
+        for loader in in_order({loader for seen in everyone for loader in seen}):
             totals, updated = zip(*(seen[loader] for seen in everyone if loader in seen), strict=True)
-            values = means_of(totals)
-            values |= (metrics.get(loader) or self._unused_metrics()).scalars(set().union(*updated), self.prefix)
-            suffix = "" if loader is None else f"/dataloader_idx_{loader}"
-            results.append(publish(trainer, {name + suffix: value for name, value in values.items()}, taken))
-        lightning.add_evaluation_results(trainer, results)
+            scalars = (metrics.get(loader) or self._unused_metrics()).scalars(set().union(*updated), self.prefix)
+            results[loader] = means_of(totals) | scalars
+        publish_evaluation(trainer, results, taken)
 
     def _unused_metrics(self) -> StageMetrics:
         """A rank that had no batch of a loader must still take part in computing its metrics."""

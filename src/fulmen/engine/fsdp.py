@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from fulmen._support.ranks import Ranks
 from fulmen.checkpoint.weights import CALLBACK_OWNED
 from fulmen.engine.gradients import is_sharded, norms_of
+from fulmen.engine.guard import running_statistics
 from fulmen.engine.parallel import Parallel
 
 
@@ -81,6 +82,7 @@ class Sharded(Parallel):
     def __init__(self, module: LightningModule, ranks: Ranks) -> None:
         super().__init__(module, ranks)
         self._parameters = list(module.parameters())
+        self._statistics = running_statistics(module)
         self._outside = [parameter for parameter in self._parameters if not is_sharded(parameter)]
 
     def backward(self, loss: Tensor, only: list[Tensor] | None, *, retain_graph: bool, is_last: bool) -> None:
@@ -111,6 +113,9 @@ class Sharded(Parallel):
             return 1
         sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
         return math.prod(size for size, placement in sizes if not placement.is_replicate())
+
+    def after_update(self) -> None:
+        self.ranks.copy_from_first(self._statistics)
 
     def share_buffers(self) -> None:
         with torch.no_grad():

@@ -16,7 +16,7 @@ class Guard:
         self.label = label
         self.skipped = 0
         self.skipped_in_a_row = 0
-        self._statistics = _running_statistics(network) if policy == "skip" else []
+        self._statistics = running_statistics(network) if policy == "skip" else []
         self._before = [buffer.clone() for buffer in self._statistics]
 
     def remember_statistics(self) -> None:
@@ -52,7 +52,7 @@ class Guard:
                 mine.copy_(saved)
 
 
-def _running_statistics(network: nn.Module) -> list[Tensor]:
+def running_statistics(network: nn.Module) -> list[Tensor]:
     return [
         buffer
         for name, module in network.named_modules()

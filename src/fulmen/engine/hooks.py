@@ -63,6 +63,7 @@ def configure_optimizers(engine: Engine, own: Own) -> Any:
 
 def on_train_start(engine: Engine, own: Own) -> None:
     own()
+    engine.module.callbacks_modules.unclaimed.clear()  # They belong to weights that are about to change.
     engine.take_random_state_back()  # That of a checkpoint, if the run resumes.
     if engine.position:
         _guard_random_state(engine)
@@ -114,7 +115,8 @@ def on_save_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> 
 
 
 def on_load_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> None:
-    checkpoint_format.own_part(checkpoint)
+    if not checkpoint_format.own_part(checkpoint):
+        lightning.count_steps_as_manual(checkpoint)
     own()
     module, trainer = engine.module, lightning.attached_trainer(engine.module)
     checkpoint["state_dict"] = weights.fitted_to(module, checkpoint["state_dict"], strict=module.strict_loading)

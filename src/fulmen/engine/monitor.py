@@ -1,6 +1,8 @@
 """Following a logged value: when it is new, what it is, and which way is better."""
 
+import math
 import re
+from collections.abc import Collection
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -8,6 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from fulmen._support import lightning
 from fulmen._support.names import did_you_mean, listing
 from fulmen._support.ranks import Ranks
+from fulmen.engine.metrics import Metrics
 from fulmen.engine.state import PREFIXES
 
 
@@ -37,16 +40,24 @@ class Moments:
         return monitor not in self.from_validation and (monitor in trainer.callback_metrics or not may_come_later)
 
 
-def read_monitor(trainer: Trainer, ranks: Ranks, monitor: str, who: str) -> float:
-    logged = trainer.callback_metrics
+def require_logged(logged: Collection[str], monitor: str, who: str) -> None:
     if monitor not in logged:
         raise ValueError(
             f"monitor: {who} watches {monitor!r}, which nobody logs."
             f"{did_you_mean(monitor, logged)} Logged: {listing(logged)}."
         )
+
+
+def read_monitor(trainer: Trainer, ranks: Ranks, monitor: str, who: str) -> float:
+    logged = trainer.callback_metrics
+    require_logged(logged, monitor, who)
     # A value from `self.log` may differ between ranks, and what they decide must not.
     values = ranks.exchange(float(logged[monitor]))
     return sum(values) / len(values)
+
+
+def is_gain(score: float, best: float | None, mode: str | None) -> bool:
+    return math.isfinite(score) and (best is None or (score > best if mode == "max" else score < best))
 
 
 def infer_mode(module: LightningModule, monitor: str) -> str | None:
@@ -71,7 +82,9 @@ def require_mode(module: LightningModule, monitor: str, mode: str | None) -> str
 
 
 def _declared(module: LightningModule) -> list[tuple[str | None, Any]]:
-    return [(PREFIXES.get(stage), group) for stage, group in module.get_submodule("metrics").named_children()]
+    by_stage = [module.get_submodule("metrics"), *module.get_submodule("callbacks_metrics").children()]
+    stages = [pair for metrics in by_stage if isinstance(metrics, Metrics) for pair in metrics.named_children()]
+    return [(PREFIXES.get(stage), group) for stage, group in stages]
 
 
 def scalar_metrics(trainer: Trainer) -> dict[str, float]:

@@ -7,7 +7,8 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from fulmen._support.ranks import Ranks
-from fulmen.engine.gradients import is_sharded, norms_of
+from fulmen.engine.gradients import clip_by_norm, clip_by_value, is_sharded, norms_of
+from fulmen.engine.slot import Slot
 
 
 def layers_talk(module: nn.Module) -> bool:
@@ -44,6 +45,13 @@ class Parallel:
     def norm(self, parameters: Sequence[Tensor], gradients: list[Tensor]) -> Tensor:
         """The norm of the parameters' whole gradient, of which `gradients` is this rank's part."""
         return torch.linalg.vector_norm(norms_of(gradients))
+
+    def clip(self, slot: Slot, gradients: list[Tensor], norm: Tensor | None) -> None:
+        """`norm` is that of the slot's whole gradient, if it is known already."""
+        if gradients and slot.clips_by_norm:
+            clip_by_norm(gradients, slot.clip_value, self.norm(slot.parameters, gradients) if norm is None else norm)
+        elif gradients and slot.clip_value > 0:
+            clip_by_value(gradients, slot.clip_value)
 
     def after_update(self) -> None:
         """Called outside the step, once per update."""

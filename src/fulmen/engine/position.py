@@ -53,6 +53,8 @@ def go_to(trainer: Trainer, position: Position, in_data: dict[str, Any] | None) 
     if loader is not None and in_data is not None:
         if in_data["global_size"] != loader.global_size:
             changes.append(f"batches of {in_data['global_size']} over all ranks and now has {loader.global_size}")
+        if in_data["sample_count"] != loader.sample_count:
+            changes.append(f"{in_data['sample_count']} samples and now has {loader.sample_count}")
         batches_done = loader.seek(in_data, is_mid_epoch=has_batches_left)
         if has_batches_left:
             position.batches_done = batches_done

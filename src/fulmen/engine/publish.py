@@ -1,9 +1,11 @@
 """Where recorded values go: callbacks, the progress bar and the loggers."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 from lightning.pytorch import Trainer
+
+from fulmen._support import lightning
 
 
 def publish(trainer: Trainer, values: Mapping[str, float], taken: Collection[str]) -> dict[str, torch.Tensor]:
@@ -17,3 +19,18 @@ def publish(trainer: Trainer, values: Mapping[str, float], taken: Collection[str
     on_bar = {n: values[n] for n in tensors if n.startswith(("train_loss", "val_")) and not n.endswith("_epoch")}
     trainer.progress_bar_metrics.update(list(on_bar.items())[:4])
     return tensors
+
+
+def publish_evaluation(
+    trainer: Trainer, by_loader: Mapping[int | None, Mapping[str, float]], taken: Collection[str] = ()
+) -> None:
+    """The same at the end of a pass, which also returns them and logs them. None is the only loader."""
+    results = []
+    for loader in in_order(by_loader):
+        suffix = "" if loader is None else f"/dataloader_idx_{loader}"
+        results.append(publish(trainer, {name + suffix: value for name, value in by_loader[loader].items()}, taken))
+    lightning.add_evaluation_results(trainer, results)
+
+
+def in_order(loaders: Iterable[int | None]) -> list[int | None]:
+    return sorted(loaders, key=lambda index: index or 0)

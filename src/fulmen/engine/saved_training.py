@@ -14,6 +14,8 @@ from fulmen.engine.gradients import is_sharded, local_part
 from fulmen.engine.means import Means
 from fulmen.engine.position import Position, go_to, resumable_loader
 from fulmen.engine.rollback import metric_state, metrics_in_use, set_metric_state
+from fulmen.engine.schedules import Schedule
+from fulmen.engine.slot import Slot
 from fulmen.engine.training import Training
 
 if TYPE_CHECKING:
@@ -37,7 +39,7 @@ def save(engine: "Engine", training: Training) -> dict[str, Any]:
     ranks = training.parallel.ranks
     return {
         "position": engine.position and dataclasses.asdict(engine.position),
-        "limits": _limits(training),
+        "limits": training.limits(),
         "first_epoch": training.first_epoch,
         "batches_pending": training.batches_pending,
         "optimizers": [saved_optimizers.describe(s, module, trainer.lr_scheduler_configs) for s in training.slots],
@@ -52,19 +54,6 @@ def save(engine: "Engine", training: Training) -> dict[str, Any]:
         },
         "ranks": ranks.gather(on_cpu(mine) if ranks.size > 1 else mine),
     }
-
-
-def _limits(training: Training) -> list[Any]:
-    """What the schedules' lengths follow from."""
-    trainer = training.trainer
-    cadence = training.cadence
-    return [
-        trainer.max_epochs,
-        trainer.max_steps,
-        trainer.num_training_batches,
-        cadence.window,
-        *cadence.frequencies,
-    ]
 
 
 def _pending_gradients(training: Training) -> dict[str, list[Tensor | None]] | None:
@@ -123,7 +112,9 @@ def restore(engine: "Engine", training: Training, saved: Mapping[str, Any]) -> N
             f"The run had {'; it had '.join(changes)}. It goes on from the same sample, but will not match an "
             "unbroken run bit for bit."
         )
-    _resume_schedules(training, records, position, saved["limits"] == _limits(training), engine.takes_new_settings)
+    same_limits = saved["limits"] == training.limits()
+    schedules = resume_schedules(training, training.slots, records, position, same_limits, engine.takes_new_settings)
+    trainer.lr_scheduler_configs.extend(schedules)
     engine.random_state = mine["random"]
 
 
@@ -138,17 +129,19 @@ def _restore_pending(training: Training, items: Mapping[str, float], gradients: 
                 local_part(parameter.grad).copy_(saved)
 
 
-def _resume_schedules(
+def resume_schedules(
     training: Training,
+    slots: Sequence[Slot],
     records: Mapping[str, Any],
     position: Position | None,
     same_limits: bool,
     from_config: bool,
-) -> None:
+) -> list[Schedule]:
     is_mid_epoch = position is not None and not position.epoch_is_closed
     batches_done = position.batches_done if position and is_mid_epoch else 0
     ends_epoch = bool(position and is_mid_epoch and position.is_last_batch)
-    for slot in training.slots:
+    schedules = []
+    for slot in slots:
         if slot.entry is None:
             continue
         record = records[slot.name]
@@ -162,7 +155,8 @@ def _resume_schedules(
         schedule = saved_optimizers.resume_schedule(
             slot, record, training.schedules, length=length, position=steps, from_config=from_config
         )
-        training.trainer.lr_scheduler_configs.extend([schedule] if schedule else [])
+        schedules += [schedule] if schedule else []
+    return schedules
 
 
 def restore_foreign(training: Training) -> None:
@@ -172,7 +166,8 @@ def restore_foreign(training: Training) -> None:
     for slot in training.slots:
         slot.times_due = slot.steps_completed = training.trainer.global_step // slot.frequency
         records[slot.name] = {"schedule": None, "settings": None}
-    _resume_schedules(training, records, None, same_limits=False, from_config=False)
+    schedules = resume_schedules(training, training.slots, records, None, same_limits=False, from_config=False)
+    training.trainer.lr_scheduler_configs.extend(schedules)
 
 
 def _for_other_ranks(training: Training, saved: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -49,6 +49,10 @@ class Slot:
             for parameter in group["params"]:
                 parameter.grad = None
 
+    def note_rates(self) -> None:
+        rates = [group.get("lr") for group in self.optimizer.param_groups]
+        self.last_rates = [rate.clone() if isinstance(rate, Tensor) else rate for rate in rates]  # It changes in place.
+
     def named_rates(self) -> dict[str, float]:
         """`lr_<optimizer>` is the first group's rate."""
         groups = zip(self.optimizer.param_groups, self.last_rates, strict=False)

@@ -45,6 +45,8 @@ class Training:
         self.has_stepped = False  # Whether the current batch came through `step`.
         self.news: Callable[[], Any] | None = None  # What this rank tells the others at each update.
         self.latest_news: list[Any] = []  # What all ranks said at this batch's update, if it had one.
+        self.ends_epoch = False  # Whether the latest batch does.
+        self.latest_items: float = 0  # In this rank's latest batch.
         self._unowned = unowned_parameters(module, slots)
         self._learner = Learner([slot.name for slot in slots], self._backward, self._parameters)
         self._device_type = trainer.strategy.root_device.type
@@ -77,7 +79,7 @@ class Training:
         if trainer.accumulate_grad_batches != self.cadence.window:  # A callback has changed it.
             self.read_cadence()
         self.has_stepped = True
-        ends_epoch = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
+        ends_epoch = self.ends_epoch = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
         due = self.cadence.due(batch_idx + 1, ends_epoch)
         self._update_follows = due is not None
         if not self.batches_pending:
@@ -88,7 +90,7 @@ class Training:
         self.parallel.note_trainable()
         outcome = self.pieces.run(batch, self._learner if learns else None, is_filler=is_filler)
         self.batches_pending += 1
-        self.latest_news = []
+        self.latest_news, self.latest_items = [], outcome.num_items
         with self._full_precision():
             self.accumulator.count(outcome)
             self.log.update.record(outcome, "train")
@@ -112,6 +114,24 @@ class Training:
         for slot in self.slots:
             if not slot.steps_completed and any(parameter.requires_grad for parameter in slot.parameters):
                 messages.warn(f"Optimizer {slot.name} got no gradient in the whole first epoch.")
+
+    def run_length(self) -> float:
+        """The `global_step` at which the run will end, or infinity."""
+        trainer = self.trainer
+        epochs = math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs
+        by_epochs = epochs * self.cadence.steps_per_epoch(trainer.num_training_batches)
+        return min(by_epochs, math.inf if trainer.max_steps == -1 else trainer.max_steps)
+
+    def limits(self) -> list[Any]:
+        """What the schedules' lengths follow from."""
+        trainer, cadence = self.trainer, self.cadence
+        return [
+            trainer.max_epochs,
+            trainer.max_steps,
+            trainer.num_training_batches,
+            cadence.window,
+            *cadence.frequencies,
+        ]
 
     def schedule_length(self, slot: Slot, batches_done: int, ends_epoch: bool) -> int | None:
         """How often the slot's scheduler is due, from the optimizer's first step to the end of the run."""

@@ -45,6 +45,7 @@ class Updater:
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self.hook = hook
         self.after_step = after_step
+        self.observers: list[Callable[[Slot, bool], None]] = []  # (slot, is_clipped), before and after clipping.
         self.applied = 0  # Updates in which some optimizer stepped.
         self.loss_scale: float | None = None  # At the latest update.
         self._loss_names = [loss_name("train", name) for name in (None, *(slot.name for slot in self.slots))]
@@ -69,7 +70,7 @@ class Updater:
 
         for slot in due:
             slot.times_due += 1
-            slot.last_rates = [_frozen(group.get("lr")) for group in slot.optimizer.param_groups]
+            slot.note_rates()
         if gradient_is_finite and (loss_is_finite or self.guard.policy == "ignore"):
             self._apply(due, items, norms or {})
         else:
@@ -120,11 +121,11 @@ class Updater:
         for slot, values, norm in stepping:
             if anyone_listened:  # It may have changed the gradients.
                 values, norm = gradients.local_gradients(slot.parameters), None
-            if values and slot.clips_by_norm:
-                norm = self.parallel.norm(slot.parameters, values) if norm is None else norm
-                gradients.clip_by_norm(values, slot.clip_value, norm)
-            elif values and slot.clip_value > 0:
-                gradients.clip_by_value(values, slot.clip_value)
+            for observe in self.observers:
+                observe(slot, False)
+            self.parallel.clip(slot, values, norm)
+            for observe in self.observers:
+                observe(slot, True)
             slot.optimizer.step()
             slot.steps_completed += 1
             self.after_step(slot)
@@ -151,7 +152,3 @@ class Updater:
                 self.accumulator.rescale_pending(self.scaler.scale(torch.ones_like(scale)) / scale)
         if any(items):
             self.accumulator.set_unit(min(count for count in items if count))
-
-
-def _frozen(rate: Any) -> Any:
-    return rate.clone() if isinstance(rate, Tensor) else rate  # A scheduler changes a tensor in place.

@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 from collections.abc import Iterator
-from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -15,29 +14,14 @@ from torch.multiprocessing import ProcessExitedException
 from torch.utils.data import Dataset, IterableDataset
 
 from fulmen._support import files, lightning, messages
-from fulmen.checkpoint import export, folder, reading
-from fulmen.checkpoint.weights import fitted_to
 from fulmen.data.datamodule import DataModule
-from fulmen.engine.fsdp_checkpoints import load_weights
 from fulmen.engine.monitor import scalar_metrics
 from fulmen.module import Module
-from fulmen.run import reports
-from fulmen.run.options import Options, parse_options, parse_trainer_flags
-from fulmen.run.record import Record
+from fulmen.run import ending
+from fulmen.run.ending import Result
+from fulmen.run.options import parse_options, parse_trainer_flags
 from fulmen.run.signals import STOP_SIGNALS
 from fulmen.run.trainer import resume_from_newest, wire
-
-
-@dataclass(frozen=True)
-class Result:
-    metrics: dict[str, float]
-    """What was logged for the final weights: at the best moment with a `monitor`, else at the last."""
-    best_path: Path | None
-    """None without a `monitor`."""
-    last_path: Path | None
-    stop_reason: str
-    """"max_epochs", "max_steps", "max_time", "early_stopping" or "callback"."""
-    trainer: Trainer
 
 
 def fit(
@@ -81,19 +65,21 @@ def fit(
     trainer, starter, keeper = wired
     starter.takes_lock = False
     with files.FolderLock(options.run_dir) if trainer.is_global_zero else contextlib.nullcontext():
-        has_checkpoint = resume_from_newest(wired) is not None
-        stop_reason = keeper.record.reason_to_stay_finished(keeper.limits) if has_checkpoint else None
-        if stop_reason is None:
+        found = resume_from_newest(wired)
+        stop_reason = found and keeper.record.reason_to_stay_finished(keeper.limits)
+        if found and stop_reason:
+            messages.info(f"The run in {options.run_dir} is finished ({stop_reason}). Loading its final weights.")
+            ending.take_up_finished(trainer, module, train, options, found.checkpoint)
+        else:
+            del found  # Or its file would stay mapped, and take up the disk after it is deleted.
             with _signals_passed_on(trainer):
                 trainer.fit(module, **data)
-        else:
-            messages.info(f"The run in {options.run_dir} is finished ({stop_reason}). Loading its final weights.")
         trainer.ckpt_path = None
         if lightning.is_fast_dev_run(trainer):
             return Result(scalar_metrics(trainer), None, None, "max_steps", trainer)
         if stop_reason is None:  # From the file, because the training may have been in other processes.
-            keeper.record = _final_record(options, keeper.record)
-        result = _finish(module, trainer, options, keeper.record, stop_reason)
+            keeper.record = ending.final_record(options, keeper.record)
+        result = ending.finish(module, trainer, options, keeper.record, stop_reason)
     trainer.strategy.barrier()
     return result
 
@@ -145,27 +131,3 @@ def _signals_passed_on(trainer: Trainer) -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-
-
-def _final_record(options: Options, known: Record) -> Record:
-    paths = [path for path in folder.oldest_first(options.checkpoints) if path.name not in known.damaged]
-    if not paths:
-        raise ValueError("The run made no step. Check the training data, max_epochs and limit_train_batches.")
-    return Record.of(reading.read_without_tensors(paths[-1]))
-
-
-def _finish(module: Module, trainer: Trainer, options: Options, record: Record, stop_reason: str | None) -> Result:
-    """Safe to repeat, so a kill in here loses nothing."""
-    stop_reason = stop_reason or record.stop_reason or "callback"
-    last_path = options.checkpoints / record.kept[-1]
-    best_path = options.checkpoints / record.best_name if record.best_name else None
-    checkpoint = reading.read(last_path) if best_path in (None, last_path) else folder.read_if_whole(best_path)
-    if checkpoint is None:
-        messages.warn("The best checkpoint does not load, so the last weights are final.")
-        checkpoint, best_path, record.best_name = reading.read(last_path), None, None
-    weights = export.final_weights(checkpoint)
-    load_weights(module, fitted_to(module, weights, strict=module.strict_loading), strict=module.strict_loading)
-    if trainer.is_global_zero:
-        export.export(weights, options.run_dir / "model.safetensors")
-        reports.write_summary(options.run_dir, record, stop_reason)
-    return Result(record.best_metrics if best_path else record.last_metrics, best_path, last_path, stop_reason, trainer)

@@ -1,7 +1,6 @@
 """When a run saves, what it keeps, and when it stops."""
 
 import dataclasses
-import math
 import time
 from datetime import timedelta
 from typing import Any
@@ -14,7 +13,7 @@ from fulmen.checkpoint import folder, writer
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.engine.driver import is_real_validation
 from fulmen.engine.engine import Engine, running_engine
-from fulmen.engine.monitor import read_monitor, require_mode, scalar_metrics
+from fulmen.engine.monitor import is_gain, read_monitor, require_mode, scalar_metrics
 from fulmen.run import signals
 from fulmen.run.metrics_file import MetricsFile
 from fulmen.run.options import Options
@@ -32,6 +31,8 @@ class Keeper(Checkpoint):
         self._stop = signals.StopRequest()
         self._is_owed = False  # A save that waits for the validation or epoch's end that follows at once.
         self._is_best = False
+        self._mode: str | None = None
+        self._saves = 0
         self._is_out_of_patience = False
         self._started = self._last_save = 0.0
 
@@ -45,14 +46,21 @@ class Keeper(Checkpoint):
         record, monitor = self.record, self.options.monitor
         if stage != "fit":
             return
-        mode = monitor and require_mode(module, monitor, self.options.mode)
+        self._mode = monitor and require_mode(module, monitor, self.options.mode)
         if monitor and monitor.startswith("val_") and not trainer.enable_validation:
             raise ValueError(f"monitor: {monitor!r} is never logged, because the run has no validation data.")
-        if (record.monitor, record.mode) != (monitor, mode):
+        if not (monitor and record.best_name):  # Otherwise at its first reading, so that a typo costs nothing.
+            self._adopt_monitor()
+        trainer.should_stop |= bool(trainer.ckpt_path and record.reason_to_stay_finished(self.limits))
+        record.limits, record.stop_reason = self.limits, None
+
+    def _adopt_monitor(self) -> None:
+        record = self.record
+        if (record.monitor, record.mode) != (self.options.monitor, self._mode):
             if record.best_name:
                 messages.warn(f"The run watched {record.monitor!r} so far. Its best score and patience start afresh.")
             record.best_score, record.best_name, record.best_metrics, record.checks_without_gain = None, None, {}, 0
-        record.monitor, record.mode, record.limits, record.stop_reason = monitor, mode, self.limits, None
+        record.monitor, record.mode = self.options.monitor, self._mode
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         _, training = running_engine(module)
@@ -89,7 +97,7 @@ class Keeper(Checkpoint):
         if not is_real_validation(trainer):
             return
         engine, _ = running_engine(module)
-        monitor = self.record.monitor
+        monitor = self.options.monitor
         if monitor and not engine.moments.is_extra and engine.moments.is_read_after_validation(monitor):
             self._judge(trainer, engine, monitor)
         is_wanted = self._is_owed or self._is_best or engine.wants_checkpoint
@@ -100,7 +108,7 @@ class Keeper(Checkpoint):
         engine, _ = running_engine(module)
         if engine.position is None:
             raise ValueError("train: the data gave no batch.")
-        monitor, is_whole = self.record.monitor, engine.position.epoch_is_closed
+        monitor, is_whole = self.options.monitor, engine.position.epoch_is_closed
         if monitor and is_whole and engine.moments.is_read_after_epoch(monitor, trainer):
             self._judge(trainer, engine, monitor)
         self._note_progress(trainer, engine)
@@ -119,8 +127,8 @@ class Keeper(Checkpoint):
 
     def _judge(self, trainer: Trainer, engine: Engine, monitor: str) -> None:
         record, score = self.record, read_monitor(trainer, engine.ranks, monitor, "the run")
-        sign = 1 if record.mode == "max" else -1
-        if math.isfinite(score) and (record.best_score is None or sign * score > sign * record.best_score):
+        self._adopt_monitor()
+        if is_gain(score, record.best_score, record.mode):
             record.best_score, record.best_metrics, record.checks_without_gain = score, scalar_metrics(trainer), 0
             self._is_best = True
         else:
@@ -157,6 +165,10 @@ class Keeper(Checkpoint):
         self._note_progress(trainer, engine)
         if lightning.is_fast_dev_run(trainer):
             return
+        self._saves += 1
+        if self._saves == 2:  # Early, and at no cost: this save would wait for the first one anyway.
+            self._flush(trainer)
+            folder.read_outline(self.options.checkpoints / record.kept[-1])
         name = folder.name_for(trainer.current_epoch, trainer.global_step, taken=record.damaged)
         record.kept = [*(kept for kept in record.kept if kept != name), name][-(keep_last or 0) :]
         record.best_name = name if self._is_best else record.best_name

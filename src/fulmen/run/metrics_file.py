@@ -63,8 +63,9 @@ class MetricsFile(Logger):
 
     def _read(self) -> list[dict[str, Any]]:
         text = self.path.read_text(encoding="utf-8") if self.path.exists() else ""
+        text = text.partition("\0")[0]  # What a power cut leaves of unsynced lines.
         rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))  # A kill may have cut the last line.
-        return [{name: value for name, value in row.items() if value != ""} for row in rows]
+        return [{name: value for name, value in row.items() if value != ""} for row in rows if row.get("step")]
 
     def _rewrite(self, rows: list[dict[str, Any]]) -> None:
         self._columns = ["step", "epoch", *sorted({name for row in rows for name in row} - {"step", "epoch"})]

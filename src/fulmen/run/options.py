@@ -12,7 +12,7 @@ from lightning.pytorch import Trainer
 from fulmen._support import config as configs
 from fulmen._support.names import unknown
 
-_TRAINER_FLAGS = inspect.signature(Trainer.__init__).parameters
+_TRAINER_FLAGS = list(inspect.signature(Trainer.__init__).parameters)[1:]
 _OWN = ("run_dir", "seed", "monitor", "mode", "patience", "save_every", "keep_last", "resume_hparams", "config")
 
 

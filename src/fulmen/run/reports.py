@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 from tabulate import tabulate
 
 from fulmen._support import config, files
+from fulmen.checkpoint.format import require_readable
 from fulmen.engine.table import COLUMNS
 from fulmen.run.record import Record
 
@@ -26,6 +27,15 @@ _REASONS = {
 def write_config(run_dir: Path, users_config: dict[str, Any], run: dict[str, Any]) -> None:
     content = _literal(config.plain({**users_config, "fulmen": {"format": RUN_FOLDER_FORMAT, **run}}))
     files.write_text(run_dir / "config.yaml", OmegaConf.to_yaml(content))
+
+
+def check_format(run_dir: Path) -> None:
+    path = run_dir / "config.yaml"
+    found = (
+        re.search(r"^fulmen:\n  format: (\d+)$", path.read_text("utf-8", "replace"), re.M) if path.is_file() else None
+    )
+    if found:
+        require_readable(f"The run folder {run_dir}", int(found[1]), RUN_FOLDER_FORMAT)
 
 
 def _literal(value: Any) -> Any:

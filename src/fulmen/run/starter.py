@@ -1,15 +1,20 @@
 """The start of a run: its seed, its loader, its lock and its config."""
 
 import functools
+import os
+from pathlib import Path
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 
 from fulmen._support import files, lightning, messages, rng
+from fulmen.checkpoint import writer
 from fulmen.data.replayed import ReplayedLoader
 from fulmen.data.resumable import ResumableLoader
-from fulmen.engine.engine import engine_of, running_engine
+from fulmen.engine.engine import require_engine, running_engine
 from fulmen.optim.settings import settings_of
 from fulmen.run import reports
 from fulmen.run.options import Options
@@ -25,16 +30,27 @@ class Starter(Callback):
         self._lock: files.FolderLock | None = None
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        self._keep_others_apart(trainer)
         if stage != "fit":
             return
-        engine = engine_of(module)
-        if engine is None:
-            raise ValueError(f"A run needs a fulmen.Module, and {type(module).__name__} is none.")
+        engine = require_engine(module)
         if self.takes_lock and trainer.is_global_zero:
             self._lock = files.FolderLock(self.options.run_dir)
+        writer.belong_to(trainer.strategy.checkpoint_io, self.options.run_dir)
         self.record.seed = seed_everything(engine.ranks.exchange(self.record.seed)[0], verbose=False)
         engine.takes_new_settings = self.options.resume_hparams == "config"
         lightning.wrap_train_loader(trainer, functools.partial(self._resumable, trainer))
+
+    def _keep_others_apart(self, trainer: Trainer) -> None:
+        """Left to themselves they would take the run's own file names, and each delete what the other wrote."""
+        for saver in trainer.checkpoint_callbacks:
+            if isinstance(saver, ModelCheckpoint):
+                saver.dirpath = saver.dirpath or os.path.realpath(self.options.run_dir / "more_checkpoints")
+                if Path(saver.dirpath).resolve() == self.options.checkpoints.resolve():
+                    raise ValueError(f"ModelCheckpoint: {saver.dirpath} is the run's own. Choose another dirpath.")
+        for logger in trainer.loggers:
+            if isinstance(logger, CSVLogger) and Path(logger.log_dir).resolve() == self.options.run_dir.resolve():
+                raise ValueError("CSVLogger: the run writes metrics.csv there itself. Leave it out, or give it a name.")
 
     def _resumable(self, trainer: Trainer, loader: Any) -> Any:
         if isinstance(loader, ResumableLoader):

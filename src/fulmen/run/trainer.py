@@ -14,7 +14,10 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 
 from fulmen._support import lightning, messages, rng
 from fulmen.checkpoint import folder
+from fulmen.checkpoint import format as checkpoint_format
+from fulmen.checkpoint.export import WEIGHTS
 from fulmen.checkpoint.writer import CheckpointWriter
+from fulmen.run import reports
 from fulmen.run.keeper import Keeper
 from fulmen.run.metrics_file import MetricsFile
 from fulmen.run.options import Options, parse_options, parse_trainer_flags
@@ -80,15 +83,25 @@ def wire(options: Options, flags: dict[str, Any]) -> Wired:
 def resume_from_newest(wired: Wired) -> folder.Found | None:
     trainer, starter, keeper = wired
     options = keeper.options
-    found = None if lightning.is_fast_dev_run(trainer) else folder.newest_whole(options.checkpoints)
+    if lightning.is_fast_dev_run(trainer):
+        return None
+    reports.check_format(options.run_dir)
+    found = folder.newest_whole(options.checkpoints)
+    if found is None and (options.run_dir / WEIGHTS).exists():
+        raise ValueError(f"{options.run_dir} has a finished run's {WEIGHTS} but no checkpoint. Choose another run_dir.")
     if found is None:
         return None
+    if "run" not in checkpoint_format.own_part(found.checkpoint):
+        raise ValueError(
+            f"{found.path} is not from fulmen.fit. Choose another run_dir, and load its weights with "
+            "Module.load_from_checkpoint."
+        )
     record = starter.record = keeper.record = Record.of(found.checkpoint)
     record.damaged = sorted({*record.damaged, *found.damaged})
     if record.best_name and (
         record.best_name in record.damaged or not (options.checkpoints / record.best_name).exists()
     ):
-        messages.warn(f"The best checkpoint, {record.best_name}, is gone. The next value counts as the best.")
+        messages.warn(f"The best checkpoint, {record.best_name}, is gone or damaged. Its score is forgotten.")
         record.best_name = record.best_score = None
     if options.seed not in (None, record.seed):
         messages.warn(f"seed: the run began with {record.seed}, and keeps it. A new seed needs a new run_dir.")

@@ -12,6 +12,7 @@ from fulmen.data.batching import Batching
 from fulmen.data.datamodule import DataModule, check_dataset
 from fulmen.data.workers import time_workers
 from fulmen.engine.batch_size import search_batch_size
+from fulmen.engine.engine import require_engine
 from fulmen.module import Module
 
 
@@ -27,6 +28,7 @@ def find_batch_size(
 
     Device, precision, accumulation and the number of ranks are `trainer`'s; without one, the module's device.
     """
+    require_engine(module)
     data = DataModule(dataset, batch_size="auto", max_batch_size=max_batch_size, collate_fn=collate_fn)
     home = next(module.parameters(), torch.empty(0)).device
     device = trainer.strategy.root_device if trainer else home

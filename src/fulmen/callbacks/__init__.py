@@ -1,0 +1,36 @@
+"""Lightning callbacks that watch, steer and report a run. One a file; what they share is in `_shared`."""
+
+from fulmen.callbacks._shared.trainable import TrainableCallback
+from fulmen.callbacks.ema import EMA
+from fulmen.callbacks.gradient_norm import GradientNorm
+from fulmen.callbacks.listeners import Listener, Listeners, MetricListener
+from fulmen.callbacks.online_knn import OnlineKNN
+from fulmen.callbacks.online_probe import OnlineProbe
+from fulmen.callbacks.prediction_writer import PredictionWriter
+from fulmen.callbacks.rank_me import RankMe
+from fulmen.callbacks.report_metrics import ReportMetrics
+from fulmen.callbacks.reporters import OptunaReporter, SyneTuneReporter
+from fulmen.callbacks.restore_best import RestoreBest
+from fulmen.callbacks.throughput import Throughput
+from fulmen.callbacks.unfreeze import Unfreeze
+from fulmen.callbacks.weight_decay_schedule import WeightDecaySchedule
+
+__all__ = [
+    "EMA",
+    "GradientNorm",
+    "Listener",
+    "Listeners",
+    "MetricListener",
+    "OnlineKNN",
+    "OnlineProbe",
+    "OptunaReporter",
+    "PredictionWriter",
+    "RankMe",
+    "ReportMetrics",
+    "RestoreBest",
+    "SyneTuneReporter",
+    "Throughput",
+    "TrainableCallback",
+    "Unfreeze",
+    "WeightDecaySchedule",
+]

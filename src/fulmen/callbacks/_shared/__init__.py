@@ -1,0 +1,1 @@
+"""What several callbacks are built from."""

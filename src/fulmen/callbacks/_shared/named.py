@@ -1,0 +1,37 @@
+"""A callback that logs under a name of its own, and may keep things on the module under it."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from fulmen._support import lightning
+from fulmen.callbacks._shared.reader import Reader
+from fulmen.checkpoint.owned import CallbackModules
+from fulmen.engine.engine import require_engine
+
+
+class NamedCallback(Callback):
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str) or not name or "." in name or hasattr(CallbackModules(), name):
+            raise ValueError(
+                f"{type(self).__name__}: the name {name!r} cannot be a submodule's. Choose one with no dot that "
+                "is no attribute of a ModuleDict, such as 'probe'."
+            )
+        self.name = name
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    @property
+    def state_key(self) -> str:
+        return str(self)
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        require_engine(module)
+        for other in lightning.callbacks_of(trainer):
+            if other is not self and isinstance(other, NamedCallback) and other.name == self.name:
+                raise ValueError(f"{self} and {other} have the same name. Give each its own.")
+
+    def reader(self, module: LightningModule, state: Any, batch: Any) -> Reader | None:
+        """None for a batch that holds no samples."""
+        return None if batch is None or require_engine(module).is_filler else Reader(str(self), state, batch)

@@ -1,0 +1,56 @@
+"""The latest rows of training over all ranks, with no collective until they are needed."""
+
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fulmen.callbacks._shared.reader import Reader
+from fulmen.engine.engine import require_engine
+
+
+class Queue:
+    def __init__(self, name: str, length: int) -> None:
+        self.name = name
+        self.length = length
+        self._recent: deque[tuple[int, dict[str, Tensor]]] = deque()  # This rank's batches since the last merge.
+        self._rows = 0
+
+    def clear(self, module: Any) -> None:
+        self._recent, self._rows = deque(), 0
+        module.callbacks_modules.held(self.name).tensors = {}
+
+    def append(self, module: Any, read: Reader, **columns: Tensor) -> None:
+        shapes = {key: column.shape[1:] for key, column in columns.items()}
+        if self._recent and shapes != {key: column.shape[1:] for key, column in self._recent[-1][1].items()}:
+            raise read.error("needs rows of the same shape in every batch.")
+        kept = {key: column[-self.length :].clone() for key, column in columns.items()}  # A view would keep its base.
+        self._recent.append((module.trainer.fit_loop.total_batch_idx, kept))
+        self._rows += _count(kept)
+        while self._rows - _count(self._recent[0][1]) >= self.length:
+            self._rows -= _count(self._recent.popleft()[1])
+
+    def merged(self, module: Any) -> dict[str, Tensor]:
+        """A collective. The rows are in the order that one rank would have seen them in."""
+        ranks, held = require_engine(module).ranks, module.callbacks_modules.held(self.name)
+        batches = list(self._recent)
+        if ranks.size > 1:
+            mine = [(number, {key: column.cpu() for key, column in columns.items()}) for number, columns in batches]
+            batches = sorted((batch for theirs in ranks.all_gather(mine) for batch in theirs), key=lambda b: b[0])
+        parts = [columns for columns in (held.tensors, *(columns for _, columns in batches)) if columns]
+        held.tensors = {
+            key: torch.cat([part[key].to(module.device) for part in parts])[-self.length :].clone()
+            for key in (parts[0] if parts else ())
+        }
+        self._recent, self._rows = deque(), 0
+        return held.tensors
+
+    def save_into(self, module: Any, checkpoint: dict[str, Any]) -> None:
+        """Lightning has taken the state dict before any callback hears of a checkpoint."""
+        for key, column in self.merged(module).items():
+            checkpoint["state_dict"][f"callbacks_modules.{self.name}.{key}"] = column
+
+
+def _count(columns: dict[str, Tensor]) -> int:
+    return len(next(iter(columns.values())))

@@ -1,0 +1,53 @@
+"""Reading a batch's results by key."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fulmen._support.batch import detached
+from fulmen._support.names import did_you_mean, listing
+
+
+class Reader:
+    """`read(key)` gives the state's value, or else a mapping batch's, without its graph."""
+
+    def __init__(self, who: str, state: Any, batch: Any) -> None:
+        self.who = who
+        self.batch = batch
+        self._state: Mapping[str, Any] = state if isinstance(state, Mapping) else {}
+        self._batch: Mapping[str, Any] = batch if isinstance(batch, Mapping) else {}
+
+    def __call__(self, key: str) -> Any:
+        for source in (self._state, self._batch):
+            if key in source:
+                return detached(source[key])
+        raise self.error(f"finds no {key!r}.{did_you_mean(key, map(str, [*self._state, *self._batch]))}")
+
+    def rows(self, *keys: str) -> list[Tensor] | None:
+        """Tensors with one row per sample. None if forward gave None for one, to pass over the batch."""
+        values = [self(key) for key in keys]
+        if any(value is None for value in values):
+            return None
+        tensors = [self._tensor(key, value) for key, value in zip(keys, values, strict=True)]
+        if any(not tensor.ndim for tensor in tensors) or len({len(tensor) for tensor in tensors}) > 1:
+            raise self.error(f"needs one row per sample in {' and '.join(map(repr, keys))}.")
+        return tensors
+
+    def _tensor(self, key: str, value: Any) -> Tensor:
+        try:
+            return torch.as_tensor(value)
+        except (TypeError, ValueError, RuntimeError):
+            raise self.error(f"needs a tensor as {key!r}.") from None
+
+    def error(self, problem: str) -> ValueError:
+        in_batch = f" The batch has: {_described(self._batch)}." if self._batch else ""
+        return ValueError(f"{self.who}: {problem} The state has: {_described(self._state)}.{in_batch}")
+
+
+def _described(values: Mapping[str, Any]) -> str:
+    return listing(
+        f"{key} {list(value.shape)}" if isinstance(value, Tensor) else f"{key} ({type(value).__name__})"
+        for key, value in values.items()
+    )

@@ -1,0 +1,85 @@
+"""A callback that makes predictions of its own in validation and testing, and scores them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torchmetrics import Metric
+
+from fulmen.callbacks._shared.named import NamedCallback
+from fulmen.callbacks._shared.reader import Reader
+from fulmen.engine.engine import require_engine
+from fulmen.engine.evaluation import Evaluation
+from fulmen.engine.metrics import STAGES, parse_metrics
+from fulmen.engine.state import Outcome
+
+UNLABELLED = -100  # As in `F.cross_entropy`.
+
+
+class Accuracy(Metric):
+    """torchmetrics' needs the number of classes beforehand."""
+
+    higher_is_better = True
+    full_state_update = False
+    counts: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("counts", torch.zeros(2, dtype=torch.long), "sum")
+
+    def update(self, preds: Tensor, target: Tensor) -> None:
+        self.counts += torch.stack([(preds.argmax(1) == target).sum(), (target != UNLABELLED).sum()])
+
+    def compute(self) -> Tensor:
+        return self.counts[0] / self.counts[1]
+
+
+class ScoringCallback(NamedCallback):
+    def __init__(self, name: str, metrics: Any) -> None:
+        """`metrics` are for validation and testing, unless they are given by stage."""
+        super().__init__(name)
+        is_by_stage = isinstance(metrics, Mapping) and all(key in (*STAGES, "train") for key in metrics)
+        by_stage = metrics if is_by_stage else {} if metrics is None else dict.fromkeys(("validate", "test"), metrics)
+        named = {stage: {name: [given] if isinstance(given, Metric) else given} for stage, given in by_stage.items()}
+        self.metrics = parse_metrics(named, f"{self}.metrics")
+        self._evaluation: Evaluation | None = None
+
+    def outcome_of(self, module: LightningModule, read: Reader, stage: str) -> Outcome | None:
+        raise NotImplementedError
+
+    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
+        super().setup(trainer, module, stage)
+        for _, metric in (pair for group in self.metrics.values() for pair in group.items()):  # type: ignore[operator]
+            metric.reset()
+        module.callbacks_metrics[self.name] = self.metrics
+
+    def begin_evaluation(self, module: LightningModule, stage: str) -> None:
+        self._evaluation = Evaluation(stage, self.metrics.of(stage))
+
+    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self.begin_evaluation(module, "validate")
+
+    def on_test_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self.begin_evaluation(module, "test")
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, module: LightningModule, state: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        theirs = require_engine(module).evaluation
+        assert self._evaluation is not None and theirs is not None
+        self._evaluation.begin_batch(theirs.loader)
+        read = self.reader(module, state, batch)
+        if read and (outcome := self.outcome_of(module, read, "test" if trainer.testing else "validate")):
+            self._evaluation.record(outcome)
+
+    def on_validation_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if self._evaluation and not trainer.sanity_checking:
+            self._evaluation.finish(trainer, require_engine(module).ranks, ())
+
+    def on_test_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self.on_validation_batch_end(*args, **kwargs)
+
+    def on_test_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.on_validation_epoch_end(trainer, module)

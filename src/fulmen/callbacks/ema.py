@@ -1,0 +1,181 @@
+"""An exponential moving average of a network's weights: a teacher, or weights to evaluate and export."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor, nn
+
+from fulmen._support import config, lightning
+from fulmen._support.names import did_you_mean, listing, uncompiled
+from fulmen.callbacks._shared.timing import Ramp, is_fresh_fit
+from fulmen.checkpoint.owned import AVERAGE_OF, Held
+from fulmen.engine.engine import require_engine, running_engine
+from fulmen.engine.fsdp_checkpoints import laid_out_like
+from fulmen.engine.gradients import local_part
+
+
+class EMA(Callback):
+    """Follows `source` once per applied update. Float buffers are averaged too, and integer ones copied.
+
+    Args:
+        source: The name of a network on the module.
+        target: The name of another of the same shape. It is frozen, and starts as a copy. Without one, the callback
+            keeps its own average, which validation, `test`, `predict` and the final weights of `fit` use.
+        decay: A number, or `(start, end)` for a cosine ramp over the run.
+    """
+
+    def __init__(self, source: str, target: str | None = None, decay: float | Sequence[float] = 0.999) -> None:
+        if not isinstance(source, str) or not isinstance(target, str | None):
+            raise ValueError("EMA: source and target are names of the module's networks, as in EMA('net').")
+        self.source = source
+        self.target = target
+        given = config.unwrap(decay)
+        pair = given if isinstance(given, list | tuple) else (given, given)
+        ends = [config.number(end, f"{self.state_key}.decay", minimum=0) for end in pair]
+        if len(ends) != 2 or max(ends) > 1:
+            raise ValueError(f"{self.state_key}.decay: expected a number from 0 to 1, or two of them; got {decay!r}.")
+        self._decay = Ramp(f"{self.state_key}.decay", *ends)
+        self._has_begun = False
+        self._applied = 0
+        self._pairs: list[tuple[Tensor, Tensor]] = []  # (average, live), while training.
+
+    @property
+    def state_key(self) -> str:
+        return f"EMA({self.source!r}, {self.target!r})"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"has_begun": self._has_begun}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._has_begun = state["has_begun"]
+
+    def copy_to(self, module: LightningModule) -> None:
+        """Put the average in place of the source's weights for good, as `fulmen.fit` does at its end."""
+        _copy([(live, average) for average, live in self._paired(module)])
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        require_engine(module)
+        self._has_begun &= not is_fresh_fit(trainer, stage)
+        written = f"{self.target or self.source}."
+        for other in [c for c in lightning.callbacks_of(trainer) if isinstance(c, EMA) and c is not self]:
+            if (self.target is None) == (other.target is None) and f"{other.target or other.source}.".startswith(
+                written
+            ):
+                raise ValueError(f"{self.state_key} and {other.state_key} stand for the same weights. Keep one.")
+        source = self._network(module, self.source)
+        if self.target is not None:
+            target = self._network(module, self.target)
+            self._check_alike(_tensors_of(source), _tensors_of(target))
+            for parameter in set(target.parameters()) - set(source.parameters()):
+                parameter.requires_grad_(False)
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        _, training = running_engine(module)
+        self._decay.measure(training)
+        if self.target is None and not self._has_begun:
+            self._held(module).tensors = {}
+        self._pairs, self._applied = self._paired(module), training.updater.applied
+        if not self._has_begun:
+            _copy(self._pairs)
+        self._has_begun = True
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+        training = running_engine(module)[1]
+        if training.updater.applied == self._applied:
+            return
+        self._applied = training.updater.applied
+        if self.target is None and not self._pairs:
+            tensors = _tensors_of(self._network(module, self.source), self.source)
+            self._held(module).tensors = {name.replace(".", "/"): _widened(tensor) for name, tensor in tensors.items()}
+            self._pairs = self._paired(module)
+        else:
+            _follow(self._pairs, 1 - self._decay.at(trainer.global_step - 1))
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        # An epoch that ends unannounced has its last update there.
+        self.on_train_batch_end(trainer, module)
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._pairs = []
+
+    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if self.target is None:
+            require_engine(module).until_evaluation_ends.enter_context(self._average_in_place(module))
+
+    def on_test_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self.on_validation_start(trainer, module)
+
+    def on_predict_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self.on_validation_start(trainer, module)
+
+    @contextlib.contextmanager
+    def _average_in_place(self, module: LightningModule) -> Iterator[None]:
+        pairs = self._pairs if module.trainer.state.fn == "fit" and self._pairs else self._paired(module)
+        backup = [(live, local_part(live).detach().to("cpu", copy=True)) for _, live in pairs]
+        _copy([(live, average) for average, live in pairs])
+        require_engine(module).ranks.copy_from_first(self._network(module, self.source).buffers())
+        try:
+            yield
+        finally:
+            _copy(backup)
+
+    def _paired(self, module: LightningModule) -> list[tuple[Tensor, Tensor]]:
+        """(average, live), once for a tied weight. Empty until an average exists."""
+        source = self._network(module, self.source)
+        if self.target is not None:
+            target = _tensors_of(self._network(module, self.target))
+            by_target = {target[name]: live for name, live in _tensors_of(source).items() if target[name] is not live}
+            return list(by_target.items())
+        held, by_live = self._held(module).tensors, dict[Tensor, Tensor]()
+        with torch.inference_mode(False):
+            for name, live in _tensors_of(source, self.source).items() if held else ():
+                key = name.replace(".", "/")
+                held[key] = by_live.setdefault(live, laid_out_like(live, held[key]).to(live.device))
+        return [(average, live) for live, average in by_live.items()]
+
+    def _held(self, module: Any) -> Held:
+        return module.callbacks_modules.held(AVERAGE_OF + self.source.replace(".", "/"))
+
+    def _network(self, module: nn.Module, name: str) -> nn.Module:
+        networks = {uncompiled(known): child for known, child in reversed(list(module.named_modules(None, "", False)))}
+        if not name or name not in networks:
+            raise ValueError(
+                f"{self.state_key}: the module has no network {name!r}.{did_you_mean(name, networks)} "
+                f"It has: {listing(known for known, _ in module.named_children())}."
+            )
+        return networks[name]
+
+    def _check_alike(self, source: dict[str, Tensor], target: dict[str, Tensor]) -> None:
+        shapes = [{(name, tensor.shape) for name, tensor in tensors.items()} for tensors in (source, target)]
+        if differing := sorted({name for name, _ in shapes[0] ^ shapes[1]}):
+            raise ValueError(f"{self.state_key}: the two differ in {listing(differing)}. Use copy.deepcopy(source).")
+        if all(tensor is target[name] for name, tensor in source.items()):
+            raise ValueError(f"{self.state_key}: the two are the same weights. Use copy.deepcopy(source).")
+
+
+def _tensors_of(network: nn.Module, prefix: str = "") -> dict[str, Tensor]:
+    state = network.state_dict(prefix=prefix and f"{prefix}.", keep_vars=True)
+    return {uncompiled(name): tensor for name, tensor in state.items() if isinstance(tensor, Tensor)}
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """16 bits would round a step of a thousandth away."""
+    is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
+    return tensor.detach().to(torch.float32 if is_narrow else tensor.dtype, copy=True)
+
+
+@torch.no_grad()
+def _copy(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    for destination, source in pairs:
+        local_part(destination).copy_(local_part(source))
+
+
+@torch.no_grad()
+def _follow(pairs: Sequence[tuple[Tensor, Tensor]], share: float) -> None:
+    floats = [(local_part(average), local_part(live)) for average, live in pairs if average.is_floating_point()]
+    if floats:
+        torch._foreach_lerp_([a for a, _ in floats], [live.to(a.dtype) for a, live in floats], share)
+    _copy([(average, live) for average, live in pairs if not average.is_floating_point()])

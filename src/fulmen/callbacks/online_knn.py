@@ -1,0 +1,116 @@
+"""Nearest-neighbour accuracy of the features, against a queue of the latest training samples."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+
+from fulmen._support import config, messages
+from fulmen.callbacks._shared.queue import Queue
+from fulmen.callbacks._shared.reader import Reader
+from fulmen.callbacks._shared.scoring import Accuracy, ScoringCallback
+from fulmen.callbacks._shared.timing import is_fresh_fit
+from fulmen.engine.state import Outcome
+
+
+class OnlineKNN(ScoringCallback):
+    """Logs `val_<name>_acc` unless given other metrics, which get each class's share of the votes.
+
+    Args:
+        input, target: Keys of features and class numbers, in the state or a mapping batch.
+        queue_length: How many training samples are kept, over all ranks.
+        k: How many neighbours vote. A tie goes to the lowest class.
+        distance: "cosine" or "euclidean".
+        num_classes: The width of the votes, for metrics that need a fixed one. Default: as in the queue.
+        chunk_size: At most this many rows of the queue are compared with a batch at a time.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        input: str,
+        target: str,
+        queue_length: int = 8192,
+        k: int = 20,
+        *,
+        distance: str = "cosine",
+        metrics: Any = None,
+        num_classes: int | None = None,
+        chunk_size: int = 4096,
+    ) -> None:
+        super().__init__(name, {"acc": Accuracy()} if metrics is None else metrics)
+        self.input = input
+        self.target = target
+        self.k = config.whole_number(k, f"{self}.k")
+        self.distance = config.choice(distance, f"{self}.distance", ("cosine", "euclidean"))
+        self.num_classes = config.optional_count(num_classes, f"{self}.num_classes")
+        self.chunk_size = config.whole_number(chunk_size, f"{self}.chunk_size")
+        self._queue = Queue(name, config.whole_number(queue_length, f"{self}.queue_length", minimum=self.k))
+        self._known: tuple[Tensor, Tensor, int] | None = None  # During a pass: features, labels, classes.
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        super().setup(trainer, module, stage)
+        if is_fresh_fit(trainer, stage):
+            self._queue.clear(module)
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, state: Any, batch: Any, *_: Any) -> None:
+        if (read := self.reader(module, state, batch)) and (found := self._read(read)):
+            self._queue.append(module, read, features=found[0], labels=found[1])
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._queue.merged(module)
+
+    def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._queue.save_into(module, checkpoint)
+
+    def begin_evaluation(self, module: LightningModule, stage: str) -> None:
+        super().begin_evaluation(module, stage)
+        self._known = None
+        if queue := self._queue.merged(module):
+            usable = queue["features"].isfinite().all(1) & (queue["labels"] >= 0)
+            if len(labels := queue["labels"][usable]):
+                classes = self.num_classes or int(labels.max()) + 1
+                self._known = (self._prepared(queue["features"][usable]), labels, classes)
+        if self._known is None and not module.trainer.sanity_checking:
+            messages.warn_once(f"{self} has seen no labelled training batch yet, so it logs nothing.")
+
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._known = None
+
+    def on_test_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.on_validation_end(trainer, module)
+
+    def outcome_of(self, module: LightningModule, read: Reader, stage: str) -> Outcome | None:
+        if (found := self._read(read)) is None or self._known is None:
+            return None
+        known, labels, classes = self._known
+        if found[0].shape[1] != known.shape[1]:
+            raise read.error(f"{self.input!r} had {known.shape[1]} features in training.")
+        neighbours = labels[self._nearest(self._prepared(found[0]), known)]
+        votes = known.new_zeros(len(neighbours), classes).scatter_add_(1, neighbours, known.new_ones(neighbours.shape))
+        return Outcome({"preds": votes / neighbours.shape[1], "target": found[1]}, {}, len(neighbours))
+
+    def _read(self, read: Reader) -> tuple[Tensor, Tensor] | None:
+        if (found := read.rows(self.input, self.target)) is None or not len(found[0]):
+            return None
+        features, labels = found
+        if features.ndim != 2 or labels.ndim != 1 or labels.is_floating_point():
+            raise read.error(f"needs {self.input!r} as [samples, features] and {self.target!r} as class numbers.")
+        return features, labels.to(features.device, torch.long)
+
+    def _prepared(self, features: Tensor) -> Tensor:
+        features = features.to(torch.promote_types(features.dtype, torch.float32))
+        return F.normalize(features) if self.distance == "cosine" else features
+
+    def _nearest(self, queries: Tensor, known: Tensor) -> Tensor:
+        distances, rows = queries.new_empty(len(queries), 0), queries.new_empty(len(queries), 0, dtype=torch.long)
+        for start in range(0, len(known), self.chunk_size):
+            chunk = known[start : start + self.chunk_size]
+            found = -queries @ chunk.T if self.distance == "cosine" else torch.cdist(queries, chunk)
+            found, indices = found.topk(min(self.k, len(chunk)), largest=False)
+            distances, rows = torch.cat([distances, found], 1), torch.cat([rows, indices + start], 1)
+            distances, best = distances.topk(min(self.k, distances.shape[1]), largest=False)
+            rows = rows.gather(1, best)
+        return rows

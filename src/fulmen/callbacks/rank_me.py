@@ -1,0 +1,99 @@
+"""The effective rank of embeddings (Garrido et al., 2023), which shows collapse without any label."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+
+from fulmen._support import config, lightning
+from fulmen.callbacks._shared.named import NamedCallback
+from fulmen.callbacks._shared.queue import Queue
+from fulmen.callbacks._shared.reader import Reader
+from fulmen.callbacks._shared.timing import is_fresh_fit
+from fulmen.engine.engine import require_engine
+from fulmen.engine.publish import publish, publish_evaluation
+
+
+class RankMe(NamedCallback):
+    """Logs `val_<name>` and `test_<name>`, over every sample of the pass.
+
+    A run without validation logs `train_<name>` each epoch, over the latest `queue_length` samples.
+    """
+
+    def __init__(self, name: str, input: str, *, queue_length: int = 8192) -> None:
+        super().__init__(name)
+        self.input = input
+        self._queue = Queue(name, config.whole_number(queue_length, f"{self}.queue_length"))
+        self._grams: dict[int | None, Tensor] = {}  # By loader. Their size does not grow with the samples.
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        super().setup(trainer, module, stage)
+        if is_fresh_fit(trainer, stage):
+            self._queue.clear(module)
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, state: Any, batch: Any, *_: Any) -> None:
+        read = None if trainer.enable_validation else self.reader(module, state, batch)
+        if read and (embeddings := self._read(read)) is not None:
+            self._queue.append(module, read, embeddings=embeddings)
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if not trainer.enable_validation and (queue := self._queue.merged(module)):
+            values = {f"train_{self.name}": _effective_rank(_gram(queue["embeddings"]))}
+            lightning.send_last_row_to_loggers(trainer, publish(trainer, values, ()))
+
+    def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._queue.save_into(module, checkpoint)
+
+    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._grams = {}
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, module: LightningModule, state: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        evaluation, read = require_engine(module).evaluation, self.reader(module, state, batch)
+        if evaluation and read and (embeddings := self._read(read)) is not None:
+            before = self._grams.get(evaluation.loader)
+            if before is not None and len(before) != embeddings.shape[1]:
+                raise read.error(f"{self.input!r} had {len(before)} features in the batches before.")
+            self._grams[evaluation.loader] = _gram(embeddings) if before is None else before + _gram(embeddings)
+
+    def on_validation_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        mine, self._grams = {loader: gram.cpu() for loader, gram in self._grams.items()}, {}
+        if trainer.sanity_checking:
+            return
+        totals: dict[int | None, Any] = {}
+        for grams in require_engine(module).ranks.all_gather(mine):
+            totals |= {loader: totals.get(loader, 0) + gram for loader, gram in grams.items()}
+        name = f"{'test' if trainer.testing else 'val'}_{self.name}"
+        publish_evaluation(trainer, {loader: {name: _effective_rank(gram)} for loader, gram in totals.items()})
+
+    def on_test_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self.on_validation_start(trainer, module)
+
+    def on_test_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self.on_validation_batch_end(*args, **kwargs)
+
+    def on_test_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.on_validation_epoch_end(trainer, module)
+
+    def _read(self, read: Reader) -> Tensor | None:
+        found = read.rows(self.input)
+        if found and found[0].ndim != 2:
+            raise read.error(f"needs {self.input!r} as [samples, features].")
+        return found[0] if found else None
+
+
+def _gram(embeddings: Tensor) -> Tensor:
+    """In 64 bits, because it squares the singular values."""
+    wide = (embeddings.cpu() if embeddings.is_mps else embeddings).double()
+    return wide.T @ wide
+
+
+def _effective_rank(gram: Tensor) -> float:
+    """The exponential of the entropy of the singular values' shares."""
+    if not gram.isfinite().all():
+        return float("nan")
+    singular_values = torch.linalg.eigvalsh(gram).clamp(min=0).sqrt()
+    total = singular_values.sum()
+    return torch.special.entr(singular_values / total).sum().exp().item() if total else 0.0

@@ -1,0 +1,82 @@
+"""The best weights, kept in memory and put back when training ends."""
+
+from collections import OrderedDict
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from fulmen._support import config, lightning
+from fulmen.callbacks._shared.timing import epoch_is_whole, is_fresh_fit, validation_counts
+from fulmen.checkpoint import format as checkpoint_format
+from fulmen.checkpoint.export import final_weights
+from fulmen.checkpoint.snapshot import on_cpu
+from fulmen.checkpoint.weights import fitted_to, without_compile_wrappers
+from fulmen.engine.engine import require_engine
+from fulmen.engine.fsdp_checkpoints import load_weights
+from fulmen.engine.gradients import is_sharded
+from fulmen.engine.monitor import is_gain, read_monitor, require_mode, scalar_metrics
+
+
+class RestoreBest(Callback):
+    """However training ends, the module gets the weights and buffers of its best `monitor`. Needs no folder.
+
+    Of several, the last in the list decides. `mode=None` is inferred, as in `fulmen.fit`.
+    """
+
+    def __init__(self, monitor: str, mode: str | None = None) -> None:
+        self.monitor = monitor
+        self.mode = None if config.is_none(mode) else config.choice(mode, "RestoreBest.mode", ("min", "max"))
+        self._mode_in_use = self.mode
+        self._best: dict[str, Any] = {}
+
+    @property
+    def best_score(self) -> float | None:
+        return self._best.get("score")
+
+    @property
+    def state_key(self) -> str:
+        return f"RestoreBest({self.monitor!r}, {self.mode!r})"
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._best)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._best = on_cpu(state)
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        if is_fresh_fit(trainer, stage):
+            self._best = {}
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        require_engine(module)
+        self._mode_in_use = require_mode(module, self.monitor, self.mode)
+
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        moments = require_engine(module).moments
+        if validation_counts(trainer, module) and moments.is_read_after_validation(self.monitor):
+            self._judge(trainer, module)
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if epoch_is_whole(module) and require_engine(module).moments.is_read_after_epoch(self.monitor, trainer):
+            self._judge(trainer, module)
+
+    def _judge(self, trainer: Trainer, module: LightningModule) -> None:
+        score = read_monitor(trainer, require_engine(module).ranks, self.monitor, "RestoreBest")
+        if is_gain(score, self.best_score, self._mode_in_use):
+            weights: OrderedDict[str, Any] = without_compile_wrappers(module.state_dict())
+            for name, tensor in weights.items():
+                if isinstance(tensor, Tensor) and is_sharded(tensor):
+                    weights[name] = tensor.full_tensor().cpu()  # type: ignore[attr-defined]
+            self._best = {"score": score, "metrics": scalar_metrics(trainer), "weights": on_cpu(weights, frozen=True)}
+
+    def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._best and "callbacks" in checkpoint:  # For `fit`, which takes its final weights from the file.
+            checkpoint_format.part_to_fill(checkpoint)["restore_best"] = dict(self._best)
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if self._best and trainer.state.fn == "fit" and not lightning.is_fast_dev_run(trainer):
+            load_weights(module, fitted_to(module, final_weights(self._best["weights"]), strict=True), strict=True)
+
+    def on_exception(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+        self.on_train_end(trainer, module)

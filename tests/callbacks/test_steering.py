@@ -1,0 +1,213 @@
+import copy
+import math
+
+import lightning
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+import fulmen
+from fulmen import callbacks as cb
+from tests.callbacks.models import data, forward, model
+from tests.helpers import Rows, assert_same, batches, classifier, classify, loader, mlp, sgd, train_by_hand, trainer
+from tests.processes import flags_for, on_ranks, rank, whole_weights
+from tests.run.stops import FLAGS
+from tests.run.test_fit import DATA, scripted
+
+
+def cosine(start, end, steps):
+    return [end + (start - end) * (1 + math.cos(math.pi * step / steps)) / 2 for step in range(steps)]
+
+
+def test_a_teacher_starts_as_a_copy_and_follows_each_applied_update():
+    items = batches([4] * 8)
+    items[2][0][0] = torch.nan
+    module = classifier(optim=sgd(), teacher=mlp(5))
+    run = trainer(max_epochs=1, accumulate_grad_batches=2, callbacks=cb.EMA("net", "teacher", (0.5, 1)))
+    run.fit(module, loader(items))
+    student, teacher = mlp(), mlp().state_dict()
+    for step, decay in enumerate(cosine(0.5, 1, 4)):
+        if step != 1:
+            train_by_hand(student, [items[2 * step : 2 * step + 2]])
+            teacher = {
+                name: decay * teacher[name] + (1 - decay) * value for name, value in student.state_dict().items()
+            }
+    assert_same(module.teacher, teacher)
+
+
+def test_float_buffers_are_averaged_and_integer_ones_copied():
+    module = model()
+    trainer(max_steps=1, callbacks=cb.EMA("backbone", "teacher", 0.75)).fit(module, data(val=0))
+    assert_same(module.teacher[1].running_mean, module.backbone[1].running_mean / 4)
+    assert module.teacher[1].num_batches_tracked == 1
+
+
+def test_without_a_target_it_evaluates_and_exports_with_torchs_average():
+    items, live = batches([4] * 5), mlp()
+    average = AveragedModel(live, multi_avg_fn=get_ema_multi_avg_fn(0.8))
+    for item in items:
+        average.update_parameters(train_by_hand(live, [item]))
+    module, ema = classifier(optim=sgd()), cb.EMA("net", decay=0.8)
+    (before,) = trainer(callbacks=ema).validate(module, loader(items[:1]), verbose=False)
+    assert before["val_loss"] == pytest.approx(F.cross_entropy(mlp()(items[0][0]), items[0][1]).item())
+    result = fulmen.fit(module, loader(items), loader(items[:1]), run_dir="run", max_epochs=1, callbacks=ema, **FLAGS)
+    assert result.metrics["val_loss"] == pytest.approx(F.cross_entropy(average(items[0][0]), items[0][1]).item())
+    assert_same(module.net, average.module)
+    assert_same(load_file("run/model.safetensors"), nn.ModuleDict({"net": average.module}))
+    stock = classifier(optim=sgd())
+    trainer(max_epochs=1, callbacks=ema).fit(stock, loader(items), loader(items))
+    assert_same(stock.net, live)
+    ema.copy_to(stock)
+    assert_same(stock.net, average.module)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: cb.EMA("backbon"), "Did you mean 'backbone'"),
+        (lambda: cb.EMA("backbone", "head"), "the two differ in"),
+        (lambda: cb.EMA("backbone", decay=99), "a number from 0 to 1"),
+        (lambda: [cb.EMA("backbone"), cb.EMA("backbone.0")], "stand for the same weights"),
+        (lambda: cb.Unfreeze("heda", epoch=1), "Unfreeze.modules: 'heda' matches no module. Did you mean 'head'"),
+        (lambda: cb.Unfreeze("head"), "either epoch= or step="),
+        (lambda: cb.WeightDecaySchedule(0, 1), "no parameter group has weight decay"),
+        (lambda: cb.RestoreBest("val_los", "min"), "Did you mean 'val_loss'"),
+        (lambda: cb.Listeners([cb.MetricListener("score")]), "better low or high"),
+    ],
+)
+def test_bad_input(make, message):
+    with pytest.raises(ValueError, match=message):
+        trainer(max_epochs=1, callbacks=make()).fit(model(plain=True), data())
+
+
+class Changes(lightning.Callback):
+    def __init__(self):
+        self.by_batch = []
+
+    def on_train_batch_start(self, trainer, module, *_):
+        module.train()
+        self.before = whole_weights(module)
+
+    def on_train_batch_end(self, trainer, module, *_):
+        after = whole_weights(module)
+        self.by_batch.append({name for name in after if not torch.equal(after[name], self.before[name])})
+
+
+def unfreeze(when, strategy=None):
+    module, changes = model(), Changes()
+    module.backbone[0].bias.requires_grad_(False)
+    flags = flags_for(strategy) if strategy else {}
+    trainer(max_epochs=2, callbacks=[changes, cb.Unfreeze("backbone", **when)], **flags).fit(
+        module, data(16, batch_size=4 if strategy else 8)
+    )
+    assert not any("backbone.0.bias" in names for names in changes.by_batch)
+    weights = {name: value for name, value in whole_weights(module).items() if "running" not in name}
+    return [sum(name.startswith("backbone") for name in names) for names in changes.by_batch], weights
+
+
+@pytest.mark.parametrize(("when", "expected"), [({"epoch": 1}, [0, 0, 6, 6]), ({"step": 3}, [0, 0, 0, 6])])
+def test_unfreeze_holds_weights_and_statistics(when, expected):
+    assert unfreeze(when)[0] == expected
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_unfreeze_keeps_ranks_together(strategy):
+    first, second = on_ranks(unfreeze, {"step": 1}, strategy)
+    assert first[0] == [0, 6, 6, 6]
+    assert_same(first[1], second[1], exactly=True)
+
+
+def test_unfreeze_opens_what_the_user_froze_whole_and_leaves_an_unfinished_module_as_it_came():
+    module = model()
+    module.backbone.requires_grad_(False).eval()
+    trainer(max_steps=2, callbacks=[cb.Unfreeze("backbone", step=1), cb.Unfreeze("head", step=9)]).fit(module, data())
+    assert module.backbone[1].num_batches_tracked == 1 and module.backbone[0].weight.requires_grad
+    assert module.head.weight.requires_grad
+
+
+def test_weight_decay_follows_a_cosine_and_spares_groups_without():
+    items, net = batches([4] * 4), mlp()
+    module = classifier(optim=sgd(optimizer={"type": "SGD", "lr": 0.1, "weight_decay": 9, "exclude_bias_norm": True}))
+    trainer(max_epochs=1, callbacks=cb.WeightDecaySchedule(0, 2)).fit(module, loader(items))
+    optimizer = torch.optim.SGD([{"params": [p for p in net.parameters() if p.ndim == n]} for n in (2, 1)], lr=0.1)
+    for (x, y), decay in zip(items, cosine(0, 2, 4), strict=True):
+        optimizer.param_groups[0]["weight_decay"] = decay
+        optimizer.zero_grad()
+        F.cross_entropy(net(x), y).backward()
+        optimizer.step()
+    assert_same(module.net, net)
+
+
+class Fail(lightning.Callback):
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == 7:
+            raise ZeroDivisionError
+
+
+def test_the_best_weights_come_back_however_training_ends():
+    ended, failed, in_a_run = (classifier(forward=scripted, optim=sgd()) for _ in range(3))
+    trainer(max_epochs=4, callbacks=cb.RestoreBest("val_loss")).fit(ended, loader(DATA), loader(DATA))
+    with pytest.raises(ZeroDivisionError):
+        trainer(max_epochs=4, callbacks=[cb.RestoreBest("val_loss"), Fail()]).fit(failed, loader(DATA), loader(DATA))
+    options = {"run_dir": "run", "max_epochs": 4, "callbacks": cb.RestoreBest("val_loss"), **FLAGS}
+    assert fulmen.fit(in_a_run, loader(DATA), loader(DATA), **options).metrics["val_loss"] == 1
+    for module in (ended, failed, in_a_run):
+        assert_same(module.net, train_by_hand(mlp(), DATA * 2))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_best_of_an_average_is_what_was_evaluated(order):
+    module, best = model(), cb.RestoreBest("val_loss", "max")
+    trainer(max_epochs=3, callbacks=[best, cb.EMA("backbone", decay=0.5)][::order]).fit(module, data())
+    bare = model(forward=forward, backbone=copy.deepcopy(module.backbone), head=module.head)
+    assert trainer().validate(bare, data(), verbose=False) == [{"val_loss": best.best_score}]
+
+
+class Scripted(cb.Listener):
+    def __init__(self, votes):
+        self.votes = votes
+
+    def vote(self, trainer, metrics):
+        assert "train_loss" in metrics
+        return {"s": self.STOP, "d": self.DONT_STOP, ".": self.NO_DECISION}[self.votes[trainer.current_epoch]]
+
+
+def epochs_until_stop(*votes, strategy=None):
+    run = trainer(max_epochs=4, callbacks=cb.Listeners(map(Scripted, votes)), **flags_for(strategy) if strategy else {})
+    run.fit(classifier(), loader(DATA))
+    return run.current_epoch
+
+
+@pytest.mark.parametrize(("votes", "epochs"), [((".s..",), 2), (("ssss", "dd.d"), 3), (("....", "dddd"), 4)])
+def test_a_stop_needs_one_for_it_and_none_against(votes, epochs):
+    assert epochs_until_stop(*votes) == epochs
+
+
+def vote_on_a_rank():
+    return epochs_until_stop(["d...", "ss.."][rank()], strategy="ddp")
+
+
+def test_all_ranks_stop_together():
+    assert on_ranks(vote_on_a_rank) == [2, 2]
+
+
+def two_scores(self, batch, stage):
+    scores = {"a": [1, 0, 0, 0, 0, 0, 9], "b": [0, 1, 2, 3, 0, 0, 9]}
+    return {
+        **classify(self, batch, stage),
+        "log": {name: values[self.current_epoch] for name, values in scores.items()},
+    }
+
+
+def test_a_run_follows_two_metrics():
+    rows, listeners = Rows(), [cb.MetricListener(name, "max", patience=2) for name in ("val_a", "val_b")]
+    options = {"run_dir": "run", "max_epochs": 7, "logger": rows, "callbacks": cb.Listeners(listeners), **FLAGS}
+    result = fulmen.fit(classifier(forward=two_scores, optim=sgd()), loader(DATA), loader(DATA), **options)
+    assert (result.stop_reason, result.trainer.current_epoch) == ("callback", 6)
+    assert (rows.hyperparameters["best_val_a"], rows.hyperparameters["best_val_b"]) == (1, 3)
+    for listener, epochs in zip(listeners, (1, 4), strict=True):
+        loaded = fulmen.Module.load_from_checkpoint(listener.best_path, forward=classify, net=mlp(9))
+        assert_same(loaded.net, train_by_hand(mlp(), DATA * epochs))
