@@ -2,6 +2,7 @@
 
 from fulmen import callbacks, optim
 from fulmen.checkpoint.writer import CheckpointWriter
+from fulmen.continual.updater import ModelUpdater
 from fulmen.data.datamodule import DataModule
 from fulmen.module import Module
 from fulmen.run.ending import Result
@@ -13,6 +14,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CheckpointWriter",
     "DataModule",
+    "ModelUpdater",
     "Module",
     "Result",
     "callbacks",

@@ -42,6 +42,10 @@ class Module(LightningModule):
 
     optim: Any = "AdamW"
     metrics: Metrics
+    task_id: str | int | None = None
+    """Under a `ModelUpdater`: that of the current update."""
+    validated_task_id: str | int | None = None
+    """While a `ModelUpdater` reports on each task: the one whose data forward gets."""
 
     def __init__(
         self,
@@ -124,6 +128,15 @@ class Module(LightningModule):
 
     def on_validation_model_zero_grad(self) -> None:
         """Lightning would wipe the gradients that a slower optimizer is still gathering."""
+
+    def on_history_load(self, history: list[dict[str, Any]]) -> None:
+        """A `ModelUpdater` is about to load the weights that these updates left. Build the heads that they had."""
+
+    def on_update_start(self) -> None:
+        """A `ModelUpdater` has loaded the weights and set `task_id`. The optimizers are built after this."""
+
+    def on_update_end(self) -> Any:
+        """The update's final weights are in place, and not yet saved. What it returns goes in the history."""
 
     @property
     def skipped_updates(self) -> int:

@@ -33,7 +33,7 @@ WATCHERS = {
 STEERERS = {
     "EMA with a target": lambda: [cb.EMA("backbone", "teacher", (0.5, 1)), cb.EMA("backbone")],
     "Unfreeze": lambda: [cb.Unfreeze("backbone", step=1), cb.Unfreeze(r"backbone\.1", epoch=1)],
-    "WeightDecaySchedule": lambda: [cb.WeightDecaySchedule(0, 1), cb.WeightDecaySchedule(1, 2, optimizer="default")],
+    "WeightDecaySchedule": lambda: [cb.WeightDecaySchedule(0, 1, optimizer=name) for name in ("head", "rest")],
     "RestoreBest": lambda: [cb.RestoreBest("train_loss"), cb.RestoreBest("val_loss", "max")],
 }
 CASES = WATCHERS | STEERERS
@@ -41,7 +41,7 @@ CLOCKED = ("items_per_second", "data_wait_share", "peak_memory_mb")
 
 
 def run(callbacks, strategy, ckpt_path=None):
-    module = model(micro_batch_size=2)
+    module = model(micro_batch_size=2, optim={"head": {"modules": "head"}, "rest": {}})
     lightning.seed_everything(2 if ckpt_path else 1, verbose=False)
     flags = {"max_epochs": 2, "accumulate_grad_batches": 2, "gradient_clip_val": 0.1, "val_check_interval": 2}
     flags |= flags_for(strategy) if strategy else {}

@@ -5,6 +5,7 @@ import lightning
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from safetensors.torch import load_file
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
@@ -74,6 +75,9 @@ def test_without_a_target_it_evaluates_and_exports_with_torchs_average():
         (lambda: cb.Unfreeze("heda", epoch=1), "Unfreeze.modules: 'heda' matches no module. Did you mean 'head'"),
         (lambda: cb.Unfreeze("head"), "either epoch= or step="),
         (lambda: cb.WeightDecaySchedule(0, 1), "no parameter group has weight decay"),
+        (lambda: [cb.WeightDecaySchedule(0, 1), cb.WeightDecaySchedule(0, 2)], "for the same optimizer"),
+        (lambda: cb.RankMe("loss", "x"), "logs under that name already"),
+        (lambda: cb.OnlineKNN("knn", "x", "y", num_classes=2), "training had class 2"),
         (lambda: cb.RestoreBest("val_los", "min"), "Did you mean 'val_loss'"),
         (lambda: cb.Listeners([cb.MetricListener("score")]), "better low or high"),
     ],
@@ -211,3 +215,27 @@ def test_a_run_follows_two_metrics():
     for listener, epochs in zip(listeners, (1, 4), strict=True):
         loaded = fulmen.Module.load_from_checkpoint(listener.best_path, forward=classify, net=mlp(9))
         assert_same(loaded.net, train_by_hand(mlp(), DATA * epochs))
+
+
+def test_a_16_bit_teacher_moves_by_steps_too_small_for_it():
+    module = classifier(optim=sgd(0), teacher=mlp())
+
+    class Jump(lightning.Callback):
+        def on_train_batch_start(self, *_):
+            module.net[0].bias.data.fill_(2)
+
+    module.net[0].bias.data.fill_(1)
+    trainer(max_epochs=50, precision="bf16-true", callbacks=[cb.EMA("net", "teacher"), Jump()]).fit(
+        module, loader(DATA)
+    )
+    assert module.teacher[0].bias.tolist() == pytest.approx([2 - 0.999**100] * 6, abs=2**-8)
+
+
+def test_a_checkpoint_on_exception_has_the_live_weights():
+    module, callbacks = classifier(forward=scripted, optim=sgd()), [cb.RestoreBest("val_loss"), Fail()]
+    with pytest.raises(ZeroDivisionError):
+        trainer(max_epochs=4, callbacks=[*callbacks, OnExceptionCheckpoint(".")]).fit(
+            module, loader(DATA), loader(DATA)
+        )
+    assert_same(module.net, train_by_hand(mlp(), DATA * 2))
+    assert_same(torch.load("on_exception.ckpt")["state_dict"], classifier(net=train_by_hand(mlp(), (DATA * 4)[:7])))

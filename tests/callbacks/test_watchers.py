@@ -215,3 +215,39 @@ def test_bad_names_and_settings():
         ragged = loader([{"x": torch.ones(2, 4), "t": torch.ones(2, width)} for width in (1, 2)])
         trainer(callbacks=cb.PredictionWriter("t", "out")).predict(model(), ragged)
     assert list(Path("out").iterdir()) == []
+
+
+@pytest.mark.parametrize("val", [7, 0])
+def test_readers_get_this_epochs_values_whatever_the_order(val):
+    reports, rows, metrics = [], Rows(), {"train": {"mse": MeanSquaredError()}}
+    callbacks = [cb.ReportMetrics(reports.append), Decoder("decoder", nn.Linear(6, 4), metrics=metrics)]
+    trainer(max_epochs=2, callbacks=callbacks, logger=rows).fit(model(), data(val=val))
+    for name in ("train_decoder_loss", "train_decoder_mse"):
+        assert [report[name] for report in reports] == pytest.approx(rows.column("train_decoder_mse"))
+
+
+def test_a_probe_cannot_change_what_it_reads_or_the_model():
+    batch, module = dict(zip("xy", columns(samples(4)), strict=True)), model()
+    in_place = cb.OnlineProbe("probe", "x", "y", nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 3)))
+    trainer(max_epochs=1, callbacks=in_place).fit(module, loader([batch]))
+    assert_same(batch["x"], columns(samples(4))[0], exactly=True)
+    with pytest.raises(ValueError, match="shares parameters with the module"):
+        trainer(callbacks=cb.OnlineProbe("shared", "features", "y", module.head)).fit(module, data())
+
+
+@pytest.mark.parametrize("loss", [None, F.cross_entropy, nn.CrossEntropyLoss()])
+def test_unlabelled_samples_count_for_nothing(loss):
+    x, y = columns(samples(4))
+    given = [{"x": x, "y": y, "label": label} for label in (y, torch.full((4,), -100))]
+    probe, expected = cb.OnlineProbe("probe", "features", "label", head(), loss), head()(model(plain=True).backbone(x))
+    (found,) = trainer(callbacks=probe).validate(model(plain=True), loader(given), verbose=False)
+    assert found["val_probe_loss"] == pytest.approx(F.cross_entropy(expected, y).item())
+    assert found["val_probe_acc"] == (expected.argmax(1) == y).float().mean()
+
+
+def test_a_callback_that_leaves_a_run_takes_its_metrics_along():
+    fulmen.fit(
+        model(), data(), run_dir="run", max_epochs=1, callbacks=cb.OnlineProbe("p", "features", "y", head()), **FLAGS
+    )
+    found = fulmen.fit(model(), data(), run_dir="run", max_epochs=2, **FLAGS).metrics
+    assert set(found) == {"train_loss", "train_loss_epoch", "val_loss", "lr_default"}

@@ -147,6 +147,12 @@ def detached(value: Any) -> Any:
     return _rebuild(value, lambda _, field: detached(field))
 
 
+def copied(value: Any) -> Any:
+    return (
+        value.detach().clone() if isinstance(value, torch.Tensor) else _rebuild(value, lambda _, field: copied(field))
+    )
+
+
 def without_rows(value: Any) -> Any:
     if isinstance(value, _ARRAYS):
         return value[:0] if value.ndim else value

@@ -4,8 +4,10 @@ import argparse
 import dataclasses
 import enum
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -96,6 +98,16 @@ def is_none(value: Any) -> bool:
 
 def optional_count(value: Any, path: str, minimum: int = 1) -> int | None:
     return None if is_none(value) else whole_number(value, path, minimum)
+
+
+def folder(value: Any, path: str) -> Path:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip() or "://" in str(value):
+        raise ValueError(f"{path}: expected the path of a local or mounted folder, got {value!r}.")
+    return Path(value).expanduser().resolve()
+
+
+def optional_folder(value: Any, path: str) -> Path | None:
+    return None if is_none(value) else folder(value, path)
 
 
 def count_or_auto(value: Any, path: str, minimum: int = 1) -> int | str:

@@ -41,6 +41,7 @@ class EMA(Callback):
         self._has_begun = False
         self._applied = 0
         self._pairs: list[tuple[Tensor, Tensor]] = []  # (average, live), while training.
+        self._rounded: list[tuple[Tensor, Tensor]] = []
 
     @property
     def state_key(self) -> str:
@@ -80,7 +81,19 @@ class EMA(Callback):
         self._pairs, self._applied = self._paired(module), training.updater.applied
         if not self._has_begun:
             _copy(self._pairs)
+        if self.target is not None:
+            self._widen_target(module)
         self._has_begun = True
+
+    def _widen_target(self, module: Any) -> None:
+        """A 16-bit target is rounded from an average of 32 bits, which is kept beside it."""
+        held = module.callbacks_modules.held(f"wide_{self.target}".replace(".", "/"))
+        saved, held.tensors, self._rounded = held.tensors if self._has_begun else {}, {}, []
+        for index, (target, live) in enumerate(self._pairs):
+            if target.is_floating_point() and target.element_size() < 4:
+                wide = laid_out_like(target, saved[f"{index}"]).to(target.device) if saved else _widened(target)
+                held.tensors[f"{index}"], self._pairs[index] = wide, (wide, live)
+                self._rounded.append((target, wide))
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
         training = running_engine(module)[1]
@@ -93,13 +106,14 @@ class EMA(Callback):
             self._pairs = self._paired(module)
         else:
             _follow(self._pairs, 1 - self._decay.at(trainer.global_step - 1))
+            _copy(self._rounded)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         # An epoch that ends unannounced has its last update there.
         self.on_train_batch_end(trainer, module)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._pairs = []
+        self._pairs, self._rounded = [], []
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         if self.target is None:

@@ -71,7 +71,11 @@ class OnlineKNN(ScoringCallback):
         if queue := self._queue.merged(module):
             usable = queue["features"].isfinite().all(1) & (queue["labels"] >= 0)
             if len(labels := queue["labels"][usable]):
-                classes = self.num_classes or int(labels.max()) + 1
+                classes = max(self.num_classes or 0, int(labels.max()) + 1)
+                if self.num_classes not in (None, classes):
+                    raise ValueError(
+                        f"{self}.num_classes: is {self.num_classes}, and training had class {classes - 1}."
+                    )
                 self._known = (self._prepared(queue["features"][usable]), labels, classes)
         if self._known is None and not module.trainer.sanity_checking:
             messages.warn_once(f"{self} has seen no labelled training batch yet, so it logs nothing.")

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fulmen.callbacks._shared.reader import Reader
-from fulmen.callbacks._shared.scoring import UNLABELLED, Accuracy
+from fulmen.callbacks._shared.scoring import Accuracy
 from fulmen.callbacks._shared.trainable import TrainableCallback
 
 
@@ -31,8 +31,7 @@ class OnlineProbe(TrainableCallback):
         optim: Any = "AdamW",
         metrics: Any = None,
     ) -> None:
-        classifies = loss is None or loss is F.cross_entropy or isinstance(loss, nn.CrossEntropyLoss)
-        metrics = {"acc": Accuracy()} if metrics is None and classifies else metrics
+        metrics = {"acc": Accuracy()} if metrics is None and _is_cross_entropy(loss) else metrics
         super().__init__(name, probe, optim=optim, metrics=metrics)
         self.input = input
         self.target = target
@@ -47,8 +46,13 @@ class OnlineProbe(TrainableCallback):
         state: dict[str, Any] = {"preds": preds, "target": target, "num_items": len(target)}
         if isinstance(self.loss, nn.Module):
             self.loss.to(weight.device)
-        if self.loss is not None:
-            return {**state, "loss": self.loss(preds, target)}
-        if target.is_floating_point() or target.ndim != preds.ndim - 1:
+        has_classes = not target.is_floating_point() and target.ndim == preds.ndim - 1
+        if self.loss is None and not has_classes:
             raise read.error(f"cross-entropy needs class numbers as {self.target!r}. For other targets, pass loss=.")
-        return {**state, "loss": F.cross_entropy(preds, target.long()), "num_items": (target != UNLABELLED).sum()}
+        if has_classes and _is_cross_entropy(self.loss):
+            target, state["num_items"] = target.long(), (target != getattr(self.loss, "ignore_index", -100)).sum()
+        return {**state, "loss": (self.loss or F.cross_entropy)(preds, target)}
+
+
+def _is_cross_entropy(loss: object) -> bool:
+    return loss is None or loss is F.cross_entropy or isinstance(loss, nn.CrossEntropyLoss)

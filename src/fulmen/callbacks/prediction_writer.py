@@ -57,7 +57,7 @@ class PredictionWriter(Callback):
         places = first + torch.arange(len(found[0])) if indices is None else torch.tensor(indices)
         if len(places) != len(found[0]):
             raise read.error(f"needs one row per sample in {self.keys[0]!r}, and the batch has {len(places)}.")
-        columns = {key: tensor.to("cpu", copy=True) for key, tensor in zip(self.keys, found, strict=True)}
+        columns = {key: tensor.cpu() for key, tensor in zip(self.keys, found, strict=True)}
         shapes = {key: list(column.shape[1:]) for key, column in columns.items()}
         if spill.shapes not in (None, shapes):
             raise read.error(f"earlier rows had the shapes {spill.shapes}. Pad all batches to the same shape.")

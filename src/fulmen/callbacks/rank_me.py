@@ -27,8 +27,10 @@ class RankMe(NamedCallback):
         self._queue = Queue(name, config.whole_number(queue_length, f"{self}.queue_length"))
         self._grams: dict[int | None, Tensor] = {}  # By loader. Their size does not grow with the samples.
 
-    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
         super().setup(trainer, module, stage)
+        if self.name == "loss" or any(self.name in group for group in module.metrics.values()):
+            raise ValueError(f"{self}: the module logs under that name already. Choose another.")
         if is_fresh_fit(trainer, stage):
             self._queue.clear(module)
 

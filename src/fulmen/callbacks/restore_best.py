@@ -1,20 +1,18 @@
 """The best weights, kept in memory and put back when training ends."""
 
-from collections import OrderedDict
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
 from fulmen._support import config, lightning
 from fulmen.callbacks._shared.timing import epoch_is_whole, is_fresh_fit, validation_counts
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint.export import final_weights
 from fulmen.checkpoint.snapshot import on_cpu
-from fulmen.checkpoint.weights import fitted_to, without_compile_wrappers
+from fulmen.checkpoint.weights import fitted_to
 from fulmen.engine.engine import require_engine
-from fulmen.engine.fsdp_checkpoints import load_weights
-from fulmen.engine.gradients import is_sharded
+from fulmen.engine.fsdp_checkpoints import load_weights, whole_weights
 from fulmen.engine.monitor import is_gain, read_monitor, require_mode, scalar_metrics
 
 
@@ -29,6 +27,7 @@ class RestoreBest(Callback):
         self.mode = None if config.is_none(mode) else config.choice(mode, "RestoreBest.mode", ("min", "max"))
         self._mode_in_use = self.mode
         self._best: dict[str, Any] = {}
+        self._displaced: dict[str, Any] = {}
 
     @property
     def best_score(self) -> float | None:
@@ -64,13 +63,11 @@ class RestoreBest(Callback):
     def _judge(self, trainer: Trainer, module: LightningModule) -> None:
         score = read_monitor(trainer, require_engine(module).ranks, self.monitor, "RestoreBest")
         if is_gain(score, self.best_score, self._mode_in_use):
-            weights: OrderedDict[str, Any] = without_compile_wrappers(module.state_dict())
-            for name, tensor in weights.items():
-                if isinstance(tensor, Tensor) and is_sharded(tensor):
-                    weights[name] = tensor.full_tensor().cpu()  # type: ignore[attr-defined]
-            self._best = {"score": score, "metrics": scalar_metrics(trainer), "weights": on_cpu(weights, frozen=True)}
+            self._best = {"score": score, "metrics": scalar_metrics(trainer), "weights": whole_weights(module)}
 
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._displaced:  # That checkpoint is saved after the best came back, and is there to be resumed from.
+            checkpoint["state_dict"], self._displaced = self._displaced, {}
         if self._best and "callbacks" in checkpoint:  # For `fit`, which takes its final weights from the file.
             checkpoint_format.part_to_fill(checkpoint)["restore_best"] = dict(self._best)
 
@@ -79,4 +76,6 @@ class RestoreBest(Callback):
             load_weights(module, fitted_to(module, final_weights(self._best["weights"]), strict=True), strict=True)
 
     def on_exception(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+        if self._best and any(isinstance(saver, OnExceptionCheckpoint) for saver in trainer.checkpoint_callbacks):
+            self._displaced = whole_weights(module)
         self.on_train_end(trainer, module)

@@ -16,6 +16,8 @@ class Throughput(Callback):
     The first two cover the batches since the previous row. Validation and checkpoints are not counted.
     """
 
+    _fulmen_turn = 1  # After the other callbacks, whose time is no waiting for data.
+
     def __init__(self) -> None:
         self._items = self._working = self._waiting = 0.0
         self._began = 0.0

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fulmen._support import config, lightning
 from fulmen._support.names import uncompiled
 from fulmen.checkpoint.weights import CALLBACK_OWNED, is_callback_owned
+from fulmen.engine.engine import running_engine
 from fulmen.optim.selection import assign, list_candidates
 from fulmen.optim.selector import Selector, match_module, parse_patterns
 
@@ -49,6 +50,8 @@ class Unfreeze(Callback):
         }
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if not any(self._parameters.intersection(slot.parameters) for slot in running_engine(module)[1].slots):
+            raise ValueError("Unfreeze.modules: no optimizer gets these parameters, so they would never train.")
         for parameter in self._parameters:
             parameter.requires_grad_(False)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from fulmen._support import config
+from fulmen._support import config, lightning
 from fulmen._support.names import unknown
 from fulmen.callbacks._shared.timing import Ramp, is_logging_step, log_now
 from fulmen.engine.engine import running_engine
@@ -28,6 +28,9 @@ class WeightDecaySchedule(Callback):
         names = [slot.name for slot in training.slots]
         if self.optimizer not in (None, *names):
             raise unknown("WeightDecaySchedule.optimizer", f"optimizer {self.optimizer!r}", self.optimizer, names)
+        for other in [c for c in lightning.callbacks_of(trainer) if isinstance(c, WeightDecaySchedule)]:
+            if other is not self and other.optimizer in (None, self.optimizer):
+                raise ValueError("Two WeightDecaySchedules are for the same optimizer. Give each its optimizer=.")
         self._groups = [
             group
             for slot in training.slots

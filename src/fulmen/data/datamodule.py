@@ -126,9 +126,12 @@ class DataModule(LightningDataModule):
             self.num_workers = max(ranks.exchange(found))
 
     def _loader(self, dataset: Any, split: str) -> BatchLoader:
+        return self._loader_of(dataset, self._batching(split), split)
+
+    def _batching(self, split: str) -> Batching:
         trainer, is_train = self.trainer, split == "train"
         share = (trainer and trainer.distributed_sampler_kwargs) or {"rank": 0, "num_replicas": 1}
-        batching = Batching(
+        return Batching(
             self.batch_size,
             rng.derive_seed(self._seed_in_use, split),
             shuffle=is_train and self.shuffle,
@@ -141,6 +144,9 @@ class DataModule(LightningDataModule):
             rank=share["rank"],
             replicas=share["num_replicas"],
         )
+
+    def _loader_of(self, dataset: Any, batching: Batching, split: str) -> BatchLoader:
+        trainer, is_train = self.trainer, split == "train"
         is_stream = isinstance(dataset, IterableDataset)
         if is_stream and self.num_workers > 1:
             messages.warn_once("A stream has one order, so one worker reads it, whatever num_workers is.")

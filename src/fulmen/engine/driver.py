@@ -23,6 +23,8 @@ from fulmen.engine.stock import adopt_found_rate, offer_rate_attribute, show_val
 
 
 class Driver(Callback):
+    _fulmen_turn = -2
+
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         if engine := engine_of(module):
             stop_posing(module)
@@ -124,7 +126,7 @@ class Driver(Callback):
         engine.begin_evaluation("validate")
         if engine.training and is_real_validation(trainer):
             engine.training.parallel.share_buffers()
-            engine.training.log.show_epoch_so_far()
+            engine.training.log.show_epoch_so_far(engine.training.metrics)
             engine.moments.begin_validation(trainer)
 
     def on_validation_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:

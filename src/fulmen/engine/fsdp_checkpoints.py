@@ -5,6 +5,7 @@ has none (plain SGD) or only some (a frozen or unused layer). So two of its meth
 """
 
 import functools
+from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from fulmen._support import lightning
 from fulmen._support.names import uncompiled
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint import reading
+from fulmen.checkpoint.snapshot import on_cpu
+from fulmen.checkpoint.weights import without_compile_wrappers
 from fulmen.engine.gradients import is_sharded
 
 
@@ -68,6 +71,15 @@ def _gathered(value: Any, *, keep: bool) -> Any:
         return value
     whole = value.full_tensor()
     return whole.cpu() if keep else None
+
+
+def whole_weights(module: nn.Module) -> OrderedDict[str, Any]:
+    """A copy of the state dict on the CPU, on every rank. A collective, if the module is sharded."""
+    weights = without_compile_wrappers(module.state_dict())
+    for name, value in weights.items():
+        if is_sharded(value):
+            weights[name] = value.to(value.device_mesh.device_type).full_tensor().cpu()
+    return on_cpu(weights, frozen=True)
 
 
 def load_weights(module: nn.Module, weights: dict[str, Any], *, strict: bool) -> None:

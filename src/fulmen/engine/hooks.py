@@ -46,9 +46,14 @@ def configure_callbacks(engine: Engine, own: Own) -> Any:
     others = [callback for callback in trainer.callbacks if not isinstance(callback, Driver | StepCheckpoints)]
     mender = [StepCheckpoints()] if any(map(saves_within_epochs, [*others, *added])) else []
     # Not returned: Lightning would put them last, and announce each replacement on a second run.
-    trainer.callbacks = sorted([Driver(), *others, *mender], key=lambda callback: isinstance(callback, Checkpoint))
+    trainer.callbacks = sorted([Driver(), *others, *mender], key=_turn)
     start_posing(trainer, module)
     return returned
+
+
+def _turn(callback: Callback) -> tuple[bool, int]:
+    """Savers come last, as Lightning has them. Ours that log come before whoever might read their values."""
+    return isinstance(callback, Checkpoint), getattr(callback, "_fulmen_turn", 0)
 
 
 def configure_optimizers(engine: Engine, own: Own) -> Any:

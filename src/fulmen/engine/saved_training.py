@@ -1,6 +1,7 @@
 """All that training needs, beyond Lightning's checkpoint, to go on as if it had not stopped."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -52,8 +53,13 @@ def save(engine: "Engine", training: Training) -> dict[str, Any]:
         "callback_metrics": {
             name: value for name, value in trainer.callback_metrics.items() if isinstance(value, Tensor)
         },
+        "callback_names": _callback_names(module),
         "ranks": ranks.gather(on_cpu(mine) if ranks.size > 1 else mine),
     }
+
+
+def _callback_names(module: Any) -> list[str]:
+    return sorted({*module.callbacks_modules, *module.callbacks_metrics})
 
 
 def _pending_gradients(training: Training) -> dict[str, list[Tensor | None]] | None:
@@ -90,7 +96,10 @@ def restore(engine: "Engine", training: Training, saved: Mapping[str, Any]) -> N
     training.schedules.plateau_checks = saved["plateau_checks"]
     training.log.load_state_dict(mine["log"])
     engine.moments.from_validation = set(saved["validation_names"])
-    trainer.callback_metrics.update(saved["callback_metrics"])
+    gone = "|".join(map(re.escape, set(saved["callback_names"]) - set(_callback_names(training.module))))
+    for name, value in saved["callback_metrics"].items():
+        if not (gone and re.match(rf"(train|val|lr)_({gone})(_|/|$)", name)):
+            trainer.callback_metrics[name] = value
     for name, metric in metrics_in_use(training.module, "fit").items():
         if name in mine["metrics"]:
             set_metric_state(metric, mine["metrics"][name])

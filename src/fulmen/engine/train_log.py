@@ -47,9 +47,12 @@ class TrainLog:
         self.row = Means()
         lightning.send_to_loggers(self.trainer, publish(self.trainer, means_of(per_rank) | self.gauges(), self.taken))
 
-    def show_epoch_so_far(self) -> None:
+    def show_epoch_so_far(self, metrics: StageMetrics | None = None) -> None:
         """For a callback that monitors a training value between rows."""
-        publish(self.trainer, means_of(self.ranks.exchange(self.epoch.on_host())), self.taken)
+        mine = (self.epoch.on_host(), metrics.updated() if metrics else set())
+        epochs, updated = zip(*self.ranks.exchange(mine), strict=True)
+        scalars = metrics.scalars(set().union(*updated), "train") if metrics else {}
+        publish(self.trainer, means_of(epochs) | scalars, self.taken)
 
     def end_epoch(self, metrics: StageMetrics | None) -> None:
         """Callbacks get the epoch's means. Loggers get them as `<name>_epoch`, to keep their curves whole."""

@@ -1,9 +1,10 @@
 """`fit`: train, or go on training, or find that there is nothing left to train."""
 
 import contextlib
+import inspect
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,9 @@ from fulmen.engine.monitor import scalar_metrics
 from fulmen.module import Module
 from fulmen.run import ending
 from fulmen.run.ending import Result
-from fulmen.run.options import parse_options, parse_trainer_flags
+from fulmen.run.options import Options, parse_options, parse_trainer_flags
 from fulmen.run.signals import STOP_SIGNALS
-from fulmen.run.trainer import resume_from_newest, wire
+from fulmen.run.trainer import Wired, resume_from_newest, wire
 
 
 def fit(
@@ -59,10 +60,21 @@ def fit(
         config: Any mapping that describes the run. It is saved, and sent to the loggers.
         **trainer_flags: For `lightning.Trainer`.
     """
-    options, flags = parse_options(**locals()), parse_trainer_flags(trainer_flags)
-    data = _data_arguments(module, train, val)
-    wired = wire(options, flags)
+    return fit_wired(wire(parse_options(**locals()), parse_trainer_flags(trainer_flags)), module, train, val)
+
+
+def parse_fit_options(
+    run_dir: str | Path, given: Mapping[str, Any], also_known: Iterable[str] = ()
+) -> tuple[Options, dict[str, Any]]:
+    """For a caller that passes `fit`'s keywords on."""
+    arguments = inspect.signature(fit).bind(None, None, run_dir=run_dir, **given)
+    arguments.apply_defaults()
+    return parse_options(**arguments.arguments), parse_trainer_flags(arguments.arguments["trainer_flags"], also_known)
+
+
+def fit_wired(wired: Wired, module: Module, train: Any, val: Any = None) -> Result:
     trainer, starter, keeper = wired
+    options, data = keeper.options, _data_arguments(module, train, val)
     starter.takes_lock = False
     with files.FolderLock(options.run_dir) if trainer.is_global_zero else contextlib.nullcontext():
         found = resume_from_newest(wired)

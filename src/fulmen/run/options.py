@@ -1,7 +1,7 @@
 """The options of `fit` and `create_trainer` that are fulmen's own, checked before anything is written."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -13,10 +13,9 @@ from fulmen._support import config as configs
 from fulmen._support.names import unknown
 
 _TRAINER_FLAGS = list(inspect.signature(Trainer.__init__).parameters)[1:]
-_OWN = ("run_dir", "seed", "monitor", "mode", "patience", "save_every", "keep_last", "resume_hparams", "config")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Options:
     run_dir: Path
     seed: int | None
@@ -39,12 +38,6 @@ def parse_options(**given: Any) -> Options:
     for name in ("patience", "mode"):
         if monitor is None and not configs.is_none(given[name]):
             raise ValueError(f"{name}: needs a value to watch. Pass one, such as monitor='val_loss'.")
-    if (
-        not isinstance(given["run_dir"], str | Path)
-        or not str(given["run_dir"]).strip()
-        or "://" in str(given["run_dir"])
-    ):
-        raise ValueError(f"run_dir: expected the path of a local or mounted folder, got {given['run_dir']!r}.")
     config = configs.plain({} if given["config"] is None else given["config"])
     if not isinstance(config, dict):
         raise ValueError(f"config: expected a mapping, got {type(given['config']).__name__}.")
@@ -52,7 +45,7 @@ def parse_options(**given: Any) -> Options:
     if seed is not None and seed >= 2**32:
         raise ValueError(f"seed: must be below 2**32, got {seed}.")
     return Options(
-        run_dir=Path(given["run_dir"]).expanduser().absolute(),
+        run_dir=configs.folder(given["run_dir"], "run_dir"),
         seed=seed,
         monitor=monitor,
         mode=None if configs.is_none(given["mode"]) else configs.choice(given["mode"], "mode", ("min", "max")),
@@ -67,12 +60,12 @@ def parse_options(**given: Any) -> Options:
     )
 
 
-def parse_trainer_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
+def parse_trainer_flags(flags: Mapping[str, Any], also_known: Iterable[str] = ()) -> dict[str, Any]:
     """A copy, with numbers and switches that a config file gave as text read as such."""
     parsed = {}
     for name, value in flags.items():
         if name not in _TRAINER_FLAGS:
-            raise unknown(name, "option", name, [*_OWN, "sharded_checkpoints", *_TRAINER_FLAGS])
+            raise unknown(name, "option", name, [*also_known, *inspect.get_annotations(Options), *_TRAINER_FLAGS])
         value = configs.unwrap(value)
         if isinstance(value, str) and name not in ("precision", "devices", "default_root_dir"):
             number = configs.read_number(value)

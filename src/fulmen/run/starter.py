@@ -34,6 +34,8 @@ class Starter(Callback):
         if stage != "fit":
             return
         engine = require_engine(module)
+        # A name with the time in it, or a temporary folder, differs from rank to rank.
+        self.options.run_dir = engine.ranks.exchange(self.options.run_dir)[0]
         if self.takes_lock and trainer.is_global_zero:
             self._lock = files.FolderLock(self.options.run_dir)
         writer.belong_to(trainer.strategy.checkpoint_io, self.options.run_dir)

@@ -11,6 +11,8 @@ from fulmen.engine.engine import require_engine
 
 
 class NamedCallback(Callback):
+    _fulmen_turn = -1  # Before the callbacks that may read what it logs.
+
     def __init__(self, name: str) -> None:
         if not isinstance(name, str) or not name or "." in name or hasattr(CallbackModules(), name):
             raise ValueError(

@@ -25,7 +25,7 @@ class Queue:
         shapes = {key: column.shape[1:] for key, column in columns.items()}
         if self._recent and shapes != {key: column.shape[1:] for key, column in self._recent[-1][1].items()}:
             raise read.error("needs rows of the same shape in every batch.")
-        kept = {key: column[-self.length :].clone() for key, column in columns.items()}  # A view would keep its base.
+        kept = {key: column[-self.length :] for key, column in columns.items()}
         self._recent.append((module.trainer.fit_loop.total_batch_idx, kept))
         self._rows += _count(kept)
         while self._rows - _count(self._recent[0][1]) >= self.length:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen._support.batch import detached
+from fulmen._support.batch import copied
 from fulmen._support.names import did_you_mean, listing
 
 
@@ -20,9 +20,10 @@ class Reader:
         self._batch: Mapping[str, Any] = batch if isinstance(batch, Mapping) else {}
 
     def __call__(self, key: str) -> Any:
+        """A copy, which a layer may change in place."""
         for source in (self._state, self._batch):
             if key in source:
-                return detached(source[key])
+                return copied(source[key])
         raise self.error(f"finds no {key!r}.{did_you_mean(key, map(str, [*self._state, *self._batch]))}")
 
     def rows(self, *keys: str) -> list[Tensor] | None:

@@ -15,11 +15,9 @@ from fulmen.engine.evaluation import Evaluation
 from fulmen.engine.metrics import STAGES, parse_metrics
 from fulmen.engine.state import Outcome
 
-UNLABELLED = -100  # As in `F.cross_entropy`.
-
 
 class Accuracy(Metric):
-    """torchmetrics' needs the number of classes beforehand."""
+    """torchmetrics' needs the number of classes beforehand. A negative target is unlabelled."""
 
     higher_is_better = True
     full_state_update = False
@@ -30,7 +28,7 @@ class Accuracy(Metric):
         self.add_state("counts", torch.zeros(2, dtype=torch.long), "sum")
 
     def update(self, preds: Tensor, target: Tensor) -> None:
-        self.counts += torch.stack([(preds.argmax(1) == target).sum(), (target != UNLABELLED).sum()])
+        self.counts += torch.stack([(preds.argmax(1) == target).sum(), (target >= 0).sum()])
 
     def compute(self) -> Tensor:
         return self.counts[0] / self.counts[1]

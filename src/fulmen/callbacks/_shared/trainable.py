@@ -36,6 +36,8 @@ class TrainableCallback(ScoringCallback):
         super().__init__(name, metrics)
         if not isinstance(network, nn.Module):
             raise ValueError(f"{self}: expected a torch.nn.Module to train, got {type(network).__name__}.")
+        if any(map(nn.parameter.is_lazy, network.parameters())):
+            raise ValueError(f"{self}: a lazy layer has no shape for an optimizer yet. Give its input size.")
         entries = parse_optim(optim, f"{self}.optim")
         if len(entries) != 1:
             raise ValueError(f"{self}.optim: expected one optimizer, got {len(entries)}.")
@@ -72,6 +74,8 @@ class TrainableCallback(ScoringCallback):
 
     def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
         super().setup(trainer, module, stage)
+        if set(self.network.parameters()) & set(module.parameters(with_callbacks=False)):
+            raise ValueError(f"{self}: its network shares parameters with the module. Give it a copy.deepcopy.")
         for tensor in _tensors_of(self.network):
             if tensor.is_cpu and tensor.is_shared():  # `ddp_spawn` gives all ranks the same memory.
                 tensor.data = tensor.data.clone()
@@ -86,7 +90,10 @@ class TrainableCallback(ScoringCallback):
         require_engine(module).ranks.copy_from_first(_tensors_of(self.network))
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._companion = Companion(self.network, self._entry, *running_engine(module))
+        engine, training = running_engine(module)
+        if any(slot.name == self.name for slot in training.slots):
+            raise ValueError(f"{self}: an optimizer of the module has that name, and logs under it. Choose another.")
+        self._companion = Companion(self.network, self._entry, engine, training)
         self._companion.begin(self._saved)
         self._saved = None
         self.network.train()
@@ -111,7 +118,11 @@ class TrainableCallback(ScoringCallback):
 
     def begin_evaluation(self, module: LightningModule, stage: str) -> None:
         super().begin_evaluation(module, stage)
-        require_engine(module).ranks.copy_from_first(self.network.buffers())
+        engine = require_engine(module)
+        engine.ranks.copy_from_first(self.network.buffers())
+        if self._companion and is_real_validation(module.trainer):
+            self._companion.log.show_epoch_so_far(self.metrics.of("fit"))
+            engine.moments.begin_validation(module.trainer)  # Or those values would pass for validation's.
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         moments = require_engine(module).moments

@@ -1,0 +1,1 @@
+"""Retraining on new data without forgetting, and without risking the saved model."""

@@ -1,0 +1,36 @@
+"""Loading a state's weights, which must be those of this very architecture."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from fulmen._support.names import listing, uncompiled
+from fulmen.checkpoint.weights import fitted_to, is_callback_owned
+from fulmen.engine.fsdp_checkpoints import load_weights
+
+
+def load_all(module: nn.Module, given: Mapping[str, Any]) -> None:
+    """All of the weights or none."""
+    saved, live = (
+        {
+            uncompiled(name): t.shape
+            for name, t in weights.items()
+            if isinstance(t, Tensor) and not is_callback_owned(name)
+        }
+        for weights in (given, module.state_dict())
+    )
+    if misfits := [
+        f"{name} is {_shape(saved, name)} there and {_shape(live, name)} here"
+        for name in saved | live
+        if saved.get(name) != live.get(name)
+    ]:
+        raise ValueError(
+            f"The state is of another architecture: {listing(misfits)}. A module that grows rebuilds its heads in "
+            "on_history_load(history)."
+        )
+    load_weights(module, fitted_to(module, given, strict=False), strict=False)
+
+
+def _shape(shapes: dict[str, Any], name: str) -> object:
+    return list(shapes[name]) if name in shapes else "absent"

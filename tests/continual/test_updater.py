@@ -1,0 +1,319 @@
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import nn
+from torch.utils.data import TensorDataset, default_collate
+
+import fulmen
+from fulmen._support import files
+from tests.helpers import assert_same, batches, classifier, mlp, sgd
+from tests.processes import flags_for, on_ranks, whole_weights
+from tests.run.stops import FLAGS, Augmented, noisy_module
+from tests.run.test_fit import scripted
+from tests.run.test_resume import Seen
+from tests.run.test_signals import exit_codes
+
+SAME = {"input_state_folder": "state", "output_state_folder": "state"}
+
+
+def updater(module=None, **options):
+    defaults = {"max_epochs": 2, "batch_size": 4, "memory_size": 6, "seed": 0, "logger": False, **FLAGS}
+    return fulmen.ModelUpdater(module or noisy_module(), **defaults | options)
+
+
+def task(number, size=12):
+    return Augmented(size, number), Augmented(5, 10 + number)
+
+
+def first(module=None, folder="state"):
+    return updater(module, output_state_folder=folder).update(*task(0))
+
+
+def contents(folder="state"):
+    pointer = Path(folder, "current.json").read_bytes()
+    return pointer, {path.name: path.read_bytes() for path in Path(folder, json.loads(pointer)["update"]).iterdir()}
+
+
+def test_without_memory_it_is_plain_fine_tuning_with_new_optimizers():
+    tuned, expected = updater(memory_size=0), noisy_module()
+    for number in range(2):
+        tuned.update(*task(number))
+        fulmen.fit(
+            expected, fulmen.DataModule(*task(number), batch_size=4), run_dir=f"{number}", max_epochs=2, seed=0, **FLAGS
+        )
+    assert_same(tuned.module, expected, exactly=True)
+
+
+def test_new_processes_give_what_one_object_gives():
+    in_memory = updater()
+    for number in range(3):
+        in_memory.update(*task(number))
+        folders = {"input_state_folder": "ab"[number % 2] if number else None, "output_state_folder": "ba"[number % 2]}
+        (on_disk := updater(**folders)).update(*task(number))
+    assert_same(
+        [on_disk.module.state_dict(), load_file("b/model.safetensors")],
+        [in_memory.module.state_dict()] * 2,
+        exactly=True,
+    )
+    for ours, theirs in zip(in_memory.history, updater(input_state_folder="b").history, strict=True):
+        assert {key for key in ours if ours[key] != theirs[key]} <= {"seconds", "finished_at"}
+    assert sorted(path.name for path in Path("b").iterdir()) == [
+        "current.json",
+        "model.safetensors",
+        "update-0000",
+        "update-0002",
+    ]
+
+
+def numbered(start, stop):
+    return TensorDataset(torch.arange(float(start), stop).repeat(4, 1).T, torch.zeros(stop - start).long())
+
+
+@pytest.mark.parametrize(("past", "fraction", "replayed"), [(60, None, 15), (900, None, 18), (60, 0.25, 5)])
+def test_an_epoch_costs_what_the_new_data_would_and_every_batch_has_its_share(past, fraction, replayed):
+    seen = Seen()
+    replaying = updater(
+        classifier(), batch_size=20, memory_size=10, memory_fraction=fraction, max_epochs=4, callbacks=[seen]
+    )
+    replaying.update(numbered(-past, 0))
+    seen.samples.clear()
+    replaying.update(numbered(0, 20))
+    assert (torch.tensor(seen.samples).view(4, 20) < 0).sum(1).tolist() == [replayed] * 4
+    new = [sample for sample in seen.samples if sample >= 0][:20]
+    assert len(set(new)) == len(new) and len({sample for sample in seen.samples if sample < 0}) == 10
+
+
+def test_each_kind_of_data_has_its_transforms_and_memory_stays_untransformed():
+    def forward(self, batch, stage):
+        seen.update(
+            (stage, *sample) for sample in zip(batch[0].tolist(), batch[1].tolist(), [batch[2]] * 9, strict=False)
+        )
+        return {"loss": self.net(torch.ones(4)).sum()}
+
+    seen, options = set(), {}
+    for shift, kind in enumerate(("train", "test", "memory"), start=1):
+        options |= {
+            f"{kind}_transform": lambda x, s=shift: x + 10 * s,
+            f"{kind}_target_transform": lambda y, s=shift: y - s,
+        }
+    for kind in ("train", "test"):
+        options[f"{kind}_collate_fn"] = lambda samples, kind=kind: (*default_collate(samples), kind)
+    transforming = updater(classifier(forward=forward), **options)
+    transforming.update([(1, 0)], [(2, 0)])
+    transforming.update([(3, 0)])
+    assert seen == {
+        ("fit", 11, -1, "train"),
+        ("validate", 22, -2, "test"),
+        ("fit", 13, -1, "train"),
+        ("fit", 31, -3, "train"),
+    }
+
+
+def test_the_best_weights_are_kept_and_tuners_hear_of_each_epoch():
+    reports = []
+    options = {"monitor": "val_loss", "patience": 2, "callbacks": [fulmen.callbacks.ReportMetrics(reports.append)]}
+    stopped = updater(classifier(forward=scripted, optim=sgd()), max_epochs=8, **options).update(*task(0))
+    assert [report["val_loss"] for report in reports] == [3, 1, 2, 2.5]
+    assert_same(stopped, updater(classifier(optim=sgd())).update(*task(0)), exactly=True)
+
+
+def test_the_table_has_every_kept_task_with_average_and_forgetting(said):
+    def forward(self, batch, stage):
+        if self.validated_task_id is None:
+            return {"loss": self.net(batch[0]).sum()}
+        sizes.append(len(batch[0]))
+        return {"loss": torch.tensor(losses[self.task_id][self.validated_task_id])}
+
+    odd = "../a|b\n*c*"
+    losses, sizes = (
+        {0: {0: 2.0}, odd: {0: 1.0, odd: 4.0}, 2: {0: 5.0, odd: 6.0, 2: 1.0}, 3: {odd: 0.0, 2: 0.0, 3: 0.0}},
+        [],
+    )
+    reporting = updater(classifier(forward=forward), output_state_folder="state", max_val_samples=3, max_val_tasks=3)
+    for number, name in enumerate((None, odd, None, None)):
+        reporting.update(*task(number), task_id=name)
+    third = reporting.history[2]
+    assert (third["average"], third["forgetting"]) == ({"val_loss": 4}, {"val_loss": 3})
+    assert list(reporting.history[3]["tasks"]) == [odd, "2", "3"] and set(sizes) == {3}
+    assert [
+        line.count("|") - line.count(r"\|") for line in Path("state/update-0002/report.md").read_text().splitlines()[2:]
+    ] == [3] * 7
+    assert "(forgetting)" in said["INFO"][-1] and said["WARNING"] == []
+
+
+class Growing(fulmen.Module):
+    def __init__(self):
+        super().__init__(net=mlp(), heads=nn.ModuleDict())
+        self.events = []
+
+    def forward(self, batch, stage):
+        return {
+            "loss": F.cross_entropy(self.heads[self.validated_task_id or self.task_id](self.net(batch[0])), batch[1])
+        }
+
+    def on_history_load(self, history):
+        self.events.append("history")
+        self.heads = nn.ModuleDict({update["task_id"]: nn.Linear(3, update["notes"]["width"]) for update in history})
+
+    def on_update_start(self):
+        self.events.append("start")
+        self.heads[self.task_id] = nn.Linear(3, 3 + len(self.heads))
+
+    def on_update_end(self):
+        self.events.append("end")
+        return {"width": self.heads[self.task_id].out_features}
+
+
+def test_heads_grow_in_memory_and_across_processes():
+    in_memory = updater(Growing())
+    for number, name in enumerate("abc"):
+        in_memory.update(*task(number), name)
+        last = updater(Growing(), **SAME if number else {"output_state_folder": "state"}).update(*task(number), name)
+    assert (in_memory.module.events, last.events) == (["start", "end"] * 3, ["history", "start", "end"])
+    assert_same(last, in_memory.module, exactly=True)
+
+
+class Die(lightning.Callback):
+    def __init__(self, kill):
+        self.kill = kill
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 5:
+            os.kill(os.getpid(), signal.SIGKILL) if self.kill else 1 / 0
+
+
+def second(moment=None):
+    def die_first(target, text):
+        if target.name == "current.json":
+            os.kill(os.getpid(), signal.SIGKILL)
+        write_text(target, text)
+
+    write_text = files.write_text
+    if moment == "before the pointer":
+        files.write_text = die_first
+    if moment == "after the pointer":
+        fulmen.continual.state.tidy = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+    seen = Seen()
+    updater(**SAME, save_every=1, callbacks=[seen, *[Die(kill=True)] * (moment == "training")]).update(*task(1))
+    return len(seen.samples) // 4
+
+
+@pytest.mark.parametrize(
+    ("moment", "most_steps"), [("training", 2), ("before the pointer", 0), ("after the pointer", 0)]
+)
+def test_after_sigkill_the_state_is_whole_and_the_same_call_resumes(moment, most_steps):
+    first()
+    before = contents(shutil.copytree("state", "whole"))
+    assert exit_codes(second, moment) == [-9]
+    assert (contents() == before) == (moment != "after the pointer")
+    assert second() <= most_steps
+    updater(input_state_folder="whole", output_state_folder="whole").update(*task(1))
+    for name in ("model.safetensors", "update-0001/memory.safetensors"):
+        assert Path("state", name).read_bytes() == Path("whole", name).read_bytes()
+    assert len(updater(**SAME).history) == 2 and not list(Path("state").glob("unfinished*"))
+
+
+def test_an_unfinished_update_on_other_data_is_not_taken_for_this_one():
+    weights = whole_weights(first())
+    failing = updater(**SAME, save_every=1, callbacks=[Die(kill=False)])
+    with pytest.raises(ZeroDivisionError):
+        failing.update(*task(1))
+    assert_same(failing.module, weights, exactly=True)
+    changed = task(1)
+    changed[0].x[7, 2] += 1
+    expected = updater(input_state_folder="state").update(*changed)
+    assert_same(updater(**SAME).update(*changed), expected, exactly=True)
+
+
+def test_a_retry_does_not_train_twice():
+    weights, seen = whole_weights(first()), Seen()
+    before = contents()
+    for folders in (SAME, {"output_state_folder": "state"}, {**SAME, "output_state_folder": "copy"}):
+        assert_same(updater(**folders, callbacks=[seen]).update(*task(0)), weights, exactly=True)
+    assert (seen.samples, contents(), contents("copy")[0]) == ([], before, before[0])
+    updater(**SAME, callbacks=[seen]).update(*task(0), task_id="again")
+    assert seen.samples
+
+
+def test_fine_tuning_in_between_keeps_the_memory():
+    first()
+    updater(**SAME, memory_size=0).update(*task(1))
+    assert contents()[1]["memory.safetensors"] == Path("state/update-0000/memory.safetensors").read_bytes()
+
+
+def two_updates(strategy=None, **folders):
+    flags = {**flags_for(strategy), "batch_size": 2} if strategy else {}
+    updating = updater(classifier(optim=sgd()), gradient_clip_val=0.5, **flags, **folders)
+    for number in range(2):
+        updating.update(*task(number))
+    return whole_weights(updating.module), updating.history[-1]["tasks"]
+
+
+def in_a_folder(strategy):
+    return two_updates(strategy, output_state_folder="state")
+
+
+@pytest.mark.parametrize(("function", "strategy"), [(two_updates, "ddp"), (in_a_folder, "ddp"), (in_a_folder, "fsdp")])
+def test_two_ranks_give_the_same_update(function, strategy):
+    for found in on_ranks(function, strategy):
+        assert_same(found, two_updates(), atol=1e-5, rtol=0)
+
+
+def flip_a_bit():
+    path = Path("state/update-0000/memory.safetensors")
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (lambda: shutil.rmtree("state"), "holds no whole updater state"),
+        (lambda: Path("state/current.json").write_text("{"), "holds no whole updater state"),
+        (lambda: Path("state/current.json").unlink(), "holds no whole updater state"),
+        (flip_a_bit, "memory.safetensors has changed"),
+        (lambda: Path("state/current.json").write_text('{"format": 2}'), "has format 2"),
+        (
+            lambda: (shutil.rmtree("state"), first(classifier())),
+            "another architecture: net.0.bias is .6. there and .4. here",
+        ),
+    ],
+)
+def test_a_bad_input_folder_is_never_a_fresh_start(harm, message):
+    first()
+    harm()
+    with pytest.raises(ValueError, match=message):
+        updater(**SAME).update(*task(1))
+
+
+@pytest.mark.parametrize(
+    ("options", "datasets", "message"),
+    [
+        (SAME, ([],), "train_dataset: the dataset is empty"),
+        (SAME | {"monitor": "train_loss", "patience": 1}, task(1)[:1], "patience: needs validation data"),
+        (SAME, ([(object(), 0)],), r"sample\[0\] is a object, which cannot be stored"),
+        (SAME | {"memory": "class_balanced"}, (TensorDataset(*batches([4])[0][::-1]),), "Pass label_of="),
+        (SAME | {"memory_sise": 4}, task(1), "Did you mean 'memory_size'"),
+        (SAME | {"memory_fraction": 1}, task(1), "must be below 1"),
+        ({"output_state_folder": "state"}, task(1), "they would be lost"),
+    ],
+)
+def test_bad_calls_change_nothing(options, datasets, message):
+    first()
+    before = sorted(Path("state").rglob("*")), contents()
+    with pytest.raises(ValueError, match=message):
+        updater(**options).update(*datasets)
+    assert (sorted(Path("state").rglob("*")), contents()) == before
+
+
+def test_a_second_writer_is_refused():
+    first()
+    with files.FolderLock(Path("state")), pytest.raises(RuntimeError, match="in use by another run"):
+        updater(**SAME).update(*task(1))
