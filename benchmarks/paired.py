@@ -66,3 +66,9 @@ def in_turns(contenders, rounds):
 
 def ratio(times, name, other):
     return statistics.median(mine / theirs for mine, theirs in zip(times[name], times[other], strict=True))
+
+
+def time_once(loop, workload, batches, device, **options):
+    data = TimedBatches(batches, workload.steps)
+    loop(workload, workload.fresh_network(device), data, **options)
+    return data.seconds_per_step

@@ -3,7 +3,6 @@
 import argparse
 import multiprocessing
 import os
-import resource
 import socket
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -11,10 +10,11 @@ from functools import partial
 
 import loops
 import torch
-from paired import hardware, in_turns, ratio, silence
-from step_time import time_once
+from paired import hardware, in_turns, ratio, silence, time_once
 from tabulate import tabulate
 from workloads import WORKLOADS, mlp
+
+from fulmen._support.memory import peak_bytes
 
 AUTO = partial(loops.with_fulmen, keywords={"micro_batch_size": "auto"})
 
@@ -24,21 +24,15 @@ def in_new_processes(function, arguments):
         return list(pool.map(function, *zip(*arguments, strict=True)))
 
 
-def peak_megabytes(device):
-    if device == "cuda":
-        return torch.cuda.max_memory_allocated() / 2**20
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
-
-
 def extra_memory(micro_batch_size, device):
     silence()
     net = mlp(64, *[512] * 6, 10).to(device)
     data = [(torch.randn(32768, 64), torch.randint(10, (32768,)))]
     loader = torch.utils.data.DataLoader(data, batch_size=None)
     loops.with_fulmen(WORKLOADS["mlp"], net, torch.utils.data.DataLoader([(data[0][0][:2], data[0][1][:2])], None))
-    before = peak_megabytes(device)
+    before = peak_bytes(torch.device(device))
     loops.with_fulmen(WORKLOADS["mlp"], net.to(device), loader, {"micro_batch_size": micro_batch_size})
-    return peak_megabytes(device) - before
+    return (peak_bytes(torch.device(device)) - before) / 2**20
 
 
 def compare(contenders, workload, device, rounds, **flags):

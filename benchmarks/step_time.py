@@ -4,9 +4,10 @@ import argparse
 import statistics
 from functools import partial
 
+import hugging_face
 import loops
 import torch
-from paired import TimedBatches, hardware, in_turns, ratio, silence
+from paired import hardware, in_turns, ratio, silence, time_once
 from tabulate import tabulate
 from workloads import WORKLOADS
 
@@ -14,15 +15,11 @@ LOOPS = {
     "fulmen": loops.with_fulmen,
     "Lightning": loops.with_lightning,
     "Lightning, fused": partial(loops.with_lightning, fused=True),
+    "HF Trainer": hugging_face.with_trainer,
+    "Accelerate": hugging_face.with_accelerate,
     "plain loop": loops.plain_loop,
     "plain loop, fused": partial(loops.plain_loop, fused=True),
 }
-
-
-def time_once(loop, workload, batches, device, **options):
-    data = TimedBatches(batches, workload.steps)
-    loop(workload, workload.fresh_network(device), data, **options)
-    return data.seconds_per_step
 
 
 def main():

@@ -1,4 +1,4 @@
-from collections import Counter, namedtuple
+from collections import Counter, OrderedDict, namedtuple
 
 import numpy as np
 import pytest
@@ -61,6 +61,7 @@ def test_any_nesting_comes_back_as_it_was(tmp_path):
     sample = {
         "tensors": tensors,
         (1, "a"): Pair(np.arange(6).reshape(2, 3).T, np.float32(1.5)),
+        "ordered": OrderedDict(a=1),
         2: (None, 2**70, 0.1, "\udc80é"),
     }
     packer = Packer()

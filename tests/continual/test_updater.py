@@ -302,6 +302,8 @@ def test_a_bad_input_folder_is_never_a_fresh_start(harm, message):
         (SAME | {"memory": "class_balanced"}, (TensorDataset(*batches([4])[0][::-1]),), "Pass label_of="),
         (SAME | {"memory_sise": 4}, task(1), "Did you mean 'memory_size'"),
         (SAME | {"memory_fraction": 1}, task(1), "must be below 1"),
+        (SAME | {"fast_dev_run": True}, task(1), "would be committed"),
+        (SAME | {"memory_transform": 3}, task(1), "expected a function"),
         ({"output_state_folder": "state"}, task(1), "they would be lost"),
     ],
 )
@@ -317,3 +319,67 @@ def test_a_second_writer_is_refused():
     first()
     with files.FolderLock(Path("state")), pytest.raises(RuntimeError, match="in use by another run"):
         updater(**SAME).update(*task(1))
+
+
+def test_bad_data_is_neither_committed_nor_remembered():
+    first(classifier())
+    before, bad = contents(), task(1, size=40)
+    bad[0].x[:30] = torch.nan
+    with pytest.raises(FloatingPointError, match="steps were not finite"):
+        updater(classifier(), **SAME, memory_size=0).update(*bad)
+    assert contents() == before and not list(Path("state").glob("unfinished*"))
+    bad[0].x[2:] = bad[1].x[0] = 1
+    bad[1].x[1] = torch.nan
+    (kept := updater(classifier(), **SAME, memory_size=99)).update(*bad)
+    assert kept.history[-1]["memory_size"] == 6 + 38
+    assert kept.history[-1]["average"] == kept.history[-1]["tasks"]["0"]
+
+
+@pytest.mark.parametrize(
+    ("change", "resumes"), [({}, True), ({"train_transform": abs}, False), ({"max_epochs": 3}, False)]
+)
+def test_only_the_same_settings_resume(change, resumes, said):
+    first()
+    with pytest.raises(ZeroDivisionError):
+        updater(**SAME, callbacks=[Die(kill=False)]).update(*task(1))
+    updater(**SAME, **change).update(*task(1))
+    assert any("Resuming an unfinished update" in line for line in said["INFO"]) == resumes
+
+
+def test_an_interrupted_update_takes_back_what_it_grew():
+    class Interrupt(lightning.Callback):
+        def on_train_start(self, *_):
+            raise SystemExit
+
+    module = Growing()
+    with pytest.raises(SystemExit):
+        updater(module, callbacks=[Interrupt()]).update(*task(0), "a")
+    assert len(module.heads) == 0
+
+
+def test_task_ids_of_any_integer_type_and_defaults_that_do_not_collide():
+    counting = updater(max_epochs=1)
+    for number, name in enumerate((torch.tensor(1), None, None)):
+        counting.update(*task(number), task_id=name)
+    assert [update["task_id"] for update in counting.history] == [1, 2, 3]
+
+
+def test_what_a_state_cannot_carry_is_refused():
+    class Counting(nn.Identity):
+        def get_extra_state(self):
+            return {"count": 5}
+
+    with pytest.raises(ValueError, match=r"would lose counting\._extra_state"):
+        first(classifier(counting=Counting()))
+    first(classifier(twin=mlp(1)))
+    with pytest.raises(ValueError, match="is tied to"):
+        updater(classifier(net=(net := mlp()), twin=net), **SAME).update(*task(1))
+
+
+def spawned():
+    options = {"strategy": "ddp_spawn", "devices": 2, "batch_size": 2}
+    return updater(classifier(optim=sgd()), output_state_folder="state", **options).update(task(0)[0]).state_dict()
+
+
+def test_under_ddp_spawn():
+    assert_same(on_ranks(spawned, ranks=1)[0], updater(classifier(optim=sgd())).update(task(0)[0]))

@@ -128,9 +128,10 @@ class EMA(Callback):
     @contextlib.contextmanager
     def _average_in_place(self, module: LightningModule) -> Iterator[None]:
         pairs = self._pairs if module.trainer.state.fn == "fit" and self._pairs else self._paired(module)
+        buffers = [tensor for pair in pairs if not isinstance(pair[1], nn.Parameter) for tensor in pair]
+        require_engine(module).ranks.copy_from_first(buffers)  # Under DDP each rank has gathered its own statistics.
         backup = [(live, local_part(live).detach().to("cpu", copy=True)) for _, live in pairs]
         _copy([(live, average) for average, live in pairs])
-        require_engine(module).ranks.copy_from_first(self._network(module, self.source).buffers())
         try:
             yield
         finally:

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from safetensors.numpy import load_file, save_file
+from torch.utils._pytree import tree_leaves
 
 from fulmen._support import rng
 
@@ -20,10 +22,10 @@ class Packed(NamedTuple):
 
 
 class Packer:
-    """It remembers the named tuples that it meets, because a file cannot hold their classes."""
+    """It remembers the classes of the named tuples and mappings that it meets, because a file cannot hold them."""
 
     def __init__(self) -> None:
-        self._named_tuples: dict[str, Any] = {}
+        self._classes: dict[str, Any] = {}
 
     def read(self, dataset: Any, indices: Iterable[int]) -> Iterator[Packed]:
         """The same bytes each time, even if the dataset draws random numbers."""
@@ -55,17 +57,15 @@ class Packer:
         if value is None or isinstance(value, int | float | str):
             return value
         if isinstance(value, Mapping):
-            return [
-                "dict",
-                *(
-                    [self._outline(part, content, f"{path}[{key!r}]") for part in (key, item)]
-                    for key, item in value.items()
-                ),
-            ]
+            kind = "dict"
+            if type(value) not in (dict, defaultdict):
+                self._classes[kind := f"dict {type(value).__name__}"] = type(value)
+            pairs = ([self._outline(part, content, f"{path}[{pair[0]!r}]") for part in pair] for pair in value.items())
+            return [kind, *pairs]
         if isinstance(value, list | tuple):
             kind = "list" if isinstance(value, list) else "tuple"
             if hasattr(value, "_fields"):
-                self._named_tuples[kind := f"tuple {type(value).__name__}"] = type(value)
+                self._classes[kind := f"tuple {type(value).__name__}"] = type(value)
             return [kind, *(self._outline(item, content, f"{path}[{index}]") for index, item in enumerate(value))]
         raise ValueError(
             f"{path} is a {type(value).__name__}, which cannot be stored. A sample may nest tuples, lists and dicts of "
@@ -75,21 +75,20 @@ class Packer:
     def unpack(self, packed: Packed) -> Any:
         return self._rebuild(json.loads(packed.outline), packed.content)
 
+    def is_finite(self, packed: Packed) -> bool:
+        leaves = tree_leaves(Packer().unpack(packed))  # With plain containers, which `tree_leaves` looks into.
+        return all(torch.as_tensor(leaf).isfinite().all() for leaf in leaves if not isinstance(leaf, str | int | None))
+
     def _rebuild(self, outline: Any, content: bytes) -> Any:
         if not isinstance(outline, list):
             return outline
         kind, *parts = outline
-        if kind == "dict":
-            return {self._rebuild(key, content): self._rebuild(item, content) for key, item in parts}
-        if kind not in ("tensor", "array", "scalar"):
+        if kind.startswith("dict"):
+            fields = {self._rebuild(key, content): self._rebuild(item, content) for key, item in parts}
+            return self._classes.get(kind, dict)(fields)
+        if kind.startswith(("list", "tuple")):
             items = [self._rebuild(part, content) for part in parts]
-            return (
-                items
-                if kind == "list"
-                else self._named_tuples[kind](*items)
-                if kind in self._named_tuples
-                else tuple(items)
-            )
+            return self._classes[kind](*items) if kind in self._classes else items if kind == "list" else tuple(items)
         dtype, shape, start, stop = parts
         own = bytearray(content[start:stop])
         if kind == "tensor":

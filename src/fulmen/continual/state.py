@@ -48,8 +48,9 @@ def pointer_of(folder: Path) -> bytes | None:
 
 
 def has_state(folder: Path) -> bool:
-    """A subfolder without a pointer is a lost pointer, unless the run that wrote it is still there."""
-    return (folder / POINTER).exists() or (any(folder.glob("update-*")) and not any(folder.glob("unfinished-*")))
+    """Whole or not. A first commit that was cut short has left a subfolder, but also the run that wrote it."""
+    was_committed = (folder / POINTER).exists() or (folder / WEIGHTS).exists()
+    return was_committed or (any(folder.glob("update-*")) and not any(folder.glob("unfinished-*")))
 
 
 def load(folder: Path) -> State:

@@ -29,7 +29,18 @@ def load_all(module: nn.Module, given: Mapping[str, Any]) -> None:
             f"The state is of another architecture: {listing(misfits)}. A module that grows rebuilds its heads in "
             "on_history_load(history)."
         )
+    first_names: dict[Tensor, str] = {}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        name, first = uncompiled(name), first_names.setdefault(parameter, uncompiled(name))
+        if name != first and name in saved and not given[name].equal(given[first]):
+            raise ValueError(f"The state is of another architecture: {name} is tied to {first} here, and not there.")
     load_weights(module, fitted_to(module, given, strict=False), strict=False)
+
+
+def require_only_tensors(module: nn.Module) -> None:
+    state = module.state_dict()
+    if others := [name for name in state if not isinstance(state[name], Tensor | None) and not is_callback_owned(name)]:
+        raise ValueError(f"A state folder holds only tensors, and would lose {listing(others)}. Keep it in a buffer.")
 
 
 def _shape(shapes: dict[str, Any], name: str) -> object:

@@ -42,6 +42,10 @@ class Keeper(Checkpoint):
         name = self.record.best_name or next(reversed(self.record.kept), None)
         return str(self.options.checkpoints / name) if name else ""
 
+    @best_model_path.setter
+    def best_model_path(self, _path: str) -> None:
+        """Lightning sets it when spawned ranks return. `fit` reads the whole record from their last checkpoint."""
+
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         record, monitor = self.record, self.options.monitor
         if stage != "fit":

@@ -1,0 +1,55 @@
+"""Fine-tune a pretrained language model on a text file, a paragraph to a sample. Needs `pip install transformers`."""
+
+import argparse
+import math
+from pathlib import Path
+
+import torch
+from lightning import Trainer
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import fulmen
+
+OPTIM = {
+    "optimizer": {"type": "AdamW", "lr": 1e-4, "weight_decay": 0.1, "exclude_bias_norm": True},
+    "scheduler": {"type": "LinearLR", "warmup": 0.1},
+    "layer_decay": {"layers": r"\.(?:h|layers)\.(\d+)\.", "rate": 0.9},
+}
+
+
+def forward(self, batch, stage):
+    predicted_tokens = (batch["labels"][:, 1:] != -100).sum()
+    return {"loss": self.lm(**batch).loss, "num_items": predicted_tokens}
+
+
+def collate(samples):
+    labels = pad_sequence([torch.tensor(sample) for sample in samples], batch_first=True, padding_value=-100)
+    return {"input_ids": labels.clamp(min=0), "attention_mask": (labels != -100).long(), "labels": labels}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path, help="UTF-8, with empty lines between paragraphs")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hugging Face Hub, or a folder")
+    parser.add_argument("--out", type=Path, default=Path("runs/language-model"))
+    parser.add_argument("--devices", type=int, default=1)
+    parser.add_argument("--quick", action="store_true", help="one epoch of 40 paragraphs")
+    args = parser.parse_args()
+
+    paragraphs = [" ".join(part.split()) for part in args.text.read_text("utf-8-sig").split("\n\n") if part.strip()]
+    tokens = AutoTokenizer.from_pretrained(args.model)(paragraphs, verbose=False)["input_ids"]
+    samples = [ids[at : at + 128] for ids in tokens for at in range(0, len(ids) - 1, 128)][: 40 if args.quick else None]
+    train, val = [sample for index, sample in enumerate(samples) if index % 10], samples[::10]
+    data = fulmen.DataModule(train, val, batch_size=max(1, 8 // args.devices), collate_fn=collate)
+
+    lm = AutoModelForCausalLM.from_pretrained(args.model).train()
+    module = fulmen.Module(forward=forward, lm=lm, optim=OPTIM, micro_batch_size="auto")
+    (pretrained,) = Trainer(devices=args.devices, logger=False).validate(module, data, verbose=False)
+    options = {"max_epochs": 1 if args.quick else 3, "gradient_clip_val": 1.0, "devices": args.devices}
+    result = fulmen.fit(module, data, run_dir=args.out, seed=0, monitor="val_loss", **options)
+    print(f"perplexity {math.exp(pretrained['val_loss']):.2f} -> {math.exp(result.metrics['val_loss']):.2f}")
+
+
+if __name__ == "__main__":
+    main()
