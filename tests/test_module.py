@@ -245,3 +245,21 @@ class TestCompile:
         trainer(max_epochs=2).fit(second, loader(data), ckpt_path="a.ckpt")
         assert_same(list(second.parameters()), list(train_by_hand(mlp(), data * 2).parameters()))
         assert "net.0.weight" in torch.load("a.ckpt")["state_dict"]
+
+
+def test_backward_and_transfer_hooks_are_called_and_change_no_bit():
+    class Listening(lightning.Callback):
+        def on_after_backward(self, *_):
+            heard.append("backward")
+
+    class Data(fulmen.DataModule):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            heard.append("transfer")
+            return batch
+
+    heard, modules = [], [classifier(), classifier()]
+    for module, kind, callbacks in zip(modules, (Data, fulmen.DataModule), ([Listening()], []), strict=True):
+        data = kind(torch.utils.data.TensorDataset(*batches([10])[0]), batch_size=3, seed=0)
+        trainer(max_epochs=1, accumulate_grad_batches=3, callbacks=callbacks).fit(module, data)
+    assert heard == ["transfer", "backward"] * 4
+    assert_same(*modules, exactly=True)

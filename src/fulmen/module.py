@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 import torch
-from lightning.pytorch import LightningModule
 from lightning.pytorch.core.saving import load_hparams_from_yaml
 from torch import nn
 
@@ -25,7 +24,7 @@ from fulmen.optim.spec import parse_optim
 _OMITTED: Any = object()
 
 
-class Module(LightningModule):
+class Module(lightning.QuickTransfer):
     """A forward function and an optimizer config, trained exactly under the stock Trainer.
 
     Args:
@@ -230,3 +229,5 @@ class Module(LightningModule):
 
 
 hooks.install(Module)
+# Lightning inspects this signature anew for every batch.
+vars(Module.training_step)["__signature__"] = inspect.signature(Module.training_step)

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.cloud_io import _load
 from lightning.fabric.utilities.data import _set_sampler_epoch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.core.optimizer import _configure_optimizers
 from lightning.pytorch.loops.evaluation_loop import RestartStage
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSource, _process_dataloader
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
-from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.utilities import CombinedLoader, move_data_to_device
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 CURRENT_HOOK = "_current_fx_name"  # Set dozens of times a step, where `nn.Module.__setattr__` is too slow.
@@ -144,8 +144,6 @@ def validation_is_scheduled(trainer: Trainer) -> bool:
 
 
 def validation_may_follow(trainer: Any) -> bool:
-    if not has_validation_data(trainer):
-        return False
     return trainer.should_stop or trainer._val_check_time_interval is not None or validation_is_scheduled(trainer)
 
 
@@ -307,3 +305,24 @@ def pose_as_having_run(trainer: Trainer, module: LightningModule, checkpoint: Ma
     trainer.strategy.connect(module)
     trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
     trainer.fit_loop.restarting = trainer.fit_loop._resuming_from_checkpoint = False
+
+
+class QuickTransfer(LightningModule):
+    """Lightning calls three hooks to move each batch, at a twentieth of a small step's cost if none is overridden."""
+
+    moves_batches_plainly = False
+
+    def _on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
+        return batch if self.moves_batches_plainly else super()._on_before_batch_transfer(batch, dataloader_idx)
+
+    def _apply_batch_transfer_handler(
+        self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
+    ) -> Any:
+        if self.moves_batches_plainly:
+            return move_data_to_device(batch, device or self.device)
+        return super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
+
+
+def has_transfer_hooks(module: LightningModule, datamodule: LightningDataModule | None) -> bool:
+    hooks = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+    return any(is_overridden(hook, owner) for hook in hooks for owner in (module, datamodule))

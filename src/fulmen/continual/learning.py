@@ -123,7 +123,7 @@ class Learning:
         data = DataModule(val=dataset, batch_size=batch_size, collate_fn=self.settings.test_collate, seed=0)
         trainer.loggers, self.module.validated_task_id = [], task  # The run's curves have no place for these.
         try:
-            metrics = dict(*trainer.validate(self.module, data, verbose=False))
+            metrics: dict[str, float] = dict(*trainer.validate(self.module, data, verbose=False))
         finally:
             self.module.validated_task_id = None
         if spoilt := metrics.keys() - _finite(metrics).keys():

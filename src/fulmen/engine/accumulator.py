@@ -7,6 +7,7 @@ matters in fp16, and is exact when batches are equal.
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from fulmen.engine import gradients
@@ -21,8 +22,13 @@ class Accumulator:
         self.parallel = parallel
         self.unit: float | None = None
 
-    def add(self, outcome: Outcome, *, backwards_per_window: int, is_last: bool, is_only: bool) -> None:
-        """One backward. `is_last`: the update follows at once. `is_only`: no other piece is part of it."""
+    def add(
+        self, outcome: Outcome, *, backwards_per_window: int, is_last: bool, is_only: bool, is_direct: bool
+    ) -> None:
+        """One backward. `is_last`: the update follows at once. `is_only`: no other piece is part of it.
+
+        `is_direct`: Lightning would add nothing to it but time.
+        """
         items, ranks = outcome.num_items, self.parallel.ranks
         if is_only and ranks.size == 1 and items and not any(slot.pending_items for slot in self.slots):
             self.unit = items  # The whole update, so nothing needs weighing at all.
@@ -35,6 +41,9 @@ class Accumulator:
         for remaining, (loss, only) in enumerate(passes, start=1 - len(passes)):
             if not items:
                 _zero_every_gradient_of(loss)
+            if is_direct:
+                loss.backward(torch.full_like(loss, weight), retain_graph=remaining < 0, inputs=only)
+                continue
             weighted = loss if weight == 1 else loss * weight
             self.parallel.backward(weighted, only, retain_graph=remaining < 0, is_last=is_last and not remaining)
 

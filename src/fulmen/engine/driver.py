@@ -29,6 +29,7 @@ class Driver(Callback):
         if engine := engine_of(module):
             stop_posing(module)
             engine.begin_run(is_fit=stage == "fit")
+            engine.module.moves_batches_plainly = not lightning.has_transfer_hooks(module, _data_of(trainer))
             offer_rate_attribute(trainer, module)
             fsdp_checkpoints.take_over(trainer, module)
             if stage == "fit" and not trainer.global_step and isinstance(data := _data_of(trainer), DataModule):

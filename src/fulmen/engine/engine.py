@@ -44,6 +44,7 @@ class Engine:
         self.loaded: dict[str, Any] | None = None  # The checkpoint to resume from, until training starts.
         self.takes_new_settings = False  # resume_hparams="config"
         self.wants_checkpoint = False  # A callback asks the run for one at this validation.
+        self.validates = False
         self.is_filler = False  # Whether the current batch only keeps this rank in step.
         self.until_evaluation_ends = contextlib.ExitStack()  # Closed before any callback hears of that end.
         self.optimizer_rows: list[list[str]] = []
@@ -96,6 +97,7 @@ class Engine:
         training, trainer, loaded = self.training, self.module.trainer, self.loaded
         assert training is not None
         self.loaded = None
+        self.validates = lightning.has_validation_data(trainer)
         training.reset()
         saved = checkpoint_format.own_part(loaded or {}).get("training")
         if saved:

@@ -81,7 +81,7 @@ def on_train_batch_end(engine: Engine, own: Own) -> None:
 
 def _guard_random_state(engine: Engine) -> None:
     """Lightning opens the validation loader, which draws a seed, before any validation hook."""
-    if lightning.validation_may_follow(engine.module.trainer):
+    if engine.validates and lightning.validation_may_follow(engine.module.trainer):
         engine.set_random_state_aside()
 
 

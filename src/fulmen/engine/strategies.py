@@ -1,12 +1,14 @@
 """Which of Lightning's strategies fulmen can make exact, and how it talks to each."""
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins import DoublePrecision, HalfPrecision, MixedPrecision, Precision
 from lightning.pytorch.strategies import (
     DDPStrategy,
     DeepSpeedStrategy,
     ModelParallelStrategy,
     SingleDeviceStrategy,
 )
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.parallel import DistributedDataParallel
 
 from fulmen._support import lightning
@@ -42,3 +44,14 @@ def parallel_for(module: LightningModule, ranks: Ranks) -> Parallel:
     if isinstance(strategy.model, DistributedDataParallel):
         return DataParallel(module, ranks, strategy.model)
     return Sharded(module, ranks) if isinstance(strategy, ModelParallelStrategy) else Parallel(module, ranks)
+
+
+def backward_is_plain(module: LightningModule) -> bool:
+    """Whether strategy, precision and module all leave `loss.backward()` as it is."""
+    trainer = module.trainer
+    return (
+        type(trainer.strategy) is SingleDeviceStrategy
+        and type(trainer.precision_plugin) in (Precision, MixedPrecision, HalfPrecision, DoublePrecision)
+        and trainer.scaler is None
+        and not any(is_overridden(name, module) for name in ("backward", "manual_backward"))
+    )

@@ -20,8 +20,11 @@ from fulmen.engine.pieces import Learner, Pieces
 from fulmen.engine.schedules import Schedules
 from fulmen.engine.slot import Slot
 from fulmen.engine.state import Outcome
+from fulmen.engine.strategies import backward_is_plain
 from fulmen.engine.train_log import TrainLog
 from fulmen.engine.updater import Updater
+
+_BACKWARD_HOOKS = ("on_before_backward", "on_after_backward")
 
 
 class Training:
@@ -50,6 +53,7 @@ class Training:
         self._unowned = unowned_parameters(module, slots)
         self._learner = Learner([slot.name for slot in slots], self._backward, self._parameters)
         self._device_type = trainer.strategy.root_device.type
+        self._is_plain = backward_is_plain(module)
         self._update_follows = False
         self._listeners: tuple[Any, dict[str, bool]] = (None, {})
         self.reset()
@@ -156,6 +160,7 @@ class Training:
                 backwards_per_window=pieces * self.cadence.window,
                 is_last=is_final and self._update_follows,
                 is_only=is_whole_batch and self._update_follows,
+                is_direct=self._is_plain and not any(map(self._has_listener, _BACKWARD_HOOKS)),
             )
 
     def _update(self, due: Sequence[Slot]) -> None:
@@ -175,14 +180,17 @@ class Training:
         return contextlib.nullcontext()
 
     def _hook(self, name: str, slot: Slot) -> bool:
+        if is_heard := self._has_listener(name):
+            lightning.call_hook(self.trainer, name, slot.optimizer)
+        return is_heard
+
+    def _has_listener(self, hook: str) -> bool:
         if self._listeners[0] != self.trainer.callbacks:
             self._listeners = (list(self.trainer.callbacks), {})
         known = self._listeners[1]
-        if name not in known:
-            known[name] = lightning.has_listener(self.trainer, name)
-        if known[name]:
-            lightning.call_hook(self.trainer, name, slot.optimizer)
-        return known[name]
+        if hook not in known:
+            known[hook] = lightning.has_listener(self.trainer, hook)
+        return known[hook]
 
     def _gauges(self) -> dict[str, float]:
         values = {name: rate for slot in self.slots for name, rate in slot.named_rates().items()}
