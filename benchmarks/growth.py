@@ -1,5 +1,6 @@
 """What must not grow: a step over a long run, start-up per tensor, an update with the data seen, and the import."""
 
+import compileall
 import statistics
 import subprocess
 import sys
@@ -52,11 +53,12 @@ def start_up(tensors):
     net = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(tensors // 2)))
     entry = {"optimizer": {"type": "AdamW", "exclude_bias_norm": True}, "groups": [{"include": "1.weight", "lr": 0.1}]}
     data = torch.utils.data.DataLoader([(torch.zeros(2), 0)])
-    started = time.perf_counter()
+    clock = lightning.pytorch.callbacks.LambdaCallback(on_train_batch_end=lambda *_: ended.append(time.perf_counter()))
+    started, ended = time.perf_counter(), []
     module = loops.module_for(TINY, net, optim={"some": {**entry, "modules": r"net\.1"}, "rest": entry})
     with tempfile.TemporaryDirectory() as folder:
-        fulmen.fit(module, data, run_dir=folder, max_steps=1, **QUIET)
-    return time.perf_counter() - started
+        fulmen.fit(module, data, run_dir=folder, max_steps=1, callbacks=clock, **QUIET)
+    return ended[0] - started
 
 
 def one_update(folder, memory_size, samples):
@@ -89,6 +91,7 @@ def updates():
 
 
 def import_seconds():
+    compileall.compile_dir(Path(fulmen.__file__).parent, quiet=1)  # As an install does.
     code = "import lightning, time; t = time.perf_counter(); import fulmen; print(time.perf_counter() - t)"
     return statistics.median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
 
@@ -98,7 +101,7 @@ def main():
     times = in_turns({tensors: partial(start_up, tensors) for tensors in (1000, 10_000)}, 3)
     rows = [
         *long_run(),
-        ("a one-step `fit` with 10,000 tensors / with 1,000", ratio(times, 10_000, 1000)),
+        ("start-up to the end of `fit`'s first step, 10,000 tensors / 1,000", ratio(times, 10_000, 1000)),
         ("`import fulmen` after Lightning, s", import_seconds()),
         *updates(),
     ]

@@ -34,7 +34,7 @@ def new_module():
 
 def tasks_of(split):
     images, labels = fashion_data.load(args, split)
-    return [TensorDataset(images[labels // 2 == task], labels[labels // 2 == task]) for task in range(5)]
+    return [TensorDataset(images[labels // 2 == task], labels[labels // 2 == task]) for task in range(len(TASKS))]
 
 
 def learn(method, task):
@@ -53,7 +53,7 @@ def learn(method, task):
 
 def in_new_processes(method):
     state = fulmen.ModelUpdater(new_module(), input_state_folder=args.out / method)
-    for task in range(len(state.history) if (args.out / method / "current.json").exists() else 0, 5):
+    for task in range(len(state.history) if (args.out / method / "current.json").exists() else 0, len(TASKS)):
         subprocess.run([sys.executable, *sys.argv, "--method", method, "--task", str(task)], check=True)
     return [state.history[-1]["tasks"][name]["val_acc"] for name in TASKS]
 
@@ -61,16 +61,16 @@ def in_new_processes(method):
 def jointly():
     data = fulmen.DataModule(TensorDataset(*fashion_data.load(args, "train")), tasks_of("t10k"), batch_size=128)
     metrics = fulmen.fit(new_module(), data, run_dir=args.out / "joint", **options | {"devices": 1}).metrics
-    return [metrics[f"val_acc/dataloader_idx_{task}"] for task in range(5)]
+    return [metrics[f"val_acc/dataloader_idx_{task}"] for task in range(len(TASKS))]
 
 
 def compare():
     results = {method: in_new_processes(method) for method in MEMORY} | {"joint": jointly()}
     axes = Figure(figsize=(8, 4), layout="constrained").subplots()
     for place, (method, accuracies) in enumerate(results.items(), start=-1):
-        print(label := f"{method}: {sum(accuracies) / 5:.4f}")
-        axes.bar([task + place * 0.27 for task in range(5)], accuracies, 0.25, label=label)
-    axes.set(xticks=range(5), xticklabels=TASKS, ylabel="test accuracy after the last task", ylim=(0, 1))
+        print(label := f"{method}: {sum(accuracies) / len(TASKS):.4f}")
+        axes.bar([task + place * 0.27 for task in range(len(TASKS))], accuracies, 0.25, label=label)
+    axes.set(xticks=range(len(TASKS)), xticklabels=TASKS, ylabel="test accuracy after the last task", ylim=(0, 1))
     axes.figure.legend(loc="outside upper center", ncols=3)
     axes.figure.savefig(args.out / "accuracy.png")
 
@@ -78,7 +78,8 @@ def compare():
 if __name__ == "__main__":
     parser = fashion_data.arguments(__doc__, "continual")
     parser.add_argument("--method", choices=MEMORY, help="with --task, run only that update")
-    parser.add_argument("--task", type=int, choices=range(5))
+    parser.add_argument("--task", type=int, choices=range(len(TASKS)))
     args = parser.parse_args()
+    TASKS = TASKS[: 2 if args.quick else None]
     options = {"seed": 0, "max_epochs": 1 if args.quick else 8, "devices": args.devices}
     compare() if args.task is None else learn(args.method or "replay", args.task)

@@ -34,7 +34,8 @@ def main():
     data = fulmen.DataModule(train, test=test, batch_size=256 // args.devices)  # The same batches on any devices.
     run_dir = args.out / f"on-{args.devices}"
     result = fulmen.fit(module, data, run_dir=run_dir, seed=0, max_epochs=2 if args.quick else 15, devices=args.devices)
-    result.trainer.test(module, data)
+    (scores,) = result.trainer.test(module, data, verbose=False)
+    print(f"test accuracy {scores['test_acc']:.4f}")
 
 
 if __name__ == "__main__":

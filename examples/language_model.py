@@ -19,13 +19,14 @@ OPTIM = {
 
 
 def forward(self, batch, stage):
-    predicted_tokens = (batch["labels"][:, 1:] != -100).sum()
-    return {"loss": self.lm(**batch).loss, "num_items": predicted_tokens}
+    return {"loss": self.lm(**batch).loss, "num_items": (batch["labels"] != -100).sum()}
 
 
 def collate(samples):
-    labels = pad_sequence([torch.tensor(sample) for sample in samples], batch_first=True, padding_value=-100)
-    return {"input_ids": labels.clamp(min=0), "attention_mask": (labels != -100).long(), "labels": labels}
+    tokens = pad_sequence([torch.tensor(sample) for sample in samples], batch_first=True, padding_value=-100)
+    labels = tokens.clone()
+    labels[:, 0] = -100  # Nothing predicts the first token.
+    return {"input_ids": tokens.clamp(min=0), "attention_mask": (tokens != -100).long(), "labels": labels}
 
 
 def main():

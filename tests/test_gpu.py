@@ -1,13 +1,16 @@
 """What only a real device can show. `make gpu` runs these."""
 
 import warnings
+from pathlib import Path
 
 import lightning
 import pytest
 import torch
 from torch import nn
 
+import fulmen
 from tests.helpers import assert_same, batches, classifier, loader, mlp, sgd, train_by_hand, trainer
+from tests.run.stops import Augmented, fit_in
 
 pytestmark = pytest.mark.gpu
 
@@ -82,3 +85,20 @@ def test_at_most_one_wait_per_update(precision, policy, expected):
         warnings.simplefilter("always")
         run.fit(module, loader(batches([8] * 20)))
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == expected
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+def test_a_run_with_callbacks_resumes_exactly(precision):
+    def data():
+        return [fulmen.DataModule(Augmented(18), Augmented(5, 1), batch_size=4)]
+
+    def callbacks():
+        torch.manual_seed(0)
+        probe = fulmen.callbacks.OnlineProbe("probe", "preds", "target", nn.Sequential(nn.Dropout(), nn.Linear(3, 3)))
+        return [probe, fulmen.callbacks.OnlineKNN("knn", "preds", "target", k=3), fulmen.callbacks.EMA("net")]
+
+    options = {"accelerator": "cuda", "devices": 1, "precision": precision, "max_epochs": 2, "save_every": 1}
+    whole, _ = fit_in("run", data, callbacks=callbacks(), keep_last=None, **options)
+    for path in sorted(Path("run/checkpoints").iterdir())[3:]:
+        path.unlink()
+    assert_same(fit_in("run", data, callbacks=callbacks(), **options)[0], whole, exactly=True)

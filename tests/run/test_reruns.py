@@ -146,3 +146,8 @@ def test_a_dataset_of_another_size_goes_on_from_the_same_place(size, said):
 def test_what_only_looks_like_a_dataset_is_refused(given):
     with pytest.raises(ValueError, match="expected a dataset, got"):
         fulmen.DataModule(val=given)
+
+
+def test_weight_averaging_that_no_checkpoint_would_hold_is_refused():
+    with pytest.raises(ValueError, match="would end without them"):
+        run(max_epochs=2, callbacks=lightning.pytorch.callbacks.StochasticWeightAveraging(0.1))

@@ -318,9 +318,12 @@ class QuickTransfer(LightningModule):
     def _apply_batch_transfer_handler(
         self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
     ) -> Any:
-        if self.moves_batches_plainly:
-            return move_data_to_device(batch, device or self.device)
-        return super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
+        if not self.moves_batches_plainly:
+            return super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
+        device = device or self.device
+        if type(batch) in (list, tuple) and all(type(x) is torch.Tensor and x.device == device for x in batch):
+            return type(batch)(batch)
+        return move_data_to_device(batch, device)
 
 
 def has_transfer_hooks(module: LightningModule, datamodule: LightningDataModule | None) -> bool:

@@ -1,14 +1,16 @@
 """Datasets in, loaders out: the same batches whatever the workers and ranks, from any point of a run."""
 
+import inspect
 from collections import deque
 from collections.abc import Callable, Sized
 from pathlib import Path
-from typing import Any
+from typing import Any, Never
 
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from fulmen._support import config, messages, rng
+from fulmen._support.names import unknown
 from fulmen._support.ranks import Ranks
 from fulmen.data.batching import Batching, BatchLoader
 from fulmen.data.indexed import IndexedLoader
@@ -46,8 +48,11 @@ class DataModule(LightningDataModule):
         collate_fn: Callable[[list[Any]], Any] | None = None,
         seed: int | None = None,
         seed_samples: bool = True,
+        **misspelt: Never,
     ) -> None:
         super().__init__()
+        for name in misspelt:  # They may come from a config file, and Python's own error suggests nothing.
+            raise unknown(name, "option", name, list(inspect.signature(DataModule).parameters)[:-1])
         self.datasets = {"train": train, "val": val, "test": test, "predict": predict}
         for split, given in self.datasets.items():
             for dataset in () if given is None else _several(given) or [given]:

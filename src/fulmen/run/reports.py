@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
-from tabulate import tabulate
 
 from fulmen._support import config, files
 from fulmen.checkpoint.format import require_readable
@@ -73,6 +72,8 @@ def write_summary(run_dir: Path, record: Record, stop_reason: str) -> None:
 
 
 def markdown_table(rows: Iterable[Sequence[Any]], headers: Sequence[str]) -> str:
+    from tabulate import tabulate  # Slow to import.
+
     cells = [[_as_text(cell) for cell in row] for row in rows]
     return tabulate(cells, [_as_text(header) for header in headers], tablefmt="github", disable_numparse=bool(cells))
 

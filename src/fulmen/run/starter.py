@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 
 from fulmen._support import files, lightning, messages, rng
@@ -30,7 +30,7 @@ class Starter(Callback):
         self._lock: files.FolderLock | None = None
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        self._keep_others_apart(trainer)
+        self._check_others(trainer)
         if stage != "fit":
             return
         engine = require_engine(module)
@@ -43,13 +43,18 @@ class Starter(Callback):
         engine.takes_new_settings = self.options.resume_hparams == "config"
         lightning.wrap_train_loader(trainer, functools.partial(self._resumable, trainer))
 
-    def _keep_others_apart(self, trainer: Trainer) -> None:
-        """Left to themselves they would take the run's own file names, and each delete what the other wrote."""
+    def _check_others(self, trainer: Trainer) -> None:
+        """Savers and loggers would take the run's own file names, and each delete what the other wrote."""
         for saver in trainer.checkpoint_callbacks:
             if isinstance(saver, ModelCheckpoint):
                 saver.dirpath = saver.dirpath or os.path.realpath(self.options.run_dir / "more_checkpoints")
                 if Path(saver.dirpath).resolve() == self.options.checkpoints.resolve():
                     raise ValueError(f"ModelCheckpoint: {saver.dirpath} is the run's own. Choose another dirpath.")
+        if any(isinstance(callback, StochasticWeightAveraging) for callback in lightning.callbacks_of(trainer)):
+            raise ValueError(
+                "StochasticWeightAveraging sets its weights after the last checkpoint, so a run would end without "
+                "them. Use fulmen.callbacks.EMA, or the stock Trainer."
+            )
         for logger in trainer.loggers:
             if isinstance(logger, CSVLogger) and Path(logger.log_dir).resolve() == self.options.run_dir.resolve():
                 raise ValueError("CSVLogger: the run writes metrics.csv there itself. Leave it out, or give it a name.")

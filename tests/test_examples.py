@@ -1,0 +1,189 @@
+"""Every example's quick mode, on data and a model made here."""
+
+import gzip
+import importlib
+import os
+import re
+import runpy
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fulmen
+from tests import processes
+from tests.helpers import ROOT, assert_same, loader, trainer
+
+EXAMPLES = ROOT / "examples"
+
+
+def output_of(name, *arguments):
+    """In a process of its own."""
+    sys.path.insert(0, str(EXAMPLES))
+    sys.argv = [str(EXAMPLES / name), *map(str, arguments)]
+    with Path(f"printed{processes.rank()}").open("w+") as sys.stdout:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    sys.stdout = sys.__stdout__
+    return Path(f"printed{processes.rank()}").read_text()
+
+
+def figures(name, *arguments, ranks=1, lines=1):
+    printed = processes.on_ranks(output_of, name, *arguments, ranks=ranks)[0]
+    return [float(number) for number in re.findall(r"\d+(?:\.\d+)?", " ".join(printed.splitlines()[-lines:]))]
+
+
+@pytest.fixture
+def clothes():
+    """scikit-learn's digits, in the files and the size of Fashion-MNIST."""
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    images = F.interpolate(torch.tensor(digits.images)[:, None] * 15, 28).byte().numpy()
+    for split, rows in (("train", slice(1000)), ("t10k", slice(1000, 1300))):
+        Path(f"{split}-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + images[rows].tobytes()))
+        Path(f"{split}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + bytes(digits.target[rows].tolist())))
+    return "--quick", "--data", "."
+
+
+def test_digits_prints_the_same_figures_after_a_kill(tmp_path):
+    whole = figures("digits.py")
+    Path("runs").rename("whole")
+    (process,) = processes.start(output_of, "digits.py", ranks=1, folder=tmp_path)
+    while process.is_alive() and not list(Path("runs").glob("digits/checkpoints/epoch=[5-9]*")):
+        time.sleep(0.01)
+    process.kill()
+    assert processes.wait([process], tmp_path) == [-9]
+    assert figures("digits.py") == whole and whole[0] >= 0.97
+
+
+def test_fashion_mnist_on_one_rank_and_two(clothes):
+    one, two = (figures("fashion_mnist.py", *clothes, "--devices", ranks, ranks=ranks)[0] for ranks in (1, 2))
+    assert one == pytest.approx(two, abs=0.005) and one > 0.3
+
+
+def test_simclr(clothes):
+    found = figures("simclr.py", *clothes, lines=2)
+    assert len(found) == 6 and found[:3] != found[3:]
+
+
+def test_optuna_prunes(clothes):
+    pruned, trials, *_ = figures("optuna_search.py", *clothes)
+    assert 0 < pruned < trials
+
+
+def test_gan(clothes):
+    from matplotlib.image import imread
+
+    figures("gan.py", *clothes)
+    assert imread("runs/gan-quick/samples.png").shape[:2] == (224, 224)
+
+
+def test_continual(clothes):
+    command = [sys.executable, EXAMPLES / "continual.py", *clothes]
+    printed = subprocess.check_output(command, text=True, env={**os.environ, "OMP_NUM_THREADS": "1"}, timeout=220)
+    assert re.findall(r"^([a-z-]+): 0\.\d+$", printed, re.M) == ["fine-tuning", "replay", "joint"]
+    assert Path("runs/continual-quick/accuracy.png").exists()
+
+
+def test_muon_gives_the_same_loss_under_ddp_and_fsdp2():
+    ddp, fsdp = (
+        figures("muon_transformer.py", "--quick", "--devices", 2, "--strategy", strategy, ranks=2)[0]
+        for strategy in ("ddp", "fsdp")
+    )
+    assert ddp == pytest.approx(fsdp, abs=0.01) and ddp < 5  # Muon works in bf16.
+
+
+def example(name):
+    spec = importlib.util.spec_from_file_location(name, EXAMPLES / f"{name}.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def tiny_language_model():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    return GPT2LMHeadModel(GPT2Config(vocab_size=256, n_embd=16, n_layer=2, n_head=2, **no_dropout))
+
+
+def test_language_model_lowers_the_perplexity():
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    bytewise = Tokenizer(
+        models.BPE({byte: n for n, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
+    )
+    bytewise.pre_tokenizer = pre_tokenizers.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=bytewise).save_pretrained("tiny")
+    tiny_language_model().save_pretrained("tiny")
+    before, after = figures("language_model.py", ROOT / "docs/module.md", "--model", "tiny", "--quick")
+    assert after < before
+
+
+def test_a_language_model_gets_the_weights_that_hugging_faces_trainer_gives():
+    import transformers
+
+    script, theirs = example("language_model"), tiny_language_model()
+    samples = [torch.randint(256, (length,)).tolist() for length in torch.randint(2, 30, (24,))]
+    settings = transformers.TrainingArguments(
+        "theirs",
+        num_train_epochs=2,
+        per_device_train_batch_size=4,
+        gradient_accumulation_steps=2,
+        learning_rate=1e-2,
+        adam_epsilon=1e-5,
+        weight_decay=0.1,
+        max_grad_norm=0.5,
+        train_sampling_strategy="sequential",
+        use_cpu=True,
+    )
+    transformers.Trainer(theirs, settings, script.collate, samples).train()
+    optimizer = {**script.OPTIM["optimizer"], "lr": 1e-2, "eps": 1e-5}
+    optim = {"optimizer": optimizer, "scheduler": "LinearLR"}
+    ours = fulmen.Module(forward=script.forward, lm=tiny_language_model(), optim=optim, micro_batch_size=3)
+    batches = loader([script.collate(samples[at : at + 4]) for at in range(0, 24, 4)])
+    trainer(max_epochs=2, accumulate_grad_batches=2, gradient_clip_val=0.5).fit(ours, batches)
+    assert_same(ours.lm, theirs, atol=1e-5, rtol=0)
+
+
+def run_yaml(capsys, text, *overrides):
+    name = f"run{len(list(Path().iterdir()))}"
+    Path(f"{name}.yaml").write_bytes(text)
+    example("from_yaml").main([f"{name}.yaml", f"fit.run_dir={name}", "fit.max_epochs=1", *overrides])
+    return capsys.readouterr().out.splitlines()[-1]
+
+
+CLEAN = (EXAMPLES / "digits.yaml").read_bytes()
+
+
+def test_yaml_as_people_type_and_save_it(capsys):
+    typed = CLEAN.replace(b"0.003", b"3e-3").replace(b"AdamW", b"adamw").replace(b"true", b"True")
+    quoted = re.sub(rb": ([\d.]+|true)$", rb': "\1"', CLEAN, flags=re.M)
+    saved = [b"\xef\xbb\xbf" + CLEAN.replace(b"\n", b"\r\n"), CLEAN.decode().encode("utf-16")]
+    expected = run_yaml(capsys, CLEAN)
+    assert [run_yaml(capsys, text) for text in (typed, quoted, *saved)] == [expected] * 4
+    assert (
+        run_yaml(capsys, CLEAN, "optim.optimizer.lr=1e-2")
+        == run_yaml(capsys, CLEAN.replace(b"0.003", b"0.01"))
+        != expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.widht=3", "model.widht"),
+        ("optim.optimizer.lr=fast", "optim.optimizer.lr"),
+        ("optim.schedular.warmup=3", "optim.schedular: unknown key. Did you mean 'scheduler'"),
+        ("data.batchsize=3", "batchsize: unknown option. Did you mean 'batch_size'"),
+        ("fit.max_epoch=3", "max_epoch: unknown option"),
+    ],
+)
+def test_a_wrong_yaml_key_is_named(capsys, override, message):
+    with pytest.raises(SystemExit, match=message):
+        run_yaml(capsys, CLEAN, override)
