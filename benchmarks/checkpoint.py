@@ -1,6 +1,5 @@
 """How long training stalls for a 600 MB checkpoint, and how much host memory that takes."""
 
-import argparse
 import multiprocessing
 import statistics
 import tempfile
@@ -14,7 +13,7 @@ import lightning
 import loops
 import psutil
 import torch
-from paired import hardware, in_turns, silence
+from paired import arguments, hardware, in_turns, silence
 from tabulate import tabulate
 from workloads import WORKLOADS, mlp
 
@@ -59,10 +58,7 @@ def in_a_new_process(writer, device):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    args = parser.parse_args()
+    args = arguments(__doc__, rounds=3).parse_args()
     found = in_turns({name: partial(in_a_new_process, name, args.device) for name in WRITERS}, args.rounds)
     rows = [
         [

@@ -1,13 +1,12 @@
 """What `fit` and each callback add to a step of the bare Module, on the 784-input MLP."""
 
-import argparse
 import copy
 from functools import partial
 
 import loops
 import torch
 import torch.nn.functional as F
-from paired import hardware, in_turns, ratio, silence, time_once
+from paired import arguments, hardware, in_turns, ratio, silence, time_once
 from tabulate import tabulate
 from workloads import WORKLOADS
 
@@ -40,10 +39,7 @@ def with_callback(make, workload, net, data):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    args = parser.parse_args()
+    args = arguments(__doc__, rounds=21).parse_args()
     silence()
     workload, bare = WORKLOADS["mlp"], partial(with_callback, None)
     pairs = {"nothing (the noise)": (bare, bare), "`fit`, with all its safety": (loops.with_fit, loops.with_fulmen)}

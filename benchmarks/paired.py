@@ -1,5 +1,6 @@
 """Timing contenders side by side: in turns, in one process, compared round by round."""
 
+import argparse
 import logging
 import platform
 import statistics
@@ -12,6 +13,13 @@ import torch
 from loguru import logger
 
 WARM_UP = 10  # Steps left out of each timing.
+
+
+def arguments(description, rounds):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    return parser
 
 
 def silence():

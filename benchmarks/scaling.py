@@ -1,6 +1,5 @@
 """What micro-batches cost and save in one process, and two ranks against Lightning's automatic optimization."""
 
-import argparse
 import multiprocessing
 import os
 import socket
@@ -10,7 +9,7 @@ from functools import partial
 
 import loops
 import torch
-from paired import hardware, in_turns, ratio, silence, time_once
+from paired import arguments, hardware, in_turns, ratio, silence, time_once
 from tabulate import tabulate
 from workloads import WORKLOADS, mlp
 
@@ -50,10 +49,7 @@ def on_rank(rank, port, rounds):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    args = parser.parse_args()
+    args = arguments(__doc__, rounds=21).parse_args()
     silence()
     rows = []
     for accumulation in (1, 4):

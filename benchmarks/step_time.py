@@ -1,13 +1,11 @@
 """fulmen's time per batch as a share of each other loop's. Below 1, fulmen is faster."""
 
-import argparse
 import statistics
 from functools import partial
 
 import hugging_face
 import loops
-import torch
-from paired import hardware, in_turns, ratio, silence, time_once
+from paired import arguments, hardware, in_turns, ratio, silence, time_once
 from tabulate import tabulate
 from workloads import WORKLOADS
 
@@ -23,10 +21,8 @@ LOOPS = {
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = arguments(__doc__, rounds=15)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
     silence()
     table, peers = [], list(LOOPS)[1:]
