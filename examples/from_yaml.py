@@ -45,7 +45,7 @@ def run(config):
     width = config.model.width
     net = nn.Sequential(nn.Linear(64, width), nn.ReLU(), nn.Dropout(config.model.dropout), nn.Linear(width, 10))
     result = fulmen.fit(fulmen.Module(forward=forward, net=net, optim=config.optim), data, config=config, **config.fit)
-    print(f"validation loss {result.metrics['val_loss']:.8f}")
+    print(", ".join(f"{name} {value:.8f}" for name, value in result.metrics.items() if name.endswith("_loss")))
 
 
 def main(arguments=None):

@@ -1,6 +1,7 @@
 """Fine-tune a pretrained language model on a text file, a paragraph to a sample. Needs `pip install transformers`."""
 
 import argparse
+import hashlib
 import math
 from pathlib import Path
 
@@ -33,14 +34,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="UTF-8, with empty lines between paragraphs")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hugging Face Hub, or a folder")
-    parser.add_argument("--out", type=Path, default=Path("runs/language-model"))
+    parser.add_argument("--out", type=Path, default=Path("runs/language-model"), help="gets a folder per text")
     parser.add_argument("--devices", type=int, default=1)
     parser.add_argument("--quick", action="store_true", help="one epoch of 40 paragraphs")
     args = parser.parse_args()
 
-    paragraphs = [" ".join(part.split()) for part in args.text.read_text("utf-8-sig").split("\n\n") if part.strip()]
+    try:
+        text = args.text.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        parser.error(f"{args.text} must be a text file in UTF-8: {error}")
+    paragraphs = [" ".join(part.split()) for part in text.split("\n\n")]
     tokens = AutoTokenizer.from_pretrained(args.model)(paragraphs, verbose=False)["input_ids"]
     samples = [ids[at : at + 128] for ids in tokens for at in range(0, len(ids) - 1, 128)][: 40 if args.quick else None]
+    if len(samples) < 2:
+        parser.error(f"{args.text} is too short: it needs two paragraphs at least, one of them to validate on.")
+    run_dir = args.out / hashlib.sha256(repr((args.model, samples)).encode()).hexdigest()[:8]
     train, val = [sample for index, sample in enumerate(samples) if index % 10], samples[::10]
     data = fulmen.DataModule(train, val, batch_size=max(1, 8 // args.devices), collate_fn=collate)
 
@@ -48,7 +56,7 @@ def main():
     module = fulmen.Module(forward=forward, lm=lm, optim=OPTIM, micro_batch_size="auto")
     (pretrained,) = Trainer(devices=args.devices, logger=False).validate(module, data, verbose=False)
     options = {"max_epochs": 1 if args.quick else 3, "gradient_clip_val": 1.0, "devices": args.devices}
-    result = fulmen.fit(module, data, run_dir=args.out, seed=0, monitor="val_loss", **options)
+    result = fulmen.fit(module, data, run_dir=run_dir, seed=0, monitor="val_loss", **options)
     print(f"perplexity {math.exp(pretrained['val_loss']):.2f} -> {math.exp(result.metrics['val_loss']):.2f}")
 
 

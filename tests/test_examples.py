@@ -181,6 +181,7 @@ def test_yaml_as_people_type_and_save_it(capsys):
         ("optim.optimizer.lr=fast", "optim.optimizer.lr"),
         ("optim.schedular.warmup=3", "optim.schedular: unknown key. Did you mean 'scheduler'"),
         ("data.batchsize=3", "batchsize: unknown option. Did you mean 'batch_size'"),
+        ("optim.optimizer.lr=", "optim.optimizer.lr has no value"),
         ("fit.max_epoch=3", "max_epoch: unknown option"),
     ],
 )

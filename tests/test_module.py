@@ -263,3 +263,22 @@ def test_backward_and_transfer_hooks_are_called_and_change_no_bit():
         trainer(max_epochs=1, accumulate_grad_batches=3, callbacks=callbacks).fit(module, data)
     assert heard == ["transfer", "backward"] * 4
     assert_same(*modules, exactly=True)
+
+
+def test_what_a_half_finished_port_leaves_behind_is_named(said):
+    class Ported(fulmen.Module):
+        def validation_step(self, batch):
+            pass
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    class Manual(fulmen.Module):
+        def training_step(self, batch):
+            self.manual_backward(batch)
+
+    data = loader(batches([4]))
+    trainer(max_epochs=1).fit(Ported(forward=classify, net=mlp(), optim="AdamW"), data, data)
+    assert [warning.split()[0] for warning in said["WARNING"]] == ["configure_optimizers", "validation_step"]
+    with pytest.raises(ValueError, match="does its own backward"):
+        trainer().fit(Manual(net=mlp()), data)

@@ -13,12 +13,14 @@ from torch import nn
 from fulmen._support import config, lightning
 from fulmen.checkpoint.owned import CallbackModules
 from fulmen.checkpoint.weights import is_callback_owned
-from fulmen.engine import assembly, fsdp, hooks, keywords
+from fulmen.engine import assembly
 from fulmen.engine.engine import Engine
 from fulmen.engine.guard import POLICIES
-from fulmen.engine.metrics import Metrics, parse_metrics
+from fulmen.engine.parallel import fsdp
+from fulmen.engine.recording.metrics import Metrics, parse_metrics
 from fulmen.engine.state import check_signature
-from fulmen.engine.stock import show_validation_step
+from fulmen.engine.wiring import hooks, keywords
+from fulmen.engine.wiring.stock import show_validation_step
 from fulmen.optim.spec import parse_optim
 
 _OMITTED: Any = object()

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torchmetrics.classification import MulticlassAccuracy
 
 import fulmen
-from fulmen.engine.strategies import check_strategy
+from fulmen.engine.parallel.strategies import check_strategy
 from tests.engine.test_pieces import cramped_module
 from tests.helpers import (
     Rates,

@@ -151,3 +151,13 @@ def test_what_only_looks_like_a_dataset_is_refused(given):
 def test_weight_averaging_that_no_checkpoint_would_hold_is_refused():
     with pytest.raises(ValueError, match="would end without them"):
         run(max_epochs=2, callbacks=lightning.pytorch.callbacks.StochasticWeightAveraging(0.1))
+
+
+def test_another_config_batch_size_or_clipping_is_named(said):
+    seen_in("run", numbered(8), max_epochs=1, config={"dropout": 0.1})
+    (data := numbered(8)).batch_size = 2
+    assert seen_in("run", data, max_epochs=1, config={"dropout": 0.5}, gradient_clip_val=1) == []
+    seen_in("run", numbered(8), max_epochs=2, config={"dropout": 0.5})
+    finished, extended = said["WARNING"]
+    assert all(f"{name} was" in finished for name in ("config.dropout", "gradient_clip_val", "batch_size"))
+    assert "config.dropout was 0.1 and is now 0.5" in extended

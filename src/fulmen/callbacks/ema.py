@@ -13,8 +13,8 @@ from fulmen._support.names import did_you_mean, listing, uncompiled
 from fulmen.callbacks._shared.timing import Ramp, is_fresh_fit
 from fulmen.checkpoint.owned import AVERAGE_OF, Held
 from fulmen.engine.engine import require_engine, running_engine
-from fulmen.engine.fsdp_checkpoints import laid_out_like
 from fulmen.engine.gradients import local_part
+from fulmen.engine.parallel.fsdp_checkpoints import laid_out_like
 
 
 class EMA(Callback):
@@ -90,7 +90,7 @@ class EMA(Callback):
         held = module.callbacks_modules.held(f"wide_{self.target}".replace(".", "/"))
         saved, held.tensors, self._rounded = held.tensors if self._has_begun else {}, {}, []
         for index, (target, live) in enumerate(self._pairs):
-            if target.is_floating_point() and target.element_size() < 4:
+            if _is_narrow(target):
                 wide = laid_out_like(target, saved[f"{index}"]).to(target.device) if saved else _widened(target)
                 held.tensors[f"{index}"], self._pairs[index] = wide, (wide, live)
                 self._rounded.append((target, wide))
@@ -176,10 +176,13 @@ def _tensors_of(network: nn.Module, prefix: str = "") -> dict[str, Tensor]:
     return {uncompiled(name): tensor for name, tensor in state.items() if isinstance(tensor, Tensor)}
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def _is_narrow(tensor: Tensor) -> bool:
     """16 bits would round a step of a thousandth away."""
-    is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
-    return tensor.detach().to(torch.float32 if is_narrow else tensor.dtype, copy=True)
+    return tensor.is_floating_point() and tensor.element_size() < 4
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.detach().to(torch.float32 if _is_narrow(tensor) else tensor.dtype, copy=True)
 
 
 @torch.no_grad()

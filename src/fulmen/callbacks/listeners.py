@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from fulmen._support import config, lightning
 from fulmen.callbacks._shared.timing import epoch_is_whole, is_fresh_fit, validation_counts
 from fulmen.engine.engine import require_engine
-from fulmen.engine.monitor import is_gain, require_logged, require_mode, scalar_metrics
+from fulmen.engine.recording.monitor import is_gain, require_logged, require_mode, scalar_metrics
 
 
 class Vote(enum.Enum):

@@ -12,7 +12,7 @@ from fulmen.callbacks._shared.queue import Queue
 from fulmen.callbacks._shared.reader import Reader
 from fulmen.callbacks._shared.timing import is_fresh_fit
 from fulmen.engine.engine import require_engine
-from fulmen.engine.publish import publish, publish_evaluation
+from fulmen.engine.recording.publish import publish, publish_evaluation
 
 
 class RankMe(NamedCallback):

@@ -10,9 +10,9 @@ from fulmen._support import lightning
 from fulmen._support.memory import peak_bytes
 from fulmen.callbacks._shared.timing import is_fresh_fit
 from fulmen.checkpoint import writer
-from fulmen.engine.driver import is_real_validation
 from fulmen.engine.engine import require_engine
-from fulmen.engine.monitor import scalar_metrics
+from fulmen.engine.recording.monitor import scalar_metrics
+from fulmen.engine.wiring.driver import is_real_validation
 
 
 class ReportMetrics(Callback):

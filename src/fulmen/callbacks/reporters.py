@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from fulmen._support import config
-from fulmen.engine.monitor import require_logged
+from fulmen.engine.recording.monitor import require_logged
 
 
 class OptunaReporter:

@@ -12,8 +12,8 @@ from fulmen.checkpoint.export import final_weights
 from fulmen.checkpoint.snapshot import on_cpu
 from fulmen.checkpoint.weights import fitted_to
 from fulmen.engine.engine import require_engine
-from fulmen.engine.fsdp_checkpoints import load_weights, whole_weights
-from fulmen.engine.monitor import is_gain, read_monitor, require_mode, scalar_metrics
+from fulmen.engine.parallel.fsdp_checkpoints import load_weights, whole_weights
+from fulmen.engine.recording.monitor import is_gain, read_monitor, require_mode, scalar_metrics
 
 
 class RestoreBest(Callback):

@@ -19,7 +19,7 @@ from fulmen.continual.samples import Packed, Packer, Unpacked
 from fulmen.continual.settings import Settings
 from fulmen.continual.state import State
 from fulmen.data.datamodule import DataModule
-from fulmen.engine.fsdp_checkpoints import whole_weights
+from fulmen.engine.parallel.fsdp_checkpoints import whole_weights
 from fulmen.module import Module
 from fulmen.run.fit import fit_wired
 from fulmen.run.record import Record

@@ -21,7 +21,7 @@ from fulmen.continual.settings import parse_settings, short_hash
 from fulmen.continual.state import State
 from fulmen.continual.weights import load_all, require_only_tensors
 from fulmen.data.datamodule import check_dataset
-from fulmen.engine.fsdp_checkpoints import whole_weights
+from fulmen.engine.parallel.fsdp_checkpoints import whole_weights
 from fulmen.module import Module
 from fulmen.run.fit import parse_fit_options
 from fulmen.run.trainer import Wired, wire

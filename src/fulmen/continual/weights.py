@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fulmen._support.names import listing, uncompiled
 from fulmen.checkpoint.weights import fitted_to, is_callback_owned
-from fulmen.engine.fsdp_checkpoints import load_weights
+from fulmen.engine.parallel.fsdp_checkpoints import load_weights
 
 
 def load_all(module: nn.Module, given: Mapping[str, Any]) -> None:

@@ -168,6 +168,16 @@ class DataModule(LightningDataModule):
         return loader
 
 
+def begin_run(data: DataModule, find_batch_size: Callable[[DataModule], int], *, is_fresh: bool) -> None:
+    data._find_batch_size = find_batch_size
+    if is_fresh:
+        data._seed_in_use = None  # That of an earlier run.
+
+
+def end_run(data: DataModule) -> None:
+    data._find_batch_size = None
+
+
 def _several(given: Any) -> list[Any]:
     """A list of datasets, as opposed to a list that is itself the data."""
     is_list = isinstance(given, list | tuple) and all(isinstance(item, Dataset) for item in given)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fulmen.engine import gradients
-from fulmen.engine.parallel import Parallel
+from fulmen.engine.parallel.base import Parallel
 from fulmen.engine.slot import Slot
 from fulmen.engine.state import Outcome
 

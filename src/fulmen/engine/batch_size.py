@@ -19,11 +19,11 @@ from torchmetrics import Metric
 from fulmen._support import memory, messages, rng
 from fulmen.data.datamodule import DataModule
 from fulmen.engine.assembly import build_slots
-from fulmen.engine.parallel import layers_talk
+from fulmen.engine.parallel.base import layers_talk
 from fulmen.engine.pieces import Learner, Pieces
+from fulmen.engine.recording.user_log import UserLog
 from fulmen.engine.rollback import Rollback
 from fulmen.engine.state import Outcome
-from fulmen.engine.user_log import UserLog
 from fulmen.optim.spec import parse_optim
 
 _HEADROOM = 0.8

@@ -7,6 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 
+def limit(value: float | None) -> float:
+    """Lightning says "no limit" with None or -1."""
+    return math.inf if value is None or value == -1 else value
+
+
 @dataclass(frozen=True)
 class Cadence:
     window: int  # Batches.

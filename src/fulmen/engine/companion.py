@@ -12,14 +12,15 @@ from torch import Tensor, nn
 
 from fulmen._support import messages
 from fulmen.checkpoint.snapshot import loadable_settings, on_cpu
-from fulmen.engine import assembly, gradients, saved_optimizers
+from fulmen.engine import assembly, gradients
 from fulmen.engine.cadence import Cadence
 from fulmen.engine.engine import Engine
-from fulmen.engine.parallel import Parallel
+from fulmen.engine.parallel.base import Parallel
+from fulmen.engine.recording.train_log import TrainLog
+from fulmen.engine.resume import saved_optimizers
+from fulmen.engine.resume.saved_training import resume_schedules
 from fulmen.engine.rollback import Rollback
-from fulmen.engine.saved_training import resume_schedules
 from fulmen.engine.schedules import Schedules, build_schedule
-from fulmen.engine.train_log import TrainLog
 from fulmen.engine.training import Training
 from fulmen.optim.spec import Entry
 

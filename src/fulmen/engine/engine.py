@@ -1,4 +1,4 @@
-"""What a Module does during one Trainer run. `driver.py` calls these methods at Lightning's events."""
+"""What a Module does during one Trainer run. `wiring/driver.py` calls these methods at Lightning's events."""
 
 import contextlib
 from collections.abc import Callable
@@ -12,18 +12,20 @@ from fulmen._support.batch import without_rows
 from fulmen._support.ranks import Ranks
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.data.resumable import ResumableLoader
-from fulmen.engine import assembly, saved_optimizers, saved_training, table
-from fulmen.engine.evaluation import Evaluation
-from fulmen.engine.monitor import Moments
-from fulmen.engine.parallel import layers_talk
+from fulmen.engine import assembly
+from fulmen.engine.parallel.base import layers_talk
+from fulmen.engine.parallel.strategies import parallel_for
 from fulmen.engine.pieces import Pieces
-from fulmen.engine.position import Position
+from fulmen.engine.recording import table
+from fulmen.engine.recording.evaluation import Evaluation
+from fulmen.engine.recording.monitor import Moments
+from fulmen.engine.recording.user_log import UserLog
+from fulmen.engine.resume import saved_optimizers, saved_training
+from fulmen.engine.resume.position import Position
 from fulmen.engine.schedules import build_schedule, warn_of_endless_warmups
 from fulmen.engine.slot import Slot
 from fulmen.engine.state import for_lightning
-from fulmen.engine.strategies import parallel_for
 from fulmen.engine.training import Training
-from fulmen.engine.user_log import UserLog
 
 
 class Engine:
@@ -74,6 +76,8 @@ class Engine:
         module = self.module
         parallel = parallel_for(module, self.ranks)
         slots, configs = assembly.adopt(configure_optimizers(), self.built_slots, module.trainer)
+        if slots and not self.built_slots and "optim" in vars(module):
+            messages.warn("configure_optimizers is overridden, so fulmen does not apply optim. Keep one of the two.")
         self.built_slots = []
         self.training = Training(
             module, slots, parallel, self.pieces_for("fit"), module.metrics.of("fit"), module.on_nonfinite

@@ -11,9 +11,9 @@ from fulmen._support import batch as batches
 from fulmen._support import messages
 from fulmen._support.memory import is_out_of_memory, release_memory
 from fulmen._support.ranks import Ranks
+from fulmen.engine.recording.user_log import UserLog
 from fulmen.engine.rollback import Rollback, metrics_in_use
 from fulmen.engine.state import Outcome, read_state, without_graph
-from fulmen.engine.user_log import UserLog
 
 
 class Learner(NamedTuple):

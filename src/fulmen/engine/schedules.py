@@ -9,7 +9,7 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 
 from fulmen._support import messages
 from fulmen._support.ranks import Ranks
-from fulmen.engine.monitor import infer_mode, read_monitor
+from fulmen.engine.recording.monitor import infer_mode, read_monitor
 from fulmen.engine.slot import Slot
 from fulmen.optim.schedulers import build_scheduler, is_plateau
 from fulmen.optim.warmup import Warmup

@@ -12,16 +12,16 @@ from torch import Tensor
 from fulmen._support import lightning, messages
 from fulmen.engine.accumulator import Accumulator
 from fulmen.engine.assembly import unowned_parameters
-from fulmen.engine.cadence import Cadence
+from fulmen.engine.cadence import Cadence, limit
 from fulmen.engine.guard import Guard
-from fulmen.engine.metrics import StageMetrics
-from fulmen.engine.parallel import Parallel
+from fulmen.engine.parallel.base import Parallel
+from fulmen.engine.parallel.strategies import backward_is_plain
 from fulmen.engine.pieces import Learner, Pieces
+from fulmen.engine.recording.metrics import StageMetrics
+from fulmen.engine.recording.train_log import TrainLog
 from fulmen.engine.schedules import Schedules
 from fulmen.engine.slot import Slot
 from fulmen.engine.state import Outcome
-from fulmen.engine.strategies import backward_is_plain
-from fulmen.engine.train_log import TrainLog
 from fulmen.engine.updater import Updater
 
 _BACKWARD_HOOKS = ("on_before_backward", "on_after_backward")
@@ -122,9 +122,8 @@ class Training:
     def run_length(self) -> float:
         """The `global_step` at which the run will end, or infinity."""
         trainer = self.trainer
-        epochs = math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs
-        by_epochs = epochs * self.cadence.steps_per_epoch(trainer.num_training_batches)
-        return min(by_epochs, math.inf if trainer.max_steps == -1 else trainer.max_steps)
+        by_epochs = limit(trainer.max_epochs) * self.cadence.steps_per_epoch(trainer.num_training_batches)
+        return min(by_epochs, limit(trainer.max_steps))
 
     def limits(self) -> list[Any]:
         """What the schedules' lengths follow from."""
@@ -146,8 +145,8 @@ class Training:
             slot.frequency,
             batches_per_epoch=trainer.num_training_batches,
             batches_done=0 if ends_epoch else batches_done,
-            epochs=math.inf if trainer.max_epochs in (None, -1) else max(0, (trainer.max_epochs or 0) - epoch),
-            steps=math.inf if trainer.max_steps == -1 else max(0, trainer.max_steps - trainer.global_step),
+            epochs=max(0, limit(trainer.max_epochs) - epoch),
+            steps=max(0, limit(trainer.max_steps) - trainer.global_step),
         )
         done, left = (slot.times_due, steps) if slot.entry.interval == "step" else (epoch - self.first_epoch, epochs)
         return None if left is None else max(1, math.ceil((done + left) / slot.entry.scheduler_frequency))

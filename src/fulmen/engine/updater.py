@@ -11,9 +11,9 @@ from torch.amp import GradScaler
 from fulmen.engine import gradients
 from fulmen.engine.accumulator import Accumulator
 from fulmen.engine.guard import Guard
-from fulmen.engine.means import loss_name
+from fulmen.engine.recording.means import loss_name
+from fulmen.engine.recording.train_log import TrainLog
 from fulmen.engine.slot import Slot
-from fulmen.engine.train_log import TrainLog
 
 
 class _Report(NamedTuple):

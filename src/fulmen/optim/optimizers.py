@@ -76,6 +76,8 @@ def _construct(form: Form, groups: list[dict[str, Any]], dense: bool) -> Optimiz
         optimizer = form.factory(params, **form.kwargs, **({"fused": True} if fuse else {}))
     except (TypeError, ValueError, RuntimeError) as error:
         advice = " Give its entry 'ndim': 2, and the rest to AdamW." if "only supports 2D" in str(error) else ""
+        if "NoneType" in str(error):
+            advice = "".join(f" {form.path}.{key} has no value." for key in form.kwargs if form.kwargs[key] is None)
         raise ValueError(f"{form.path}: {name_of(form.factory)} refused: {error}.{advice}") from error
     if not isinstance(optimizer, Optimizer):
         raise ValueError(f"{form.path}: returned {type(optimizer).__name__}, not a torch optimizer.")

@@ -12,13 +12,14 @@ from fulmen._support import lightning, messages
 from fulmen.checkpoint import export, folder, reading
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint.weights import fitted_to
-from fulmen.engine.fsdp_checkpoints import load_weights
+from fulmen.data.datamodule import DataModule
+from fulmen.engine.parallel.fsdp_checkpoints import load_weights
 from fulmen.module import Module
 from fulmen.optim.settings import differences, settings_of
 from fulmen.optim.spec import parse_optim
 from fulmen.run import reports
 from fulmen.run.options import Options
-from fulmen.run.record import Record
+from fulmen.run.record import Record, flags_of
 
 
 @dataclass(frozen=True)
@@ -38,16 +39,21 @@ def take_up_finished(
 ) -> None:
     """Leave the Trainer and the data as the run did, and say which new settings come too late."""
     lightning.pose_as_having_run(trainer, module, checkpoint)
+    record = Record.of(checkpoint)
+    changes = [
+        *differences(record.config, options.config, "config"),
+        *differences(record.flags, flags_of(trainer), "Trainer"),
+    ]
     if isinstance(data, LightningDataModule) and (state := checkpoint.get(type(data).__qualname__)):
         data.load_state_dict(state)
+        if isinstance(data, DataModule):
+            changes += differences(state["batch_size"], data.batch_size, "batch_size")
     saved = {one["name"]: one["settings"] for one in checkpoint_format.own_part(checkpoint)["training"]["optimizers"]}
-    changes: list[str] = []
     for entry in parse_optim(module.optim) if all(saved.values()) else ():
         path = entry.selector.path
         changes += (
             differences(saved[entry.name], settings_of(entry), path) if entry.name in saved else [f"{path} is new"]
         )
-    record = Record.of(checkpoint)
     if options.monitor != record.monitor or options.mode not in (None, record.mode):
         changes.append(f"it watched {record.monitor!r}" + f" with mode {record.mode!r}" * bool(record.mode))
     if changes:

@@ -16,7 +16,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from fulmen._support import files, lightning, messages
 from fulmen.data.datamodule import DataModule
-from fulmen.engine.monitor import scalar_metrics
+from fulmen.engine.recording.monitor import scalar_metrics
 from fulmen.module import Module
 from fulmen.run import ending
 from fulmen.run.ending import Result

@@ -11,9 +11,9 @@ from lightning.pytorch.callbacks import Checkpoint
 from fulmen._support import files, lightning, messages
 from fulmen.checkpoint import folder, writer
 from fulmen.checkpoint import format as checkpoint_format
-from fulmen.engine.driver import is_real_validation
 from fulmen.engine.engine import Engine, running_engine
-from fulmen.engine.monitor import is_gain, read_monitor, require_mode, scalar_metrics
+from fulmen.engine.recording.monitor import is_gain, read_monitor, require_mode, scalar_metrics
+from fulmen.engine.wiring.driver import is_real_validation
 from fulmen.run import signals
 from fulmen.run.metrics_file import MetricsFile
 from fulmen.run.options import Options

@@ -1,6 +1,5 @@
 """What a run knows about itself. It is saved in every checkpoint."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +7,9 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Timer
 
-from fulmen._support import lightning
+from fulmen._support import config, lightning
 from fulmen.checkpoint import format as checkpoint_format
+from fulmen.engine.cadence import limit
 
 
 @dataclass
@@ -32,6 +32,8 @@ class Record:
     last_row: int = -1  # The x of the last row of metrics.csv that belongs to this moment.
     limits: dict[str, float] = field(default_factory=dict)
     stop_reason: str | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    flags: dict[str, Any] = field(default_factory=dict)  # Those of the Trainer that shape an update.
 
     @classmethod
     def of(cls, checkpoint: Mapping[str, Any]) -> "Record":
@@ -51,6 +53,11 @@ class Record:
         return "max_epochs" if self.epochs_completed >= limits["max_epochs"] else None
 
 
+def flags_of(trainer: Any) -> dict[str, Any]:
+    names = ("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "precision")
+    return {name: config.plain(getattr(trainer, name)) for name in names}
+
+
 def timer_of(trainer: Trainer) -> Timer | None:
     timers = [c for c in lightning.callbacks_of(trainer) if isinstance(c, Timer) and c.time_remaining() is not None]
     return timers[0] if timers else None
@@ -66,4 +73,4 @@ def limits_of(trainer: Trainer, patience: int | None) -> dict[str, float]:
         "max_time": timer and timer.time_remaining(),
         "patience": patience,
     }
-    return {name: math.inf if value in (None, -1) else value for name, value in given.items()}  # type: ignore[misc]
+    return {name: limit(value) for name, value in given.items()}

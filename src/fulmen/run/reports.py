@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 from fulmen._support import config, files
 from fulmen.checkpoint.format import require_readable
-from fulmen.engine.table import COLUMNS
+from fulmen.engine.recording.table import COLUMNS
 from fulmen.run.record import Record
 
 RUN_FOLDER_FORMAT = 1

@@ -15,10 +15,10 @@ from fulmen.checkpoint import writer
 from fulmen.data.replayed import ReplayedLoader
 from fulmen.data.resumable import ResumableLoader
 from fulmen.engine.engine import require_engine, running_engine
-from fulmen.optim.settings import settings_of
+from fulmen.optim.settings import differences, settings_of
 from fulmen.run import reports
 from fulmen.run.options import Options
-from fulmen.run.record import Record
+from fulmen.run.record import Record, flags_of
 
 
 class Starter(Callback):
@@ -79,6 +79,10 @@ class Starter(Callback):
         slots = training.slots
         if engine.takes_new_settings and any(slot.entry is None for slot in slots):
             messages.warn("resume_hparams='config' does not reach optimizers that configure_optimizers built itself.")
+        record = self.record
+        if record.kept and (changes := "; ".join(differences(record.config, self.options.config, "config"))):
+            messages.warn(f"The run goes on from its checkpoint under another config: {changes}.")
+        record.config, record.flags = self.options.config, flags_of(trainer)
         for logger in trainer.loggers if self.options.config else ():
             logger.log_hyperparams(self.options.config)
         if trainer.is_global_zero:

@@ -11,8 +11,8 @@ from torchmetrics import Metric
 from fulmen.callbacks._shared.named import NamedCallback
 from fulmen.callbacks._shared.reader import Reader
 from fulmen.engine.engine import require_engine
-from fulmen.engine.evaluation import Evaluation
-from fulmen.engine.metrics import STAGES, parse_metrics
+from fulmen.engine.recording.evaluation import Evaluation
+from fulmen.engine.recording.metrics import STAGES, parse_metrics
 from fulmen.engine.state import Outcome
 
 

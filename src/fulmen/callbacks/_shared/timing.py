@@ -5,10 +5,10 @@ import math
 from lightning.pytorch import LightningModule, Trainer
 
 from fulmen._support import lightning
-from fulmen.engine.driver import is_real_validation
 from fulmen.engine.engine import require_engine
-from fulmen.engine.publish import publish
+from fulmen.engine.recording.publish import publish
 from fulmen.engine.training import Training
+from fulmen.engine.wiring.driver import is_real_validation
 
 
 def is_logging_step(training: Training) -> bool:

@@ -15,10 +15,10 @@ from fulmen.callbacks._shared.reader import Reader
 from fulmen.callbacks._shared.scoring import ScoringCallback
 from fulmen.callbacks._shared.timing import is_logging_step
 from fulmen.engine.companion import Companion
-from fulmen.engine.driver import is_real_validation
 from fulmen.engine.engine import require_engine, running_engine
-from fulmen.engine.means import Means
+from fulmen.engine.recording.means import Means
 from fulmen.engine.state import Outcome, read_state, without_graph
+from fulmen.engine.wiring.driver import is_real_validation
 from fulmen.optim.spec import parse_optim
 
 

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from fulmen._support import messages, rng
 from fulmen.checkpoint.snapshot import on_cpu
-from fulmen.engine import saved_optimizers
 from fulmen.engine.gradients import is_sharded, local_part
-from fulmen.engine.means import Means
-from fulmen.engine.position import Position, go_to, resumable_loader
+from fulmen.engine.recording.means import Means
+from fulmen.engine.resume import saved_optimizers
+from fulmen.engine.resume.position import Position, go_to, resumable_loader
 from fulmen.engine.rollback import metric_state, metrics_in_use, set_metric_state
 from fulmen.engine.schedules import Schedule
 from fulmen.engine.slot import Slot

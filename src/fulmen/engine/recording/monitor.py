@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from fulmen._support import lightning
 from fulmen._support.names import did_you_mean, listing
 from fulmen._support.ranks import Ranks
-from fulmen.engine.metrics import Metrics
+from fulmen.engine.recording.metrics import Metrics
 from fulmen.engine.state import PREFIXES
 
 

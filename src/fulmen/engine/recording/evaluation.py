@@ -5,10 +5,11 @@ from collections.abc import Collection
 
 from lightning.pytorch import Trainer
 
+from fulmen._support import messages
 from fulmen._support.ranks import Ranks
-from fulmen.engine.means import Means, means_of
-from fulmen.engine.metrics import StageMetrics
-from fulmen.engine.publish import in_order, publish_evaluation
+from fulmen.engine.recording.means import Means, means_of
+from fulmen.engine.recording.metrics import StageMetrics
+from fulmen.engine.recording.publish import in_order, publish_evaluation
 from fulmen.engine.state import PREFIXES, Outcome
 
 
@@ -39,6 +40,11 @@ class Evaluation:
         metrics = {**self._finished_metrics, self.loader: self.metrics}
         mine = {loader: (means.on_host(), metrics[loader].updated()) for loader, means in self._means.items()}
         everyone = ranks.exchange(mine)
+        step = "test_step" if trainer.testing else "validation_step"
+        if not any(everyone) and getattr(type(trainer.lightning_module), step).__module__ != "fulmen.module":
+            messages.warn_once(
+                f"{step} is overridden and does not call super(), so no loss or metric is logged for it."
+            )
         results = {}
         for loader in in_order({loader for seen in everyone for loader in seen}):
             totals, updated = zip(*(seen[loader] for seen in everyone if loader in seen), strict=True)

@@ -19,7 +19,7 @@ from fulmen._support.ranks import Ranks
 from fulmen.checkpoint.weights import CALLBACK_OWNED
 from fulmen.engine.gradients import is_sharded, norms_of
 from fulmen.engine.guard import running_statistics
-from fulmen.engine.parallel import Parallel
+from fulmen.engine.parallel.base import Parallel
 
 
 def shard(module: LightningModule, parallelize: Callable[[Any, Any], Any] | None, ranks: Ranks) -> None:

@@ -13,9 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fulmen._support import lightning
 from fulmen._support.ranks import Ranks
-from fulmen.engine.ddp import DataParallel
-from fulmen.engine.fsdp import Sharded
-from fulmen.engine.parallel import Parallel
+from fulmen.engine.parallel.base import Parallel
+from fulmen.engine.parallel.ddp import DataParallel
+from fulmen.engine.parallel.fsdp import Sharded
 
 _DDP_REFUSALS = {
     "static_graph": "cannot skip the all-reduce within a window",

@@ -5,6 +5,7 @@ result, or must come after every callback and after the user's own code.
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,11 +18,12 @@ from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint import weights
 from fulmen.checkpoint.snapshot import loadable_settings, on_cpu
 from fulmen.checkpoint.writer import CheckpointWriter
-from fulmen.engine import fsdp_checkpoints, saved_training
-from fulmen.engine.driver import Driver, is_real_validation
 from fulmen.engine.engine import Engine
-from fulmen.engine.stock import StepCheckpoints, saves_within_epochs, start_posing
-from fulmen.engine.strategies import check_strategy
+from fulmen.engine.parallel import fsdp_checkpoints
+from fulmen.engine.parallel.strategies import check_strategy
+from fulmen.engine.resume import saved_training
+from fulmen.engine.wiring.driver import Driver, is_real_validation
+from fulmen.engine.wiring.stock import StepCheckpoints, saves_within_epochs, start_posing
 
 Own = Callable[[], Any]  # The module's own hook, with its arguments bound.
 _NEVER_CALLED = {
@@ -42,6 +44,8 @@ def configure_callbacks(engine: Engine, own: Own) -> Any:
     for hook, instead in _NEVER_CALLED.items():
         if is_overridden(hook, module, LightningModule):
             raise ValueError(f"{type(module).__name__}.{hook} would never be called. Use {instead}.")
+    if "manual_backward" in inspect.unwrap(type(module).training_step).__code__.co_names:
+        raise ValueError(f"{type(module).__name__}.training_step does its own backward. Return the loss from forward.")
     added: list[Callback] = list(returned) if isinstance(returned, Sequence) else [returned] if returned else []
     others = [callback for callback in trainer.callbacks if not isinstance(callback, Driver | StepCheckpoints)]
     mender = [StepCheckpoints()] if any(map(saves_within_epochs, [*others, *added])) else []

@@ -8,9 +8,9 @@ from lightning.pytorch import Trainer
 
 from fulmen._support import lightning
 from fulmen._support.ranks import Ranks
-from fulmen.engine.means import Means, Totals, means_of
-from fulmen.engine.metrics import StageMetrics
-from fulmen.engine.publish import publish
+from fulmen.engine.recording.means import Means, Totals, means_of
+from fulmen.engine.recording.metrics import StageMetrics
+from fulmen.engine.recording.publish import publish
 
 
 class TrainLog:

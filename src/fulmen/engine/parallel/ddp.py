@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fulmen._support.ranks import Ranks
 from fulmen.engine.gradients import sparse_weights
-from fulmen.engine.parallel import Parallel
+from fulmen.engine.parallel.base import Parallel
 
 _ANCHOR = "ddp_anchor"
 

@@ -4,7 +4,6 @@ It is a callback, and the first one, so that a subclass may override any hook wi
 and other callbacks find its values ready. The few things that must come last are in `hooks.py`.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,14 +11,15 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from fulmen._support import lightning
 from fulmen.checkpoint import writer
+from fulmen.data import datamodule
 from fulmen.data.datamodule import DataModule
 from fulmen.data.resumable import ResumableLoader
-from fulmen.engine import ddp, fsdp_checkpoints
 from fulmen.engine.batch_size import search_batch_size
 from fulmen.engine.engine import Engine, engine_of
-from fulmen.engine.means import Means
-from fulmen.engine.position import Position
-from fulmen.engine.stock import adopt_found_rate, offer_rate_attribute, show_validation_step, stop_posing
+from fulmen.engine.parallel import ddp, fsdp_checkpoints
+from fulmen.engine.recording.means import Means
+from fulmen.engine.resume.position import Position
+from fulmen.engine.wiring.stock import adopt_found_rate, offer_rate_attribute, show_validation_step, stop_posing
 
 
 class Driver(Callback):
@@ -32,14 +32,12 @@ class Driver(Callback):
             engine.module.moves_batches_plainly = not lightning.has_transfer_hooks(module, _data_of(trainer))
             offer_rate_attribute(trainer, module)
             fsdp_checkpoints.take_over(trainer, module)
-            if stage == "fit" and not trainer.global_step and isinstance(data := _data_of(trainer), DataModule):
-                data._seed_in_use = None  # That of an earlier run.
             if stage == "fit":
                 ddp.add_anchor(trainer, engine.module)
             writer.begin_run(trainer.strategy.checkpoint_io)
-            _lend_finder(
-                trainer, partial(search_batch_size, module, trainer=trainer, device=trainer.strategy.root_device)
-            )
+            if isinstance(data := _data_of(trainer), DataModule):
+                finder = partial(search_batch_size, module, trainer=trainer, device=trainer.strategy.root_device)
+                datamodule.begin_run(data, finder, is_fresh=stage == "fit" and not trainer.global_step)
 
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         if engine := engine_of(module):
@@ -56,7 +54,8 @@ class Driver(Callback):
         engine.until_evaluation_ends.close()
         fsdp_checkpoints.hand_back(trainer)
         show_validation_step(engine.module)
-        _lend_finder(trainer, None)
+        if isinstance(data := _data_of(trainer), DataModule):
+            datamodule.end_run(data)
         for loader in (*lightning.fit_loaders(trainer), *lightning.loaders_of(trainer)):
             if isinstance(loader, ResumableLoader):
                 loader.close()  # Workers that are left to the garbage collector take seconds each to end.
@@ -163,11 +162,6 @@ class Driver(Callback):
 
 def _data_of(trainer: Any) -> Any:
     return trainer.datamodule
-
-
-def _lend_finder(trainer: Trainer, finder: Callable[[DataModule], int] | None) -> None:
-    if isinstance(data := _data_of(trainer), DataModule):
-        data._find_batch_size = finder
 
 
 def is_real_validation(trainer: Trainer) -> bool:

@@ -1,0 +1,1 @@
+"""How gradients and checkpoints cross ranks."""

@@ -1,0 +1,1 @@
+"""What is logged: means, metrics, monitored values and the table of optimizers."""

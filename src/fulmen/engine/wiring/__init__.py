@@ -1,0 +1,1 @@
+"""The engine's place among Lightning's hooks and tools."""
