@@ -70,7 +70,7 @@ def limits_of(trainer: Trainer, patience: int | None) -> dict[str, float]:
     given = {
         "max_epochs": 1000 if is_unlimited else trainer.max_epochs,  # Lightning's default.
         "max_steps": trainer.max_steps,
-        "max_time": timer and timer.time_remaining(),
+        "max_time": timer.time_remaining() if timer else None,
         "patience": patience,
     }
     return {name: limit(value) for name, value in given.items()}
