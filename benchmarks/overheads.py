@@ -39,7 +39,7 @@ def with_callback(make, workload, net, data):
 
 
 def main():
-    args = arguments(__doc__, rounds=21).parse_args()
+    args = arguments(__doc__, rounds=31).parse_args()
     silence()
     workload, bare = WORKLOADS["mlp"], partial(with_callback, None)
     pairs = {"nothing (the noise)": (bare, bare), "`fit`, with all its safety": (loops.with_fit, loops.with_fulmen)}

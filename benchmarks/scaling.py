@@ -13,7 +13,7 @@ from paired import arguments, hardware, in_turns, ratio, silence, time_once
 from tabulate import tabulate
 from workloads import WORKLOADS, mlp
 
-from fulmen._support.memory import peak_bytes
+from fulmen._support.memory import PeakTracker
 
 AUTO = partial(loops.with_fulmen, keywords={"micro_batch_size": "auto"})
 
@@ -24,14 +24,12 @@ def in_new_processes(function, arguments):
 
 
 def extra_memory(micro_batch_size, device):
-    silence()
     net = mlp(64, *[512] * 6, 10).to(device)
     data = [(torch.randn(32768, 64), torch.randint(10, (32768,)))]
     loader = torch.utils.data.DataLoader(data, batch_size=None)
-    loops.with_fulmen(WORKLOADS["mlp"], net, torch.utils.data.DataLoader([(data[0][0][:2], data[0][1][:2])], None))
-    before = peak_bytes(torch.device(device))
-    loops.with_fulmen(WORKLOADS["mlp"], net.to(device), loader, {"micro_batch_size": micro_batch_size})
-    return (peak_bytes(torch.device(device)) - before) / 2**20
+    with PeakTracker() as tracker:  # A process's resident size would count what the allocator keeps, too.
+        loops.with_fulmen(WORKLOADS["mlp"], net, loader, {"micro_batch_size": micro_batch_size})
+    return tracker.peak / 2**20
 
 
 def compare(contenders, workload, device, rounds, **flags):
@@ -49,7 +47,7 @@ def on_rank(rank, port, rounds):
 
 
 def main():
-    args = arguments(__doc__, rounds=21).parse_args()
+    args = arguments(__doc__, rounds=41).parse_args()
     silence()
     rows = []
     for accumulation in (1, 4):
@@ -65,8 +63,15 @@ def main():
     print(tabulate(rows, [WORKLOADS["mlp"].title, "time ratio"], tablefmt="github", floatfmt=".3f"), end="\n\n")
 
     sizes = [None, 8192, 2048, 512]
-    rows = [[size or "none", in_new_processes(extra_memory, [(size, args.device)])[0]] for size in sizes]
-    print(tabulate(rows, ["micro-batch of a batch of 32,768", "peak memory, MB"], tablefmt="github", floatfmt=".0f"))
+    rows = [[size or "none", extra_memory(size, args.device)] for size in sizes]
+    print(
+        tabulate(
+            rows,
+            ["micro-batch of a batch of 32,768", "peak of the step's tensors, MB"],
+            tablefmt="github",
+            floatfmt=".0f",
+        )
+    )
     print(f"\n{hardware(args.device)}; median of {args.rounds} paired rounds")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 
 def derive_seed(*parts: object) -> int:
@@ -86,3 +87,19 @@ def set_aside(device: torch.device | None = None) -> Iterator[None]:
         yield
     finally:
         restore(state, device)
+
+
+class HostApart:
+    """A context in which loading may seed and draw as it likes, unseen by training."""
+
+    def __init__(self) -> None:
+        self._scratch = np.random.MT19937(0)
+
+    def __enter__(self) -> None:
+        self._saved = (torch.get_rng_state(), random.getstate(), get_bit_generator())
+        set_bit_generator(self._scratch)  # Copying NumPy's state would take 0.3 ms.
+
+    def __exit__(self, *_: object) -> None:
+        torch.set_rng_state(self._saved[0])
+        random.setstate(self._saved[1])
+        set_bit_generator(self._saved[2])

@@ -12,7 +12,7 @@ from lightning.fabric.utilities.data import sized_len
 from torch.utils.data import DataLoader, default_collate
 
 from fulmen._support import rng
-from fulmen.data.resumable import DataRandomness, ResumableLoader
+from fulmen.data.resumable import ResumableLoader
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class BatchLoader(ResumableLoader):
         self.global_size = batching.global_size
         self.sample_count = sized_len(dataset)
         self.current_epoch = current_epoch
-        self._randomness = DataRandomness() if batching.seed_samples else contextlib.nullcontext()
+        self._randomness = rng.HostApart() if batching.seed_samples else contextlib.nullcontext()
         self.positions: deque[tuple[int, dict[str, Any]]] = deque(maxlen=2)  # Lightning reads one ahead at most.
         self._sought: tuple[int, dict[str, Any]] | None = None
 

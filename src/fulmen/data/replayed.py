@@ -7,7 +7,7 @@ from typing import Any
 from lightning.fabric.utilities.data import sized_len
 
 from fulmen._support import messages, rng
-from fulmen.data.resumable import DataRandomness, ResumableLoader
+from fulmen.data.resumable import ResumableLoader
 
 _END = object()
 
@@ -21,7 +21,6 @@ class ReplayedLoader(ResumableLoader):
         self.global_size = (getattr(loader, "batch_size", None) or 0) * replicas
         self.sample_count = sized_len(getattr(loader, "dataset", None))
         self._current_epoch = current_epoch
-        self._randomness = DataRandomness()
         self._is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
         self._is_read_ahead = sized_len(loader) is None
         self._state_before: tuple[int, Any] = (-1, None)  # Before the latest batch, if Lightning reads ahead.
@@ -39,12 +38,13 @@ class ReplayedLoader(ResumableLoader):
         epoch, start, self._start = self._current_epoch(), self._start, 0
         index = start if self._is_stateful else min(start, self._used_up)
         source, may_retry = self._open(epoch), self._is_stateful and not start
+        seed = self._seed_of(epoch)
         while True:
             if self._is_stateful and self._is_read_ahead:
                 self._state_before = (index, copy.deepcopy(self.loader.state_dict()))
-            with self._randomness:
-                rng.seed_host(rng.derive_seed(*self._seed, epoch, index))
-                batch = next(source, _END)
+            # The step draws on from here. Setting its state aside would cost a small model's step a twentieth.
+            rng.seed_host(seed + index + 1)
+            batch = next(source, _END)
             if batch is _END and not may_retry:
                 return
             may_retry = False
@@ -59,9 +59,11 @@ class ReplayedLoader(ResumableLoader):
     def _open(self, epoch: int) -> Iterator[Any]:
         for generator, seed in () if self._is_stateful else self._generators.items():
             generator.manual_seed(rng.derive_seed(seed, epoch))
-        with self._randomness:
-            rng.seed_host(rng.derive_seed(*self._seed, epoch))
-            return iter(self.loader)
+        rng.seed_host(self._seed_of(epoch))
+        return iter(self.loader)
+
+    def _seed_of(self, epoch: int) -> int:
+        return rng.derive_seed(*self._seed, epoch) >> 1  # With room to add a batch's index.
 
     def close(self) -> None:
         """Give the user's generators their own seeds back."""

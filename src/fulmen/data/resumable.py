@@ -1,13 +1,8 @@
 """What the engine needs of a loader to resume it exactly, and to leave its filler batches out."""
 
-import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
-import torch
-from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 
 class ResumableLoader(ABC):
@@ -37,19 +32,3 @@ class ResumableLoader(ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
         pass
-
-
-class DataRandomness:
-    """A context in which loading may seed and draw as it likes, unseen by training."""
-
-    def __init__(self) -> None:
-        self._scratch = np.random.MT19937(0)
-
-    def __enter__(self) -> None:
-        self._saved = (torch.get_rng_state(), random.getstate(), get_bit_generator())
-        set_bit_generator(self._scratch)  # Copying NumPy's state would take 0.3 ms.
-
-    def __exit__(self, *_: object) -> None:
-        torch.set_rng_state(self._saved[0])
-        random.setstate(self._saved[1])
-        set_bit_generator(self._saved[2])
