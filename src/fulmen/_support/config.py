@@ -6,21 +6,27 @@ import enum
 import math
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from omegaconf import OmegaConf
 
 from fulmen._support.names import unknown
 
 
+def _resolved(value: Any, *, throw_on_missing: bool) -> Any:
+    omegaconf = sys.modules.get("omegaconf")  # Slow to import, and whoever has such a config has imported it.
+    if omegaconf and omegaconf.OmegaConf.is_config(value):
+        return omegaconf.OmegaConf.to_container(value, resolve=True, throw_on_missing=throw_on_missing)
+    return value
+
+
 def unwrap(config: Any) -> Any:
     """Dicts, lists and numbers in place of OmegaConf's and NumPy's. Other objects are kept."""
-    if OmegaConf.is_config(config):
-        config = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    config = _resolved(config, throw_on_missing=True)
     if isinstance(config, Mapping):
         return {key: unwrap(value) for key, value in config.items()}
     if type(config) in (list, tuple):
@@ -30,8 +36,7 @@ def unwrap(config: Any) -> Any:
 
 def plain(value: Any) -> Any:
     """Only what YAML and `torch.load(weights_only=True)` both read. Other objects become text."""
-    if OmegaConf.is_config(value):
-        value = OmegaConf.to_container(value, resolve=True)
+    value = _resolved(value, throw_on_missing=False)
     if isinstance(value, enum.Enum):
         return value.name
     if isinstance(value, np.generic | np.ndarray | torch.Tensor):

@@ -6,8 +6,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from fulmen._support import config, files
 from fulmen.checkpoint.format import require_readable
 from fulmen.engine.recording.table import COLUMNS
@@ -24,6 +22,8 @@ _REASONS = {
 
 
 def write_config(run_dir: Path, users_config: dict[str, Any], run: dict[str, Any]) -> None:
+    from omegaconf import OmegaConf  # Slow to import.
+
     content = _literal(config.plain({**users_config, "fulmen": {"format": RUN_FOLDER_FORMAT, **run}}))
     files.write_text(run_dir / "config.yaml", OmegaConf.to_yaml(content))
 
