@@ -30,8 +30,11 @@ def test_a_model_checkpoint_of_the_user_has_its_own_folder():
     "options", [lambda: {"callbacks": ModelCheckpoint("run/checkpoints")}, lambda: {"logger": CSVLogger("run", "", "")}]
 )
 def test_others_may_not_take_the_runs_files(options):
+    run(max_epochs=1)
+    before = Path("run/metrics.csv").read_text()
     with pytest.raises(ValueError, match=r"run's own|metrics\.csv"):
-        run(max_epochs=1, **options())
+        run(max_epochs=2, **options())
+    assert Path("run/metrics.csv").read_text() == before
 
 
 def test_a_typo_in_monitor_keeps_the_best():

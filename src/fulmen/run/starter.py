@@ -8,7 +8,6 @@ from typing import Any
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
-from lightning.pytorch.loggers import CSVLogger
 
 from fulmen._support import files, lightning, messages, rng
 from fulmen.checkpoint import writer
@@ -44,7 +43,7 @@ class Starter(Callback):
         lightning.wrap_train_loader(trainer, functools.partial(self._resumable, trainer))
 
     def _check_others(self, trainer: Trainer) -> None:
-        """Savers and loggers would take the run's own file names, and each delete what the other wrote."""
+        """Savers would take the run's own file names, and each delete what the other wrote."""
         for saver in trainer.checkpoint_callbacks:
             if isinstance(saver, ModelCheckpoint):
                 saver.dirpath = saver.dirpath or os.path.realpath(self.options.run_dir / "more_checkpoints")
@@ -55,9 +54,6 @@ class Starter(Callback):
                 "StochasticWeightAveraging sets its weights after the last checkpoint, so a run would end without "
                 "them. Use fulmen.callbacks.EMA, or the stock Trainer."
             )
-        for logger in trainer.loggers:
-            if isinstance(logger, CSVLogger) and Path(logger.log_dir).resolve() == self.options.run_dir.resolve():
-                raise ValueError("CSVLogger: the run writes metrics.csv there itself. Leave it out, or give it a name.")
 
     def _resumable(self, trainer: Trainer, loader: Any) -> Any:
         if isinstance(loader, ResumableLoader):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
-from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy
 
@@ -118,6 +118,9 @@ def _loggers(given: Any, run_dir: Path) -> list[Logger]:
     if given is False:
         return []
     loggers = [*_as_list(None if given is True else given), MetricsFile(run_dir)]
+    # Now, because it deletes that file before any hook could refuse it.
+    if any(isinstance(logger, CSVLogger) and Path(logger.log_dir).resolve() == run_dir for logger in loggers):
+        raise ValueError("CSVLogger: the run writes metrics.csv there itself. Leave it out, or give it a name.")
     if find_spec("tensorboard") and not any(isinstance(logger, TensorBoardLogger) for logger in loggers):
         loggers.append(TensorBoardLogger(run_dir, name="", version="tensorboard", default_hp_metric=False))
     return loggers
