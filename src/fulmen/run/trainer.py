@@ -122,5 +122,5 @@ def _loggers(given: Any, run_dir: Path) -> list[Logger]:
     if any(isinstance(logger, CSVLogger) and Path(logger.log_dir).resolve() == run_dir for logger in loggers):
         raise ValueError("CSVLogger: the run writes metrics.csv there itself. Leave it out, or give it a name.")
     if find_spec("tensorboard") and not any(isinstance(logger, TensorBoardLogger) for logger in loggers):
-        loggers.append(TensorBoardLogger(run_dir, name="", version="tensorboard", default_hp_metric=False))
+        loggers.append(TensorBoardLogger(run_dir / "tensorboard", name="", version="", default_hp_metric=False))
     return loggers
