@@ -60,6 +60,20 @@ def classifier(**keywords):
     return fulmen.Module(**{"forward": classify, "net": mlp(), **keywords})
 
 
+class Plain(lightning.LightningModule):
+    """What `classifier(optim=sgd())` is, under automatic optimization."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = mlp()
+
+    def training_step(self, batch):
+        return classify(self, batch, "fit")
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
 def sgd(lr=0.1, **entry):
     return {"optimizer": {"type": "SGD", "lr": lr}, "scheduler": None, **entry}
 

@@ -11,12 +11,12 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.tuner import Tuner
 
 from tests.helpers import (
+    Plain,
     Rates,
     Rows,
     assert_same,
     batches,
     classifier,
-    classify,
     loader,
     mlp,
     sgd,
@@ -96,18 +96,11 @@ def test_the_trainer_can_go_on_with_an_ordinary_module():
 
 
 def test_stochastic_weight_averaging_does_not_train_in_its_batch_norm_epoch():
-    class Automatic(lightning.LightningModule):
-        def training_step(self, batch):
-            return classify(self, batch, "fit")
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=0.1)
-
     class AtEpochStart(lightning.Callback):
         def on_train_epoch_start(self, trainer, module):
             module.latest = [parameter.detach().clone() for parameter in module.parameters()]
 
-    ours, theirs = classifier(optim=sgd()), Automatic()
+    ours, theirs = classifier(optim=sgd()), Plain()
     for module in (ours, theirs):
         module.net = torch.nn.Sequential(torch.nn.BatchNorm1d(4), mlp())
         averaging = StochasticWeightAveraging(0.05, swa_epoch_start=2, annealing_epochs=1)

@@ -11,7 +11,7 @@ from torch import nn
 
 import fulmen
 from fulmen._support.files import FolderLock
-from tests.helpers import Rows, assert_same, batches, classifier, classify, loader, mlp, sgd, train_by_hand
+from tests.helpers import Plain, Rows, assert_same, batches, classifier, classify, loader, mlp, sgd, train_by_hand
 from tests.processes import flags_for, on_ranks, whole_weights
 from tests.run.stops import FLAGS, Augmented, fit_in
 
@@ -204,15 +204,7 @@ def test_two_ranks_end_with_the_best_weights_and_export_them_whole(strategy):
 
 
 def test_a_checkpoint_of_a_plain_lightning_module_resumes():
-    class Plain(lightning.LightningModule):
-        def training_step(self, batch):
-            return classify(self, batch, "fit")
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=0.1)
-
     plain, module = Plain(), classifier(optim=sgd())
-    plain.net = mlp()
     first = lightning.Trainer(max_epochs=1, logger=False, **FLAGS)
     first.fit(plain, loader(DATA))
     lightning.Trainer(max_epochs=2, logger=False, **FLAGS).fit(

@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import TensorDataset
 
 import fulmen
-from tests.helpers import assert_same, classifier, classify, loader, mlp, sgd, train_by_hand, trainer
+from tests.helpers import Plain, assert_same, classifier, loader, mlp, sgd, train_by_hand, trainer
 from tests.run.stops import FLAGS, Augmented, check_every_checkpoint_of_fit, fit_in
 from tests.run.test_fit import DATA, run, scripted
 from tests.run.test_resume import Seen
@@ -69,18 +69,6 @@ def test_create_trainer_leaves_an_early_stopped_run_alone():
         again = fulmen.create_trainer("run", max_epochs=8, monitor="val_loss", patience=2, **FLAGS)
         again.fit(classifier(forward=scripted), loader(DATA), loader(DATA))
         assert again.global_step == 8
-
-
-class Plain(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.net = mlp()
-
-    def training_step(self, batch):
-        return classify(self, batch, "fit")
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
 def test_a_plain_modules_checkpoint_resumes_under_the_stock_trainer_and_is_refused_in_a_run():

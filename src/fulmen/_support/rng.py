@@ -16,6 +16,11 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
 
 
+def permutation(size: int, *seed_parts: object) -> torch.Tensor:
+    """It draws on no global generator."""
+    return torch.randperm(size, generator=torch.Generator().manual_seed(derive_seed(*seed_parts)), device="cpu")
+
+
 def seed_host(seed: int) -> None:
     """`torch.manual_seed` would seed every accelerator too, at a hundred times the cost."""
     torch.default_generator.manual_seed(seed)

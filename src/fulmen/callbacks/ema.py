@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from fulmen._support import config, lightning
 from fulmen._support.names import did_you_mean, listing, uncompiled
-from fulmen.callbacks._shared.timing import Ramp, is_fresh_fit
+from fulmen.callbacks._shared.timing import Ramp
 from fulmen.checkpoint.owned import AVERAGE_OF, Held
 from fulmen.engine.engine import require_engine, running_engine
 from fulmen.engine.gradients import local_part
 from fulmen.engine.parallel.fsdp_checkpoints import laid_out_like
+from fulmen.engine.wiring.driver import is_fresh_fit
 
 
 class EMA(Callback):

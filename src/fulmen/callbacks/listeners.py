@@ -9,9 +9,10 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from fulmen._support import config, lightning
-from fulmen.callbacks._shared.timing import epoch_is_whole, is_fresh_fit, validation_counts
+from fulmen.callbacks._shared.timing import epoch_is_whole
 from fulmen.engine.engine import require_engine
-from fulmen.engine.recording.monitor import is_gain, require_logged, require_mode, scalar_metrics
+from fulmen.engine.recording.monitor import is_gain, parse_mode, require_logged, require_mode, scalar_metrics
+from fulmen.engine.wiring.driver import is_fresh_fit, validation_counts
 
 
 class Vote(enum.Enum):
@@ -53,7 +54,7 @@ class MetricListener(Listener):
         self, monitor: str, mode: str | None = None, patience: int | None = None, *, path: str | Path | None = None
     ) -> None:
         self.monitor = monitor
-        self.mode = None if config.is_none(mode) else config.choice(mode, "MetricListener.mode", ("min", "max"))
+        self.mode = parse_mode(mode, "MetricListener.mode")
         self.patience = config.optional_count(patience, "MetricListener.patience", minimum=0)
         self.path = path
         self.reset()

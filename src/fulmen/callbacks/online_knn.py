@@ -11,8 +11,8 @@ from fulmen._support import config, messages
 from fulmen.callbacks._shared.queue import Queue
 from fulmen.callbacks._shared.reader import Reader
 from fulmen.callbacks._shared.scoring import Accuracy, ScoringCallback
-from fulmen.callbacks._shared.timing import is_fresh_fit
 from fulmen.engine.state import Outcome
+from fulmen.engine.wiring.driver import is_fresh_fit
 
 
 class OnlineKNN(ScoringCallback):

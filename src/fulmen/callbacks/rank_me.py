@@ -10,9 +10,9 @@ from fulmen._support import config, lightning
 from fulmen.callbacks._shared.named import NamedCallback
 from fulmen.callbacks._shared.queue import Queue
 from fulmen.callbacks._shared.reader import Reader
-from fulmen.callbacks._shared.timing import is_fresh_fit
 from fulmen.engine.engine import require_engine
 from fulmen.engine.recording.publish import publish, publish_evaluation
+from fulmen.engine.wiring.driver import is_fresh_fit
 
 
 class RankMe(NamedCallback):

@@ -8,11 +8,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from fulmen._support import lightning
 from fulmen._support.memory import peak_bytes
-from fulmen.callbacks._shared.timing import is_fresh_fit
 from fulmen.checkpoint import writer
 from fulmen.engine.engine import require_engine
 from fulmen.engine.recording.monitor import scalar_metrics
-from fulmen.engine.wiring.driver import is_real_validation
+from fulmen.engine.wiring.driver import is_fresh_fit, is_real_validation
 
 
 class ReportMetrics(Callback):

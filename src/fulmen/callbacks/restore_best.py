@@ -5,15 +5,16 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
-from fulmen._support import config, lightning
-from fulmen.callbacks._shared.timing import epoch_is_whole, is_fresh_fit, validation_counts
+from fulmen._support import lightning
+from fulmen.callbacks._shared.timing import epoch_is_whole
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint.export import final_weights
 from fulmen.checkpoint.snapshot import on_cpu
 from fulmen.checkpoint.weights import fitted_to
 from fulmen.engine.engine import require_engine
 from fulmen.engine.parallel.fsdp_checkpoints import load_weights, whole_weights
-from fulmen.engine.recording.monitor import is_gain, read_monitor, require_mode, scalar_metrics
+from fulmen.engine.recording.monitor import is_gain, parse_mode, read_monitor, require_mode, scalar_metrics
+from fulmen.engine.wiring.driver import is_fresh_fit, validation_counts
 
 
 class RestoreBest(Callback):
@@ -24,7 +25,7 @@ class RestoreBest(Callback):
 
     def __init__(self, monitor: str, mode: str | None = None) -> None:
         self.monitor = monitor
-        self.mode = None if config.is_none(mode) else config.choice(mode, "RestoreBest.mode", ("min", "max"))
+        self.mode = parse_mode(mode, "RestoreBest.mode")
         self._mode_in_use = self.mode
         self._best: dict[str, Any] = {}
         self._displaced: dict[str, Any] = {}

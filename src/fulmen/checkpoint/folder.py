@@ -52,11 +52,9 @@ def read_if_whole(path: Path) -> dict[str, Any] | None:
         checkpoint = reading.read(path)
         if "state_dict" not in checkpoint:
             raise ValueError("it has no weights")
-    except PermissionError:
+    except (PermissionError, checkpoint_format.NewerFormatError):
         raise
     except _DAMAGE as error:
-        if isinstance(error, checkpoint_format.NewerFormatError):
-            raise
         _explain_unsafe(path, error)
         messages.warn(f"{path} is damaged ({str(error).partition(chr(10))[0]}). It is skipped and left in place.")
         return None

@@ -66,8 +66,7 @@ class _Mixture(Dataset):
         dataset = self.sources[source]
         number, position = divmod(replayed if source else place - replayed, len(dataset))
         if source not in self._orders or self._orders[source][0] != number:
-            generator = torch.Generator().manual_seed(rng.derive_seed(self.seed, source, number))
-            self._orders[source] = (number, torch.randperm(len(dataset), generator=generator, device="cpu"))
+            self._orders[source] = (number, rng.permutation(len(dataset), self.seed, source, number))
         return dataset[int(self._orders[source][1][position])]
 
 

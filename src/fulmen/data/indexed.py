@@ -41,8 +41,7 @@ class _Orders:
         number, start = divmod(first, self.size)
         stop = min(start + count, self.size)
         if self.batching.shuffle and (self._shuffled is None or self._shuffled[0] != number):
-            generator = torch.Generator().manual_seed(rng.derive_seed(self.batching.seed, "order", number))
-            self._shuffled = (number, torch.randperm(self.size, generator=generator, device="cpu"))
+            self._shuffled = (number, rng.permutation(self.size, self.batching.seed, "order", number))
         found = self._shuffled[1][start:stop].tolist() if self._shuffled else list(range(start, stop))
         return found if len(found) == count else found + self._indices(first + len(found), count - len(found))
 

@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 
 from fulmen._support import config as configs
 from fulmen._support.names import unknown
+from fulmen.engine.recording.monitor import parse_mode
 
 _TRAINER_FLAGS = list(inspect.signature(Trainer.__init__).parameters)[1:]
 
@@ -48,7 +49,7 @@ def parse_options(**given: Any) -> Options:
         run_dir=configs.folder(given["run_dir"], "run_dir"),
         seed=seed,
         monitor=monitor,
-        mode=None if configs.is_none(given["mode"]) else configs.choice(given["mode"], "mode", ("min", "max")),
+        mode=parse_mode(given["mode"], "mode"),
         patience=configs.optional_count(given["patience"], "patience", minimum=0),
         save_every=save_every
         if isinstance(save_every, timedelta)

@@ -49,8 +49,8 @@ class ScoringCallback(NamedCallback):
 
     def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
         super().setup(trainer, module, stage)
-        for _, metric in (pair for group in self.metrics.values() for pair in group.items()):  # type: ignore[operator]
-            metric.reset()
+        for name in self.metrics:
+            self.metrics[name].reset()
         module.callbacks_metrics[self.name] = self.metrics
 
     def begin_evaluation(self, module: LightningModule, stage: str) -> None:

@@ -8,7 +8,6 @@ from fulmen._support import lightning
 from fulmen.engine.engine import require_engine
 from fulmen.engine.recording.publish import publish
 from fulmen.engine.training import Training
-from fulmen.engine.wiring.driver import is_real_validation
 
 
 def is_logging_step(training: Training) -> bool:
@@ -22,19 +21,9 @@ def log_now(trainer: Trainer, values: dict[str, float]) -> None:
     lightning.send_to_loggers(trainer, publish(trainer, values, ()))
 
 
-def validation_counts(trainer: Trainer, module: LightningModule) -> bool:
-    """Not the sanity check, nor the one that Lightning adds when asked to stop, which a resumed run would repeat."""
-    return is_real_validation(trainer) and not require_engine(module).moments.is_extra
-
-
 def epoch_is_whole(module: LightningModule) -> bool:
     position = require_engine(module).position
     return position is not None and position.epoch_is_closed
-
-
-def is_fresh_fit(trainer: Trainer, stage: str) -> bool:
-    """Asked in `setup`, which comes before a checkpoint is loaded. A Trainer's second `fit` is not fresh."""
-    return stage == "fit" and trainer.global_step == 0
 
 
 class Ramp:

@@ -18,7 +18,7 @@ from fulmen.engine.companion import Companion
 from fulmen.engine.engine import require_engine, running_engine
 from fulmen.engine.recording.means import Means
 from fulmen.engine.state import Outcome, read_state, without_graph
-from fulmen.engine.wiring.driver import is_real_validation
+from fulmen.engine.wiring.driver import is_real_validation, validation_counts
 from fulmen.optim.spec import parse_optim
 
 
@@ -125,9 +125,8 @@ class TrainableCallback(ScoringCallback):
             engine.moments.begin_validation(module.trainer)  # Or those values would pass for validation's.
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        moments = require_engine(module).moments
-        if self._companion and is_real_validation(trainer) and not moments.is_extra:
-            self._companion.schedules.report_to_plateaus(moments.is_read_after_validation)
+        if self._companion and validation_counts(trainer, module):
+            self._companion.schedules.report_to_plateaus(require_engine(module).moments.is_read_after_validation)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         engine, companion = require_engine(module), self._companion

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from fulmen._support import lightning
+from fulmen._support import config, lightning
 from fulmen._support.names import did_you_mean, listing
 from fulmen._support.ranks import Ranks
 from fulmen.engine.recording.metrics import Metrics
@@ -54,6 +54,10 @@ def read_monitor(trainer: Trainer, ranks: Ranks, monitor: str, who: str) -> floa
     # A value from `self.log` may differ between ranks, and what they decide must not.
     values = ranks.exchange(float(logged[monitor]))
     return sum(values) / len(values)
+
+
+def parse_mode(given: Any, path: str) -> str | None:
+    return None if config.is_none(given) else config.choice(given, path, ("min", "max"))
 
 
 def is_gain(score: float, best: float | None, mode: str | None) -> bool:

@@ -15,7 +15,7 @@ from fulmen.data import datamodule
 from fulmen.data.datamodule import DataModule
 from fulmen.data.resumable import ResumableLoader
 from fulmen.engine.batch_size import search_batch_size
-from fulmen.engine.engine import Engine, engine_of
+from fulmen.engine.engine import Engine, engine_of, require_engine
 from fulmen.engine.parallel import ddp, fsdp_checkpoints
 from fulmen.engine.recording.means import Means
 from fulmen.engine.resume.position import Position
@@ -37,7 +37,7 @@ class Driver(Callback):
             writer.begin_run(trainer.strategy.checkpoint_io)
             if isinstance(data := _data_of(trainer), DataModule):
                 finder = partial(search_batch_size, module, trainer=trainer, device=trainer.strategy.root_device)
-                datamodule.begin_run(data, finder, is_fresh=stage == "fit" and not trainer.global_step)
+                datamodule.begin_run(data, finder, is_fresh=is_fresh_fit(trainer, stage))
 
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         if engine := engine_of(module):
@@ -167,3 +167,13 @@ def _data_of(trainer: Any) -> Any:
 def is_real_validation(trainer: Trainer) -> bool:
     """One within `fit`, and not the sanity check."""
     return trainer.state.fn == "fit" and not trainer.sanity_checking
+
+
+def validation_counts(trainer: Trainer, module: LightningModule) -> bool:
+    """Not the sanity check, nor the one that Lightning adds when asked to stop, which a resumed run would repeat."""
+    return is_real_validation(trainer) and not require_engine(module).moments.is_extra
+
+
+def is_fresh_fit(trainer: Trainer, stage: str) -> bool:
+    """Asked in `setup`, which comes before a checkpoint is loaded. A Trainer's second `fit` is not fresh."""
+    return stage == "fit" and trainer.global_step == 0
