@@ -1,10 +1,14 @@
 """The public names, the order of imports, and that importing changes nothing."""
 
 import ast
+import graphlib
 import inspect
 import re
 import subprocess
 import sys
+
+import lightning
+import pytest
 
 import fulmen
 from tests.helpers import ROOT
@@ -16,34 +20,83 @@ METHODS = {
     "ModelUpdater": ["update"],
     "CheckpointWriter": ["wait"],
     "EMA": ["copy_to"],
+    "Callback": ["on_before_update", "on_after_update", "on_metrics"],
+    "Context": [
+        "log",
+        "flush_log",
+        "all_gather",
+        "grad_norm",
+        "read_monitor",
+        "request_checkpoint",
+        "during_evaluation",
+    ],
+    "Update": ["skip"],
     "Listener": ["vote", "final_metrics", "reset", "state_dict", "load_state_dict"],
     "TrainableCallback": ["forward"],
 }
 
 
+def parameters_of(value):
+    if value is fulmen.callbacks.Update:  # Only fulmen makes one.
+        return []
+    parameters = inspect.signature(value).parameters.values()
+    return [one.replace(annotation=one.empty) for one in parameters if one.name not in ("self", "misspelt")]
+
+
 def signature_of(name, value):
-    parameters = [
-        parameter.replace(annotation=parameter.empty)
-        for parameter in inspect.signature(value).parameters.values()
-        if parameter.name not in ("self", "misspelt")
-    ]
-    return name + re.sub(r"<object object at \w+>", "...", str(inspect.Signature(parameters)))
+    return name + re.sub(r"<object object at \w+>", "...", str(inspect.Signature(parameters_of(value))))
 
 
-def public_signatures():
+def public_callables():
     for package in (fulmen, fulmen.optim, fulmen.callbacks):
         for name in package.__all__:
             if not inspect.ismodule(value := getattr(package, name)):
-                yield signature_of(f"{package.__name__}.{name}", value)
-                yield from (
-                    signature_of(f"{name}.{method}", getattr(value, method)) for method in METHODS.get(name, ())
-                )
+                yield f"{package.__name__}.{name}", value
+                yield from ((f"{name}.{method}", getattr(value, method)) for method in METHODS.get(name, ()))
 
 
-def test_the_public_names_and_signatures_are_those_of_the_reference():
-    """What is listed there is released: add to it, and never take away or reorder."""
+def test_the_reference_lists_the_public_names_and_signatures():
     listed = re.findall(r"^\| `([\w.]+\(.*?\))` \|", (ROOT / "docs/api.md").read_text(), re.M)
-    assert sorted(listed) == sorted(public_signatures())
+    assert sorted(listed) == sorted(signature_of(*public) for public in public_callables())
+
+
+def arguments_of(signature):
+    """The positional ones with their defaults, the keyword-only ones, and whether it takes any other keyword."""
+    found = ast.parse(f"def _({signature.partition('(')[2]}: ...").body[0].args
+    positional = [argument.arg for argument in found.args], list(map(ast.unparse, found.defaults))
+    keywords = {a.arg: d and ast.unparse(d) for a, d in zip(found.kwonlyargs, found.kw_defaults, strict=True)}
+    return positional, keywords, found.kwarg is not None
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "tests/released").glob("signatures-*.txt")), ids=lambda path: path.name)
+def test_every_call_of_a_released_signature_still_works(path):
+    now = {name: signature_of(name, value) for name, value in public_callables()}
+    for released in path.read_text().splitlines()[1:]:
+        positional, keywords, takes_more = arguments_of(released)
+        found = arguments_of(now[released.partition("(")[0]])
+        assert (found[0], found[2]) == (positional, takes_more), released
+        assert keywords.items() <= found[1].items(), released
+        added = [found[1][name] for name in found[1].keys() - keywords.keys()]
+        assert None not in added and not (added and released.startswith("fulmen.Module(")), released
+
+
+def test_the_module_takes_no_name_away_from_its_users():
+    """`Module(**attributes)` takes any keyword that the Module does not have."""
+    released = (ROOT / "tests/released/module-names-0.1.0.txt").read_text().splitlines()[1:]
+    names = set(dir(fulmen.Module())) - set(dir(lightning.LightningModule()))
+    assert {name for name in names if not name.startswith("_")} == set(released)
+
+
+def test_every_public_callable_documents_its_arguments():
+    documented = {name: (inspect.getdoc(value) or "", parameters_of(value)) for name, value in public_callables()}
+    documented.pop("fulmen.Result")  # Its fields have their own.
+    missing = [
+        f"{name}: {word}"
+        for name, (text, parameters) in documented.items()
+        for word in ["", *(parameter.name for parameter in parameters)]
+        if not re.search(rf"\b{word}\b", text)
+    ]
+    assert missing == []
 
 
 def imports_of(path):
@@ -58,6 +111,27 @@ def test_imports_point_only_down_the_layers():
     for path in set(SOURCE.rglob("*.py")) - {SOURCE / "__init__.py"}:
         layer = path.relative_to(SOURCE).parts[0].removesuffix(".py")
         assert all(LAYERS.index(parts[0]) <= LAYERS.index(layer) for parts in imports_of(path)), path
+
+
+def test_no_import_goes_in_a_circle():
+    files = {path.relative_to(SOURCE).with_suffix("").parts: path for path in SOURCE.rglob("*.py")}
+    needs = {
+        name: {found for parts in imports_of(path) for found in (tuple(parts), tuple(parts[:-1])) if found in files}
+        for name, path in files.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) == len(files)
+
+
+def test_built_in_callbacks_use_only_what_a_users_own_could():
+    """The two base classes build parts of their own from the engine's classes. Nothing reads the engine's fields."""
+    may_build = {"scoring.py": {"Evaluation", "StepOutput"}, "trainable.py": {"CallbackLoop", "Learner", "output"}}
+    for path in SOURCE.glob("callbacks/**/*.py"):
+        for parts in (parts for parts in imports_of(path) if parts[0] == "engine"):
+            is_public = parts[1] == "callback" and parts[2] in fulmen.callbacks.__all__
+            assert is_public or may_build.get(path.name, set()).intersection(parts), (path.name, parts)
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute) and re.match("_(?!_|foreach)", node.attr):
+                assert ast.unparse(node.value) in ("self", "other", "c"), (path.name, ast.unparse(node))
 
 
 def test_no_callback_imports_another():

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -11,22 +11,19 @@ from lightning.pytorch.core.saving import load_hparams_from_yaml
 from torch import nn
 
 from fulmen._support import config, lightning
+from fulmen._support.metrics import Metrics, parse_metrics
 from fulmen.checkpoint.owned import CallbackModules
-from fulmen.checkpoint.weights import is_callback_owned
-from fulmen.engine import assembly
+from fulmen.engine.base import ModuleBase, Parallelize
 from fulmen.engine.engine import Engine
-from fulmen.engine.guard import POLICIES
-from fulmen.engine.parallel import fsdp
-from fulmen.engine.recording.metrics import Metrics, parse_metrics
-from fulmen.engine.state import check_signature
+from fulmen.engine.forward.output import check_signature
+from fulmen.engine.optimization.guard import POLICIES
 from fulmen.engine.wiring import hooks, keywords
-from fulmen.engine.wiring.stock import show_validation_step
 from fulmen.optim.spec import parse_optim
 
 _OMITTED: Any = object()
 
 
-class Module(lightning.QuickTransfer):
+class Module(ModuleBase):
     """A forward function and an optimizer config, trained exactly under the stock Trainer.
 
     Args:
@@ -35,14 +32,13 @@ class Module(lightning.QuickTransfer):
             None: nothing is trained.
         metrics: torchmetrics by stage, updated with the "preds" and "target" that forward returns.
         hparams: Saved with checkpoints and sent to the loggers, as plain values.
-        micro_batch_size: Split each batch into pieces of this size. "auto" halves it when memory runs out.
+        micro_batch_size: Split each batch into micro-batches of this size. "auto" halves it when memory runs out.
         on_nonfinite: "skip", "raise" or "ignore" an update whose loss or gradient is NaN or infinite.
         parallelize: A callable `(module, mesh)` that shards the module under `ModelParallelStrategy`.
         **attributes: Set on the module, for forward to use: networks, loss functions, constants.
     """
 
     optim: Any = "AdamW"
-    metrics: Metrics
     task_id: str | int | None = None
     """Under a `ModelUpdater`: that of the current update."""
     validated_task_id: str | int | None = None
@@ -57,7 +53,7 @@ class Module(lightning.QuickTransfer):
         hparams: Any = None,
         micro_batch_size: int | str | None = None,
         on_nonfinite: str = "skip",
-        parallelize: Callable[[Any, Any], Any] | None = None,
+        parallelize: Parallelize | None = None,
         **attributes: Any,
     ) -> None:
         super().__init__()
@@ -120,18 +116,21 @@ class Module(lightning.QuickTransfer):
         """The optimizers of `optim`. Their schedulers join when training starts and its length is known."""
         if self.optim is Module.optim and "optim" not in vars(self):
             keywords.warn_of_stray_settings(self)
-        self._engine.built_slots = assembly.build_slots(self, parse_optim(self.optim))
-        return [slot.optimizer for slot in self._engine.built_slots]
+        return self._engine.build_optimizers()
 
     def configure_model(self) -> None:
-        if lightning.attached_trainer(self) is not None:
-            fsdp.shard(self, self._parallelize, self._engine.ranks)
+        """Shards the module under `ModelParallelStrategy`. That also follows an override that does not call this."""
+        self._engine.shard()
 
     def on_validation_model_zero_grad(self) -> None:
         """Lightning would wipe the gradients that a slower optimizer is still gathering."""
 
     def on_history_load(self, history: list[dict[str, Any]]) -> None:
-        """A `ModelUpdater` is about to load the weights that these updates left. Build the heads that they had."""
+        """A `ModelUpdater` is about to load saved weights. Build the heads that they need.
+
+        Args:
+            history: One dict per update that led to them, oldest first.
+        """
 
     def on_update_start(self) -> None:
         """A `ModelUpdater` has loaded the weights and set `task_id`. The optimizers are built after this."""
@@ -141,36 +140,20 @@ class Module(lightning.QuickTransfer):
 
     @property
     def skipped_updates(self) -> int:
-        """How many updates the latest fit dropped as not finite."""
-        return self._engine.training.guard.skipped if self._engine.training else 0
+        """How many updates the latest fit dropped: as not finite, or because a callback asked."""
+        return self._engine.training.loop.guard.skipped if self._engine.training else 0
 
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         """Lightning's `log`. It does nothing where nothing is logged, so one forward serves every stage."""
         if lightning.can_log(self) and not self._engine.user_log.hold(name, value, args, kwargs):
             super().log(name, value, *args, **self._engine.user_log.weighed(kwargs))
 
-    def parameters(self, recurse: bool = True, *, with_callbacks: bool = True) -> Iterator[nn.Parameter]:
-        return (parameter for _, parameter in self.named_parameters(recurse=recurse, with_callbacks=with_callbacks))
-
-    def named_parameters(
-        self,
-        prefix: str = "",
-        recurse: bool = True,
-        remove_duplicate: bool = True,
-        *,
-        with_callbacks: bool = True,
-    ) -> Iterator[tuple[str, nn.Parameter]]:
-        if with_callbacks:
-            yield from super().named_parameters(prefix, recurse, remove_duplicate)
-            return
-        seen: set[int] = set()
-        for name, parameter in super().named_parameters(recurse=recurse, remove_duplicate=False):
-            if not is_callback_owned(name) and not (remove_duplicate and id(parameter) in seen):
-                seen.add(id(parameter))
-                yield f"{prefix}.{name}" if prefix else name, parameter
-
     def compile(self, **options: Any) -> None:
-        """Compile the forward function alone, with `torch.compile`'s options. No key of the state dict changes."""
+        """Compile the forward function alone. No key of the state dict changes.
+
+        Args:
+            **options: For `torch.compile`.
+        """
         self._compile_options = options
         is_injected = type(self).forward is Module.forward and self._forward_function is not None
         function: Any = self._forward_function if is_injected else type(self).forward
@@ -179,13 +162,14 @@ class Module(lightning.QuickTransfer):
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         del state["_engine"]
+        if state.get("validation_step", ...) is None:  # Hidden during a fit without validation data.
+            del state["validation_step"]
         if self._compile_options is not None or getattr(state.get("forward"), "__self__", None) is self:
             state.pop("forward", None)  # Compiled code does not pickle; DDP leaves a bound method here.
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "_engine": Engine(self)})
-        show_validation_step(self)
         if self._compile_options is not None:
             self.compile(**self._compile_options)
 
@@ -199,9 +183,14 @@ class Module(lightning.QuickTransfer):
         weights_only: bool | None = None,
         **kwargs: Any,
     ) -> Self:
-        """Build a module from `kwargs` (forward and the networks) and load a checkpoint's weights and hparams.
+        """Build a module, and load a checkpoint's weights and hparams.
 
-        Saved hparams also fill the arguments of those names in a subclass's `__init__`.
+        Args:
+            checkpoint_path: A path, a URL or an open file.
+            map_location, weights_only: As for `torch.load`. Default: the CPU.
+            hparams_file: A YAML file to take the hparams from instead.
+            strict: Whether the checkpoint must have exactly this module's weights. Default: yes.
+            **kwargs: For `__init__`: forward and the networks. Saved hparams fill a subclass's other arguments.
         """
         checkpoint = lightning.read_checkpoint(checkpoint_path, map_location or "cpu", weights_only)
         saved = load_hparams_from_yaml(hparams_file) if hparams_file else checkpoint.get("hyper_parameters", {})

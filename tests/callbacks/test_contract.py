@@ -34,6 +34,7 @@ STEERERS = {
     "EMA with a target": lambda: [cb.EMA("backbone", "teacher", (0.5, 1)), cb.EMA("backbone")],
     "Unfreeze": lambda: [cb.Unfreeze("backbone", step=1), cb.Unfreeze(r"backbone\.1", epoch=1)],
     "WeightDecaySchedule": lambda: [cb.WeightDecaySchedule(0, 1, optimizer=name) for name in ("head", "rest")],
+    "SkipSpikes": lambda: [cb.SkipSpikes(4, sigma=0), cb.SkipSpikes(6, sigma=0.5)],
     "RestoreBest": lambda: [cb.RestoreBest("train_loss"), cb.RestoreBest("val_loss", "max")],
 }
 CASES = WATCHERS | STEERERS
@@ -88,7 +89,10 @@ def test_on_two_ranks(strategy):
 
 def test_every_callback_has_a_case():
     public = {value for value in vars(cb).values() if isinstance(value, type) and issubclass(value, lightning.Callback)}
-    assert public - {type(callback) for make in CASES.values() for callback in make()} == {cb.TrainableCallback}
+    assert public - {type(callback) for make in CASES.values() for callback in make()} == {
+        cb.Callback,
+        cb.TrainableCallback,
+    }
 
 
 def owners():

@@ -1,6 +1,7 @@
 """Two real processes."""
 
 import math
+from pathlib import Path
 from unittest import mock
 
 import lightning
@@ -15,8 +16,9 @@ from torch.utils.checkpoint import checkpoint
 from torchmetrics.classification import MulticlassAccuracy
 
 import fulmen
+from fulmen.checkpoint import reading
 from fulmen.engine.parallel.strategies import check_strategy
-from tests.engine.test_pieces import cramped_module
+from tests.engine.test_micro_batches import cramped_module
 from tests.helpers import (
     Rates,
     assert_same,
@@ -314,3 +316,32 @@ def test_ranks_agree_with_a_sparse_embedding_no_items_and_freezing_within_a_wind
     first, second = on_ranks(train_flickering)
     assert_same(first, second, exactly=True)
     assert not torch.equal(first["net.0.bias"], mlp()[0].bias)
+
+
+class BuiltLate(fulmen.Module):
+    def configure_model(self):
+        self.net = getattr(self, "net", None) or mlp()
+
+
+def build_late_and_save_afterwards():
+    def parallelize(module, mesh):
+        calls.append(mesh)
+        torch.distributed.fsdp.fully_shard(module, mesh=mesh["data_parallel"])
+
+    calls, flags = [], flags_for("fsdp_sharded")
+    optim = {"idle": {"modules": "idle"}, "rest": sgd()}
+    module = BuiltLate(forward=classify, parallelize=parallelize, idle=nn.Linear(2, 2), optim=optim)
+    result = fulmen.fit(module, mine([4] * 2), run_dir="run", max_epochs=1, accelerator="cpu", **flags)
+    result.trainer.validate(module, mine([4]), verbose=False)
+    result.trainer.save_checkpoint("after")  # In shards, as the strategy was told.
+    overridden = {"optimizer_state", "load_checkpoint"} & vars(flags["strategy"]).keys()
+    return whole_weights(module.net), len(calls), overridden, result.last_path.is_file()
+
+
+def test_parallelize_follows_a_subclasss_configure_model_and_the_strategy_is_left_as_it_came():
+    weights, *facts = on_ranks(build_late_and_save_afterwards)[0]
+    assert_same(weights, train_by_hand(mlp(), both([4] * 2)))
+    assert facts == [1, set(), True]
+    saved = reading.read(Path("after"))
+    assert [state["state"] for state in saved["optimizer_states"]] == [{}, {}]
+    assert_same(saved["state_dict"]["net.0.weight"], weights["0.weight"])

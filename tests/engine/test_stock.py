@@ -1,5 +1,6 @@
 """Lightning's own features, with our Module."""
 
+import contextlib
 import warnings
 from datetime import timedelta
 
@@ -10,6 +11,8 @@ from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, Mode
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.tuner import Tuner
 
+import fulmen
+from fulmen import callbacks as cb
 from tests.helpers import (
     Plain,
     Rates,
@@ -17,6 +20,7 @@ from tests.helpers import (
     assert_same,
     batches,
     classifier,
+    classify,
     loader,
     mlp,
     sgd,
@@ -116,3 +120,29 @@ def test_scale_batch_size_without_validation_data():
             return torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*batches([64])[0]), self.batch_size)
 
     assert Tuner(trainer(max_epochs=1)).scale_batch_size(classifier(), datamodule=Data(), max_trials=2) > 2
+
+
+class Boom(lightning.Callback):
+    def on_train_batch_end(self, *_):
+        raise ZeroDivisionError
+
+
+@pytest.mark.parametrize("ending", [[], [Boom()]], ids=["finished", "failed"])
+def test_the_trainers_callbacks_are_left_as_they_came(ending):
+    run = trainer(max_epochs=1, callbacks=[cb.Throughput(), *ending, cb.SkipSpikes(), cb.RankMe("rank", "preds")])
+    before, module = list(run.callbacks), classifier()
+    with contextlib.suppress(ZeroDivisionError):
+        run.fit(module, loader(batches([2])))
+    assert (run.callbacks, run.global_step) == (before, 1)
+    assert not module.automatic_optimization and "validation_step" not in vars(module)
+
+
+def test_callbacks_from_the_module_get_their_hooks_and_their_place():
+    class WithCallbacks(fulmen.Module):
+        def configure_callbacks(self):
+            return [cb.ReportMetrics(reports.append), cb.RankMe("rank", "preds"), cb.EMA("net", "teacher", 0)]
+
+    reports, module = [], WithCallbacks(forward=classify, net=mlp(), teacher=mlp(1))
+    trainer(max_epochs=1).fit(module, loader(batches([4])))
+    assert_same(module.teacher, module.net)
+    assert "train_rank" in reports[0]

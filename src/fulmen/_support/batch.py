@@ -161,42 +161,42 @@ def without_rows(value: Any) -> Any:
     return _rebuild(value, lambda _, field: without_rows(field))
 
 
-def join(pieces: Sequence[Any], weights: Sequence[float], sizes: Sequence[int]) -> Any:
+def join(parts: Sequence[Any], weights: Sequence[float], sizes: Sequence[int]) -> Any:
     """What the whole batch would have given: rows are concatenated, and scalars averaged by `weights`."""
-    present = [entry for entry in zip(pieces, weights, sizes, strict=True) if entry[0] is not None]
+    present = [entry for entry in zip(parts, weights, sizes, strict=True) if entry[0] is not None]
     if not present:
         return None
-    pieces, weights, sizes = zip(*present, strict=True)
-    first = pieces[0]
+    parts, weights, sizes = zip(*present, strict=True)
+    first = parts[0]
     if isinstance(first, _ARRAYS) and first.ndim:
-        return _join_arrays(pieces)
+        return _join_arrays(parts)
     if isinstance(first, (*_ARRAYS, float, int)) and not isinstance(first, bool):
-        if isinstance(first, int) and all(piece == first for piece in pieces):
+        if isinstance(first, int) and all(part == first for part in parts):
             return first
-        shares = [piece * (weight / sum(weights)) for piece, weight, _ in present if weight]
+        shares = [part * (weight / sum(weights)) for part, weight, _ in present if weight]
         return sum(shares) if shares else first
     if type(first) is dict:
-        keys = dict.fromkeys(key for piece in pieces for key in piece)
-        return {key: join([piece.get(key) for piece in pieces], weights, sizes) for key in keys}
-    if _is_plain_sequence(first) and not _are_fields(pieces, sizes):
-        return type(first)(item for piece in pieces for item in piece)
-    tables = [dict(_fields(piece)) for piece in pieces]
+        keys = dict.fromkeys(key for part in parts for key in part)
+        return {key: join([part.get(key) for part in parts], weights, sizes) for key in keys}
+    if _is_plain_sequence(first) and not _are_fields(parts, sizes):
+        return type(first)(item for part in parts for item in part)
+    tables = [dict(_fields(part)) for part in parts]
     return _rebuild(first, lambda key, _: join([table.get(key) for table in tables], weights, sizes))
 
 
-def _join_arrays(pieces: Sequence[Any]) -> Any:
-    first = pieces[0]
-    if isinstance(first, torch.Tensor) and all(piece.is_set_to(first) for piece in pieces):
+def _join_arrays(parts: Sequence[Any]) -> Any:
+    first = parts[0]
+    if isinstance(first, torch.Tensor) and all(part.is_set_to(first) for part in parts):
         return first  # A constant, such as a weight.
-    if any(piece.shape[1:] != first.shape[1:] for piece in pieces):
-        return [row for piece in pieces for row in piece]
-    return torch.cat(list(pieces)) if isinstance(first, torch.Tensor) else np.concatenate(pieces)
+    if any(part.shape[1:] != first.shape[1:] for part in parts):
+        return [row for part in parts for row in part]
+    return torch.cat(list(parts)) if isinstance(first, torch.Tensor) else np.concatenate(parts)
 
 
-def _are_fields(pieces: Sequence[Sequence[Any]], sizes: Sequence[int]) -> bool:
+def _are_fields(parts: Sequence[Sequence[Any]], sizes: Sequence[int]) -> bool:
     """Such as one tensor per layer, as opposed to one item per sample."""
-    if len({len(piece) for piece in pieces}) > 1:
+    if len({len(part) for part in parts}) > 1:
         return False
-    if set(sizes) != {len(pieces[0])}:
-        return _has_array(pieces[0])
-    return sizes[0] > 1 and all(sizes[0] in _sizes_as_fields(piece) for piece in pieces)
+    if set(sizes) != {len(parts[0])}:
+        return _has_array(parts[0])
+    return sizes[0] > 1 and all(sizes[0] in _sizes_as_fields(part) for part in parts)

@@ -119,3 +119,8 @@ def count_or_auto(value: Any, path: str, minimum: int = 1) -> int | str:
     if isinstance(value, str) and read_number(value) is None:
         return choice(value, path, ("auto",))
     return whole_number(value, path, minimum)
+
+
+def limit(value: float | None) -> float:
+    """Lightning says "no limit" with None or -1."""
+    return math.inf if value is None or value == -1 else value

@@ -3,33 +3,67 @@
 `tests/_support/test_lightning.py` fails when Lightning moves one.
 """
 
-from collections.abc import Callable, Mapping
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from lightning.fabric.utilities.cloud_io import _load
-from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.core.optimizer import _configure_optimizers
 from lightning.pytorch.loops.evaluation_loop import RestartStage
-from lightning.pytorch.trainer import call
-from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSource, _process_dataloader
+from lightning.pytorch.plugins.environments import ClusterEnvironment
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
+from lightning.pytorch.trainer.connectors.data_connector import _process_dataloader
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from lightning.pytorch.utilities import CombinedLoader, move_data_to_device
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from fulmen._support.rng import samplers_of
+
 CURRENT_HOOK = "_current_fx_name"  # Set dozens of times a step, where `nn.Module.__setattr__` is too slow.
 
 
-def callbacks_of(trainer: Any) -> list[Callback]:
-    """Public, but missing from Trainer's annotations."""
-    return trainer.callbacks
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    """Public, but missing from Trainer's annotations, as are the next few."""
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def set_callbacks(trainer: Trainer, callbacks: list[Callback]) -> None:
+    trainer.callbacks = callbacks  # type: ignore[attr-defined]
+
+
+def datamodule_of(trainer: Trainer) -> LightningDataModule | None:
+    return trainer.datamodule  # type: ignore[attr-defined]
+
+
+def is_fast_dev_run(trainer: Trainer) -> bool:
+    return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
+
+
+def logs_at(trainer: Trainer, steps_done: int) -> bool:
+    """Whether the update that brings `global_step` to this count is a logging step."""
+    every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+    return every > 0 and steps_done % every == 0
+
+
+def is_validating_in_fit(trainer: Trainer) -> bool:
+    """The sanity check does not count."""
+    return trainer.state.fn == "fit" and trainer.validating
+
+
+def is_fresh_fit(trainer: Trainer, stage: str) -> bool:
+    """Asked in `setup`, which comes before a checkpoint is loaded. A Trainer's second `fit` is not fresh."""
+    return stage == "fit" and trainer.global_step == 0
 
 
 def attached_trainer(module: LightningModule) -> Trainer | None:
-    """`module.trainer` raises when there is none."""
-    return module._trainer
+    try:
+        return module.trainer
+    except RuntimeError:
+        return None
 
 
 def count_global_step(trainer: Trainer) -> None:
@@ -47,8 +81,12 @@ def has_listener(trainer: Trainer, hook: str) -> bool:
 
 def call_hook(trainer: Trainer, hook: str, *args: Any) -> None:
     """Lightning's own optimizer step leaves no room to clip between this hook and the step."""
-    call._call_callback_hooks(trainer, hook, *args)
-    call._call_lightning_module_hook(trainer, hook, *args)
+    module = trainer.lightning_module
+    outer, module._current_fx_name = module._current_fx_name, hook  # `self.log` takes its defaults from it.
+    for callback in callbacks_of(trainer):
+        getattr(callback, hook)(trainer, module, *args)
+    getattr(module, hook)(*args)
+    module._current_fx_name = outer
 
 
 def has_validation_data(trainer: Trainer) -> bool:
@@ -58,13 +96,18 @@ def has_validation_data(trainer: Trainer) -> bool:
 
 def can_log(module: LightningModule) -> bool:
     """`self.log` raises in predict and between runs."""
-    trainer = module._trainer
-    return trainer is not None and trainer._results is not None and module._current_fx_name is not None
+    trainer = attached_trainer(module)
+    is_logging_stage = trainer is not None and (trainer.training or trainer.evaluating or trainer.sanity_checking)
+    return is_logging_stage and module._current_fx_name is not None
 
 
 def send_to_loggers(trainer: Trainer, values: Mapping[str, Any]) -> None:
     """One row at Lightning's own x. `self.log` costs more per key than a small model's whole step."""
     trainer._logger_connector.log_metrics(dict(values))
+
+
+def is_after_last_batch(trainer: Trainer) -> bool:
+    return trainer.lightning_module._current_fx_name in ("on_train_epoch_end", "on_train_end")
 
 
 def send_last_row_to_loggers(trainer: Trainer, values: Mapping[str, Any]) -> None:
@@ -77,10 +120,16 @@ def send_last_row_to_loggers(trainer: Trainer, values: Mapping[str, Any]) -> Non
 
 def add_evaluation_results(trainer: Trainer, per_loader: list[dict[str, torch.Tensor]]) -> None:
     """What is logged at an epoch's end would be reported under every loader, not under its own."""
-    outputs = trainer._evaluation_loop._logged_outputs
+    outputs = _evaluation_loop_of(trainer)._logged_outputs
     outputs.extend({} for _ in range(len(per_loader) - len(outputs)))
     for output, values in zip(outputs, per_loader, strict=False):
         output.update(values)
+
+
+def _evaluation_loop_of(trainer: Trainer) -> Any:
+    if trainer.state.fn == "fit":
+        return trainer.fit_loop.epoch_loop.val_loop
+    return trainer.test_loop if trainer.testing else trainer.validate_loop
 
 
 def split_optimizer_config(returned: Any) -> tuple[list[Any], list[Any], str | None]:
@@ -88,10 +137,10 @@ def split_optimizer_config(returned: Any) -> tuple[list[Any], list[Any], str | N
     return _configure_optimizers(returned)
 
 
-def record_hparams(module: Any, hparams: Mapping[str, Any]) -> None:
+def record_hparams(module: LightningModule, hparams: Mapping[str, Any]) -> None:
     """`save_hyperparameters` reads the caller's frames, and would collect the networks too."""
     module.hparams.update(hparams)
-    module._hparams_initial = type(module.hparams)(module.hparams)
+    module._hparams_initial = copy.copy(module.hparams)  # type: ignore[assignment]
     module._log_hyperparams = True
 
 
@@ -100,7 +149,7 @@ def read_checkpoint(source: Any, map_location: Any, weights_only: bool | None) -
     return _load(source, map_location=map_location, weights_only=weights_only)
 
 
-def rate_to_adopt(finder: LearningRateFinder) -> float | None:
+def lr_to_adopt(finder: LearningRateFinder) -> float | None:
     """The finder's result, if the user asked for it to be applied."""
     return finder.optimal_lr.suggestion() if finder._update_attr and finder.optimal_lr else None
 
@@ -123,15 +172,14 @@ def save_with(callback: ModelCheckpoint, trainer: Trainer) -> None:
     callback._save_last_checkpoint(trainer, candidates)
 
 
-def ddp_settings(strategy: Any) -> dict[str, Any]:
+def ddp_settings(strategy: DDPStrategy) -> dict[str, Any]:
     """They must be refused before the wrapper, which has them in public, exists."""
     return {**strategy._ddp_kwargs, "model_averaging_period": strategy._model_averaging_period}
 
 
-def loop_counters(trainer: Trainer) -> tuple[int, int]:
-    """Batches over all epochs, and the loggers' x for the next window. Asked at a batch's end."""
-    loop = trainer.fit_loop.epoch_loop
-    return loop.total_batch_idx + 1, loop._batches_that_stepped + (not loop._should_accumulate())
+def logger_step(trainer: Trainer) -> int:
+    """The loggers' x. It counts windows, and rises after a window's last `on_train_batch_end`."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
 def validation_is_scheduled(trainer: Trainer) -> bool:
@@ -143,8 +191,9 @@ def validation_is_scheduled(trainer: Trainer) -> bool:
     return is_scheduled
 
 
-def validation_may_follow(trainer: Any) -> bool:
-    return trainer.should_stop or trainer._val_check_time_interval is not None or validation_is_scheduled(trainer)
+def validation_may_follow(trainer: Trainer) -> bool:
+    is_timed = trainer.val_check_batch is None
+    return trainer.should_stop or is_timed or validation_is_scheduled(trainer)
 
 
 def rewrite_loop_state(
@@ -194,15 +243,16 @@ def reopen_train_loader(trainer: Trainer, skip: int = 0) -> None:
     fetcher, loaders = trainer.fit_loop._data_fetcher, trainer.fit_loop._combined_loader
     assert fetcher is not None and loaders is not None
     for loader in loaders.flattened:
-        _set_sampler_epoch(loader, trainer.current_epoch)
+        for sampler in filter(lambda sampler: hasattr(sampler, "set_epoch"), samplers_of(loader)):
+            sampler.set_epoch(trainer.current_epoch)
     iter(fetcher)
     for _ in range(skip):
         next(fetcher, None)
     fetcher.fetched -= skip  # The loop adds the batches done again.
 
 
-def resume_within_epoch(trainer: Trainer, batches_done: int, *, validate_first: bool) -> None:
-    """Lightning's first turn after a restart either validates or passes, if validation is due there."""
+def resume_within_epoch(trainer: Trainer, batches_done: int, *, ends_window: bool, validate_first: bool) -> None:
+    """Where validation is due, Lightning's first iteration after a restart trains nothing: it validates or not."""
     loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
     assert fetcher is not None
     loop.batch_progress.current.reset()
@@ -211,44 +261,43 @@ def resume_within_epoch(trainer: Trainer, batches_done: int, *, validate_first: 
         fetcher.reset()
         fetcher.done = True
     if validation_is_scheduled(trainer):
-        loop._batches_that_stepped -= not loop._should_accumulate()  # That turn counts the window again.
+        loop._batches_that_stepped -= ends_window  # That iteration counts the window again.
         if validate_first:
             loop.val_loop._restart_stage = RestartStage.RESTARTED_MID_EVALUATION
 
 
 def loaders_of(trainer: Trainer) -> list[Any]:
     """The running loop's loaders, in the order of `dataloader_idx`."""
-    combined = trainer._active_loop._combined_loader if trainer._active_loop else None
+    loops = {RunningStage.TRAINING: trainer.fit_loop, RunningStage.PREDICTING: trainer.predict_loop, None: None}
+    loop: Any = loops.get(trainer.state.stage, _evaluation_loop_of(trainer))
+    combined = loop and loop._combined_loader
     return [] if combined is None else combined.flattened
 
 
-def saves_shards(strategy: Any) -> bool:
+def saves_shards(strategy: Strategy) -> bool:
     return getattr(strategy, "_save_distributed_checkpoint", False)
 
 
-def set_saves_shards(strategy: Any, sharded: bool) -> None:
+def saving_shards(strategy: ModelParallelStrategy, sharded: bool) -> contextlib.AbstractContextManager[None]:
     """Its default is to shard, which cannot be told from a user's choice."""
-    strategy._save_distributed_checkpoint = sharded
+    return overriding(strategy, _save_distributed_checkpoint=sharded)
 
 
-def has_checkpoint_io(strategy: Any) -> bool:
+def has_checkpoint_io(strategy: object) -> bool:
     """The public property makes up a default."""
     return getattr(strategy, "_checkpoint_io", None) is not None
 
 
-def cluster_environment(trainer: Trainer) -> Any:
+def cluster_environment(trainer: Trainer) -> ClusterEnvironment:
     """A single-device strategy does not expose it."""
     return trainer._accelerator_connector.cluster_environment
 
 
-def is_fast_dev_run(trainer: Any) -> bool:
-    """Public, but missing from Trainer's annotations."""
-    return bool(trainer.fast_dev_run)
-
-
 def is_stopping(trainer: Trainer) -> bool:
     """`should_stop` waits for `min_epochs` and `min_steps`."""
-    return trainer.should_stop and trainer.fit_loop._can_stop_early
+    epochs = trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
+    has_minimum = epochs >= (trainer.min_epochs or 0) and trainer.global_step >= (trainer.min_steps or 0)
+    return trainer.should_stop and has_minimum
 
 
 def write_pending_row(trainer: Trainer) -> None:
@@ -256,20 +305,32 @@ def write_pending_row(trainer: Trainer) -> None:
     trainer._logger_connector.update_train_step_metrics()
 
 
-def wrap_train_loader(trainer: Trainer, wrap: Callable[[Any], Any]) -> None:
+@contextlib.contextmanager
+def wrapping_train_loader(trainer: Trainer, wrap: Callable[[Any], Any]) -> Iterator[None]:
     """Wrap the loader after Lightning has given it a distributed sampler, and before it is opened."""
     source = trainer.fit_loop._data_source
-    if not source.is_defined():
-        return
 
-    class Wrapping(_DataLoaderSource):
-        def dataloader(self) -> Any:
-            loader = source.dataloader()
-            if isinstance(loader, Mapping | list | tuple | CombinedLoader):
-                return loader  # Several at once, which Lightning cycles on its own terms.
-            return wrap(_process_dataloader(trainer, TrainerFn.FITTING, RunningStage.TRAINING, loader))
+    def dataloader() -> Any:
+        loader = type(source).dataloader(source)
+        if isinstance(loader, Mapping | list | tuple | CombinedLoader):
+            return loader  # Several at once, which Lightning cycles on its own terms.
+        return wrap(_process_dataloader(trainer, TrainerFn.FITTING, RunningStage.TRAINING, loader))
 
-    trainer.fit_loop._data_source = Wrapping(source.instance, source.name)
+    with overriding(source, dataloader=dataloader):
+        yield
+
+
+@contextlib.contextmanager
+def overriding(owner: object, **attributes: object) -> Iterator[None]:
+    """Set attributes on one object of the user's, and leave it as it was afterwards."""
+    before = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            vars(owner).pop(name, None)
+        vars(owner).update(before)
 
 
 def fit_loaders(trainer: Trainer) -> list[Any]:
@@ -300,7 +361,7 @@ def count_steps_as_manual(checkpoint: dict[str, Any]) -> None:
         loop["epoch_loop.manual_optimization.optim_step_progress"]["total"] = steps
 
 
-def pose_as_having_run(trainer: Trainer, module: LightningModule, checkpoint: Mapping[str, Any]) -> None:
+def restore_finished_run(trainer: Trainer, module: LightningModule, checkpoint: Mapping[str, Any]) -> None:
     """So that a later `test` finds the module, and logs at the run's last step."""
     trainer.strategy.connect(module)
     trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
@@ -308,7 +369,7 @@ def pose_as_having_run(trainer: Trainer, module: LightningModule, checkpoint: Ma
 
 
 class QuickTransfer(LightningModule):
-    """Lightning calls three hooks to move each batch, at a twentieth of a small step's cost if none is overridden."""
+    """Moves batches without Lightning's three hooks where none is overridden. They cost 5% of a small step."""
 
     moves_batches_plainly = False
 

@@ -38,17 +38,15 @@ def run_seed() -> int:
     return torch.initial_seed() % 2**32
 
 
-def generators_of(*loaders: Any) -> set[torch.Generator]:
+def samplers_of(loader: object) -> list[Any]:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    found = (getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None))
+    return list({id(sampler): sampler for sampler in found if sampler is not None}.values())
+
+
+def generators_of(*loaders: object) -> set[torch.Generator]:
     """Those that the user gave to these loaders or their samplers."""
-    holders = [
-        holder
-        for loader in loaders
-        for holder in (
-            loader,
-            getattr(loader, "sampler", None),
-            getattr(getattr(loader, "batch_sampler", None), "sampler", None),
-        )
-    ]
+    holders = [holder for loader in loaders for holder in (loader, *samplers_of(loader))]
     return {found for holder in holders if isinstance(found := getattr(holder, "generator", None), torch.Generator)}
 
 

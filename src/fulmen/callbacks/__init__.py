@@ -11,12 +11,16 @@ from fulmen.callbacks.rank_me import RankMe
 from fulmen.callbacks.report_metrics import ReportMetrics
 from fulmen.callbacks.reporters import OptunaReporter, SyneTuneReporter
 from fulmen.callbacks.restore_best import RestoreBest
+from fulmen.callbacks.skip_spikes import SkipSpikes
 from fulmen.callbacks.throughput import Throughput
 from fulmen.callbacks.unfreeze import Unfreeze
 from fulmen.callbacks.weight_decay_schedule import WeightDecaySchedule
+from fulmen.engine.callback import Callback, Context, Update
 
 __all__ = [
     "EMA",
+    "Callback",
+    "Context",
     "GradientNorm",
     "Listener",
     "Listeners",
@@ -28,9 +32,11 @@ __all__ = [
     "RankMe",
     "ReportMetrics",
     "RestoreBest",
+    "SkipSpikes",
     "SyneTuneReporter",
     "Throughput",
     "TrainableCallback",
     "Unfreeze",
+    "Update",
     "WeightDecaySchedule",
 ]

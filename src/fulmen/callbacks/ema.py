@@ -5,17 +5,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from fulmen._support import config, lightning
 from fulmen._support.names import did_you_mean, listing, uncompiled
-from fulmen.callbacks._shared.timing import Ramp
+from fulmen._support.ranks import Ranks
+from fulmen._support.sharding import local_part, sharded_like
+from fulmen.callbacks._shared.ramp import Ramp
 from fulmen.checkpoint.owned import AVERAGE_OF, Held
-from fulmen.engine.engine import require_engine, running_engine
-from fulmen.engine.gradients import local_part
-from fulmen.engine.parallel.fsdp_checkpoints import laid_out_like
-from fulmen.engine.wiring.driver import is_fresh_fit
+from fulmen.engine.callback import Callback, Context, Update
 
 
 class EMA(Callback):
@@ -40,7 +39,6 @@ class EMA(Callback):
             raise ValueError(f"{self.state_key}.decay: expected a number from 0 to 1, or two of them; got {decay!r}.")
         self._decay = Ramp(f"{self.state_key}.decay", *ends)
         self._has_begun = False
-        self._applied = 0
         self._pairs: list[tuple[Tensor, Tensor]] = []  # (average, live), while training.
         self._rounded: list[tuple[Tensor, Tensor]] = []
 
@@ -55,12 +53,16 @@ class EMA(Callback):
         self._has_begun = state["has_begun"]
 
     def copy_to(self, module: LightningModule) -> None:
-        """Put the average in place of the source's weights for good, as `fulmen.fit` does at its end."""
+        """Put the average in place of the source's weights for good, as `fulmen.fit` does at its end.
+
+        Args:
+            module: The one that this callback has averaged.
+        """
         _copy([(live, average) for average, live in self._paired(module)])
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        require_engine(module)
-        self._has_begun &= not is_fresh_fit(trainer, stage)
+        super().setup(trainer, module, stage)
+        self._has_begun &= not lightning.is_fresh_fit(trainer, stage)
         written = f"{self.target or self.source}."
         for other in [c for c in lightning.callbacks_of(trainer) if isinstance(c, EMA) and c is not self]:
             if (self.target is None) == (other.target is None) and f"{other.target or other.source}.".startswith(
@@ -75,50 +77,44 @@ class EMA(Callback):
                 parameter.requires_grad_(False)
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        _, training = running_engine(module)
-        self._decay.measure(training)
+        self._decay.measure(Context(module).total_steps)
         if self.target is None and not self._has_begun:
             self._held(module).tensors = {}
-        self._pairs, self._applied = self._paired(module), training.updater.applied
+        self._pairs = self._paired(module)
         if not self._has_begun:
             _copy(self._pairs)
         if self.target is not None:
             self._widen_target(module)
         self._has_begun = True
 
-    def _widen_target(self, module: Any) -> None:
+    def _widen_target(self, module: LightningModule) -> None:
         """A 16-bit target is rounded from an average of 32 bits, which is kept beside it."""
-        held = module.callbacks_modules.held(f"wide_{self.target}".replace(".", "/"))
+        held = Context(module).module.callbacks_modules.held(f"wide_{self.target}".replace(".", "/"))
         saved, held.tensors, self._rounded = held.tensors if self._has_begun else {}, {}, []
         for index, (target, live) in enumerate(self._pairs):
             if _is_narrow(target):
-                wide = laid_out_like(target, saved[f"{index}"]).to(target.device) if saved else _widened(target)
+                wide = sharded_like(target, saved[f"{index}"]).to(target.device) if saved else _widened(target)
                 held.tensors[f"{index}"], self._pairs[index] = wide, (wide, live)
                 self._rounded.append((target, wide))
 
-    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
-        training = running_engine(module)[1]
-        if training.updater.applied == self._applied:
+    def on_after_update(self, context: Context, update: Update) -> None:
+        module = context.module
+        if update.status != "applied" or not update.optimizers:
             return
-        self._applied = training.updater.applied
         if self.target is None and not self._pairs:
             tensors = _tensors_of(self._network(module, self.source), self.source)
             self._held(module).tensors = {name.replace(".", "/"): _widened(tensor) for name, tensor in tensors.items()}
             self._pairs = self._paired(module)
         else:
-            _follow(self._pairs, 1 - self._decay.at(trainer.global_step - 1))
+            _follow(self._pairs, 1 - self._decay.at(update.step))
             _copy(self._rounded)
-
-    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        # An epoch that ends unannounced has its last update there.
-        self.on_train_batch_end(trainer, module)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._pairs, self._rounded = [], []
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         if self.target is None:
-            require_engine(module).until_evaluation_ends.enter_context(self._average_in_place(module))
+            Context(module).during_evaluation(self._average_in_place(module))
 
     def on_test_start(self, trainer: Trainer, module: LightningModule) -> None:
         self.on_validation_start(trainer, module)
@@ -130,7 +126,7 @@ class EMA(Callback):
     def _average_in_place(self, module: LightningModule) -> Iterator[None]:
         pairs = self._pairs if module.trainer.state.fn == "fit" and self._pairs else self._paired(module)
         buffers = [tensor for pair in pairs if not isinstance(pair[1], nn.Parameter) for tensor in pair]
-        require_engine(module).ranks.copy_from_first(buffers)  # Under DDP each rank has gathered its own statistics.
+        Ranks(module.trainer.world_size).copy_from_first(buffers)  # Under DDP each rank has its own statistics.
         backup = [(live, local_part(live).detach().to("cpu", copy=True)) for _, live in pairs]
         _copy([(live, average) for average, live in pairs])
         try:
@@ -149,11 +145,11 @@ class EMA(Callback):
         with torch.inference_mode(False):
             for name, live in _tensors_of(source, self.source).items() if held else ():
                 key = name.replace(".", "/")
-                held[key] = by_live.setdefault(live, laid_out_like(live, held[key]).to(live.device))
+                held[key] = by_live.setdefault(live, sharded_like(live, held[key]).to(live.device))
         return [(average, live) for live, average in by_live.items()]
 
-    def _held(self, module: Any) -> Held:
-        return module.callbacks_modules.held(AVERAGE_OF + self.source.replace(".", "/"))
+    def _held(self, module: LightningModule) -> Held:
+        return Context(module).module.callbacks_modules.held(AVERAGE_OF + self.source.replace(".", "/"))
 
     def _network(self, module: nn.Module, name: str) -> nn.Module:
         networks = {uncompiled(known): child for known, child in reversed(list(module.named_modules(None, "", False)))}

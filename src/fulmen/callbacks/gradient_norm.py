@@ -1,17 +1,16 @@
 """The norms of the gradients that the optimizers really step on."""
 
-from typing import Any
+import functools
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from fulmen._support import config, messages
 from fulmen._support.names import listing, uncompiled
-from fulmen.callbacks._shared.timing import log_now
-from fulmen.engine.engine import running_engine
-from fulmen.engine.gradients import local_gradients
-from fulmen.engine.slot import Slot
-from fulmen.engine.training import Training
+from fulmen.engine.callback import Callback, Context, Update
+from fulmen.optim.optimizers import parameters_of
 
 _STEPS_TO_GET_A_GRADIENT = 100
 
@@ -34,42 +33,64 @@ class GradientNorm(Callback):
         self._without_gradient: dict[Tensor, str] = {}
         self._last_step_to_wait = 0
         self._squares: dict[str, Tensor] = {}
+        self._is_due = False
+        self._step_hooks: list[RemovableHandle] = []
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        _, training = running_engine(module)
-        owned = {parameter for slot in training.slots for parameter in slot.parameters}
+        context = Context(module)
+        owned = {parameter for optimizer in trainer.optimizers for parameter in parameters_of(optimizer)}
         self._names = {parameter: uncompiled(name) for name, parameter in module.named_parameters()}
         self._without_gradient = {p: name for p, name in self._names.items() if p in owned and p.requires_grad}
         self._last_step_to_wait, self._squares = trainer.global_step + _STEPS_TO_GET_A_GRADIENT, {}
-        training.updater.observers.append(lambda slot, is_clipped: self._observe(training, slot, is_clipped))
+        self._step_hooks = [
+            optimizer.register_step_pre_hook(functools.partial(self._after_clipping, context, name))
+            for name, optimizer in context.optimizers.items()
+        ]
 
-    def _observe(self, training: Training, slot: Slot, is_clipped: bool) -> None:
-        for parameter in slot.parameters if self._without_gradient and is_clipped else ():
+    def on_before_update(self, context: Context, update: Update) -> None:
+        is_step = (update.step + 1) % self.every_n_steps == 0 if self.every_n_steps else context.is_logging_step
+        self._is_due = is_step or update.ends_epoch
+        for name in update.optimizers if self._is_due else ():
+            parameters = parameters_of(context.optimizers[name])
+            parts = {f"grad_norm_{name}": parameters}
+            for parameter in parameters if self.depth else ():
+                path = self._names.get(parameter, "?").split(".")
+                parts.setdefault(f"grad_norm/{'.'.join(path[:-1][: self.depth] or path)}", []).append(parameter)
+            for key, part in parts.items():
+                self._measure(context, key, part)
+
+    def _after_clipping(self, context: Context, name: str, optimizer: Optimizer, *_: object) -> None:
+        for parameter in parameters_of(optimizer) if self._without_gradient else ():
             if parameter.grad is not None:
                 self._without_gradient.pop(parameter, None)
-        trainer = training.trainer
-        every = self.every_n_steps or trainer.log_every_n_steps
-        if not (every and (trainer.global_step + 1) % every == 0) and not training.ends_epoch:
-            return
-        parts = {f"grad_norm_{slot.name}{'_clipped' * is_clipped}": slot.parameters}
-        for parameter in slot.parameters if self.depth and not is_clipped else ():
-            path = self._names.get(parameter, "?").split(".")
-            parts.setdefault(f"grad_norm/{'.'.join(path[:-1][: self.depth] or path)}", []).append(parameter)
-        for name, parameters in parts.items():  # One module may be in several optimizers.
-            if values := local_gradients(parameters):
-                self._squares[name] = self._squares.get(name, 0) + training.parallel.norm(parameters, values) ** 2
+        if self._is_due:
+            self._squares.pop(f"grad_norm_{name}_clipped", None)  # A wrapping optimizer may run its hooks twice.
+            self._measure(context, f"grad_norm_{name}_clipped", parameters_of(optimizer))
 
-    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+    def _measure(self, context: Context, key: str, parameters: list[Tensor]) -> None:
+        if any(parameter.grad is not None for parameter in parameters):
+            # One module may be in several optimizers.
+            self._squares[key] = self._squares.get(key, 0) + context.grad_norm(parameters) ** 2
+
+    def on_after_update(self, context: Context, update: Update) -> None:
+        for name, square in self._squares.items():
+            context.log(name, square.item() ** 0.5)
         if self._squares:
-            log_now(trainer, {name: square.item() ** 0.5 for name, square in self._squares.items()})
-            self._squares = {}
-        if self._without_gradient and trainer.global_step >= self._last_step_to_wait:
-            self.on_train_epoch_end(trainer, module)
+            context.flush_log()
+        self._squares, self._is_due = {}, False
+        if update.status == "applied" and (update.ends_epoch or update.step + 1 >= self._last_step_to_wait):
+            self._warn()
 
-    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        _, training = running_engine(module)
-        if training.updater.applied < _STEPS_TO_GET_A_GRADIENT and not all(s.times_due for s in training.slots):
-            return
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if all(not self._without_gradient.keys() >= set(parameters_of(one)) for one in trainer.optimizers):
+            self._warn()  # A short run, in which every optimizer has stepped all the same.
+        self.on_exception()
+
+    def on_exception(self, *_: object) -> None:
+        while self._step_hooks:
+            self._step_hooks.pop().remove()
+
+    def _warn(self) -> None:
         if names := [name for parameter, name in self._without_gradient.items() if parameter.requires_grad]:
             messages.warn(f"GradientNorm: these {len(names)} parameters have had no gradient: {listing(names)}.")
         self._without_gradient = {}

@@ -6,13 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from fulmen._support import config, lightning
-from fulmen.callbacks._shared.timing import epoch_is_whole
-from fulmen.engine.engine import require_engine
-from fulmen.engine.recording.monitor import is_gain, parse_mode, require_logged, require_mode, scalar_metrics
-from fulmen.engine.wiring.driver import is_fresh_fit, validation_counts
+from fulmen._support.monitor import BestScore, parse_mode, require_logged, require_mode
+from fulmen.engine.callback import Callback, Context
 
 
 class Vote(enum.Enum):
@@ -27,6 +25,12 @@ class Listener:
     STOP, DONT_STOP, NO_DECISION = Vote.STOP, Vote.DONT_STOP, Vote.NO_DECISION
 
     def vote(self, trainer: Trainer, metrics: Mapping[str, float]) -> Vote:
+        """Return `self.STOP`, `self.DONT_STOP` or `self.NO_DECISION`.
+
+        Args:
+            trainer: Lightning's.
+            metrics: The latest of every logged value, as rank 0 has them.
+        """
         raise NotImplementedError
 
     def final_metrics(self) -> dict[str, float]:
@@ -37,16 +41,20 @@ class Listener:
         """Called before a new run."""
 
     def state_dict(self) -> dict[str, Any]:
+        """What a resumed run needs, as tensors and plain values."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+        """Take back `state`, which `state_dict` returned."""
 
 
 class MetricListener(Listener):
     """Follows one metric: DONT_STOP while it has patience left, and then STOP. Without `patience` it has no say.
 
     Args:
+        monitor: A logged value.
+        mode: "min" or "max". None infers it for a loss or a declared metric.
+        patience: How many readings without a gain it waits.
         path: Of its best checkpoint. Default: `best-<monitor>.ckpt` in the Trainer's root or the run's folder.
     """
 
@@ -59,41 +67,49 @@ class MetricListener(Listener):
         self.path = path
         self.reset()
 
+    @property
+    def best_score(self) -> float | None:
+        return self._best.score
+
+    @best_score.setter
+    def best_score(self, score: float | None) -> None:
+        self._best.score = score
+
     def reset(self) -> None:
-        self.best_score: float | None = None
+        self._best = BestScore()
         self.best_path: Path | None = None
-        self._checks_without_gain = 0
 
     def vote(self, trainer: Trainer, metrics: Mapping[str, float]) -> Vote:
         require_logged(metrics, self.monitor, "MetricListener")
         score, mode = metrics[self.monitor], require_mode(trainer.lightning_module, self.monitor, self.mode)
-        if is_gain(score, self.best_score, mode):
+        if self._best.update(score, mode):
             name = f"best-{re.sub(r'[^A-Za-z0-9_-]', '_', self.monitor)}.ckpt"
-            self.best_score, self._checks_without_gain = score, 0
             self.best_path = Path(self.path or Path(trainer.default_root_dir, name))
             if not lightning.is_fast_dev_run(trainer):
                 trainer.save_checkpoint(self.best_path, weights_only=True)
-        else:
-            self._checks_without_gain += 1
         if self.patience is None:
             return self.NO_DECISION
-        return self.STOP if self._checks_without_gain >= max(1, self.patience) else self.DONT_STOP
+        return self.STOP if self._best.is_out_of_patience(self.patience) else self.DONT_STOP
 
     def final_metrics(self) -> dict[str, float]:
         return {} if self.best_score is None else {f"best_{self.monitor}": self.best_score}
 
     def state_dict(self) -> dict[str, Any]:
-        path = self.best_path and str(self.best_path)
-        return {"monitor": self.monitor, "score": self.best_score, "path": path, "waited": self._checks_without_gain}
+        path, waited = self.best_path and str(self.best_path), self._best.checks_without_gain
+        return {"monitor": self.monitor, "score": self.best_score, "path": path, "waited": waited}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["monitor"] == self.monitor:
-            self.best_score, self._checks_without_gain = state["score"], state["waited"]
+            self._best = BestScore(state["score"], state["waited"])
             self.best_path = state["path"] and Path(state["path"])
 
 
 class Listeners(Callback):
-    """Stops the run, on all ranks together, when one listener says STOP and none says DONT_STOP."""
+    """Stops the run, on all ranks together, when one listener says STOP and none says DONT_STOP.
+
+    Args:
+        listeners: Each votes after every validation, or every epoch if there is none.
+    """
 
     def __init__(self, listeners: Sequence[Listener]) -> None:
         self.listeners = [listeners] if isinstance(listeners, Listener) else list(listeners)
@@ -114,8 +130,8 @@ class Listeners(Callback):
             listener.load_state_dict(saved)
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        require_engine(module)
-        for listener in self.listeners if is_fresh_fit(trainer, stage) else ():
+        super().setup(trainer, module, stage)
+        for listener in self.listeners if lightning.is_fresh_fit(trainer, stage) else ():
             listener.reset()
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
@@ -123,22 +139,13 @@ class Listeners(Callback):
             if isinstance(listener, MetricListener):
                 require_mode(module, listener.monitor, listener.mode)
 
-    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if validation_counts(trainer, module):
-            self._hold_vote(trainer, module)
-
-    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if not trainer.enable_validation and epoch_is_whole(module):
-            self._hold_vote(trainer, module)
-
-    def _hold_vote(self, trainer: Trainer, module: LightningModule) -> None:
-        ranks = require_engine(module).ranks
-        metrics = ranks.all_gather(scalar_metrics(trainer))[0]  # All hear the same, so all save or none does.
+    def on_metrics(self, context: Context, metrics: dict[str, float]) -> None:
+        trainer = context.trainer
         mine = [listener.vote(trainer, dict(metrics)) for listener in self.listeners]
         for listener, vote in zip(self.listeners, mine, strict=True):
             if not isinstance(vote, Vote):
                 raise ValueError(f"{type(listener).__name__}.vote: return self.STOP, DONT_STOP or NO_DECISION.")
-        votes = {vote for theirs in ranks.exchange(mine) for vote in theirs}
+        votes = {vote for theirs in context.all_gather(mine) for vote in theirs}
         trainer.should_stop |= Vote.STOP in votes and Vote.DONT_STOP not in votes
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:

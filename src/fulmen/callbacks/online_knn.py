@@ -7,22 +7,23 @@ import torch.nn.functional as F
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from fulmen._support import config, messages
+from fulmen._support import config, lightning, messages
 from fulmen.callbacks._shared.queue import Queue
 from fulmen.callbacks._shared.reader import Reader
-from fulmen.callbacks._shared.scoring import Accuracy, ScoringCallback
-from fulmen.engine.state import Outcome
-from fulmen.engine.wiring.driver import is_fresh_fit
+from fulmen.callbacks._shared.scoring import Accuracy, ScoringCallback, StepOutput
+from fulmen.engine.callback import Context
 
 
 class OnlineKNN(ScoringCallback):
     """Logs `val_<name>_acc` unless given other metrics, which get each class's share of the votes.
 
     Args:
+        name: Part of all that it logs.
         input, target: Keys of features and class numbers, in the state or a mapping batch.
         queue_length: How many training samples are kept, over all ranks.
         k: How many neighbours vote. A tie goes to the lowest class.
         distance: "cosine" or "euclidean".
+        metrics: torchmetrics in place of the accuracy.
         num_classes: The width of the votes, for metrics that need a fixed one. Default: as in the queue.
         chunk_size: At most this many rows of the queue are compared with a batch at a time.
     """
@@ -52,23 +53,25 @@ class OnlineKNN(ScoringCallback):
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         super().setup(trainer, module, stage)
-        if is_fresh_fit(trainer, stage):
-            self._queue.clear(module)
+        if lightning.is_fresh_fit(trainer, stage):
+            self._queue.clear(Context(module))
 
-    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, state: Any, batch: Any, *_: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, state: object, batch: object, *_: object
+    ) -> None:
         if (read := self.reader(module, state, batch)) and (found := self._read(read)):
-            self._queue.append(module, read, features=found[0], labels=found[1])
+            self._queue.append(Context(module), read, features=found[0], labels=found[1])
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._queue.merged(module)
+        self._queue.merged(Context(module))
 
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._queue.save_into(module, checkpoint)
+        self._queue.save_into(Context(module), checkpoint)
 
     def begin_evaluation(self, module: LightningModule, stage: str) -> None:
         super().begin_evaluation(module, stage)
         self._known = None
-        if queue := self._queue.merged(module):
+        if queue := self._queue.merged(Context(module)):
             usable = queue["features"].isfinite().all(1) & (queue["labels"] >= 0)
             if len(labels := queue["labels"][usable]):
                 classes = max(self.num_classes or 0, int(labels.max()) + 1)
@@ -86,7 +89,7 @@ class OnlineKNN(ScoringCallback):
     def on_test_end(self, trainer: Trainer, module: LightningModule) -> None:
         self.on_validation_end(trainer, module)
 
-    def outcome_of(self, module: LightningModule, read: Reader, stage: str) -> Outcome | None:
+    def output_of(self, module: LightningModule, read: Reader, stage: str) -> StepOutput | None:
         if (found := self._read(read)) is None or self._known is None:
             return None
         known, labels, classes = self._known
@@ -94,7 +97,7 @@ class OnlineKNN(ScoringCallback):
             raise read.error(f"{self.input!r} had {known.shape[1]} features in training.")
         neighbours = labels[self._nearest(self._prepared(found[0]), known)]
         votes = known.new_zeros(len(neighbours), classes).scatter_add_(1, neighbours, known.new_ones(neighbours.shape))
-        return Outcome({"preds": votes / neighbours.shape[1], "target": found[1]}, {}, len(neighbours))
+        return StepOutput({"preds": votes / neighbours.shape[1], "target": found[1]}, {}, len(neighbours))
 
     def _read(self, read: Reader) -> tuple[Tensor, Tensor] | None:
         if (found := read.rows(self.input, self.target)) is None or not len(found[0]):

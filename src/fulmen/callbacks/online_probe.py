@@ -15,6 +15,7 @@ class OnlineProbe(TrainableCallback):
     """Logs `val_<name>_loss`, and `val_<name>_acc` unless given other metrics or another loss.
 
     Args:
+        name: Part of all that it logs.
         input, target: Keys of the state, or of a mapping batch.
         probe: The head.
         loss: A callable `(preds, target)`. Default: cross-entropy, for which a target of -100 is unlabelled.

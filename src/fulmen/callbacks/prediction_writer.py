@@ -4,17 +4,16 @@ import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from fulmen._support import config, files, lightning
 from fulmen._support.ranks import Ranks
 from fulmen.callbacks._shared.reader import Reader
-from fulmen.engine.engine import require_engine
+from fulmen.engine.callback import Callback, Context
 
 _PLACE = " place"  # Sorts the samples: the index in the data set where it is known, else the order of arrival.
 _MOST_ROWS_IN_A_BATCH = 2**24
@@ -28,6 +27,7 @@ class PredictionWriter(Callback):
 
     Args:
         keys: Of the state, or of a mapping batch. Each has one row per sample.
+        folder: Made if it is not there.
         rows_per_file: Also bounds the memory that writing takes.
     """
 
@@ -47,10 +47,16 @@ class PredictionWriter(Callback):
         self._spills = [_Spill(self.folder, self.rows_per_file) for _ in lightning.loaders_of(trainer)]
 
     def on_predict_batch_end(
-        self, trainer: Trainer, module: LightningModule, state: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        module: LightningModule,
+        state: object,
+        batch: object,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         read, spill = Reader("PredictionWriter", state, batch), self._spills[dataloader_idx]
-        if require_engine(module).is_filler or (found := read.rows(*self.keys)) is None:
+        if Context(module).is_filler or (found := read.rows(*self.keys)) is None:
             return
         indices = lightning.predicted_indices(lightning.loaders_of(trainer)[dataloader_idx], batch_idx)
         first = (batch_idx * trainer.world_size + trainer.global_rank) * _MOST_ROWS_IN_A_BATCH
@@ -65,7 +71,7 @@ class PredictionWriter(Callback):
         spill.add({**columns, _PLACE: places})
 
     def on_predict_end(self, trainer: Trainer, module: LightningModule) -> None:
-        ranks, written = require_engine(module).ranks, set()
+        ranks, written = Ranks(trainer.world_size), set()
         for loader, spill in enumerate(self._spills):
             written |= self._write(spill, ranks, "predictions" + f"-loader{loader}" * (len(self._spills) > 1))
         for path in self.folder.iterdir() if trainer.is_global_zero else ():
@@ -74,7 +80,7 @@ class PredictionWriter(Callback):
         self.on_exception()
         trainer.strategy.barrier()
 
-    def on_exception(self, *_: Any) -> None:
+    def on_exception(self, *_: object) -> None:
         for spill in self._spills:
             spill.scratch.cleanup()
         self._spills = []

@@ -10,15 +10,16 @@ from fulmen._support import config, lightning
 from fulmen.callbacks._shared.named import NamedCallback
 from fulmen.callbacks._shared.queue import Queue
 from fulmen.callbacks._shared.reader import Reader
-from fulmen.engine.engine import require_engine
-from fulmen.engine.recording.publish import publish, publish_evaluation
-from fulmen.engine.wiring.driver import is_fresh_fit
+from fulmen.engine.callback import Context
 
 
 class RankMe(NamedCallback):
     """Logs `val_<name>` and `test_<name>`, over every sample of the pass.
 
-    A run without validation logs `train_<name>` each epoch, over the latest `queue_length` samples.
+    Args:
+        name: Part of what it logs.
+        input: The embeddings' key in the state or a mapping batch.
+        queue_length: A run without validation logs `train_<name>` each epoch, over this many of the latest samples.
     """
 
     def __init__(self, name: str, input: str, *, queue_length: int = 8192) -> None:
@@ -27,48 +28,56 @@ class RankMe(NamedCallback):
         self._queue = Queue(name, config.whole_number(queue_length, f"{self}.queue_length"))
         self._grams: dict[int | None, Tensor] = {}  # By loader. Their size does not grow with the samples.
 
-    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         super().setup(trainer, module, stage)
-        if self.name == "loss" or any(self.name in group for group in module.metrics.values()):
+        metrics = Context(module).module.metrics
+        if self.name == "loss" or any(self.name in metrics[key] for key in metrics):
             raise ValueError(f"{self}: the module logs under that name already. Choose another.")
-        if is_fresh_fit(trainer, stage):
-            self._queue.clear(module)
+        if lightning.is_fresh_fit(trainer, stage):
+            self._queue.clear(Context(module))
 
-    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, state: Any, batch: Any, *_: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, state: object, batch: object, *_: object
+    ) -> None:
         read = None if trainer.enable_validation else self.reader(module, state, batch)
         if read and (embeddings := self._read(read)) is not None:
-            self._queue.append(module, read, embeddings=embeddings)
+            self._queue.append(Context(module), read, embeddings=embeddings)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if not trainer.enable_validation and (queue := self._queue.merged(module)):
-            values = {f"train_{self.name}": _effective_rank(_gram(queue["embeddings"]))}
-            lightning.send_last_row_to_loggers(trainer, publish(trainer, values, ()))
+        if not trainer.enable_validation and (queue := self._queue.merged(Context(module))):
+            Context(module).log(f"train_{self.name}", _effective_rank(_gram(queue["embeddings"])))
 
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._queue.save_into(module, checkpoint)
+        self._queue.save_into(Context(module), checkpoint)
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._grams = {}
 
     def on_validation_batch_end(
-        self, trainer: Trainer, module: LightningModule, state: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        module: LightningModule,
+        state: object,
+        batch: object,
+        _: int,
+        dataloader_idx: int | None = None,
     ) -> None:
-        evaluation, read = require_engine(module).evaluation, self.reader(module, state, batch)
-        if evaluation and read and (embeddings := self._read(read)) is not None:
-            before = self._grams.get(evaluation.loader)
+        if (read := self.reader(module, state, batch)) and (embeddings := self._read(read)) is not None:
+            before = self._grams.get(dataloader_idx)
             if before is not None and len(before) != embeddings.shape[1]:
                 raise read.error(f"{self.input!r} had {len(before)} features in the batches before.")
-            self._grams[evaluation.loader] = _gram(embeddings) if before is None else before + _gram(embeddings)
+            self._grams[dataloader_idx] = _gram(embeddings) if before is None else before + _gram(embeddings)
 
     def on_validation_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        mine, self._grams = {loader: gram.cpu() for loader, gram in self._grams.items()}, {}
+        context, mine, self._grams = Context(module), {key: g.cpu().numpy() for key, g in self._grams.items()}, {}
         if trainer.sanity_checking:
             return
         totals: dict[int | None, Any] = {}
-        for grams in require_engine(module).ranks.all_gather(mine):
-            totals |= {loader: totals.get(loader, 0) + gram for loader, gram in grams.items()}
+        for grams in context.all_gather(mine):
+            totals |= {loader: totals.get(loader, 0) + torch.from_numpy(gram) for loader, gram in grams.items()}
         name = f"{'test' if trainer.testing else 'val'}_{self.name}"
-        publish_evaluation(trainer, {loader: {name: _effective_rank(gram)} for loader, gram in totals.items()})
+        for loader, gram in totals.items():
+            context.log(name, _effective_rank(gram), dataloader_idx=loader)
 
     def on_test_start(self, trainer: Trainer, module: LightningModule) -> None:
         self.on_validation_start(trainer, module)

@@ -4,14 +4,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from fulmen._support import lightning
 from fulmen._support.memory import peak_bytes
+from fulmen._support.monitor import scalar_metrics
 from fulmen.checkpoint import writer
-from fulmen.engine.engine import require_engine
-from fulmen.engine.recording.monitor import scalar_metrics
-from fulmen.engine.wiring.driver import is_fresh_fit, is_real_validation
+from fulmen.engine.callback import Callback, Context
 
 
 class ReportMetrics(Callback):
@@ -19,6 +18,9 @@ class ReportMetrics(Callback):
 
     A tuner may stop or copy a trial as soon as it hears, so the call waits until that moment's checkpoint is on the
     disk. What `report` raises is raised on every rank.
+
+    Args:
+        report: Takes a dict of the logged values, and of the run's time, memory and size.
     """
 
     def __init__(self, report: Callable[[dict[str, float]], Any]) -> None:
@@ -42,30 +44,33 @@ class ReportMetrics(Callback):
         self._seconds = state["seconds"]
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        require_engine(module)
+        super().setup(trainer, module, stage)
         self._place = [c for c in lightning.callbacks_of(trainer) if isinstance(c, ReportMetrics)].index(self)
-        self._seconds, self._started, self._pending = 0.0 if is_fresh_fit(trainer, stage) else self._seconds, None, None
+        self._seconds = 0.0 if lightning.is_fresh_fit(trainer, stage) else self._seconds
+        self._started = self._pending = None
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._started = time.monotonic()
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if is_real_validation(trainer):
+        if lightning.is_validating_in_fit(trainer):
             self._take_note(trainer, module)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         if not trainer.enable_validation:
             self._take_note(trainer, module)
 
-    def _take_note(self, trainer: Trainer, module: Any) -> None:
-        engine, parameters = require_engine(module), list(module.parameters(with_callbacks=False))
-        engine.wants_checkpoint = True
+    def _take_note(self, trainer: Trainer, module: LightningModule) -> None:
+        context = Context(module)
+        parameters = list(context.module.parameters(with_callbacks=False))
+        if context.run_dir:  # Under the stock Trainer, the user's own savers decide.
+            context.request_checkpoint()
         self._pending = {
             **scalar_metrics(trainer),
             "epoch": trainer.current_epoch + 1,
             "step": trainer.global_step,
             "total_training_time": self._elapsed(),
-            "peak_memory_usage": max(engine.ranks.exchange(peak_bytes(module.device))),
+            "peak_memory_usage": max(context.all_gather(peak_bytes(module.device))),
             "trainable_params": sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
             "total_params": sum(parameter.numel() for parameter in parameters),
         }
@@ -73,18 +78,18 @@ class ReportMetrics(Callback):
     def _elapsed(self) -> float:
         return self._seconds + (0 if self._started is None else time.monotonic() - self._started)
 
-    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
         """The first hook that follows every checkpoint callback's."""
         if self._pending is None:
             return
-        ranks, failure = require_engine(module).ranks, None
+        failure = None
         try:
             self._deliver(trainer)
         except Exception as error:
             failure = (RuntimeError if "<locals>" in type(error).__qualname__ else type(error), str(error))
             raise
         finally:
-            failure = ranks.exchange(failure)[0]
+            failure = Context(module).all_gather(failure)[0]
         if failure:
             raise failure[0].__new__(failure[0], failure[1])
 

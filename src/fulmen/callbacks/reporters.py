@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from fulmen._support import config
-from fulmen.engine.recording.monitor import require_logged
+from fulmen._support.monitor import require_logged
 
 
 class OptunaReporter:
@@ -14,6 +14,7 @@ class OptunaReporter:
 
     Args:
         trial: Only rank 0 needs one.
+        monitor: The logged value to report.
         resource: What trials are compared at: "epoch", or "step" if an epoch has several validations.
     """
 

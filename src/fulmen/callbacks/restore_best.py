@@ -2,25 +2,26 @@
 
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
 from fulmen._support import lightning
-from fulmen.callbacks._shared.timing import epoch_is_whole
+from fulmen._support.monitor import BestScore, parse_mode, require_mode, scalar_metrics
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint.export import final_weights
 from fulmen.checkpoint.snapshot import on_cpu
-from fulmen.checkpoint.weights import fitted_to
-from fulmen.engine.engine import require_engine
-from fulmen.engine.parallel.fsdp_checkpoints import load_weights, whole_weights
-from fulmen.engine.recording.monitor import is_gain, parse_mode, read_monitor, require_mode, scalar_metrics
-from fulmen.engine.wiring.driver import is_fresh_fit, validation_counts
+from fulmen.checkpoint.weights import load_weights, whole_weights
+from fulmen.engine.callback import Callback, Context
 
 
 class RestoreBest(Callback):
     """However training ends, the module gets the weights and buffers of its best `monitor`. Needs no folder.
 
-    Of several, the last in the list decides. `mode=None` is inferred, as in `fulmen.fit`.
+    Of several, the last in the list decides.
+
+    Args:
+        monitor: A logged value.
+        mode: "min" or "max". None infers it for a loss or a declared metric.
     """
 
     def __init__(self, monitor: str, mode: str | None = None) -> None:
@@ -45,25 +46,19 @@ class RestoreBest(Callback):
         self._best = on_cpu(state)
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        if is_fresh_fit(trainer, stage):
+        super().setup(trainer, module, stage)
+        if lightning.is_fresh_fit(trainer, stage):
             self._best = {}
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        require_engine(module)
         self._mode_in_use = require_mode(module, self.monitor, self.mode)
 
-    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        moments = require_engine(module).moments
-        if validation_counts(trainer, module) and moments.is_read_after_validation(self.monitor):
-            self._judge(trainer, module)
-
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if epoch_is_whole(module) and require_engine(module).moments.is_read_after_epoch(self.monitor, trainer):
-            self._judge(trainer, module)
+        self.on_validation_end(trainer, module)
 
-    def _judge(self, trainer: Trainer, module: LightningModule) -> None:
-        score = read_monitor(trainer, require_engine(module).ranks, self.monitor, "RestoreBest")
-        if is_gain(score, self.best_score, self._mode_in_use):
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        score = Context(module).read_monitor(self.monitor)
+        if score is not None and BestScore(self.best_score).update(score, self._mode_in_use):
             self._best = {"score": score, "metrics": scalar_metrics(trainer), "weights": whole_weights(module)}
 
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -74,9 +69,9 @@ class RestoreBest(Callback):
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         if self._best and trainer.state.fn == "fit" and not lightning.is_fast_dev_run(trainer):
-            load_weights(module, fitted_to(module, final_weights(self._best["weights"]), strict=True), strict=True)
+            load_weights(module, final_weights(self._best["weights"]), strict=True)
 
-    def on_exception(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+    def on_exception(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
         if self._best and any(isinstance(saver, OnExceptionCheckpoint) for saver in trainer.checkpoint_callbacks):
             self._displaced = whole_weights(module)
         self.on_train_end(trainer, module)

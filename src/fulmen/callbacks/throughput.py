@@ -3,11 +3,11 @@
 import time
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
+from fulmen._support.batch import size_of
 from fulmen._support.memory import peak_bytes
-from fulmen.callbacks._shared.timing import is_logging_step, log_now
-from fulmen.engine.engine import running_engine
+from fulmen.engine.callback import Callback, Context
 
 
 class Throughput(Callback):
@@ -16,7 +16,7 @@ class Throughput(Callback):
     The first two cover the batches since the previous row. Validation and checkpoints are not counted.
     """
 
-    _fulmen_turn = 1  # After the other callbacks, whose time is no waiting for data.
+    priority = 1  # After the other callbacks, whose time is no waiting for data.
 
     def __init__(self) -> None:
         self._items = self._working = self._waiting = 0.0
@@ -30,20 +30,26 @@ class Throughput(Callback):
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self.on_train_epoch_start(trainer, module)
 
-    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
         self._began = time.perf_counter()
         self._waiting += 0 if self._ended is None else self._began - self._ended
 
-    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
-        engine, training = running_engine(module)
-        self._items += training.latest_items
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, state: Any, batch: object, index: int
+    ) -> None:
+        if batch is None:
+            return
+        context, given = Context(module), state.get("num_items")
+        self._items += (size_of(batch) or 1) if given is None else given
         self._working += time.perf_counter() - self._began
-        if is_logging_step(training) or training.ends_epoch:
+        if context.is_logging_step or trainer.is_last_batch or index + 1 == trainer.num_training_batches:
             seconds = self._working + self._waiting
-            mine = (self._items, seconds, self._waiting / seconds, peak_bytes(module.device) / 2**20)
-            items, times, shares, peaks = zip(*engine.ranks.exchange(mine), strict=True)
-            rate = sum(items) / max(times)
-            log_now(trainer, {"items_per_second": rate, "data_wait_share": max(shares), "peak_memory_mb": max(peaks)})
+            mine = (float(self._items), seconds, self._waiting / seconds, peak_bytes(module.device) / 2**20)
+            items, times, shares, peaks = zip(*context.all_gather(mine), strict=True)
+            context.log("items_per_second", sum(items) / max(times))
+            context.log("data_wait_share", max(shares))
+            context.log("peak_memory_mb", max(peaks))
+            context.flush_log()  # Now, or the loggers' time would count as waiting for data.
             self._items = self._working = self._waiting = 0.0
         self._ended = time.perf_counter()
 

@@ -1,15 +1,15 @@
 """Keeping part of a model frozen for the start of a run."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from fulmen._support import config, lightning
 from fulmen._support.names import uncompiled
 from fulmen.checkpoint.weights import CALLBACK_OWNED, is_callback_owned
-from fulmen.engine.engine import running_engine
+from fulmen.engine.callback import Callback
+from fulmen.optim.optimizers import parameters_of
 from fulmen.optim.selection import assign, list_candidates
 from fulmen.optim.selector import Selector, match_module, parse_patterns
 
@@ -21,6 +21,7 @@ class Unfreeze(Callback):
 
     Args:
         modules: A regex or a list of them, matched as in `optim`.
+        epoch, step: When they begin to train, counted from 0. Give one of the two.
     """
 
     def __init__(self, modules: str | Sequence[str], epoch: int | None = None, step: int | None = None) -> None:
@@ -50,12 +51,12 @@ class Unfreeze(Callback):
         }
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        if not any(self._parameters.intersection(slot.parameters) for slot in running_engine(module)[1].slots):
+        if not any(self._parameters.intersection(parameters_of(optimizer)) for optimizer in trainer.optimizers):
             raise ValueError("Unfreeze.modules: no optimizer gets these parameters, so they would never train.")
         for parameter in self._parameters:
             parameter.requires_grad_(False)
 
-    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
         if self._is_holding and self._is_time(trainer):
             self._release(trainer)
         for layer in self._norm_layers if self._is_holding else ():
@@ -67,7 +68,7 @@ class Unfreeze(Callback):
             self._release(trainer)
         self._is_holding, self._parameters, self._norm_layers = False, set(), set()
 
-    def on_exception(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+    def on_exception(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
         self.on_train_end(trainer, module)
 
     def _is_time(self, trainer: Trainer) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fulmen._support.names import uncompiled
+from fulmen._support.sharding import is_sharded
 from fulmen.checkpoint import format as checkpoint_format
 
 _META = "meta.pt"  # Lightning's name for all that is not sharded.
@@ -68,7 +69,7 @@ def outline(state: dict[str, Any], names: list[str]) -> tuple[dict[str, Any], di
     shards: dict[str, Tensor] = {}
     outlined = {}
     for parameter, values in state["state"].items():
-        sharded = {key: value for key, value in values.items() if hasattr(value, "to_local")}
+        sharded = {key: value for key, value in values.items() if is_sharded(value)}
         shards |= {f"{parameter}.{key}": value for key, value in sharded.items()}
         outlined[parameter] = values | dict.fromkeys(sharded, _IN_SHARDS + names[parameter])
     return {**state, "state": outlined}, shards

@@ -1,4 +1,4 @@
-"""Fitting saved weights to a module that is compiled differently, or has other callbacks."""
+"""Saving and loading a module's weights, however it is compiled or sharded and whatever callbacks it has."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -7,7 +7,9 @@ from typing import Any
 from torch import nn
 
 from fulmen._support.names import listing, uncompiled
+from fulmen._support.sharding import is_sharded, sharded_like
 from fulmen.checkpoint.owned import Held
+from fulmen.checkpoint.snapshot import on_cpu
 
 CALLBACK_OWNED = ("callbacks_modules", "callbacks_metrics")
 
@@ -18,6 +20,23 @@ def is_callback_owned(name: str) -> bool:
 
 def without_compile_wrappers(weights: Mapping[str, Any]) -> OrderedDict[str, Any]:
     return _renamed(weights, uncompiled, uncompiled)
+
+
+def whole_weights(module: nn.Module) -> OrderedDict[str, Any]:
+    """A copy of the state dict on the CPU, on every rank. A collective, if the module is sharded."""
+    weights = without_compile_wrappers(module.state_dict())
+    for name, value in weights.items():
+        if is_sharded(value):
+            weights[name] = value.to(value.device_mesh.device_type).full_tensor().cpu()
+    return on_cpu(weights, frozen=True)
+
+
+def load_weights(module: nn.Module, saved: Mapping[str, Any], *, strict: bool) -> None:
+    """Whole tensors or shards, into a module that is sharded or not."""
+    weights, live = fitted_to(module, saved, strict=strict), module.state_dict()
+    for name in weights.keys() & live.keys():
+        weights[name] = sharded_like(live[name], weights[name])
+    module.load_state_dict(weights, strict=strict)
 
 
 def fitted_to(module: nn.Module, saved: Mapping[str, Any], *, strict: bool) -> OrderedDict[str, Any]:

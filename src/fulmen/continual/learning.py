@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fulmen._support import config, messages, rng
 from fulmen._support.names import listing
+from fulmen.checkpoint.weights import whole_weights
 from fulmen.continual import report
 from fulmen.continual.memory import Memory
 from fulmen.continual.mixing import UpdateData
@@ -19,11 +20,10 @@ from fulmen.continual.samples import Packed, Packer, Unpacked
 from fulmen.continual.settings import Settings
 from fulmen.continual.state import State
 from fulmen.data.datamodule import DataModule
-from fulmen.engine.parallel.fsdp_checkpoints import whole_weights
 from fulmen.module import Module
-from fulmen.run.fit import fit_wired
+from fulmen.run.fit import fit_with
 from fulmen.run.record import Record
-from fulmen.run.trainer import Wired
+from fulmen.run.trainer import RunParts
 
 _MOST_REPLAY = 0.9
 
@@ -38,7 +38,7 @@ class Learning:
     train: Any
     val: Any
 
-    def run(self, wired: Wired, identity: Mapping[str, str]) -> State:
+    def run(self, parts: RunParts, identity: Mapping[str, str]) -> State:
         module, seed = self.module, self.settings.fit_options.seed
         memory, validation = self._next_memory(), self._next_validation()  # First, as they may refuse the data.
         data = self._data(rng.derive_seed(seed, identity["data"]))
@@ -46,8 +46,8 @@ class Learning:
         if seed is not None:
             rng.seed_all(seed)
         module.on_update_start()
-        result, notes = fit_wired(wired, module, data), module.on_update_end()
-        record, weights = wired.keeper.record, whole_weights(module)
+        result, notes = fit_with(parts, module, data), module.on_update_end()
+        record, weights = parts.checkpointer.record, whole_weights(module)
         _refuse_a_failed_run(record, weights)
         memory = self._without_nonfinite(memory) if record.skipped_updates else memory
         tasks = {str(task): self._evaluate(result.trainer, task, kept, data.batch_size) for task, kept in validation}

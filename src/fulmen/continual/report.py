@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from prettytable import PrettyTable
 
-from fulmen.engine.recording.monitor import infer_mode
+from fulmen._support.monitor import infer_mode
 from fulmen.run.reports import markdown_table
 
 ByTask = Mapping[str, Mapping[str, float]]

@@ -10,7 +10,7 @@ from typing import Any
 from fulmen._support import config
 from fulmen.continual.memory import POLICIES
 from fulmen.continual.mixing import Transforms
-from fulmen.engine.engine import require_engine
+from fulmen.engine.engine import engine_of
 from fulmen.module import Module
 from fulmen.optim.settings import settings_of
 from fulmen.optim.spec import parse_optim
@@ -65,7 +65,7 @@ def short_hash(value: object) -> str:
 
 
 def parse_settings(owner: type, *, module: Module, fit_options: dict[str, Any], **given: Any) -> Settings:
-    require_engine(module)
+    engine_of(module)
     for name, value in given.items():
         if name.endswith(("_transform", "_collate_fn", "label_of")) and value is not None and not callable(value):
             raise ValueError(f"{name}: expected a function, got {value!r}.")

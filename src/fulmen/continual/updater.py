@@ -12,6 +12,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from fulmen._support import files, messages
+from fulmen.checkpoint.weights import whole_weights
 from fulmen.continual import report
 from fulmen.continual import state as states
 from fulmen.continual.learning import Learning
@@ -21,25 +22,27 @@ from fulmen.continual.settings import parse_settings, short_hash
 from fulmen.continual.state import State
 from fulmen.continual.weights import load_all, require_only_tensors
 from fulmen.data.datamodule import check_dataset
-from fulmen.engine.parallel.fsdp_checkpoints import whole_weights
 from fulmen.module import Module
 from fulmen.run.fit import parse_fit_options
-from fulmen.run.trainer import Wired, wire
+from fulmen.run.trainer import RunParts, build_run
 
 
 class ModelUpdater:
     """Retrains a module on new data, replaying a memory of the old. A state folder changes only on success.
 
     Args:
+        module: The `fulmen.Module` to train, in place.
         input_state_folder: The state to start from. None for the very first update.
         output_state_folder: Where the new state goes; it may be the same folder. None keeps it in memory.
         memory_size: How many samples to remember. 0 is plain fine-tuning.
         memory_fraction: Their share of a batch. None: the past data's share of all data seen, at most 0.9.
+        batch_size, num_workers: As for `DataModule`.
         memory: "reservoir", "sliding_window" or "class_balanced".
         label_of: A sample's class, for "class_balanced". Default: its second item, or its "label".
         max_val_samples, max_val_tasks: How much validation data is kept: per task, and for how many of the latest.
         train_transform, test_transform, memory_transform: For a sample's input. Memory defaults to training's.
         train_target_transform, test_target_transform, memory_target_transform: The same for its target.
+        train_collate_fn, test_collate_fn: Make a batch of a list of samples.
         **fit_options: For `fulmen.fit`, such as `max_epochs`, `monitor`, `patience` and any Trainer flag.
     """
 
@@ -84,7 +87,9 @@ class ModelUpdater:
     def update(self, train_dataset: Any, val_dataset: Any = None, task_id: str | int | None = None) -> Module:
         """Train on the new data, and return the module. Calling it again after a failure resumes exactly.
 
-        `task_id` defaults to the update's number, from 0.
+        Args:
+            train_dataset, val_dataset: The new samples, in anything with a length and indices.
+            task_id: A name for them in the reports. Default: the update's number, from 0.
         """
         data_id = fingerprint(self._packer, self._checked(train_dataset, val_dataset))
         pointer = states.pointer_of(self._output) if self._output else None
@@ -98,14 +103,14 @@ class ModelUpdater:
         task, settings = _task_named(task_id, base.history), self._settings.digest(self.module)
         shapes = [] if base.history else [(name, getattr(t, "shape", None)) for name, t in base.weights.items()]
         update_id = done.lineage[-1] if done else short_hash((base.lineage, shapes, task, data_id, settings))
-        with self._workplace(update_id, pointer) as wired:
+        with self._workplace(update_id, pointer) as parts:
             self._take_up(done or base)
             if done:
                 _say_it_is_done(done.history[-1], settings)
             else:
                 learning = Learning(self.module, self._settings, self._packer, base, task, train_dataset, val_dataset)
-                done = self._learn(learning, wired, {"id": update_id, "data": data_id, "settings": settings})
-            self._publish(done, wired, is_in_output=done is in_output)
+                done = self._learn(learning, parts, {"id": update_id, "data": data_id, "settings": settings})
+            self._publish(done, parts, is_in_output=done is in_output)
             self._state, self._module_is_current = done, True
         self._has_committed = True
         return self.module
@@ -137,19 +142,19 @@ class ModelUpdater:
         return self._state or State(whole_weights(self.module)), in_output
 
     @contextlib.contextmanager
-    def _workplace(self, update_id: str, pointer: bytes | None) -> Iterator[Wired]:
+    def _workplace(self, update_id: str, pointer: bytes | None) -> Iterator[RunParts]:
         with contextlib.ExitStack() as stack:
             folder = self._output or Path(stack.enter_context(tempfile.TemporaryDirectory()))
             # A Trainer changes these, and every update has a new one.
             given = self._settings.fit_keywords
             own = {name: copy.deepcopy(given[name]) for name in ("strategy", "plugins") if name in given}
-            wired = wire(*parse_fit_options(states.unfinished(folder, update_id), given | own))
-            if self._output and wired.trainer.is_global_zero:
+            parts = build_run(*parse_fit_options(states.unfinished(folder, update_id), given | own))
+            if self._output and parts.trainer.is_global_zero:
                 stack.enter_context(files.FolderLock(folder))
                 if states.pointer_of(folder) != pointer:
                     raise RuntimeError(f"Another writer has just changed {folder}. Run this update again.")
-            yield wired
-            wired.trainer.strategy.barrier()
+            yield parts
+            parts.trainer.strategy.barrier()
 
     def _take_up(self, state: State) -> None:
         """Give the module that state's weights, unless it has them."""
@@ -162,17 +167,17 @@ class ModelUpdater:
             load_all(module, state.weights)
         self._state, self._module_is_current = state, True
 
-    def _learn(self, learning: Learning, wired: Wired, identity: dict[str, str]) -> State:
-        run_dir, task = wired.keeper.options.run_dir, learning.task
+    def _learn(self, learning: Learning, parts: RunParts, identity: dict[str, str]) -> State:
+        run_dir, task = parts.checkpointer.options.run_dir, learning.task
         if any((update["task_id"], update["data"]) == (task, identity["data"]) for update in learning.base.history):
             messages.warn(f"An earlier update had task {task!r} with the same data. It is trained on again.")
         if run_dir.exists():
             messages.info(f"Resuming an unfinished update. To begin it again instead, delete {run_dir}.")
         self._module_is_current = False
         try:
-            state = learning.run(wired, identity)
+            state = learning.run(parts, identity)
         except BaseException as error:
-            if isinstance(error, FloatingPointError) and self._output and wired.trainer.is_global_zero:
+            if isinstance(error, FloatingPointError) and self._output and parts.trainer.is_global_zero:
                 states.remove_unfinished(self._output, identity["id"])  # Resumed, it would only fail again.
             with contextlib.suppress(ValueError):  # A head that has grown, and no hook that takes it back.
                 self._take_up(learning.base)
@@ -180,11 +185,11 @@ class ModelUpdater:
         messages.info(report.for_console(state.history[-1]))
         return state
 
-    def _publish(self, state: State, wired: Wired, *, is_in_output: bool) -> None:
-        if self._output and wired.trainer.is_global_zero:
+    def _publish(self, state: State, parts: RunParts, *, is_in_output: bool) -> None:
+        if self._output and parts.trainer.is_global_zero:
             last = state.history[-1]
             if not is_in_output:
-                states.commit(self._output, state, report.as_markdown(last), wired.keeper.options.run_dir)
+                states.commit(self._output, state, report.as_markdown(last), parts.checkpointer.options.run_dir)
             states.tidy(self._output)
             # After a mere retry, another unfinished run may be the next update's.
             states.remove_unfinished(self._output, last["id"] if is_in_output else None)

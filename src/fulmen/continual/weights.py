@@ -6,8 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fulmen._support.names import listing, uncompiled
-from fulmen.checkpoint.weights import fitted_to, is_callback_owned
-from fulmen.engine.parallel.fsdp_checkpoints import load_weights
+from fulmen.checkpoint.weights import is_callback_owned, load_weights
 
 
 def load_all(module: nn.Module, given: Mapping[str, Any]) -> None:
@@ -34,7 +33,7 @@ def load_all(module: nn.Module, given: Mapping[str, Any]) -> None:
         name, first = uncompiled(name), first_names.setdefault(parameter, uncompiled(name))
         if name != first and name in saved and not given[name].equal(given[first]):
             raise ValueError(f"The state is of another architecture: {name} is tied to {first} here, and not there.")
-    load_weights(module, fitted_to(module, given, strict=False), strict=False)
+    load_weights(module, given, strict=False)
 
 
 def require_only_tensors(module: nn.Module) -> None:

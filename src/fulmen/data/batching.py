@@ -51,7 +51,7 @@ class Batching:
         return (self.collate_fn or default_collate)(samples)
 
 
-class Made(NamedTuple):
+class LoadedBatch(NamedTuple):
     batch: Any
     is_filler: bool
     position: dict[str, Any]  # After this batch.
@@ -78,7 +78,7 @@ class BatchLoader(ResumableLoader):
     def num_workers(self) -> int:
         return self.batching.num_workers
 
-    def _open(self, epoch: int, after: dict[str, Any] | None, is_mid_epoch: bool) -> Iterator[Made]:
+    def _open(self, epoch: int, after: dict[str, Any] | None, is_mid_epoch: bool) -> Iterator[LoadedBatch]:
         """The batches from a position on; or, without one, from the epoch's start."""
         raise NotImplementedError
 
@@ -93,14 +93,14 @@ class BatchLoader(ResumableLoader):
             source = self._open(self.current_epoch(), after, is_mid_epoch=index > 0)
         while index != self.batching.steps_per_epoch:
             with self._randomness:
-                made = next(source, None)
-            if made is None:
+                loaded = next(source, None)
+            if loaded is None:
                 return
-            if made.is_filler:
+            if loaded.is_filler:
                 self.filler_index = index
             index += 1
-            self.positions.append((index, made.position))
-            yield made.batch
+            self.positions.append((index, loaded.position))
+            yield loaded.batch
 
     def position_after(self, batches_done: int) -> dict[str, Any]:
         position = dict(self.positions).get(batches_done, self.positions[-1][1])
@@ -130,8 +130,8 @@ class BatchLoader(ResumableLoader):
         )
 
 
-def _unchanged(made: Any) -> Any:
-    return made
+def _unchanged(loaded: Any) -> Any:
+    return loaded
 
 
 def _leave_signals_to_the_run(_worker: int) -> None:

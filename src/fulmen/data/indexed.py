@@ -7,10 +7,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from fulmen._support import rng
-from fulmen.data.batching import Batching, BatchLoader, Made
+from fulmen.data.batching import Batching, BatchLoader, LoadedBatch
 
 
-class _Order(NamedTuple):
+class _Request(NamedTuple):
     """One batch, as a worker is asked for it."""
 
     first: int  # The first sample's count from the run's start, as if every pass were whole.
@@ -19,14 +19,14 @@ class _Order(NamedTuple):
     position: dict[str, Any]
 
 
-class _Orders:
+class _Requests:
     def __init__(self, size: int, batching: Batching) -> None:
         self.size = size
         self.batching = batching
         self.start = self.stop = 0
         self._shuffled: tuple[int, torch.Tensor] | None = None
 
-    def __iter__(self) -> Iterator[_Order]:
+    def __iter__(self) -> Iterator[_Request]:
         step, start, stop = self.batching.global_size, self.start, self.stop
         for first in range(start, stop, step):
             count = min(step, stop - first)
@@ -35,7 +35,7 @@ class _Orders:
             share = self.batching.share_of(count)
             rows = share or range(min(2, self.size))  # Two, because BatchNorm refuses one.
             begin = first + rows.start if share else first - first % self.size
-            yield _Order(begin, self._indices(begin, len(rows)), not share, {"samples": first + count})
+            yield _Request(begin, self._indices(begin, len(rows)), not share, {"samples": first + count})
 
     def _indices(self, first: int, count: int) -> list[int]:
         number, start = divmod(first, self.size)
@@ -46,44 +46,47 @@ class _Orders:
         return found if len(found) == count else found + self._indices(first + len(found), count - len(found))
 
 
-class _Maker(Dataset):
+class _Fetcher(Dataset):
     def __init__(self, dataset: Any, batching: Batching) -> None:
         self.dataset = dataset
         self.batching = batching
 
-    def __getitem__(self, order: _Order) -> Made:
+    def __getitem__(self, request: _Request) -> LoadedBatch:
         dataset, batching = self.dataset, self.batching
         if type(dataset) is TensorDataset and batching.collate_fn is None:
-            rows = torch.tensor(order.indices)
-            return Made([tensor[rows] for tensor in dataset.tensors], order.is_filler, order.position)
+            rows = torch.tensor(request.indices)
+            return LoadedBatch([tensor[rows] for tensor in dataset.tensors], request.is_filler, request.position)
         if not batching.seed_samples and getattr(dataset, "__getitems__", None):
-            samples = dataset.__getitems__(order.indices)
+            samples = dataset.__getitems__(request.indices)
         else:
             samples = []
-            for place, index in enumerate(order.indices, start=order.first):
+            for place, index in enumerate(request.indices, start=request.first):
                 batching.seed_for(place)
                 samples.append(dataset[index])
-        return Made(batching.collate(samples, order.first), order.is_filler, order.position)
+        return LoadedBatch(batching.collate(samples, request.first), request.is_filler, request.position)
 
 
 class IndexedLoader(BatchLoader):
-    _workers: tuple[DataLoader, _Orders] | None = None
+    _workers: tuple[DataLoader, _Requests] | None = None
 
     def __len__(self) -> int:
         return self.batching.steps_per_epoch or self.batching.batches_in(len(self.dataset))
 
-    def _open(self, epoch: int, after: dict[str, Any] | None, is_mid_epoch: bool) -> Iterator[Made]:
+    def _open(self, epoch: int, after: dict[str, Any] | None, is_mid_epoch: bool) -> Iterator[LoadedBatch]:
         size, batching = len(self.dataset), self.batching
-        orders = self._workers[1] if self._workers else _Orders(size, batching)
+        requests = self._workers[1] if self._workers else _Requests(size, batching)
         if batching.steps_per_epoch:
-            orders.start = after["samples"] if after else 0
-            orders.stop = orders.start + batching.steps_per_epoch * batching.global_size
+            requests.start = after["samples"] if after else 0
+            requests.stop = requests.start + batching.steps_per_epoch * batching.global_size
         else:
-            orders.start, orders.stop = after["samples"] if after and is_mid_epoch else epoch * size, (epoch + 1) * size
-        maker = _Maker(self.dataset, batching)
+            requests.start, requests.stop = (
+                after["samples"] if after and is_mid_epoch else epoch * size,
+                (epoch + 1) * size,
+            )
+        fetcher = _Fetcher(self.dataset, batching)
         if not batching.num_workers:
-            return map(maker.__getitem__, orders)
-        self._workers = self._workers or (self._in_workers(maker, batching.num_workers, orders), orders)
+            return map(fetcher.__getitem__, requests)
+        self._workers = self._workers or (self._in_workers(fetcher, batching.num_workers, requests), requests)
         return iter(self._workers[0])
 
     def seek(self, position: dict[str, Any], *, is_mid_epoch: bool) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from fulmen.data.batching import Batching, BatchLoader, Made
+from fulmen.data.batching import Batching, BatchLoader, LoadedBatch
 
 _END = object()
 
@@ -18,7 +18,7 @@ class _Reader(IterableDataset):
         self.batching = batching
         self.number, self.read, self.state = start["pass"], start["samples"], start["state"]
 
-    def __iter__(self) -> Iterator[Made]:
+    def __iter__(self) -> Iterator[LoadedBatch]:
         batching, samples = self.batching, self._samples()
         while taken := list(itertools.islice(samples, batching.global_size)):
             if len(taken) < batching.global_size and batching.drop_last:
@@ -27,7 +27,9 @@ class _Reader(IterableDataset):
             mine = taken[share.start : share.stop] or taken[:1] * 2  # Two, because BatchNorm refuses one.
             state = copy.deepcopy(self.dataset.state_dict()) if hasattr(self.dataset, "state_dict") else None
             position = {"pass": self.number, "samples": self.read, "state": state}
-            yield Made(batching.collate(mine, self.number, self.read - len(taken) + share.start), not share, position)
+            yield LoadedBatch(
+                batching.collate(mine, self.number, self.read - len(taken) + share.start), not share, position
+            )
 
     def _samples(self) -> Iterator[Any]:
         if self.state is not None:
@@ -57,7 +59,7 @@ class _Reader(IterableDataset):
 
 
 class StreamLoader(BatchLoader):
-    _endless: Iterator[Made] | None = None
+    _endless: Iterator[LoadedBatch] | None = None
 
     def __len__(self) -> int:
         if not (self.batching.steps_per_epoch or isinstance(self.dataset, Sized)):
@@ -71,7 +73,7 @@ class StreamLoader(BatchLoader):
         self.close()
         return super().seek(position, is_mid_epoch=is_mid_epoch)
 
-    def _open(self, epoch: int, after: dict[str, Any] | None, is_mid_epoch: bool) -> Iterator[Made]:
+    def _open(self, epoch: int, after: dict[str, Any] | None, is_mid_epoch: bool) -> Iterator[LoadedBatch]:
         if self._endless:
             return self._endless
         if not (after and (is_mid_epoch or self.batching.steps_per_epoch)):

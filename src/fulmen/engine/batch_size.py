@@ -18,21 +18,23 @@ from torchmetrics import Metric
 
 from fulmen._support import memory, messages, rng
 from fulmen.data.datamodule import DataModule
-from fulmen.engine.assembly import build_slots
-from fulmen.engine.parallel.base import layers_talk
-from fulmen.engine.pieces import Learner, Pieces
+from fulmen.engine.base import ModuleBase
+from fulmen.engine.engine import engine_of
+from fulmen.engine.forward.micro_batches import Learner, MicroBatcher
+from fulmen.engine.forward.output import StepOutput
+from fulmen.engine.forward.rollback import Rollback
+from fulmen.engine.optimization.assembly import build_optimizers
+from fulmen.engine.parallel.base import has_collective_layers
 from fulmen.engine.recording.user_log import UserLog
-from fulmen.engine.rollback import Rollback
-from fulmen.engine.state import Outcome
 from fulmen.optim.spec import parse_optim
 
 _HEADROOM = 0.8
 _PRECISION = 0.05  # With the headroom, the result is at least three quarters of the largest that fits.
 
 
-def search_batch_size(module: Any, data: DataModule, trainer: Trainer | None, device: torch.device) -> int:
+def search_batch_size(module: ModuleBase, data: DataModule, trainer: Trainer | None, device: torch.device) -> int:
     """This rank's answer."""
-    if layers_talk(module):
+    if has_collective_layers(module):
         raise ValueError("batch_size: 'auto' cannot work where layers talk across ranks (FSDP2, SyncBatchNorm).")
     is_training = trainer is None or trainer.state.fn in (None, "fit")
     most = _largest_allowed(data, trainer, is_training)
@@ -108,14 +110,14 @@ class _HostJudge:
 
 @contextlib.contextmanager
 def _trial(
-    module: Any, data: DataModule, trainer: Trainer | None, device: torch.device, is_training: bool
+    module: ModuleBase, data: DataModule, trainer: Trainer | None, device: torch.device, is_training: bool
 ) -> Iterator[Callable[[int], None]]:
     precision = trainer.precision_plugin if trainer else Precision()
     setting = module.micro_batch_size if module.micro_batch_size != "auto" else None
-    pieces = Pieces(module, "fit" if is_training else "predict", setting, UserLog(), None)
+    batcher = MicroBatcher(module, "fit" if is_training else "predict", setting, UserLog(), None)
 
-    def backward(outcome: Outcome, *_: Any) -> None:
-        if losses := [loss for loss in outcome.losses.values() if loss.requires_grad]:
+    def backward(output: StepOutput, *_: object) -> None:
+        if losses := [loss for loss in output.losses.values() if loss.requires_grad]:
             torch.autograd.backward(losses)
 
     with _left_as_found(module, data.first_dataset(), device), torch.set_grad_enabled(is_training):
@@ -129,8 +131,8 @@ def _trial(
             batch = move_data_to_device(precision.convert_input(batch), device)
             # The first step makes the optimizer's state, and every later one has to fit beside it.
             for _ in range(1 if all(optimizer.state for optimizer in optimizers) else 2):
-                with precision.forward_context(), module._engine.user_log.held_back():
-                    pieces.run(batch, learner)
+                with precision.forward_context(), engine_of(module).user_log.held_back():
+                    batcher.run(batch, learner)
                 for optimizer in optimizers:
                     optimizer.step()
 
@@ -144,21 +146,21 @@ def _samples(dataset: Any, count: int) -> list[Any]:
     return [dataset[index * len(dataset) // count] for index in range(count)]
 
 
-def _spare_optimizers(module: Any) -> list[Optimizer]:
-    """Of the run's own kinds where those are known by now, at a rate of 0."""
-    training = module._engine.training
+def _spare_optimizers(module: ModuleBase) -> list[Optimizer]:
+    """Of the run's own kinds where those are known by now, at a learning rate of 0."""
+    training = engine_of(module).training
     if training is not None and training.trainer.state.status == "running":
         shared = {id(parameter): parameter for parameter in module.parameters()}
-        optimizers = [copy.deepcopy(slot.optimizer, dict(shared)) for slot in training.slots]
+        optimizers = [copy.deepcopy(managed.optimizer, dict(shared)) for managed in training.optimizers]
     else:
-        optimizers = [slot.optimizer for slot in build_slots(module, parse_optim(module.optim))]
+        optimizers = [managed.optimizer for managed in build_optimizers(module, parse_optim(module.optim))]
     for group in (group for optimizer in optimizers for group in optimizer.param_groups):
         group["lr"] = group.get("lr") and group["lr"] * 0
     return optimizers
 
 
 @contextlib.contextmanager
-def _left_as_found(module: Any, dataset: Any, device: torch.device) -> Iterator[None]:
+def _left_as_found(module: ModuleBase, dataset: Any, device: torch.device) -> Iterator[None]:
     parameters = [(p, p.detach().to("cpu", copy=True), p.grad) for p in module.parameters() if p.requires_grad]
     modes = {child: child.training for child in module.modules()}
     stream_state = copy.deepcopy(dataset.state_dict()) if hasattr(dataset, "state_dict") else None

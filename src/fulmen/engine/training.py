@@ -1,200 +1,271 @@
-"""One fit's training: a batch goes through forward and backward, and sometimes ends in an update."""
+"""One `fit`: the model's loop, the callbacks' loops, and where the run stands."""
 
-import contextlib
-import math
+import dataclasses
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
-import torch
-from lightning.pytorch import LightningModule
-from torch import Tensor
+from lightning.pytorch.utilities.types import LRSchedulerConfig
 
 from fulmen._support import lightning, messages
-from fulmen.engine.accumulator import Accumulator
-from fulmen.engine.assembly import unowned_parameters
-from fulmen.engine.cadence import Cadence, limit
-from fulmen.engine.guard import Guard
-from fulmen.engine.parallel.base import Parallel
-from fulmen.engine.parallel.strategies import backward_is_plain
-from fulmen.engine.pieces import Learner, Pieces
-from fulmen.engine.recording.metrics import StageMetrics
+from fulmen.checkpoint import format as checkpoint_format
+from fulmen.engine.base import ModuleBase
+from fulmen.engine.forward.micro_batches import MicroBatchers
+from fulmen.engine.forward.output import StepOutput
+from fulmen.engine.optimization import table
+from fulmen.engine.optimization.accumulator import Accumulator
+from fulmen.engine.optimization.assembly import unowned_parameters
+from fulmen.engine.optimization.guard import NonFiniteGuard
+from fulmen.engine.optimization.hooks import LoopHooks
+from fulmen.engine.optimization.loop import Forward, OptimizationLoop
+from fulmen.engine.optimization.lr_schedules import LRSchedules
+from fulmen.engine.optimization.optimizer import ManagedOptimizer
+from fulmen.engine.optimization.timing import BatchInfo, RunLength
+from fulmen.engine.optimization.updater import Updater, UpdateResult
+from fulmen.engine.parallel.strategies import reducer_for
+from fulmen.engine.recording.callback_log import CallbackLog
+from fulmen.engine.recording.monitor import MonitorTracker
 from fulmen.engine.recording.train_log import TrainLog
-from fulmen.engine.schedules import Schedules
-from fulmen.engine.slot import Slot
-from fulmen.engine.state import Outcome
-from fulmen.engine.updater import Updater
+from fulmen.engine.resume import per_rank
+from fulmen.engine.resume.position import Position, go_to, is_last_batch, resumable_loader
+from fulmen.engine.resume.random_state import RandomState
+from fulmen.engine.resume.shown_values import ShownValues
 
-_BACKWARD_HOOKS = ("on_before_backward", "on_after_backward")
+
+@dataclasses.dataclass
+class RunSettings:
+    """What `fulmen.fit` adds to a run. The defaults are the stock Trainer's."""
+
+    run_dir: Path | None = None
+    keep_config: bool = False  # resume_hparams="config"
+    sync_payload: Callable[[], object] = tuple  # Gives what this rank tells the others at each update.
 
 
 class Training:
     def __init__(
         self,
-        module: LightningModule,
-        slots: Sequence[Slot],
-        parallel: Parallel,
-        pieces: Pieces,
-        metrics: StageMetrics | None,
-        on_nonfinite: str,
+        module: ModuleBase,
+        optimizers: Sequence[ManagedOptimizer],
+        batchers: MicroBatchers,
+        callback_log: CallbackLog,
+        settings: RunSettings,
     ) -> None:
-        self.module = module
-        self.trainer: Any = module.trainer
-        trainer = module.trainer
-        self.slots = slots
-        self.parallel = parallel
-        self.pieces = pieces
-        self.metrics = metrics
-        self.on_nonfinite = on_nonfinite
-        self.has_stepped = False  # Whether the current batch came through `step`.
-        self.news: Callable[[], Any] | None = None  # What this rank tells the others at each update.
-        self.latest_news: list[Any] = []  # What all ranks said at this batch's update, if it had one.
-        self.ends_epoch = False  # Whether the latest batch does.
-        self.latest_items: float = 0  # In this rank's latest batch.
-        self._unowned = unowned_parameters(module, slots)
-        self._learner = Learner([slot.name for slot in slots], self._backward, self._parameters)
-        self._device_type = trainer.strategy.root_device.type
-        self._is_plain = backward_is_plain(module)
-        self._update_follows = False
-        self._listeners: tuple[Any, dict[str, bool]] = (None, {})
-        self.reset()
+        self.module, self.trainer, self.ranks = module, module.trainer, batchers.ranks
+        self.optimizers = optimizers
+        self.settings = settings
+        self.monitors = MonitorTracker(self.trainer, self.ranks)
+        self.random_state = RandomState(self.trainer)
+        self.position: Position | None = None
+        self.batch: BatchInfo | None = None  # The current one, once it has been trained on.
+        self.result: UpdateResult | None = None  # Of the update that the current batch ended with.
+        self.has_started = False
+        self._batchers, self._batcher = batchers, batchers["fit"]
+        self._parts = (self.monitors, self.random_state, batchers, callback_log, ShownValues(module))
+        self._hooks = LoopHooks(self.trainer)
+        self._reducer = reducer_for(module, self.ranks, self._hooks)
+        self._unowned = unowned_parameters(module, optimizers)
+        self._validates = self._wants_checkpoint = False
+        self._build_loop()  # A tuner may train before `start`.
 
-    def reset(self) -> None:
-        """Also called as training starts, because a tuner may have trained with this object before."""
-        trainer, slots, parallel = self.trainer, self.slots, self.parallel
-        for slot in slots:
-            slot.clear()
-            slot.times_due = slot.steps_completed = 0
-        self.log = TrainLog(trainer, parallel.ranks, self.pieces.user_log.names, self._gauges)
-        self.guard = Guard(self.on_nonfinite, self.module)
-        self.accumulator = Accumulator(slots, parallel)
-        self.schedules = Schedules(self.module, parallel.ranks, lambda: trainer.lr_scheduler_configs)
-        self.updater = Updater(
-            self.accumulator, self.guard, self.log, trainer.scaler, self._hook, self.schedules.after_step
+    def _build_loop(self) -> None:
+        module, trainer, optimizers = self.module, self.trainer, self.optimizers
+        for managed in optimizers:
+            managed.reset()
+        self.run_length = RunLength(trainer, optimizers)
+        schedules = LRSchedules(module, optimizers, self.run_length, self._scheduler_configs)
+        accumulator, guard = Accumulator(optimizers, self._reducer), NonFiniteGuard(module.on_nonfinite, module)
+        names, taken = [managed.name for managed in optimizers], self._batchers.user_log.names
+        log = TrainLog(trainer, self.ranks, module.metrics.of("fit"), names, taken=taken)
+        self.loop = OptimizationLoop(Updater(trainer, accumulator, guard, schedules, self._hooks, trainer.scaler), log)
+        self._loops = [self.loop]
+        self.batch = self.result = None
+
+    def _scheduler_configs(self) -> list[LRSchedulerConfig]:
+        return self.trainer.lr_scheduler_configs
+
+    def add_loop(self, loop: OptimizationLoop) -> None:
+        self._loops.append(loop)
+
+    def start(self, checkpoint: dict[str, Any] | None) -> None:
+        """Called when Lightning has loaded the weights, optimizers and loop counters, and the run's length is known."""
+        self._build_loop()
+        self._validates = lightning.has_validation_data(self.trainer)
+        if saved := checkpoint_format.own_part(checkpoint or {}).get("training"):
+            self.load_state_dict(saved)
+        elif checkpoint and checkpoint_format.KEY not in checkpoint:  # Of a plain LightningModule.
+            self.run_length.first_epoch = 0
+            for managed in self.optimizers:
+                managed.times_due = managed.steps_completed = self.trainer.global_step // managed.frequency
+                if managed.entry:
+                    self.loop.schedules.resume(managed, {})
+        else:
+            self.loop.schedules.start(None)
+        self.has_started = True
+        if not lightning.is_fast_dev_run(self.trainer):
+            self.loop.schedules.warn_of_endless_warmups()
+        self.optimizer_rows = table.describe(self.optimizers, self.trainer)
+        if self.optimizers:
+            messages.info("Optimizers\n" + table.render(self.optimizer_rows))
+
+    # A batch
+
+    def begin_batch(self) -> None:
+        self.batch = self.result = None
+        self.random_state.forget()  # If it was set aside, no validation came.
+
+    def train_on(self, data: Any, batch_idx: int, is_filler: bool) -> StepOutput:
+        trainer, loop = self.trainer, self.loop
+        step, ends_epoch = trainer.global_step, is_last_batch(trainer, batch_idx)
+        due = loop.due(batch_idx + 1, ends_epoch)
+        self.batch = BatchInfo(
+            step, batch_idx + 1, ends_epoch, due is not None and lightning.logs_at(trainer, step + 1)
         )
-        self.read_cadence()
-        self.first_epoch = trainer.current_epoch
-        self.batches_pending = 0  # Since the last update.
-
-    def read_cadence(self) -> None:
-        self.cadence = Cadence(self.trainer.accumulate_grad_batches, [slot.frequency for slot in self.slots])
-
-    def step(self, batch: Any, batch_idx: int, is_filler: bool) -> Outcome:
-        trainer = self.trainer
-        if trainer.accumulate_grad_batches != self.cadence.window:  # A callback has changed it.
-            self.read_cadence()
-        self.has_stepped = True
-        ends_epoch = self.ends_epoch = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
-        due = self.cadence.due(batch_idx + 1, ends_epoch)
-        self._update_follows = due is not None
-        if not self.batches_pending:
-            self.guard.remember_statistics()
-        if self.metrics:
-            self.metrics.note_counts()
-        learns = bool(self.slots) and not lightning.skips_backward(trainer)
-        self.parallel.note_trainable()
-        outcome = self.pieces.run(batch, self._learner if learns else None, is_filler=is_filler)
-        self.batches_pending += 1
-        self.latest_news, self.latest_items = [], outcome.num_items
-        with self._full_precision():
-            self.accumulator.count(outcome)
-            self.log.update.record(outcome, "train")
-            if self.metrics:
-                self.metrics.update_from(outcome)
-            if due is not None:
-                self._update([self.slots[index] for index in due])
+        learns = not lightning.skips_backward(trainer)
+        output = loop.run_batch(
+            lambda learner: self._batcher.run(data, learner if learns else None, is_filler=is_filler),
+            update_follows=due is not None,
+        )
+        if due is not None:
+            self._update(due, self.batch)
         if ends_epoch:
-            self.schedules.after_epoch(trainer.current_epoch + 1)
-        return outcome
+            loop.schedules.after_epoch(trainer.current_epoch + 1)
+        assert output is not None
+        return output
 
-    def end_epoch_early(self) -> None:
-        """For an epoch whose last batch did not know it was the last, as when a loader overstates its length."""
-        if self.batches_pending or any(self.parallel.ranks.exchange(any(s.pending_items for s in self.slots))):
-            self._update(self.slots)
-        self.schedules.after_epoch(self.trainer.current_epoch + 1)
-
-    def warn_of_idle_optimizers(self) -> None:
-        if self.guard.skipped or self.updater.scaler or self.trainer.fast_dev_run:
-            return
-        for slot in self.slots:
-            if not slot.steps_completed and any(parameter.requires_grad for parameter in slot.parameters):
-                messages.warn(f"Optimizer {slot.name} got no gradient in the whole first epoch.")
-
-    def run_length(self) -> float:
-        """The `global_step` at which the run will end, or infinity."""
-        trainer = self.trainer
-        by_epochs = limit(trainer.max_epochs) * self.cadence.steps_per_epoch(trainer.num_training_batches)
-        return min(by_epochs, limit(trainer.max_steps))
-
-    def limits(self) -> list[Any]:
-        """What the schedules' lengths follow from."""
-        trainer, cadence = self.trainer, self.cadence
-        return [
-            trainer.max_epochs,
-            trainer.max_steps,
-            trainer.num_training_batches,
-            cadence.window,
-            *cadence.frequencies,
-        ]
-
-    def schedule_length(self, slot: Slot, batches_done: int, ends_epoch: bool) -> int | None:
-        """How often the slot's scheduler is due, from the optimizer's first step to the end of the run."""
-        assert slot.entry is not None
-        trainer = self.trainer
-        epoch = trainer.current_epoch + ends_epoch
-        steps, epochs = self.cadence.remaining(
-            slot.frequency,
-            batches_per_epoch=trainer.num_training_batches,
-            batches_done=0 if ends_epoch else batches_done,
-            epochs=max(0, limit(trainer.max_epochs) - epoch),
-            steps=max(0, limit(trainer.max_steps) - trainer.global_step),
-        )
-        done, left = (slot.times_due, steps) if slot.entry.interval == "step" else (epoch - self.first_epoch, epochs)
-        return None if left is None else max(1, math.ceil((done + left) / slot.entry.scheduler_frequency))
-
-    def _backward(self, outcome: Outcome, pieces: int, is_final: bool) -> None:
-        with self._full_precision():
-            is_whole_batch = pieces == 1 and not self.batches_pending
-            self.accumulator.add(
-                outcome,
-                backwards_per_window=pieces * self.cadence.window,
-                is_last=is_final and self._update_follows,
-                is_only=is_whole_batch and self._update_follows,
-                is_direct=self._is_plain and not any(map(self._has_listener, _BACKWARD_HOOKS)),
-            )
-
-    def _update(self, due: Sequence[Slot]) -> None:
-        self.latest_news = self.updater.update(due, self.news and self.news())
+    def _update(self, due: Sequence[ManagedOptimizer], batch: BatchInfo) -> None:
+        self.result = self.loop.finish_window(due, batch, (self._wants_checkpoint, self.settings.sync_payload()))
         for parameter in self._unowned:
             parameter.grad = None
-        self.batches_pending = 0
         lightning.count_global_step(self.trainer)
 
-    def _parameters(self) -> list[Tensor]:
-        return [parameter for slot in self.slots for parameter in slot.parameters]
+    def train_beside(self, loop: OptimizationLoop, forward: Forward) -> None:
+        """The current batch, for a callback's loop. Its rows are logged on the model's logging steps."""
+        if (batch := self.batch) is None:
+            return
+        due = loop.due(batch.batches_done, batch.ends_epoch)
+        loop.run_batch(forward, update_follows=due is not None)
+        if due is not None:
+            loop.finish_window(due, batch)
+        elif batch.is_logging_step:
+            loop.log.write_row(self.ranks.exchange(loop.log.row_totals()), loop.gauges())
+        if batch.ends_epoch:
+            loop.schedules.after_epoch(self.trainer.current_epoch + 1)
 
-    def _full_precision(self) -> contextlib.AbstractContextManager[Any]:
-        """Lightning runs the whole step under autocast, which would change backward too."""
-        if torch.is_autocast_enabled(self._device_type):
-            return torch.autocast(self._device_type, enabled=False)
-        return contextlib.nullcontext()
+    def end_batch(self, data: object, batch_idx: int) -> None:
+        self.position = Position.after(self.trainer, batch_idx)
+        if data is None:  # Lightning passes over such a batch, without `begin_batch`.
+            self.batch = self.result = None
+            if self.position.is_last_batch:
+                self._close_windows(self.position)
+        elif self.batch is None:
+            raise ValueError(
+                f"{type(self.module).__name__}.training_step trains nothing unless it calls super().training_step. "
+                "Put its code in forward(self, batch, stage)."
+            )
+        elif self.result:
+            self._reducer.after_update()
 
-    def _hook(self, name: str, slot: Slot) -> bool:
-        if is_heard := self._has_listener(name):
-            lightning.call_hook(self.trainer, name, slot.optimizer)
-        return is_heard
+    def _close_windows(self, position: Position) -> None:
+        """For an epoch that ends unannounced, as when a loader overstates its length."""
+        step, batch = self.trainer.global_step, BatchInfo(self.trainer.global_step, position.batches_done, True, False)
+        if self.loop.has_open_window():
+            self.batch = batch = batch._replace(is_logging_step=lightning.logs_at(self.trainer, step + 1))
+            self._update(self.optimizers, batch)
+        for loop in self._loops:
+            if loop is not self.loop and loop.has_open_window():
+                loop.finish_window(loop.optimizers, batch)
+            loop.schedules.after_epoch(self.trainer.current_epoch + 1)
 
-    def _has_listener(self, hook: str) -> bool:
-        if self._listeners[0] != self.trainer.callbacks:
-            self._listeners = (list(self.trainer.callbacks), {})
-        known = self._listeners[1]
-        if hook not in known:
-            known[hook] = lightning.has_listener(self.trainer, hook)
-        return known[hook]
+    def protect_random_state(self) -> None:
+        """Lightning opens the validation loader, which draws a seed, before any validation hook."""
+        if self._validates and self.position and lightning.validation_may_follow(self.trainer):
+            self.random_state.set_aside()
 
-    def _gauges(self) -> dict[str, float]:
-        values = {name: rate for slot in self.slots for name, rate in slot.named_rates().items()}
-        if self.updater.loss_scale is not None:
-            values["loss_scale"] = self.updater.loss_scale
-        if self.guard.skipped:
-            values["skipped_updates"] = self.guard.skipped
-        return values
+    # An epoch, and validation
+
+    def begin_epoch(self) -> None:
+        for loop in self._loops:
+            loop.log.begin_epoch()
+
+    def end_epoch(self) -> None:
+        trainer, position = self.trainer, self.position
+        if position is None:
+            return
+        was_stopped = trainer.should_stop or trainer.global_step == trainer.max_steps
+        if not (position.is_last_batch or was_stopped):
+            self._close_windows(position)
+        position.epoch_is_closed = self.monitors.epoch_is_whole = position.is_last_batch or not was_stopped
+        for loop in self._loops:
+            loop.log.end_epoch(loop.gauges())
+        if position.epoch_is_closed and trainer.current_epoch == self.run_length.first_epoch:
+            self._warn_of_idle_optimizers()
+
+    def _warn_of_idle_optimizers(self) -> None:
+        if self.loop.guard.skipped or self.loop.updater.scaler or lightning.is_fast_dev_run(self.trainer):
+            return
+        for managed in self.optimizers:
+            if not managed.steps_completed and any(parameter.requires_grad for parameter in managed.parameters):
+                messages.warn(f"Optimizer {managed.name} got no gradient in the whole first epoch.")
+
+    def show_epoch_so_far(self, *, with_metrics: bool) -> None:
+        for loop in self._loops:
+            loop.log.show_epoch_so_far(with_metrics=with_metrics)
+
+    def begin_validation(self) -> None:
+        self._reducer.share_buffers()
+        self.show_epoch_so_far(with_metrics=True)
+        self.monitors.begin_validation()
+
+    def end_validation(self) -> None:
+        if self.position:
+            self.position.awaits_validation = False
+            self.monitors.end_validation()
+            self.report_to_plateaus()
+
+    def report_to_plateaus(self) -> None:
+        for loop in self._loops:
+            loop.schedules.report_to_plateaus(self.monitors)
+
+    # Checkpoints
+
+    def request_checkpoint(self) -> None:
+        self._wants_checkpoint = True
+
+    def take_checkpoint_request(self, *, ask_ranks: bool) -> bool:
+        """Whether any rank wants one. Without `ask_ranks`, as far as they have said so at the latest update."""
+        if ask_ranks or self.ranks.size == 1:
+            is_wanted = any(self.ranks.exchange(self._wants_checkpoint))
+        else:
+            is_wanted = self.result is not None and any(wants for wants, _ in self.result.sync_payloads)
+        self._wants_checkpoint &= not is_wanted
+        return is_wanted
+
+    def state_dict(self) -> dict[str, Any]:
+        """A collective."""
+        loader, position = resumable_loader(self.trainer), self.position
+        state: dict[str, Any] = {
+            "position": position and dataclasses.asdict(position),
+            "data": loader.position_after(position.batches_done) if loader is not None and position else None,
+        }
+        for part in (self.loop, self.run_length, *self._parts):
+            state |= part.state_dict()
+        return per_rank.gather(state, self.ranks)
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        state = per_rank.scatter(saved, self.trainer.global_rank, self.ranks.size, self.optimizers)
+        for part in (self.run_length, *self._parts):
+            part.load_state_dict(state)
+        before, now = len(saved["ranks"]), self.ranks.size
+        changes = [] if before == now else [f"{before} rank(s) and now has {now}"]
+        if state["position"]:
+            self.position = Position(**state["position"])
+            changes += go_to(self.trainer, self.position, state["data"])
+        if changes:
+            messages.warn(
+                f"The run had {'; it had '.join(changes)}. It goes on from the same sample, but will not match an "
+                "unbroken run bit for bit."
+            )
+        self.loop.load_state_dict(state, self.position, self.settings.keep_config)
+
+    def close(self) -> None:
+        self._reducer.close()

@@ -10,7 +10,10 @@ from torch.optim.optimizer import Optimizer, ParamsT
 class LARS(Optimizer):
     """SGD whose step for each tensor is scaled by `eta * |w| / (|g| + weight_decay * |w| + eps)`.
 
-    The ratio is 1 where either norm is 0, and in groups with `adapt=False`.
+    Args:
+        params, lr, momentum, weight_decay, nesterov: As for `torch.optim.SGD`.
+        eta, eps: See above. The ratio is 1 where either norm is 0.
+        adapt: False turns the scaling off, for all groups or for one.
     """
 
     def __init__(

@@ -27,7 +27,9 @@ _FUSED_ON: dict[Any, tuple[str, ...]] = {
 def create_optimizer(params: Iterable[Any], config: Any) -> Optimizer:
     """Build an optimizer from any optimizer form, without a Module.
 
-    `params` is what torch takes: tensors, `(name, tensor)` pairs, or dicts of parameter groups.
+    Args:
+        params: What torch takes: tensors, `(name, tensor)` pairs, or dicts of parameter groups.
+        config: A name, a dict with "type", a class or another callable.
     """
     form = _parse(config)
     given = list(params)
@@ -45,6 +47,10 @@ def create_optimizer(params: Iterable[Any], config: Any) -> Optimizer:
         if is_excluded:
             _exclude_from_decay(optimizer, group, form)
     return optimizer
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _parse(form: Any) -> Form:

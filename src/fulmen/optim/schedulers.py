@@ -1,6 +1,7 @@
 """From a parsed scheduler and the length of the run to a scheduler."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
@@ -9,7 +10,7 @@ from torch.optim import lr_scheduler as lrs
 from fulmen._support import config
 from fulmen.optim.forms import Form, keyword_parameters, name_of
 from fulmen.optim.spec import SchedulerSpec, parse_scheduler
-from fulmen.optim.warmup import Warmup, WarmupStableDecay, current_rates
+from fulmen.optim.warmup import Warmup, WarmupStableDecay, current_lrs, set_lr
 
 _LENGTH_ARGUMENT: dict[Any, str] = {
     lrs.CosineAnnealingLR: "T_max",
@@ -32,7 +33,13 @@ class Built(NamedTuple):
 
 
 def create_scheduler(optimizer: Optimizer, config: Any, total_steps: int | None = None) -> lrs.LRScheduler:
-    """Build a scheduler from any scheduler form, without a Module. `total_steps` includes the warmup."""
+    """Build a scheduler from any scheduler form, without a Module.
+
+    Args:
+        optimizer: Whose learning rates it sets.
+        config: A name, a dict with "type" and "warmup", a class or another callable.
+        total_steps: The length of the run, warmup included, for a schedule that needs one.
+    """
     return _build_alone(optimizer, config, total_steps) or lrs.ConstantLR(optimizer, factor=1.0)
 
 
@@ -63,7 +70,7 @@ def build_scheduler(
         raise ValueError(f"{form.path}: {type(optimizer).__name__} has no 'lr' to schedule. Set it to None.")
 
     warmup = _warmup_steps(spec, length)
-    rates = current_rates(optimizer) if has_rate else []
+    rates = current_lrs(optimizer) if has_rate else []
     kwargs = _with_defaults(factory, form, optimizer, plateau_mode)
     last_position = None
     argument = _LENGTH_ARGUMENT.get(factory) if inspect.isclass(factory) else None
@@ -83,6 +90,18 @@ def build_scheduler(
 
 def is_plateau(scheduler: object) -> bool:
     return isinstance(scheduler.after if isinstance(scheduler, Warmup) else scheduler, lrs.ReduceLROnPlateau)
+
+
+def carry_plateau(scheduler: Any, saved: Mapping[str, Any], saved_base_lr: float) -> None:
+    """A plateau scheduler cannot be replayed, so what a saved one has seen and how far it has cut are carried over."""
+    saved, plateau = saved.get("after", saved), scheduler.after if isinstance(scheduler, Warmup) else scheduler
+    if "num_bad_epochs" not in saved or saved["mode"] != plateau.mode:  # type: ignore[union-attr]
+        return
+    seen = {key: saved[key] for key in ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")}
+    plateau.load_state_dict(plateau.state_dict() | seen)
+    cut = float(saved["_last_lr"][0]) / saved_base_lr if saved_base_lr else 1.0
+    for group, lr in zip(scheduler.optimizer.param_groups, current_lrs(scheduler.optimizer), strict=True):
+        set_lr(group, lr * cut)
 
 
 def _no_length(who: str, alternative: str) -> ValueError:
@@ -107,14 +126,14 @@ def _with_defaults(factory: Any, form: Form, optimizer: Optimizer, plateau_mode:
     if factory is lrs.ReduceLROnPlateau:
         kwargs["mode"] = plateau_mode
     if factory is lrs.OneCycleLR:
-        kwargs["max_lr"] = current_rates(optimizer)
+        kwargs["max_lr"] = current_lrs(optimizer)
     kwargs.update(form.kwargs)
     if factory in (lrs.OneCycleLR, lrs.CyclicLR):
         kwargs.setdefault("cycle_momentum", "momentum" in optimizer.defaults or "betas" in optimizer.defaults)
         for key in ("base_lr", "max_lr"):
             # These two replace each group's rate, and one number for all would undo `lr_scale`.
             if isinstance(kwargs.get(key), int | float) and (base := float(optimizer.defaults["lr"])):
-                kwargs[key] = [kwargs[key] * (rate / base) for rate in current_rates(optimizer)]
+                kwargs[key] = [kwargs[key] * (rate / base) for rate in current_lrs(optimizer)]
     return kwargs
 
 

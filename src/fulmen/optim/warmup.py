@@ -19,7 +19,7 @@ class Warmup(LRScheduler):
         self.after = after
         self.steps = steps
         self.rates = rates
-        self.rates_at_handover = current_rates(self.optimizer)
+        self.rates_at_handover = current_lrs(self.optimizer)
         self.last_epoch = 0
         self._set_rates([rate / steps for rate in rates])
 
@@ -38,7 +38,7 @@ class Warmup(LRScheduler):
             self.after.step()
 
     def get_last_lr(self) -> list[float | Tensor]:
-        return list(current_rates(self.optimizer))
+        return list(current_lrs(self.optimizer))
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "after": self.after.state_dict()}
@@ -49,11 +49,11 @@ class Warmup(LRScheduler):
 
     def _set_rates(self, rates: list[float]) -> None:
         for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
-            set_rate(group, rate)
+            set_lr(group, rate)
 
 
 class WarmupStableDecay(LRScheduler):
-    """Flat, then linearly down to 0 over the last `decay` share of `total_steps`."""
+    """Keeps the `optimizer`'s learning rates, then takes them linearly to 0 over the last `decay` of `total_steps`."""
 
     def __init__(self, optimizer: Optimizer, total_steps: int, decay: float = 0.2) -> None:
         if not 0 < decay <= 1:
@@ -67,11 +67,11 @@ class WarmupStableDecay(LRScheduler):
         return [rate * share for rate in self.base_lrs]
 
 
-def current_rates(optimizer: Optimizer) -> list[float]:
+def current_lrs(optimizer: Optimizer) -> list[float]:
     return [float(group["lr"]) for group in optimizer.param_groups]
 
 
-def set_rate(group: dict[str, Any], rate: float) -> None:
+def set_lr(group: dict[str, Any], rate: float) -> None:
     if isinstance(group["lr"], Tensor):  # A captured or compiled step reads this very tensor.
         group["lr"].fill_(rate)
     else:

@@ -11,9 +11,8 @@ from safetensors.torch import load_file
 from fulmen._support import lightning, messages
 from fulmen.checkpoint import export, folder, reading
 from fulmen.checkpoint import format as checkpoint_format
-from fulmen.checkpoint.weights import fitted_to
+from fulmen.checkpoint.weights import load_weights
 from fulmen.data.datamodule import DataModule
-from fulmen.engine.parallel.fsdp_checkpoints import load_weights
 from fulmen.module import Module
 from fulmen.optim.settings import differences, settings_of
 from fulmen.optim.spec import parse_optim
@@ -24,6 +23,8 @@ from fulmen.run.record import Record, flags_of
 
 @dataclass(frozen=True)
 class Result:
+    """What `fulmen.fit` returns."""
+
     metrics: dict[str, float]
     """What was logged for the final weights: at the best moment with a `monitor`, else at the last."""
     best_path: Path | None
@@ -38,7 +39,7 @@ def take_up_finished(
     trainer: Trainer, module: Module, data: Any, options: Options, checkpoint: Mapping[str, Any]
 ) -> None:
     """Leave the Trainer and the data as the run did, and say which new settings come too late."""
-    lightning.pose_as_having_run(trainer, module, checkpoint)
+    lightning.restore_finished_run(trainer, module, checkpoint)
     record = Record.of(checkpoint)
     changes = [
         *differences(record.config, options.config, "config"),
@@ -86,7 +87,7 @@ def finish(module: Module, trainer: Trainer, options: Options, record: Record, f
             (chosen["metrics"], chosen["weights"]) if chosen else (record.last_metrics, last["state_dict"])
         )
     weights = export.final_weights(weights)
-    load_weights(module, fitted_to(module, weights, strict=module.strict_loading), strict=module.strict_loading)
+    load_weights(module, weights, strict=module.strict_loading)
     if trainer.is_global_zero:
         export.export(weights, exported)
         reports.write_summary(options.run_dir, record, stop_reason)

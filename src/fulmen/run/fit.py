@@ -15,14 +15,14 @@ from torch.multiprocessing import ProcessExitedException
 from torch.utils.data import Dataset, IterableDataset
 
 from fulmen._support import files, lightning, messages
+from fulmen._support.monitor import scalar_metrics
 from fulmen.data.datamodule import DataModule
-from fulmen.engine.recording.monitor import scalar_metrics
 from fulmen.module import Module
 from fulmen.run import ending
 from fulmen.run.ending import Result
 from fulmen.run.options import Options, parse_options, parse_trainer_flags
 from fulmen.run.signals import STOP_SIGNALS
-from fulmen.run.trainer import Wired, resume_from_newest, wire
+from fulmen.run.trainer import RunParts, build_run, resume_from_newest
 
 
 def fit(
@@ -47,8 +47,10 @@ def fit(
     The module ends with the final weights, which are also in `run_dir / "model.safetensors"`.
 
     Args:
+        module: A `fulmen.Module`.
         train: A DataModule of any kind, or a loader.
         val: A validation loader or a list of them, if `train` is a loader.
+        run_dir: A local or mounted folder, for checkpoints, logs and the final weights.
         seed: For all randomness from here on. None takes torch's current seed.
         monitor: A logged value. The weights at its best are the final ones.
         mode: "min" or "max". None infers it for a loss or a declared metric.
@@ -60,7 +62,7 @@ def fit(
         config: Any mapping that describes the run. It is saved, and sent to the loggers.
         **trainer_flags: For `lightning.Trainer`.
     """
-    return fit_wired(wire(parse_options(**locals()), parse_trainer_flags(trainer_flags)), module, train, val)
+    return fit_with(build_run(parse_options(**locals()), parse_trainer_flags(trainer_flags)), module, train, val)
 
 
 def parse_fit_options(
@@ -72,13 +74,13 @@ def parse_fit_options(
     return parse_options(**arguments.arguments), parse_trainer_flags(arguments.arguments["trainer_flags"], also_known)
 
 
-def fit_wired(wired: Wired, module: Module, train: Any, val: Any = None) -> Result:
-    trainer, starter, keeper = wired
-    options, data = keeper.options, _data_arguments(module, train, val)
-    starter.takes_lock = False
+def fit_with(parts: RunParts, module: Module, train: Any, val: Any = None) -> Result:
+    trainer, setup, checkpointer = parts
+    options, data = checkpointer.options, _data_arguments(module, train, val)
+    setup.takes_lock = False
     with files.FolderLock(options.run_dir) if trainer.is_global_zero else contextlib.nullcontext():
-        found = resume_from_newest(wired)
-        stop_reason = found and keeper.record.reason_to_stay_finished(keeper.limits)
+        found = resume_from_newest(parts)
+        stop_reason = found and checkpointer.record.reason_to_stay_finished(checkpointer.limits)
         if found and stop_reason:
             messages.info(f"The run in {options.run_dir} is finished ({stop_reason}). Loading its final weights.")
             ending.take_up_finished(trainer, module, train, options, found.checkpoint)
@@ -90,13 +92,13 @@ def fit_wired(wired: Wired, module: Module, train: Any, val: Any = None) -> Resu
         if lightning.is_fast_dev_run(trainer):
             return Result(scalar_metrics(trainer), None, None, "max_steps", trainer)
         if stop_reason is None:  # From the file, because the training may have been in other processes.
-            keeper.record = ending.final_record(options, keeper.record)
-        result = ending.finish(module, trainer, options, keeper.record, stop_reason)
+            checkpointer.record = ending.final_record(options, checkpointer.record)
+        result = ending.finish(module, trainer, options, checkpointer.record, stop_reason)
     trainer.strategy.barrier()
     return result
 
 
-def _data_arguments(module: Any, train: Any, val: Any) -> dict[str, Any]:
+def _data_arguments(module: object, train: Any, val: Any) -> dict[str, Any]:
     if not isinstance(module, Module):
         raise ValueError(f"module: expected a fulmen.Module, got {type(module).__name__}.")
     if isinstance(train, LightningDataModule):
@@ -125,7 +127,7 @@ def _signals_passed_on(trainer: Trainer) -> Iterator[None]:
         return
     parent = os.getpid()
 
-    def pass_on(number: int, _frame: Any) -> None:
+    def pass_on(number: int, _frame: object) -> None:
         if os.getpid() != parent or not launcher.procs:
             raise SystemExit(128 + number)
         # As SIGTERM, since a terminal's SIGINT has reached the ranks too, and a second one would stop them unsaved.

@@ -10,8 +10,8 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from fulmen._support import config as configs
+from fulmen._support.monitor import parse_mode
 from fulmen._support.names import unknown
-from fulmen.engine.recording.monitor import parse_mode
 
 _TRAINER_FLAGS = list(inspect.signature(Trainer.__init__).parameters)[1:]
 

@@ -2,7 +2,6 @@
 
 import math
 import time
-from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
@@ -15,7 +14,7 @@ class ProgressLines(Callback):
     def __init__(self) -> None:
         self._last_line = -math.inf
 
-    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
         if time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._say(trainer, f"epoch {trainer.current_epoch}, step {trainer.global_step}")
 

@@ -8,8 +8,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Timer
 
 from fulmen._support import config, lightning
+from fulmen._support.config import limit
 from fulmen.checkpoint import format as checkpoint_format
-from fulmen.engine.cadence import limit
 
 
 @dataclass
@@ -53,7 +53,7 @@ class Record:
         return "max_epochs" if self.epochs_completed >= limits["max_epochs"] else None
 
 
-def flags_of(trainer: Any) -> dict[str, Any]:
+def flags_of(trainer: Trainer) -> dict[str, Any]:
     names = ("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "precision")
     return {name: config.plain(getattr(trainer, name)) for name in names}
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from fulmen._support import config, files
 from fulmen.checkpoint.format import require_readable
-from fulmen.engine.recording.table import COLUMNS
+from fulmen.engine.optimization.table import COLUMNS
 from fulmen.run.record import Record
 
 RUN_FOLDER_FORMAT = 1

@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 import threading
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment
@@ -27,7 +27,7 @@ class StopRequest:
             for number in {*STOP_SIGNALS, _requeue_signal(trainer) or signal.SIGUSR1}:
                 signal.signal(number, self._note)
 
-    def _note(self, number: int, _frame: Any) -> None:
+    def _note(self, number: int, _frame: object) -> None:
         if number == self.number == signal.SIGINT:
             raise SystemExit(128 + number)
         self.number = self.number or number

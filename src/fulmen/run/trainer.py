@@ -18,18 +18,18 @@ from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint.export import WEIGHTS
 from fulmen.checkpoint.writer import CheckpointWriter
 from fulmen.run import reports
-from fulmen.run.keeper import Keeper
+from fulmen.run.checkpointer import RunCheckpointer
 from fulmen.run.metrics_file import MetricsFile
 from fulmen.run.options import Options, parse_options, parse_trainer_flags
 from fulmen.run.progress import ProgressLines
 from fulmen.run.record import Record, limits_of
-from fulmen.run.starter import Starter
+from fulmen.run.setup import RunSetup
 
 
-class Wired(NamedTuple):
+class RunParts(NamedTuple):
     trainer: Trainer
-    starter: Starter
-    keeper: Keeper
+    setup: RunSetup
+    checkpointer: RunCheckpointer
 
 
 def create_trainer(
@@ -49,13 +49,17 @@ def create_trainer(
     """The Trainer that `fit` uses, with the same options. Its next `fit` resumes from `run_dir`.
 
     Loading and exporting the final weights, and the summary, are left to `fulmen.fit`.
+
+    Args:
+        run_dir, seed, monitor, mode, patience, save_every, keep_last: As for `fulmen.fit`.
+        resume_hparams, sharded_checkpoints, config, **trainer_flags: The same.
     """
-    wired = wire(parse_options(**locals()), parse_trainer_flags(trainer_flags))
-    resume_from_newest(wired)
-    return wired.trainer
+    parts = build_run(parse_options(**locals()), parse_trainer_flags(trainer_flags))
+    resume_from_newest(parts)
+    return parts.trainer
 
 
-def wire(options: Options, flags: dict[str, Any]) -> Wired:
+def build_run(options: Options, flags: dict[str, Any]) -> RunParts:
     """Writes nothing."""
     described = {name: value for name, value in flags.items() if isinstance(value, int | float | str | timedelta)}
     flags = {"default_root_dir": options.run_dir, **flags}
@@ -67,22 +71,20 @@ def wire(options: Options, flags: dict[str, Any]) -> Wired:
     strategy = flags.get("strategy")
     if not (any(isinstance(plugin, CheckpointIO) for plugin in plugins) or lightning.has_checkpoint_io(strategy)):
         plugins.append(CheckpointWriter())
-    if isinstance(strategy, ModelParallelStrategy):
-        lightning.set_saves_shards(strategy, options.sharded_checkpoints)
-    elif options.sharded_checkpoints:
+    if options.sharded_checkpoints and not isinstance(strategy, ModelParallelStrategy):
         raise ValueError("sharded_checkpoints: only a ModelParallelStrategy has shards.")
 
     record = Record(seed=rng.run_seed() if options.seed is None else options.seed)
-    starter, keeper = Starter(options, record, described), Keeper(options, record, {})
+    setup, checkpointer = RunSetup(options, record, described), RunCheckpointer(options, record, {})
     loggers = _loggers(flags.pop("logger", None), options.run_dir)
-    trainer = Trainer(callbacks=[starter, keeper, *callbacks], plugins=plugins, logger=loggers or False, **flags)
-    keeper.limits = limits_of(trainer, options.patience)
-    return Wired(trainer, starter, keeper)
+    trainer = Trainer(callbacks=[setup, checkpointer, *callbacks], plugins=plugins, logger=loggers or False, **flags)
+    checkpointer.limits = limits_of(trainer, options.patience)
+    return RunParts(trainer, setup, checkpointer)
 
 
-def resume_from_newest(wired: Wired) -> folder.Found | None:
-    trainer, starter, keeper = wired
-    options = keeper.options
+def resume_from_newest(parts: RunParts) -> folder.Found | None:
+    trainer, setup, checkpointer = parts
+    options = checkpointer.options
     if lightning.is_fast_dev_run(trainer):
         return None
     reports.check_format(options.run_dir)
@@ -96,7 +98,7 @@ def resume_from_newest(wired: Wired) -> folder.Found | None:
             f"{found.path} is not from fulmen.fit. Choose another run_dir, and load its weights with "
             "Module.load_from_checkpoint."
         )
-    record = starter.record = keeper.record = Record.of(found.checkpoint)
+    record = setup.record = checkpointer.record = Record.of(found.checkpoint)
     record.damaged = sorted({*record.damaged, *found.damaged})
     if record.best_name and (
         record.best_name in record.damaged or not (options.checkpoints / record.best_name).exists()

@@ -12,7 +12,7 @@ from fulmen.data.batching import Batching
 from fulmen.data.datamodule import DataModule, check_dataset
 from fulmen.data.workers import time_workers
 from fulmen.engine.batch_size import search_batch_size
-from fulmen.engine.engine import require_engine
+from fulmen.engine.engine import engine_of
 from fulmen.module import Module
 
 
@@ -26,9 +26,12 @@ def find_batch_size(
 ) -> int:
     """The largest per-device batch whose training step fits, less some headroom. The module is left as it was.
 
-    Device, precision, accumulation and the number of ranks are `trainer`'s; without one, the module's device.
+    Args:
+        module: Its forward and optimizers are tried on real batches.
+        dataset, max_batch_size, collate_fn: As for `DataModule`.
+        trainer: Gives the device, precision, accumulation and number of ranks. Without one: the module's device.
     """
-    require_engine(module)
+    engine_of(module)
     data = DataModule(dataset, batch_size="auto", max_batch_size=max_batch_size, collate_fn=collate_fn)
     home = next(module.parameters(), torch.empty(0)).device
     device = trainer.strategy.root_device if trainer else home
@@ -46,7 +49,13 @@ def find_num_workers(
     ranks_per_node: int = 1,
     seconds: float = 20.0,
 ) -> int:
-    """The fewest workers that load about as fast as any, within a rank's share of the cores and about `seconds`."""
+    """The fewest workers that load about as fast as any number.
+
+    Args:
+        dataset, batch_size, collate_fn: As for `DataModule`.
+        ranks_per_node: How many processes share this machine's cores.
+        seconds: About how long the search may take.
+    """
     check_dataset(dataset, "dataset")
     batching = Batching(config.whole_number(batch_size, "batch_size"), 0, shuffle=True, collate_fn=collate_fn)
     found = time_workers(dataset, batching, ranks_on_this_node=ranks_per_node, seconds=seconds)

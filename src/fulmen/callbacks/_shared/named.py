@@ -1,17 +1,15 @@
 """A callback that logs under a name of its own, and may keep things on the module under it."""
 
-from typing import Any
-
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from fulmen._support import lightning
 from fulmen.callbacks._shared.reader import Reader
 from fulmen.checkpoint.owned import CallbackModules
-from fulmen.engine.engine import require_engine
+from fulmen.engine.callback import Callback, Context
 
 
 class NamedCallback(Callback):
-    _fulmen_turn = -1  # Before the callbacks that may read what it logs.
+    priority = -1  # Before the callbacks that may read what it logs.
 
     def __init__(self, name: str) -> None:
         if not isinstance(name, str) or not name or "." in name or hasattr(CallbackModules(), name):
@@ -29,11 +27,11 @@ class NamedCallback(Callback):
         return str(self)
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        require_engine(module)
+        super().setup(trainer, module, stage)
         for other in lightning.callbacks_of(trainer):
             if other is not self and isinstance(other, NamedCallback) and other.name == self.name:
                 raise ValueError(f"{self} and {other} have the same name. Give each its own.")
 
-    def reader(self, module: LightningModule, state: Any, batch: Any) -> Reader | None:
+    def reader(self, module: LightningModule, state: object, batch: object) -> Reader | None:
         """None for a batch that holds no samples."""
-        return None if batch is None or require_engine(module).is_filler else Reader(str(self), state, batch)
+        return None if batch is None or Context(module).is_filler else Reader(str(self), state, batch)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fulmen.callbacks._shared.reader import Reader
-from fulmen.engine.engine import require_engine
+from fulmen.engine.callback import Context
 
 
 class Queue:
@@ -17,38 +17,36 @@ class Queue:
         self._recent: deque[tuple[int, dict[str, Tensor]]] = deque()  # This rank's batches since the last merge.
         self._rows = 0
 
-    def clear(self, module: Any) -> None:
+    def clear(self, context: Context) -> None:
         self._recent, self._rows = deque(), 0
-        module.callbacks_modules.held(self.name).tensors = {}
+        context.module.callbacks_modules.held(self.name).tensors = {}
 
-    def append(self, module: Any, read: Reader, **columns: Tensor) -> None:
+    def append(self, context: Context, read: Reader, **columns: Tensor) -> None:
         shapes = {key: column.shape[1:] for key, column in columns.items()}
         if self._recent and shapes != {key: column.shape[1:] for key, column in self._recent[-1][1].items()}:
             raise read.error("needs rows of the same shape in every batch.")
         kept = {key: column[-self.length :] for key, column in columns.items()}
-        self._recent.append((module.trainer.fit_loop.total_batch_idx, kept))
+        self._recent.append((context.trainer.fit_loop.total_batch_idx, kept))
         self._rows += _count(kept)
         while self._rows - _count(self._recent[0][1]) >= self.length:
             self._rows -= _count(self._recent.popleft()[1])
 
-    def merged(self, module: Any) -> dict[str, Tensor]:
+    def merged(self, context: Context) -> dict[str, Tensor]:
         """A collective. The rows are in the order that one rank would have seen them in."""
-        ranks, held = require_engine(module).ranks, module.callbacks_modules.held(self.name)
-        batches = list(self._recent)
-        if ranks.size > 1:
-            mine = [(number, {key: column.cpu() for key, column in columns.items()}) for number, columns in batches]
-            batches = sorted((batch for theirs in ranks.all_gather(mine) for batch in theirs), key=lambda b: b[0])
+        held = context.module.callbacks_modules.held(self.name)
+        batches = [batch for theirs in context.all_gather(list(self._recent)) for batch in theirs]
+        batches.sort(key=lambda batch: batch[0])
         parts = [columns for columns in (held.tensors, *(columns for _, columns in batches)) if columns]
         held.tensors = {
-            key: torch.cat([part[key].to(module.device) for part in parts])[-self.length :].clone()
+            key: torch.cat([part[key].to(context.module.device) for part in parts])[-self.length :].clone()
             for key in (parts[0] if parts else ())
         }
         self._recent, self._rows = deque(), 0
         return held.tensors
 
-    def save_into(self, module: Any, checkpoint: dict[str, Any]) -> None:
+    def save_into(self, context: Context, checkpoint: dict[str, Any]) -> None:
         """Lightning has taken the state dict before any callback hears of a checkpoint."""
-        for key, column in self.merged(module).items():
+        for key, column in self.merged(context).items():
             checkpoint["state_dict"][f"callbacks_modules.{self.name}.{key}"] = column
 
 

@@ -13,7 +13,7 @@ from fulmen._support.names import did_you_mean, listing
 class Reader:
     """`read(key)` gives the state's value, or else a mapping batch's, without its graph."""
 
-    def __init__(self, who: str, state: Any, batch: Any) -> None:
+    def __init__(self, who: str, state: object, batch: object) -> None:
         self.who = who
         self.batch = batch
         self._state: Mapping[str, Any] = state if isinstance(state, Mapping) else {}

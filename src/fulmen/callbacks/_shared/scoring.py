@@ -8,12 +8,13 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torchmetrics import Metric
 
+from fulmen._support.metrics import STAGES, parse_metrics
+from fulmen._support.ranks import Ranks
 from fulmen.callbacks._shared.named import NamedCallback
 from fulmen.callbacks._shared.reader import Reader
-from fulmen.engine.engine import require_engine
+from fulmen.engine.callback import Context
+from fulmen.engine.forward.output import StepOutput
 from fulmen.engine.recording.evaluation import Evaluation
-from fulmen.engine.recording.metrics import STAGES, parse_metrics
-from fulmen.engine.state import Outcome
 
 
 class Accuracy(Metric):
@@ -44,17 +45,17 @@ class ScoringCallback(NamedCallback):
         self.metrics = parse_metrics(named, f"{self}.metrics")
         self._evaluation: Evaluation | None = None
 
-    def outcome_of(self, module: LightningModule, read: Reader, stage: str) -> Outcome | None:
+    def output_of(self, module: LightningModule, read: Reader, stage: str) -> StepOutput | None:
         raise NotImplementedError
 
-    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         super().setup(trainer, module, stage)
         for name in self.metrics:
             self.metrics[name].reset()
-        module.callbacks_metrics[self.name] = self.metrics
+        Context(module).module.callbacks_metrics[self.name] = self.metrics
 
     def begin_evaluation(self, module: LightningModule, stage: str) -> None:
-        self._evaluation = Evaluation(stage, self.metrics.of(stage))
+        self._evaluation = Evaluation(stage, self.metrics.of(stage), self.name)
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         self.begin_evaluation(module, "validate")
@@ -63,18 +64,23 @@ class ScoringCallback(NamedCallback):
         self.begin_evaluation(module, "test")
 
     def on_validation_batch_end(
-        self, trainer: Trainer, module: LightningModule, state: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        module: LightningModule,
+        state: object,
+        batch: object,
+        _: int,
+        dataloader_idx: int | None = None,
     ) -> None:
-        theirs = require_engine(module).evaluation
-        assert self._evaluation is not None and theirs is not None
-        self._evaluation.begin_batch(theirs.loader)
+        assert self._evaluation is not None
+        self._evaluation.begin_batch(dataloader_idx)  # Lightning gives none for a single loader.
         read = self.reader(module, state, batch)
-        if read and (outcome := self.outcome_of(module, read, "test" if trainer.testing else "validate")):
-            self._evaluation.record(outcome)
+        if read and (output := self.output_of(module, read, "test" if trainer.testing else "validate")):
+            self._evaluation.record(output)
 
     def on_validation_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         if self._evaluation and not trainer.sanity_checking:
-            self._evaluation.finish(trainer, require_engine(module).ranks, ())
+            self._evaluation.finish(trainer, Ranks(trainer.world_size), ())
 
     def on_test_batch_end(self, *args: Any, **kwargs: Any) -> None:
         self.on_validation_batch_end(*args, **kwargs)

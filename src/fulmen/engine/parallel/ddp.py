@@ -5,7 +5,7 @@ reducer then waits for every parameter. Those that the loss did not reach get a 
 rank that had no such last backward (no items, named losses, "auto" micro-batches) gives all of them one.
 """
 
-from collections.abc import Sequence
+import contextlib
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,9 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from fulmen._support.ranks import Ranks
-from fulmen.engine.gradients import sparse_weights
-from fulmen.engine.parallel.base import Parallel
+from fulmen.engine.base import ModuleBase
+from fulmen.engine.optimization.gradients import sparse_weights
+from fulmen.engine.parallel.base import ModuleReducer
 
 _ANCHOR = "ddp_anchor"
 
@@ -51,19 +52,19 @@ def _no_rows_of(weight: Tensor) -> Tensor:
     return torch.sparse_coo_tensor(rows, weight.detach()[:0], weight.shape, check_invariants=False)
 
 
-def add_anchor(trainer: Trainer, module: Any) -> None:
+def add_anchor(trainer: Trainer, module: ModuleBase) -> None:
     """DDP refuses a module with nothing to train, which a frozen model under a probe is."""
     own = module.parameters(with_callbacks=False)
     if isinstance(trainer.strategy, DDPStrategy) and not any(parameter.requires_grad for parameter in own):
         module.callbacks_modules[_ANCHOR] = torch.nn.ParameterList([torch.zeros(1)])
 
 
-def remove_anchor(module: Any) -> None:
+def remove_anchor(module: ModuleBase) -> None:
     if _ANCHOR in module.callbacks_modules:
         del module.callbacks_modules[_ANCHOR]
 
 
-class DataParallel(Parallel):
+class DDPReducer(ModuleReducer):
     def __init__(self, module: LightningModule, ranks: Ranks, wrapper: DistributedDataParallel) -> None:
         super().__init__(module, ranks)
         self.wrapper = wrapper
@@ -72,7 +73,7 @@ class DataParallel(Parallel):
             for name, parameter in module.named_parameters()
             if parameter.requires_grad and name not in wrapper.parameters_to_ignore
         }
-        self._outside = [parameter for parameter in module.parameters() if id(parameter) not in self._in_reducer]
+        self._unwrapped = [parameter for parameter in module.parameters() if id(parameter) not in self._in_reducer]
         self._sparse = sparse_weights(module)
         self._reached: set[int] = set()
         self._is_armed = False
@@ -82,22 +83,20 @@ class DataParallel(Parallel):
             for key, parameter in self._in_reducer.items()
         ]
 
-    def _note_reached(self, key: int, *_: Any) -> None:
+    def _note_reached(self, key: int, *_: object) -> None:
         self._reached.add(key)
 
-    def backward(self, loss: Tensor, only: list[Tensor] | None, *, retain_graph: bool, is_last: bool) -> None:
-        if is_last and only is None:
+    def backward(self, loss: Tensor, weight: float, only: list[Tensor] | None, *, retain: bool, is_last: bool) -> None:
+        is_synced = is_last and only is None
+        if is_synced:
             self._reached.clear()
             self._is_armed = True
             if self.wrapper.find_unused_parameters:  # It sees to the unused ones itself, once any is reached.
                 loss = loss + _touching([next(iter(self._in_reducer.values()))])
-            self.module.manual_backward(loss)
-        else:
-            with self.wrapper.no_sync():
-                super().backward(loss, only, retain_graph=retain_graph, is_last=is_last)
+        with contextlib.nullcontext() if is_synced else self.wrapper.no_sync():
+            super().backward(loss, weight, only, retain=retain, is_last=is_last)
 
-    def average_gradients(self, parameters: Sequence[Tensor]) -> list[int]:
-        unused = [index for index, parameter in enumerate(parameters) if parameter.grad is None]
+    def _finish_wrapper(self) -> None:
         if not self._is_armed:
             self._reached.clear()
         if len(self._reached) < len(self._in_reducer) and not (self._is_armed and self.wrapper.find_unused_parameters):
@@ -108,8 +107,6 @@ class DataParallel(Parallel):
                 self.module.trainer.strategy.pre_backward(loss)
             loss.backward()
         self._is_armed = False
-        self._average_by_hand(parameters)
-        return [index for index in unused if parameters[index].grad is not None]
 
     def after_update(self) -> None:
         self.share_buffers()

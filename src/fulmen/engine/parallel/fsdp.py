@@ -6,7 +6,7 @@ through a window, and that memory is what sharding is meant to save.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,24 +14,30 @@ import torch.distributed as dist
 from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from fulmen._support.ranks import Ranks
+from fulmen._support.sharding import is_sharded
 from fulmen.checkpoint.weights import CALLBACK_OWNED
-from fulmen.engine.gradients import is_sharded, norms_of
-from fulmen.engine.guard import running_statistics
-from fulmen.engine.parallel.base import Parallel
+from fulmen.engine.base import Parallelize
+from fulmen.engine.optimization.gradients import norms_of
+from fulmen.engine.optimization.guard import running_statistics
+from fulmen.engine.parallel.base import ModuleReducer
 
 
-def shard(module: LightningModule, parallelize: Callable[[Any, Any], Any] | None, ranks: Ranks) -> None:
+def shard(module: LightningModule, parallelize: Parallelize | None, ranks: Ranks) -> None:
+    """Without `parallelize`, a module that has sharded itself is left alone."""
     strategy = module.trainer.strategy
-    if not isinstance(strategy, ModelParallelStrategy) or any(map(is_sharded, module.parameters())):
+    assert isinstance(strategy, ModelParallelStrategy)
+    if parallelize is None and any(map(is_sharded, module.parameters())):
         return
     # DDP starts all ranks from the first one's weights, and FSDP2 does not.
-    ranks.copy_from_first(tensor for tensor in (*module.parameters(), *module.buffers()) if not tensor.is_meta)
+    tensors = (*module.parameters(), *module.buffers())
+    ranks.copy_from_first(tensor for tensor in tensors if not (tensor.is_meta or is_sharded(tensor)))
     (parallelize or shard_by_default)(module, strategy.device_mesh)
 
 
-def shard_by_default(module: nn.Module, mesh: Any) -> None:
+def shard_by_default(module: nn.Module, mesh: DeviceMesh) -> None:
     """Each top-level network's repeated blocks, then the network, then the root."""
     from torch.distributed.fsdp import fully_shard  # Slow to import.
 
@@ -78,27 +84,21 @@ def _blocks(network: nn.Module) -> Iterator[nn.Module]:
             yield from _blocks(child)
 
 
-class Sharded(Parallel):
+class FSDPReducer(ModuleReducer):
     def __init__(self, module: LightningModule, ranks: Ranks) -> None:
         super().__init__(module, ranks)
-        self._parameters = list(module.parameters())
-        self._statistics = running_statistics(module)
-        self._outside = [parameter for parameter in self._parameters if not is_sharded(parameter)]
+        self._statistics = list(running_statistics(module).values())
+        self._unwrapped = [parameter for parameter in self._parameters if not is_sharded(parameter)]
 
-    def backward(self, loss: Tensor, only: list[Tensor] | None, *, retain_graph: bool, is_last: bool) -> None:
+    def backward(self, loss: Tensor, weight: float, only: list[Tensor] | None, *, retain: bool, is_last: bool) -> None:
         # The graph holds gathered copies of the parameters, so `inputs=` cannot name them.
         wanted = set(map(id, only or self._parameters))
         others = [(parameter, parameter.grad) for parameter in self._parameters if id(parameter) not in wanted]
         for parameter, _ in others:
             parameter.grad = None
-        super().backward(loss, None, retain_graph=retain_graph, is_last=is_last)
+        super().backward(loss, weight, None, retain=retain, is_last=is_last)
         for parameter, gradient in others:
             parameter.grad = gradient
-
-    def average_gradients(self, parameters: Sequence[Tensor]) -> list[int]:
-        unused = [index for index, parameter in enumerate(parameters) if parameter.grad is None]
-        self._average_by_hand(parameters)
-        return [index for index in unused if parameters[index].grad is not None]
 
     def norm(self, parameters: Sequence[Tensor], gradients: list[Tensor]) -> Tensor:
         shares = [self._shards(p.grad) / self.ranks.size for p in parameters if p.grad is not None]

@@ -1,5 +1,6 @@
 """Which of Lightning's strategies fulmen can make exact, and how it talks to each."""
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import DoublePrecision, HalfPrecision, MixedPrecision, Precision
 from lightning.pytorch.strategies import (
@@ -9,13 +10,15 @@ from lightning.pytorch.strategies import (
     SingleDeviceStrategy,
 )
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from fulmen._support import lightning
 from fulmen._support.ranks import Ranks
-from fulmen.engine.parallel.base import Parallel
-from fulmen.engine.parallel.ddp import DataParallel
-from fulmen.engine.parallel.fsdp import Sharded
+from fulmen.engine.optimization.hooks import LoopHooks
+from fulmen.engine.parallel.base import ModuleReducer, Reducer
+from fulmen.engine.parallel.ddp import DDPReducer
+from fulmen.engine.parallel.fsdp import FSDPReducer
 
 _DDP_REFUSALS = {
     "static_graph": "cannot skip the all-reduce within a window",
@@ -39,19 +42,30 @@ def check_strategy(trainer: Trainer) -> None:
                 raise ValueError(f"strategy: DDP with {name} {reason}. Leave it out.")
 
 
-def parallel_for(module: LightningModule, ranks: Ranks) -> Parallel:
-    strategy = module.trainer.strategy
+def reducer_for(module: LightningModule, ranks: Ranks, hooks: LoopHooks) -> Reducer:
+    trainer, strategy = module.trainer, module.trainer.strategy
     if isinstance(strategy.model, DistributedDataParallel):
-        return DataParallel(module, ranks, strategy.model)
-    return Sharded(module, ranks) if isinstance(strategy, ModelParallelStrategy) else Parallel(module, ranks)
-
-
-def backward_is_plain(module: LightningModule) -> bool:
-    """Whether strategy, precision and module all leave `loss.backward()` as it is."""
-    trainer = module.trainer
-    return (
-        type(trainer.strategy) is SingleDeviceStrategy
+        return DDPReducer(module, ranks, strategy.model)
+    if isinstance(strategy, ModelParallelStrategy):
+        return FSDPReducer(module, ranks)
+    leaves_backward_alone = (
+        type(strategy) is SingleDeviceStrategy
         and type(trainer.precision_plugin) in (Precision, MixedPrecision, HalfPrecision, DoublePrecision)
         and trainer.scaler is None
         and not any(is_overridden(name, module) for name in ("backward", "manual_backward"))
     )
+    return _DirectReducer(module, ranks, hooks) if leaves_backward_alone else ModuleReducer(module, ranks)
+
+
+class _DirectReducer(ModuleReducer):
+    """Calls `loss.backward()` itself while no hook listens, which saves Lightning's time."""
+
+    def __init__(self, module: LightningModule, ranks: Ranks, hooks: LoopHooks) -> None:
+        super().__init__(module, ranks)
+        self._hooks = hooks
+
+    def backward(self, loss: Tensor, weight: float, only: list[Tensor] | None, *, retain: bool, is_last: bool) -> None:
+        if self._hooks.overridden().isdisjoint(("on_before_backward", "on_after_backward")):
+            loss.backward(torch.full_like(loss, weight), retain_graph=retain, inputs=only)
+        else:
+            super().backward(loss, weight, only, retain=retain, is_last=is_last)

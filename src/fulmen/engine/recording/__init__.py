@@ -1,1 +1,1 @@
-"""What is logged: means, metrics, monitored values and the table of optimizers."""
+"""What is logged: weighted means, evaluation results and monitored values."""

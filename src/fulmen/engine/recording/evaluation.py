@@ -6,16 +6,18 @@ from collections.abc import Collection
 from lightning.pytorch import Trainer
 
 from fulmen._support import messages
+from fulmen._support.metrics import PREFIXES, StageMetrics
 from fulmen._support.ranks import Ranks
+from fulmen.engine.forward.output import StepOutput
 from fulmen.engine.recording.means import Means, means_of
-from fulmen.engine.recording.metrics import StageMetrics
 from fulmen.engine.recording.publish import in_order, publish_evaluation
-from fulmen.engine.state import PREFIXES, Outcome
 
 
 class Evaluation:
-    def __init__(self, stage: str, metrics: StageMetrics | None) -> None:
+    def __init__(self, stage: str, metrics: StageMetrics | None, owner: str = "") -> None:
+        """`owner` is the name of the callback whose pass it is."""
         self.prefix = PREFIXES[stage]
+        self._means_prefix = f"{self.prefix}_{owner}" if owner else self.prefix
         self.metrics = metrics or StageMetrics()
         self.metrics.reset()
         # By loader; None is the only loader.
@@ -32,9 +34,9 @@ class Evaluation:
         self._means.setdefault(loader, Means())
         self.metrics.note_counts()
 
-    def record(self, outcome: Outcome) -> None:
-        self._means[self.loader].record(outcome, self.prefix)
-        self.metrics.update_from(outcome)
+    def record(self, output: StepOutput) -> None:
+        self._means[self.loader].record(output, self._means_prefix)
+        self.metrics.update_from(output.states())
 
     def finish(self, trainer: Trainer, ranks: Ranks, taken: Collection[str]) -> None:
         metrics = {**self._finished_metrics, self.loader: self.metrics}

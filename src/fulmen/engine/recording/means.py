@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen.engine.state import Outcome
+from fulmen.engine.forward.output import StepOutput
 
 Totals = dict[str, tuple[Any, float]]  # Name: (weighted sum, weight).
 
@@ -15,12 +15,19 @@ class Means:
     def __init__(self, totals: Totals | None = None) -> None:
         self.totals: Totals = dict(totals or {})
 
-    def record(self, outcome: Outcome, prefix: str) -> None:
-        """A batch's losses and `log` entries."""
-        if not outcome.num_items:
+    @classmethod
+    def joined(cls, per_rank: Iterable[Totals]) -> "Means":
+        means = cls()
+        for totals in per_rank:
+            means.merge(totals)
+        return means
+
+    def record(self, output: StepOutput, prefix: str) -> None:
+        """A batch's losses and `log` entries, under names that begin with `prefix`."""
+        if not output.num_items:
             return
-        values: dict[str, Any] = {loss_name(prefix, name): loss for name, loss in outcome.losses.items()}
-        for name, value in outcome.state.get("log", {}).items():
+        values: dict[str, Any] = {loss_name(prefix, name): loss for name, loss in output.losses.items()}
+        for name, value in output.state.get("log", {}).items():
             if value is not None:
                 values[f"{prefix}_{name}"] = value
         for name, value in values.items():
@@ -28,7 +35,7 @@ class Means:
                 value = float(value)
             else:
                 value = value.reshape(()).to(_widest_float(value))
-            self._add(name, value * outcome.num_items, outcome.num_items)
+            self._add(name, value * output.num_items, output.num_items)
 
     def merge(self, totals: Totals) -> None:
         for name, (total, weight) in totals.items():
@@ -57,9 +64,7 @@ class Means:
 
 
 def means_of(per_rank: Iterable[Totals]) -> dict[str, float]:
-    joined = Means()
-    for totals in per_rank:
-        joined.merge(totals)
+    joined = Means.joined(per_rank)
     return {name: total / weight if weight else float("nan") for name, (total, weight) in joined.totals.items()}
 
 

@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from fulmen._support import lightning
 
 
-def publish(trainer: Trainer, values: Mapping[str, float], taken: Collection[str]) -> dict[str, torch.Tensor]:
+def publish(trainer: Trainer, values: Mapping[str, float], taken: Collection[str] = ()) -> dict[str, torch.Tensor]:
     """Show values to callbacks and the bar, and return them for the loggers. `self.log` keeps its names."""
     tensors = {
         name: torch.tensor(value, dtype=torch.float64)
@@ -27,9 +27,12 @@ def publish_evaluation(
     """The same at the end of a pass, which also returns them and logs them. None is the only loader."""
     results = []
     for loader in in_order(by_loader):
-        suffix = "" if loader is None else f"/dataloader_idx_{loader}"
-        results.append(publish(trainer, {name + suffix: value for name, value in by_loader[loader].items()}, taken))
+        results.append(publish(trainer, {with_loader(n, loader): v for n, v in by_loader[loader].items()}, taken))
     lightning.add_evaluation_results(trainer, results)
+
+
+def with_loader(name: str, loader: int | None) -> str:
+    return name if loader is None else f"{name}/dataloader_idx_{loader}"
 
 
 def in_order(loaders: Iterable[int | None]) -> list[int | None]:

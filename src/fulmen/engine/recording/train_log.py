@@ -1,73 +1,114 @@
-"""What training records: means since the last row, means of the epoch, metrics and rates."""
+"""What a loop records: means since the last update, since the last row and of the epoch, and its metrics."""
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch import Tensor
 
 from fulmen._support import lightning
+from fulmen._support.metrics import StageMetrics
 from fulmen._support.ranks import Ranks
-from fulmen.engine.recording.means import Means, Totals, means_of
-from fulmen.engine.recording.metrics import StageMetrics
+from fulmen.engine.forward.output import StepOutput
+from fulmen.engine.recording.means import Means, Totals, loss_name, means_of
 from fulmen.engine.recording.publish import publish
 
 
 class TrainLog:
     def __init__(
-        self, trainer: Trainer, ranks: Ranks, taken: Collection[str], gauges: Callable[[], dict[str, float]]
+        self,
+        trainer: Trainer,
+        ranks: Ranks,
+        metrics: StageMetrics | None,
+        optimizers: Iterable[str] = (),
+        *,
+        prefix: str = "train",
+        taken: Collection[str] = (),
     ) -> None:
-        """`taken` are the names that `self.log` uses. `gauges` gives the current rates and the like."""
-        self.trainer: Any = trainer
+        """`optimizers` are the names that losses may have. `taken` are the names that `self.log` uses."""
+        self.trainer = trainer
         self.ranks = ranks
+        self.metrics = metrics or None
+        self.prefix = prefix
         self.taken = taken
-        self.gauges = gauges
-        self.update = Means()  # Since the last update.
-        self.row = Means()  # Since the last row.
-        self.epoch = Means()
+        self._loss_names = {name: loss_name(prefix, name) for name in (None, *optimizers)}
+        self._window, self._row, self._epoch = Means(), Means(), Means()
 
-    def loss_is_finite(self, loss_names: Iterable[str]) -> bool:
-        """Since the last update. The sums must have been fetched."""
-        totals = self.update.totals
-        return all(math.isfinite(totals[name][0]) for name in loss_names if name in totals)
+    def begin_epoch(self) -> None:
+        """Not at the epoch's end: hooks there may read the values, and a checkpoint may be for mid-epoch."""
+        self._epoch = Means()
+        if self.metrics is not None:
+            self.metrics.reset()
 
-    def close_update(self, *, keep: bool) -> None:
-        """Without `keep` the update's values are left out, so that one NaN does not spoil an epoch's mean."""
-        totals: Totals = self.update.totals if keep else dict.fromkeys(self.update.totals, (0.0, 0))
-        self.row.merge(totals)
-        self.epoch.merge(totals)
-        self.update.totals = {}
+    def begin_batch(self) -> None:
+        if self.metrics is not None:
+            self.metrics.note_counts()
 
-    def row_is_due(self) -> bool:
-        """Asked during an update, before `global_step` rises."""
-        every = self.trainer.log_every_n_steps
-        return every > 0 and (self.trainer.global_step + 1) % every == 0
+    def record(self, output: StepOutput) -> None:
+        self._window.record(output, self.prefix)
+        if self.metrics is not None:
+            self.metrics.update_from(output.states())
 
-    def write_row(self, per_rank: Iterable[Totals]) -> None:
-        self.row = Means()
-        lightning.send_to_loggers(self.trainer, publish(self.trainer, means_of(per_rank) | self.gauges(), self.taken))
+    def fetch(self, also: Sequence[Tensor]) -> list[float]:
+        """Bring the window's sums to the host and return the values of `also`, in one wait for the device."""
+        return self._window.fetch(also)
 
-    def show_epoch_so_far(self, metrics: StageMetrics | None = None) -> None:
-        """For a callback that monitors a training value between rows."""
-        mine = (self.epoch.on_host(), metrics.updated() if metrics else set())
-        epochs, updated = zip(*self.ranks.exchange(mine), strict=True)
-        scalars = metrics.scalars(set().union(*updated), "train") if metrics else {}
-        publish(self.trainer, means_of(epochs) | scalars, self.taken)
+    def loss_is_finite(self) -> bool:
+        """In this window. Call `fetch` first."""
+        totals = self._window.totals
+        return all(math.isfinite(totals[name][0]) for name in self._loss_names.values() if name in totals)
 
-    def end_epoch(self, metrics: StageMetrics | None) -> None:
+    def window_losses(self) -> Totals:
+        totals = self._window.on_host() if self.ranks.size > 1 else self._window.totals
+        return {name: totals[name] for name in self._loss_names.values() if name in totals}
+
+    def by_optimizer(self, per_rank: Iterable[Totals]) -> dict[str | None, tuple[Any, float]]:
+        """All ranks' `window_losses`. Beside named losses, a shared one counts towards every optimizer's."""
+        totals = Means.joined(per_rank).totals
+        found = {key: totals[name] for key, name in self._loss_names.items() if name in totals}
+        if None in found and len(found) > 1:
+            shared, count = found.pop(None)
+            named = {key: found.get(key, (0.0, 0)) for key in self._loss_names if key is not None}
+            return {key: (total + shared, items + count) for key, (total, items) in named.items()}
+        return found
+
+    def end_window(self, *, keep: bool) -> None:
+        """Without `keep` the window's values are left out, so that one NaN does not spoil an epoch's mean."""
+        totals: Totals = self._window.totals if keep else dict.fromkeys(self._window.totals, (0.0, 0))
+        self._row.merge(totals)
+        self._epoch.merge(totals)
+        self._window.totals = {}
+
+    def row_totals(self) -> Totals:
+        return self._row.on_host()
+
+    def write_row(self, per_rank: Iterable[Totals], gauges: dict[str, float]) -> None:
+        self._row = Means()
+        lightning.send_to_loggers(self.trainer, publish(self.trainer, means_of(per_rank) | gauges, self.taken))
+
+    def show_epoch_so_far(self, *, with_metrics: bool) -> None:
+        """For a callback that monitors a training value between rows. A collective."""
+        _, epoch, scalars = self._over_ranks(self.metrics if with_metrics else None)
+        publish(self.trainer, epoch | scalars, self.taken)
+
+    def end_epoch(self, gauges: dict[str, float]) -> None:
         """Callbacks get the epoch's means. Loggers get them as `<name>_epoch`, to keep their curves whole."""
-        mine = (self.row.on_host(), self.epoch.on_host(), metrics.updated() if metrics else set())
-        rows, epochs, updated = zip(*self.ranks.exchange(mine), strict=True)
-        row, epoch = means_of(rows), means_of(epochs)
-        values = row | self.gauges() if row else {}
+        row, epoch, scalars = self._over_ranks(self.metrics)
+        values = row | gauges if row else {}
         values |= {f"{name}_epoch": mean for name, mean in epoch.items() if name not in self.taken}
-        values |= metrics.scalars(set().union(*updated), "train") if metrics else {}
-        lightning.send_last_row_to_loggers(self.trainer, publish(self.trainer, values, self.taken))
+        lightning.send_last_row_to_loggers(self.trainer, publish(self.trainer, values | scalars, self.taken))
         publish(self.trainer, epoch, self.taken)
-        self.row = Means()
+        self._row = Means()
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"update": self.update.on_host(), "row": self.row.on_host(), "epoch": self.epoch.on_host()}
+    def _over_ranks(self, metrics: StageMetrics | None) -> tuple[dict[str, float], ...]:
+        """The row's means, the epoch's, and the metrics' results."""
+        mine = (self._row.on_host(), self._epoch.on_host(), metrics.updated() if metrics else set())
+        rows, epochs, updated = zip(*self.ranks.exchange(mine), strict=True)
+        return means_of(rows), means_of(epochs), metrics.scalars(set().union(*updated), "train") if metrics else {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.update, self.row, self.epoch = Means(state["update"]), Means(state["row"]), Means(state["epoch"])
+    def state_dict(self) -> dict[str, Totals]:
+        return {"update": self._window.on_host(), "row": self._row.on_host(), "epoch": self._epoch.on_host()}
+
+    def load_state_dict(self, state: dict[str, Totals]) -> None:
+        self._window, self._row, self._epoch = Means(state["update"]), Means(state["row"]), Means(state["epoch"])

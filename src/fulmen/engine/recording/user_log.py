@@ -40,10 +40,10 @@ class UserLog:
         finally:
             self.held = None
 
-    def release(self, module: LightningModule, pieces: Sequence[tuple[Calls, int]]) -> None:
-        """Log once per name. `pieces` has each one's calls and its size."""
-        for name in dict.fromkeys(name for calls, _ in pieces for name in calls):
-            found = [(calls[name], size) for calls, size in pieces if name in calls]
+    def release(self, module: LightningModule, parts: Sequence[tuple[Calls, int]]) -> None:
+        """Log once per name. `parts` has each micro-batch's calls and its size."""
+        for name in dict.fromkeys(name for calls, _ in parts for name in calls):
+            found = [(calls[name], size) for calls, size in parts if name in calls]
             value, args, kwargs = found[-1][0]
             if not isinstance(value, Metric):
                 values = [call[0] for call, _ in found]

@@ -21,13 +21,16 @@ class Position:
     awaits_validation: bool = True  # If one is scheduled there.
     epoch_is_closed: bool = False
 
-    @classmethod
-    def at_batch_end(cls, trainer: Trainer, batch_idx: int) -> "Position":
-        is_last = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
-        return cls(trainer.current_epoch, batch_idx + 1, *lightning.loop_counters(trainer), is_last)
-
     def ends_window(self, trainer: Trainer) -> bool:
         return self.is_last_batch or self.batches_done % trainer.accumulate_grad_batches == 0
+
+    @classmethod
+    def after(cls, trainer: Trainer, batch_idx: int) -> "Position":
+        """Asked in `on_train_batch_end`."""
+        total, step = trainer.fit_loop.total_batch_idx + 1, lightning.logger_step(trainer)
+        position = cls(trainer.current_epoch, batch_idx + 1, total, step, is_last_batch(trainer, batch_idx))
+        position.logger_step += position.ends_window(trainer)
+        return position
 
     def write_into(self, loop_state: dict[str, Any]) -> None:
         lightning.rewrite_loop_state(
@@ -40,13 +43,17 @@ class Position:
         )
 
 
+def is_last_batch(trainer: Trainer, batch_idx: int) -> bool:
+    return trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
+
+
 def resumable_loader(trainer: Trainer) -> ResumableLoader | None:
     loader = trainer.train_dataloader
     return loader if isinstance(loader, ResumableLoader) else None
 
 
 def go_to(trainer: Trainer, position: Position, in_data: dict[str, Any] | None) -> list[str]:
-    """Called as training starts. If the batch size has changed, so does `batches_done`, and that is returned."""
+    """Called as training starts. Returns what has changed about the data; `batches_done` is adjusted to it."""
     changes = []
     loader = resumable_loader(trainer) if in_data is not None else None
     has_batches_left = not (position.epoch_is_closed or position.is_last_batch)
@@ -70,7 +77,10 @@ def go_to(trainer: Trainer, position: Position, in_data: dict[str, Any] | None) 
             "order: if it shuffles, this epoch repeats some samples and skips others. fulmen.fit and "
             "fulmen.DataModule resume exactly."
         )
-    lightning.resume_within_epoch(trainer, position.batches_done, validate_first=position.awaits_validation)
+    ends_window = position.ends_window(trainer)
+    lightning.resume_within_epoch(
+        trainer, position.batches_done, ends_window=ends_window, validate_first=position.awaits_validation
+    )
     return changes
 
 

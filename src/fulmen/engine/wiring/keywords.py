@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any
 
 from torch import nn
 
@@ -14,7 +13,7 @@ _SETTABLE = ("example_input_array", "strict_loading")
 _LOOK_LIKE_OPTIM = ("lr", "learning_rate", "weight_decay", "optimizer", "scheduler")
 
 
-def check_attribute(module: nn.Module, name: str, value: Any) -> None:
+def check_attribute(module: nn.Module, name: str, value: object) -> None:
     existing = inspect.getattr_static(type(module), name, None)
     is_taken = hasattr(existing, "__get__") or name in vars(module) or name in dict(module.named_children())
     if is_taken and name not in _SETTABLE:

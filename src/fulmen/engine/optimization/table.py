@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 from prettytable import PrettyTable
 
-from fulmen.engine.schedules import Schedule
-from fulmen.engine.slot import Slot
+from fulmen.engine.optimization.lr_schedules import Schedule
+from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.optim.warmup import Warmup
 
 COLUMNS = (
@@ -23,8 +24,8 @@ COLUMNS = (
 )
 
 
-def describe(slots: Sequence[Slot], configs: Sequence[LRSchedulerConfig]) -> list[list[str]]:
-    return [_row(slot, [c for c in configs if c.scheduler.optimizer is slot.optimizer], len(slots)) for slot in slots]
+def describe(optimizers: Sequence[ManagedOptimizer], trainer: Trainer) -> list[list[str]]:
+    return [_row(managed, trainer, len(optimizers)) for managed in optimizers]
 
 
 def render(rows: list[list[str]]) -> str:
@@ -33,25 +34,26 @@ def render(rows: list[list[str]]) -> str:
     return table.get_string()
 
 
-def _row(slot: Slot, configs: list[LRSchedulerConfig], count: int) -> list[str]:
-    parameters = slot.parameters
+def _row(managed: ManagedOptimizer, trainer: Trainer, count: int) -> list[str]:
+    configs = [config for config in trainer.lr_scheduler_configs if config.scheduler.optimizer is managed.optimizer]
+    parameters, (clip_value, clip_algorithm) = managed.parameters, managed.clipping(trainer)
     frozen = sum(parameter.numel() for parameter in parameters if not parameter.requires_grad)
     return [
-        slot.name,
-        type(slot.optimizer).__name__,
-        (str(slot.entry.selector) or ("all" if count == 1 else "the rest")) if slot.entry else "own",
+        managed.name,
+        type(managed.optimizer).__name__,
+        (str(managed.entry.selector) or ("all" if count == 1 else "the rest")) if managed.entry else "own",
         str(len(parameters)),
         f"{sum(parameter.numel() for parameter in parameters):,}" + (f" ({frozen:,} frozen)" if frozen else ""),
-        _rates(slot),
+        _lrs(managed),
         ", ".join(map(_schedule, configs)) or "constant",
         ", ".join(map(_length, configs)) or "-",
-        str(slot.frequency),
-        f"{slot.clip_algorithm} {slot.clip_value:g}" if slot.clip_value > 0 else "-",
+        str(managed.frequency),
+        f"{clip_algorithm} {clip_value:g}" if clip_value > 0 else "-",
     ]
 
 
-def _rates(slot: Slot) -> str:
-    rates = {float(rate) for rate in slot.base_rates if rate is not None}
+def _lrs(managed: ManagedOptimizer) -> str:
+    rates = {float(rate) for rate in managed.base_lrs if rate is not None}
     return " to ".join(f"{rate:.3g}" for rate in sorted({min(rates), max(rates)})) if rates else "-"
 
 

@@ -1,6 +1,6 @@
 """Undoing what a forward pass left in buffers and metrics."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -36,25 +36,44 @@ def metrics_in_use(module: nn.Module, stage: str) -> dict[str, Metric]:
 
 
 class Rollback:
-    def __init__(self, module: nn.Module, metrics: Iterable[Metric]) -> None:
-        self._places = [(owner, name) for owner in module.modules() for name, _ in owner.named_buffers(recurse=False)]
+    """Remembers the buffers of a network, or of its `layers` by name, and the states of some metrics."""
+
+    def __init__(
+        self, network: nn.Module, metrics: Iterable[Metric] = (), layers: Callable[[str], bool] = lambda _: True
+    ) -> None:
+        # `_buffers` also has those that are None so far, which `named_buffers` leaves out.
+        self._places = {
+            f"{prefix}.{name}".removeprefix("."): (layer._buffers, name)
+            for prefix, layer in network.named_modules()
+            for name in layer._buffers
+            if layers(prefix)
+        }
         self._metrics = list(metrics)
-        self._buffers: list[Tensor] = []
-        self._copies: list[Tensor] = []
+        self._buffers: dict[str, Tensor] = {}
+        self._layout: list[tuple[int, torch.Size]] = []
         self._metric_states: list[dict[str, Any]] = []
+        self.copies: dict[str, Tensor] = {}
 
     def remember(self) -> None:
-        buffers = [getattr(owner, name) for owner, name in self._places]
-        if list(map(id, buffers)) != list(map(id, self._buffers)):  # Forward may assign new ones.
-            self._buffers, self._copies = buffers, [buffer.detach().clone() for buffer in buffers]
+        buffers = {key: found for key, (table, name) in self._places.items() if (found := table.get(name)) is not None}
+        layout = [(id(buffer), buffer.shape) for buffer in buffers.values()]
+        if layout != self._layout:  # Forward may assign new ones.
+            self._buffers, self._layout = buffers, layout
+            self.copies = {key: buffer.detach().clone() for key, buffer in buffers.items()}
         elif buffers:
             with torch.no_grad():
-                torch._foreach_copy_(self._copies, buffers)
+                torch._foreach_copy_(list(self.copies.values()), list(buffers.values()))
         self._metric_states = [metric_state(metric) for metric in self._metrics]
 
     def restore(self) -> None:
-        for (owner, name), buffer, copy in zip(self._places, self._buffers, self._copies, strict=True):
-            buffer.detach().copy_(copy)
-            setattr(owner, name, buffer)
+        for key, (table, name) in self._places.items():
+            buffer = table[name] = self._buffers.get(key)
+            if buffer is None:
+                continue
+            copy = self.copies[key]
+            if buffer.shape != copy.shape or buffer.layout != torch.strided:
+                table[name] = copy.clone()
+            elif not torch.equal(buffer, copy):  # A constant may be an expanded view, which cannot be written to.
+                buffer.detach().copy_(copy)
         for metric, state in zip(self._metrics, self._metric_states, strict=True):
             set_metric_state(metric, state)

@@ -3,7 +3,7 @@
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -11,18 +11,22 @@ from torch import Tensor
 from fulmen._support.batch import detached
 from fulmen._support.names import did_you_mean, listing
 
-PREFIXES = {"fit": "train", "validate": "val", "test": "test"}
 
+class StepOutput(NamedTuple):
+    """What forward returned for a batch or a micro-batch."""
 
-class Outcome(NamedTuple):
     state: dict[str, Any]
     losses: dict[str | None, Tensor]  # By optimizer name; None is the loss for all of them.
     num_items: float
-    pieces: "tuple[Outcome, ...]" = ()  # The micro-batches that it was joined from.
+    parts: "tuple[StepOutput, ...]" = ()  # Those of the micro-batches that it was joined from.
+
+    def states(self) -> list[dict[str, Any]]:
+        """What metrics are updated with."""
+        return [part.state for part in self.parts or (self,)] if self.num_items else []
 
     def items_behind(self, optimizer: str) -> float:
-        if self.pieces:
-            return sum(piece.items_behind(optimizer) for piece in self.pieces)
+        if self.parts:
+            return sum(part.items_behind(optimizer) for part in self.parts)
         return self.num_items if None in self.losses or optimizer in self.losses else 0
 
 
@@ -33,7 +37,7 @@ class NamedLosses(dict):
         return dict(self)
 
 
-def check_signature(forward: Callable[..., Any]) -> None:
+def check_signature(forward: object) -> None:
     if not callable(forward):
         raise ValueError(f"forward: expected a callable (self, batch, stage), got {type(forward).__name__}.")
     signature = inspect.signature(getattr(forward, "forward", forward))
@@ -50,7 +54,7 @@ def check_signature(forward: Callable[..., Any]) -> None:
         )
 
 
-def read_state(returned: Any, size: int | None, *, optimizers: Collection[str] | None) -> Outcome:
+def read_output(returned: object, size: int | None, *, optimizers: Collection[str] | None) -> StepOutput:
     """`optimizers` are the names that a loss must reach. None: no loss is needed, and any name will do."""
     if not isinstance(returned, dict | Mapping):
         raise ValueError(f"forward returned {type(returned).__name__}. Return a dict: {{'loss': loss}}.")
@@ -72,12 +76,12 @@ def read_state(returned: Any, size: int | None, *, optimizers: Collection[str] |
         losses = {name: _scalar(value, f"loss.{name}") for name, value in loss.items() if value is not None}
     if "log" in state:
         _check_log(state["log"])
-    return Outcome(state, losses, _count_items(state.get("num_items"), size))
+    return StepOutput(state, losses, _count_items(state.get("num_items"), size))
 
 
-def without_graph(outcome: Outcome) -> Outcome:
-    state = {key: detached(value) for key, value in outcome.state.items()}
-    return Outcome(state, {name: loss.detach() for name, loss in outcome.losses.items()}, outcome.num_items)
+def without_graph(output: StepOutput) -> StepOutput:
+    state = {key: detached(value) for key, value in output.state.items()}
+    return StepOutput(state, {name: loss.detach() for name, loss in output.losses.items()}, output.num_items)
 
 
 def for_lightning(state: dict[str, Any]) -> dict[str, Any]:
@@ -89,7 +93,7 @@ def for_lightning(state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
-def _scalar(loss: Any, path: str) -> Tensor:
+def _scalar(loss: object, path: str) -> Tensor:
     if not isinstance(loss, Tensor):
         raise ValueError(f"{path}: expected a scalar tensor, got {type(loss).__name__}. Leave out any .item().")
     if loss.ndim == 0:
@@ -99,7 +103,7 @@ def _scalar(loss: Any, path: str) -> Tensor:
     return loss.reshape(())
 
 
-def _check_log(log: Any) -> None:
+def _check_log(log: object) -> None:
     if not isinstance(log, Mapping):
         raise ValueError(f"log: expected a dict of names and scalars, got {type(log).__name__}.")
     for name, value in log.items():
@@ -108,7 +112,7 @@ def _check_log(log: Any) -> None:
             raise ValueError(f"log.{name}: expected a scalar, got {found}.")
 
 
-def _count_items(given: Any, size: int | None) -> float:
+def _count_items(given: object, size: int | None) -> float:
     if given is None:
         return 1 if size is None else size
     # A tensor's value is needed now: a batch with no items must not reach backward.

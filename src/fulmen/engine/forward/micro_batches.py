@@ -11,26 +11,30 @@ from fulmen._support import batch as batches
 from fulmen._support import messages
 from fulmen._support.memory import is_out_of_memory, release_memory
 from fulmen._support.ranks import Ranks
+from fulmen.engine.base import ModuleBase
+from fulmen.engine.forward.output import StepOutput, read_output, without_graph
+from fulmen.engine.forward.rollback import Rollback, metrics_in_use
+from fulmen.engine.parallel.base import has_collective_layers
 from fulmen.engine.recording.user_log import UserLog
-from fulmen.engine.rollback import Rollback, metrics_in_use
-from fulmen.engine.state import Outcome, read_state, without_graph
 
 
 class Learner(NamedTuple):
     """What training adds to a forward pass."""
 
     optimizers: Collection[str]
-    backward: Callable[[Outcome, int, bool], None]  # (outcome, pieces in the batch, nothing can follow it)
+    backward: Callable[[StepOutput, int, bool], None]  # (output, micro-batches in the batch, is the final one)
     parameters: Callable[[], list[Tensor]]
 
 
-class _Piece(NamedTuple):
+class _MicroBatch(NamedTuple):
     batch: Any
     size: int | None
-    is_weightless: bool
+    is_weightless: bool  # Run only to keep this rank in step with the others.
 
 
-class Pieces:
+class MicroBatcher:
+    """Runs one stage's batches."""
+
     def __init__(
         self,
         module: LightningModule,
@@ -39,7 +43,7 @@ class Pieces:
         user_log: UserLog,
         lockstep: Ranks | None,
     ) -> None:
-        """`lockstep`: the ranks, if layers talk across them so that all must run as many pieces."""
+        """`lockstep`: the ranks, if layers communicate, so that all must run as many micro-batches."""
         self.module = module
         self.stage = stage
         self.recovers = setting == "auto"
@@ -48,28 +52,26 @@ class Pieces:
         self.lockstep = lockstep
         self._rollback: Rollback | None = None
 
-    def run(self, batch: Any, learner: Learner | None = None, *, is_filler: bool = False) -> Outcome:
-        """The batch's outcome, without a graph. A filler keeps a rank in step, and counts for nothing."""
+    def run(self, batch: Any, learner: Learner | None = None, *, is_filler: bool = False) -> StepOutput:
+        """The batch's output, without a graph. A filler keeps a rank in step, and counts for nothing."""
         if self.recovers:
             return self._run_until_it_fits(batch, learner, is_filler)
         return self._run_split(batch, learner, is_filler)
 
-    def _run_split(self, batch: Any, learner: Learner | None, is_filler: bool) -> Outcome:
-        pieces = [_Piece(part, size, is_filler) for part, size in self._split(batch)]
+    def _run_split(self, batch: Any, learner: Learner | None, is_filler: bool) -> StepOutput:
+        parts = [_MicroBatch(part, size, is_filler) for part, size in self._split(batch)]
         if self.lockstep and self.size:
-            pieces += [pieces[-1]._replace(is_weightless=True)] * (
-                max(self.lockstep.exchange(len(pieces))) - len(pieces)
-            )
-        if len(pieces) == 1 and not (self.recovers or is_filler):
-            return self._run_piece(pieces[0], learner, 1, True)
-        outcomes, calls = [], []
-        for number, piece in enumerate(pieces, start=1):
+            parts += [parts[-1]._replace(is_weightless=True)] * (max(self.lockstep.exchange(len(parts))) - len(parts))
+        if len(parts) == 1 and not (self.recovers or is_filler):
+            return self._run_one(parts[0], learner, 1, True)
+        outputs, calls = [], []
+        for number, part in enumerate(parts, start=1):
             with self.user_log.held_back() as logged:
-                outcome = self._run_piece(piece, learner, len(pieces), number == len(pieces) and not self.recovers)
-            if not piece.is_weightless or number == 1:
-                outcomes.append(outcome)
-                calls.append((logged, 0 if piece.is_weightless else piece.size or 1))
-        joined = outcomes[0] if len(outcomes) == 1 else _join(outcomes, [size for _, size in calls])
+                output = self._run_one(part, learner, len(parts), number == len(parts) and not self.recovers)
+            if not part.is_weightless or number == 1:
+                outputs.append(output)
+                calls.append((logged, 0 if part.is_weightless else part.size or 1))
+        joined = outputs[0] if len(outputs) == 1 else _join(outputs, [size for _, size in calls])
         self.user_log.release(self.module, calls)
         return joined
 
@@ -82,20 +84,20 @@ class Pieces:
         spans = [slice(start, min(size, start + self.size)) for start in range(0, size, self.size)]
         return [(batches.slice_batch(batch, size, rows), rows.stop - rows.start) for rows in spans]
 
-    def _run_piece(self, piece: _Piece, learner: Learner | None, count: int, is_final: bool) -> Outcome:
-        batch, size, is_weightless = piece
+    def _run_one(self, part: _MicroBatch, learner: Learner | None, count: int, is_final: bool) -> StepOutput:
+        batch, size, is_weightless = part
         if is_weightless:
             self.rollback.remember()
         self.user_log.batch_size = size
-        outcome = read_state(self.module(batch, self.stage), size, optimizers=learner and learner.optimizers)
+        output = read_output(self.module(batch, self.stage), size, optimizers=learner and learner.optimizers)
         self.user_log.batch_size = None
         if is_weightless:
-            outcome = Outcome({**outcome.state, "num_items": 0}, outcome.losses, 0)
+            output = StepOutput({**output.state, "num_items": 0}, output.losses, 0)
         if learner:
-            learner.backward(outcome, count, is_final)
+            learner.backward(output, count, is_final)
         if is_weightless:
             self.rollback.restore()
-        return without_graph(outcome)
+        return without_graph(output)
 
     @property
     def rollback(self) -> Rollback:
@@ -103,7 +105,7 @@ class Pieces:
             self._rollback = Rollback(self.module, metrics_in_use(self.module, self.stage).values())
         return self._rollback
 
-    def _run_until_it_fits(self, batch: Any, learner: Learner | None, is_filler: bool) -> Outcome:
+    def _run_until_it_fits(self, batch: Any, learner: Learner | None, is_filler: bool) -> StepOutput:
         # A failed backward leaves partial sums, so earlier gradients wait elsewhere until this batch is done.
         parameters = learner.parameters() if learner else []
         earlier = [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]
@@ -114,7 +116,7 @@ class Pieces:
                 for parameter, _ in earlier:
                     parameter.grad = None
                 try:
-                    outcome = self._run_split(batch, learner, is_filler)
+                    output = self._run_split(batch, learner, is_filler)
                     break
                 except (RuntimeError, MemoryError) as error:
                     if not is_out_of_memory(error):
@@ -131,7 +133,7 @@ class Pieces:
                 f"Memory ran out in stage {self.stage!r} on rank {self.module.global_rank}; "
                 f"it goes on with micro-batches of {self.size}."
             )
-        return outcome
+        return output
 
     def _halve(self, batch: Any, error: BaseException) -> None:
         failed = min(batches.splittable_size(batch), self.size or float("inf"))
@@ -144,6 +146,34 @@ class Pieces:
         self.size = (int(failed) + 1) // 2
 
 
+class MicroBatchers(dict[str, MicroBatcher]):
+    """One for each stage, made when it is first needed."""
+
+    def __init__(self, module: ModuleBase, user_log: UserLog, ranks: Ranks) -> None:
+        self.module = module
+        self.user_log = user_log
+        self.ranks = ranks
+
+    def __missing__(self, stage: str) -> MicroBatcher:
+        setting = self.module.micro_batch_size
+        in_lockstep = setting is not None and self.ranks.size > 1 and has_collective_layers(self.module)
+        if in_lockstep and setting == "auto":
+            raise ValueError(
+                "micro_batch_size: 'auto' cannot work where layers talk across ranks (FSDP2, SyncBatchNorm): "
+                "one rank would start again while the others wait for it. Give an int."
+            )
+        self[stage] = MicroBatcher(self.module, stage, setting, self.user_log, self.ranks if in_lockstep else None)
+        return self[stage]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"micro_batch_sizes": {stage: batcher.size for stage, batcher in self.items() if batcher.recovers}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for stage, size in state["micro_batch_sizes"].items():
+            if self[stage].recovers:
+                self[stage].size = size
+
+
 def _add_back(earlier: Sequence[tuple[Tensor, Tensor]]) -> None:
     both = [(old, parameter.grad) for parameter, old in earlier if parameter.grad is not None]
     if both:
@@ -152,10 +182,10 @@ def _add_back(earlier: Sequence[tuple[Tensor, Tensor]]) -> None:
         parameter.grad = old
 
 
-def _join(outcomes: Sequence[Outcome], sizes: Sequence[int]) -> Outcome:
-    weights = [outcome.num_items for outcome in outcomes]
-    state = batches.join([outcome.state for outcome in outcomes], weights, sizes)
+def _join(outputs: Sequence[StepOutput], sizes: Sequence[int]) -> StepOutput:
+    weights = [output.num_items for output in outputs]
+    state = batches.join([output.state for output in outputs], weights, sizes)
     if "num_items" in state:
         state["num_items"] = sum(weights)
-    losses = batches.join([outcome.losses for outcome in outcomes], weights, sizes)
-    return Outcome(state, losses, sum(weights), tuple(outcomes))
+    losses = batches.join([output.losses for output in outputs], weights, sizes)
+    return StepOutput(state, losses, sum(weights), tuple(outputs))

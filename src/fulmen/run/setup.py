@@ -8,19 +8,20 @@ from typing import Any
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.strategies import ModelParallelStrategy
 
 from fulmen._support import files, lightning, messages, rng
 from fulmen.checkpoint import writer
 from fulmen.data.replayed import ReplayedLoader
 from fulmen.data.resumable import ResumableLoader
-from fulmen.engine.engine import require_engine, running_engine
+from fulmen.engine.engine import engine_of, training_of
 from fulmen.optim.settings import differences, settings_of
 from fulmen.run import reports
 from fulmen.run.options import Options
 from fulmen.run.record import Record, flags_of
 
 
-class Starter(Callback):
+class RunSetup(Callback):
     def __init__(self, options: Options, record: Record, described_flags: dict[str, Any]) -> None:
         self.options = options
         self.record = record
@@ -30,17 +31,25 @@ class Starter(Callback):
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self._check_others(trainer)
+        if isinstance(trainer.strategy, ModelParallelStrategy):
+            engine_of(module).until_run_ends.enter_context(
+                lightning.saving_shards(trainer.strategy, self.options.sharded_checkpoints)
+            )
         if stage != "fit":
             return
-        engine = require_engine(module)
+        engine = engine_of(module)
         # A name with the time in it, or a temporary folder, differs from rank to rank.
         self.options.run_dir = engine.ranks.exchange(self.options.run_dir)[0]
         if self.takes_lock and trainer.is_global_zero:
             self._lock = files.FolderLock(self.options.run_dir)
         writer.belong_to(trainer.strategy.checkpoint_io, self.options.run_dir)
         self.record.seed = seed_everything(engine.ranks.exchange(self.record.seed)[0], verbose=False)
-        engine.takes_new_settings = self.options.resume_hparams == "config"
-        lightning.wrap_train_loader(trainer, functools.partial(self._resumable, trainer))
+        engine.settings.run_dir, engine.settings.keep_config = (
+            self.options.run_dir,
+            self.options.resume_hparams == "config",
+        )
+        wrap = functools.partial(self._resumable, trainer)
+        engine.until_run_ends.enter_context(lightning.wrapping_train_loader(trainer, wrap))
 
     def _check_others(self, trainer: Trainer) -> None:
         """Savers would take the run's own file names, and each delete what the other wrote."""
@@ -71,9 +80,8 @@ class Starter(Callback):
             rng.seed_all(rng.derive_seed(self.record.seed, share["rank"]))
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        engine, training = running_engine(module)
-        slots = training.slots
-        if engine.takes_new_settings and any(slot.entry is None for slot in slots):
+        optimizers = training_of(module).optimizers
+        if self.options.resume_hparams == "config" and any(managed.entry is None for managed in optimizers):
             messages.warn("resume_hparams='config' does not reach optimizers that configure_optimizers built itself.")
         record = self.record
         if record.kept and (changes := "; ".join(differences(record.config, self.options.config, "config"))):
@@ -83,7 +91,7 @@ class Starter(Callback):
             logger.log_hyperparams(self.options.config)
         if trainer.is_global_zero:
             options = {name: value for name, value in vars(self.options).items() if name != "config"}
-            optim = {slot.name: settings_of(slot.entry) for slot in slots if slot.entry}
+            optim = {managed.name: settings_of(managed.entry) for managed in optimizers if managed.entry}
             run = {**options, "seed": self.record.seed, "trainer": self.described_flags, "optim": optim}
             reports.write_config(self.options.run_dir, self.options.config, {**run, "hparams": module.hparams})
 

@@ -1,7 +1,7 @@
 """The `metrics` config: torchmetrics by stage and name, updated from the state."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,9 +9,9 @@ from torchmetrics import Metric, MetricCollection
 
 from fulmen._support import messages
 from fulmen._support.names import did_you_mean, listing, unknown
-from fulmen.engine.state import Outcome
 
 STAGES = ("fit", "validate", "test", "predict")
+PREFIXES = {"fit": "train", "validate": "val", "test": "test"}
 
 
 class StageMetrics(nn.Module):
@@ -31,16 +31,16 @@ class StageMetrics(nn.Module):
         self.members.append(metric)
         self.inputs[name] = inputs
 
-    def items(self) -> Iterator[tuple[str, Any]]:
-        return zip(self.inputs, self.members, strict=True)
+    def items(self) -> Iterator[tuple[str, Metric]]:
+        return zip(self.inputs, self.values(), strict=True)
 
     def keys(self) -> list[str]:
         return list(self.inputs)
 
-    def values(self) -> list[Any]:
-        return list(self.members)
+    def values(self) -> list[Metric]:
+        return list(self.members)  # type: ignore[arg-type]
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> Metric:
         for known, metric in self.items():
             if known == name:
                 return metric
@@ -54,8 +54,8 @@ class StageMetrics(nn.Module):
 
     def update(self, *args: Any, **kwargs: Any) -> None:
         """Update all of them, as a `MetricCollection` would."""
-        for metric in self.members:
-            metric.update(*args, **kwargs)  # type: ignore[operator]
+        for metric in self.values():
+            metric.update(*args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return {name: metric(*args, **kwargs) for name, metric in self.items()}
@@ -71,10 +71,8 @@ class StageMetrics(nn.Module):
         """Called before forward, to see afterwards which ones it updated itself."""
         self._counts = {name: metric.update_count for name, metric in self.items()}
 
-    def update_from(self, outcome: Outcome) -> None:
-        if not outcome.num_items:
-            return
-        states = [piece.state for piece in outcome.pieces or (outcome,)]
+    def update_from(self, states: Sequence[Mapping[str, Any]]) -> None:
+        """`states` are what forward returned for a batch's micro-batches."""
         for name, metric in self.items():
             if metric.update_count != self._counts.get(name, 0):
                 self._updated_by_forward.add(name)
@@ -103,7 +101,7 @@ class StageMetrics(nn.Module):
         return values
 
 
-def _flatten(name: str, result: Any, values: dict[str, float]) -> None:
+def _flatten(name: str, result: object, values: dict[str, float]) -> None:
     if isinstance(result, Mapping):
         for key, item in result.items():
             _flatten(f"{name}_{key}", item, values)
@@ -128,7 +126,7 @@ class Metrics(nn.ModuleDict):
         return self._modules.get(stage)  # type: ignore[return-value]
 
 
-def parse_metrics(given: Any, path: str = "metrics") -> Metrics:
+def parse_metrics(given: object, path: str = "metrics") -> Metrics:
     if given is None:
         return Metrics()
     if not isinstance(given, Mapping | nn.ModuleDict) or isinstance(given, MetricCollection):
@@ -145,7 +143,7 @@ def parse_metrics(given: Any, path: str = "metrics") -> Metrics:
     return parsed
 
 
-def _add(stage: StageMetrics, name: str | None, value: Any, seen: set[int], inputs: tuple[str, ...] = ()) -> None:
+def _add(stage: StageMetrics, name: str | None, value: object, seen: set[int], inputs: tuple[str, ...] = ()) -> None:
     if isinstance(value, Metric):
         # One object in two places would mix their counts.
         metric = copy.deepcopy(value) if id(value) in seen else value

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from fulmen._support.sharding import local_part
+
 
 def local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
     """This rank's gradient values as plain tensors. Changing them in place changes the gradients."""
@@ -22,15 +24,6 @@ def local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
 def sparse_weights(network: nn.Module) -> list[Tensor]:
     """The parameters whose gradients will be sparse."""
     return [m.weight for m in network.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse]
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "to_local")  # Importing DTensor to ask would slow `import fulmen` down.
-
-
-def local_part(tensor: Tensor) -> Tensor:
-    with torch.no_grad():
-        return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
 def norms_of(gradients: list[Tensor]) -> Tensor:

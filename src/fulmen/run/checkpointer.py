@@ -9,18 +9,18 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from fulmen._support import files, lightning, messages
+from fulmen._support.monitor import BestScore, require_mode, scalar_metrics
 from fulmen.checkpoint import folder, writer
 from fulmen.checkpoint import format as checkpoint_format
-from fulmen.engine.engine import Engine, running_engine
-from fulmen.engine.recording.monitor import is_gain, read_monitor, require_mode, scalar_metrics
-from fulmen.engine.wiring.driver import is_real_validation
+from fulmen.engine.engine import engine_of, training_of
+from fulmen.engine.training import Training
 from fulmen.run import signals
 from fulmen.run.metrics_file import MetricsFile
 from fulmen.run.options import Options
 from fulmen.run.record import Record, timer_of
 
 
-class Keeper(Checkpoint):
+class RunCheckpointer(Checkpoint):
     """A `Checkpoint`, so that Lightning calls it after every other callback and adds no saver of its own."""
 
     def __init__(self, options: Options, record: Record, limits: dict[str, float]) -> None:
@@ -67,59 +67,55 @@ class Keeper(Checkpoint):
         record.monitor, record.mode = self.options.monitor, self._mode
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        _, training = running_engine(module)
         self._is_owed = self._is_best = self._is_out_of_patience = False
         self._last_save = time.monotonic()
         self._started = self._last_save - self.record.seconds
-        training.news = self._news
+        engine_of(module).settings.sync_payload = self._sync_payload
         self._stop.listen(trainer)
         for logger in trainer.loggers:
             if isinstance(logger, MetricsFile):
                 logger.rewind(self.record.last_row)
 
-    def _news(self) -> tuple[int, bool]:
+    def _sync_payload(self) -> tuple[int, bool]:
+        """The signal that this rank has received, and whether its clock says that it is time to save."""
         every = self.options.save_every
         is_time = isinstance(every, timedelta) and time.monotonic() - self._last_save >= every.total_seconds()
         return self._stop.number, is_time
 
-    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
-        engine, training = running_engine(module)
-        if not training.latest_news:
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
+        training = training_of(module)
+        if training.result is None:
             return
-        number = max(number for number, _ in training.latest_news)
-        if number and not self._run_ends_here(trainer):
+        numbers, is_time = zip(*(payload for _, payload in training.result.sync_payloads), strict=True)
+        if max(numbers) and not self._run_ends_here(trainer):
             lightning.write_pending_row(trainer)
-            self._save_and_leave(trainer, engine, number)
+            self._save_and_leave(training, max(numbers))
         every = self.options.save_every
-        self._is_owed |= training.latest_news[0][1] or (isinstance(every, int) and trainer.global_step % every == 0)
-        if self._is_owed and not (
-            self._epoch_end_follows(trainer, engine) or lightning.validation_is_scheduled(trainer)
-        ):
-            self._save(trainer, engine)
+        self._is_owed |= is_time[0] or (isinstance(every, int) and trainer.global_step % every == 0)
+        self._is_owed |= training.take_checkpoint_request(ask_ranks=False)
+        if self._is_owed and not (self._epoch_end_follows(training) or lightning.validation_is_scheduled(trainer)):
+            self._save(training)
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if not is_real_validation(trainer):
+        if not lightning.is_validating_in_fit(trainer):
             return
-        engine, _ = running_engine(module)
-        monitor = self.options.monitor
-        if monitor and not engine.moments.is_extra and engine.moments.is_read_after_validation(monitor):
-            self._judge(trainer, engine, monitor)
-        is_wanted = self._is_owed or self._is_best or engine.wants_checkpoint
-        if is_wanted and not self._epoch_end_follows(trainer, engine):
-            self._save(trainer, engine)
+        training = training_of(module)
+        self._judge(training)
+        self._is_owed |= training.take_checkpoint_request(ask_ranks=True)
+        if (self._is_owed or self._is_best) and not self._epoch_end_follows(training):
+            self._save(training)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        engine, _ = running_engine(module)
-        if engine.position is None:
+        training = training_of(module)
+        if training.position is None:
             raise ValueError("train: the data gave no batch.")
-        monitor, is_whole = self.options.monitor, engine.position.epoch_is_closed
-        if monitor and is_whole and engine.moments.is_read_after_epoch(monitor, trainer):
-            self._judge(trainer, engine, monitor)
-        self._note_progress(trainer, engine)
+        self._judge(training)
+        self._note_progress(training)
         self.record.stop_reason = self._stop_reason(trainer)
-        if number := max(engine.ranks.exchange(self._stop.number)):
-            self._save_and_leave(trainer, engine, number)
-        self._save(trainer, engine)
+        training.take_checkpoint_request(ask_ranks=True)  # This save serves it.
+        if number := max(training.ranks.exchange(self._stop.number)):
+            self._save_and_leave(training, number)
+        self._save(training)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._flush(trainer)
@@ -129,23 +125,24 @@ class Keeper(Checkpoint):
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint_format.part_to_fill(checkpoint)["run"] = dataclasses.asdict(self.record)
 
-    def _judge(self, trainer: Trainer, engine: Engine, monitor: str) -> None:
-        record, score = self.record, read_monitor(trainer, engine.ranks, monitor, "the run")
+    def _judge(self, training: Training) -> None:
+        record, monitor = self.record, self.options.monitor
+        if not monitor or (score := training.monitors.read(monitor, "the run")) is None:
+            return
         self._adopt_monitor()
-        if is_gain(score, record.best_score, record.mode):
-            record.best_score, record.best_metrics, record.checks_without_gain = score, scalar_metrics(trainer), 0
-            self._is_best = True
-        else:
-            record.checks_without_gain += 1
-            if record.checks_without_gain >= self.limits["patience"]:
-                trainer.should_stop = self._is_out_of_patience = True
+        best = BestScore(record.best_score, record.checks_without_gain)
+        if best.update(score, record.mode):
+            record.best_metrics, self._is_best = scalar_metrics(training.trainer), True
+        elif best.is_out_of_patience(self.limits["patience"]):
+            training.trainer.should_stop = self._is_out_of_patience = True
+        record.best_score, record.checks_without_gain = best.score, best.checks_without_gain
 
     def _run_ends_here(self, trainer: Trainer) -> bool:
         """Lightning would not resume at `max_steps` to do the validation that is still owed there."""
         return trainer.global_step >= self.limits["max_steps"] or lightning.is_stopping(trainer)
 
-    def _epoch_end_follows(self, trainer: Trainer, engine: Engine) -> bool:
-        return bool(engine.position and engine.position.is_last_batch) or self._run_ends_here(trainer)
+    def _epoch_end_follows(self, training: Training) -> bool:
+        return bool(training.position and training.position.is_last_batch) or self._run_ends_here(training.trainer)
 
     def _stop_reason(self, trainer: Trainer) -> str | None:
         if reached := self.record.limit_reached(self.limits):
@@ -156,17 +153,17 @@ class Keeper(Checkpoint):
         is_out_of_time = timer is not None and (timer.time_remaining() or 0) <= 0
         return "early_stopping" if self._is_out_of_patience else "max_time" if is_out_of_time else "callback"
 
-    def _note_progress(self, trainer: Trainer, engine: Engine) -> None:
-        record, position = self.record, engine.position
+    def _note_progress(self, training: Training) -> None:
+        record, position, trainer = self.record, training.position, training.trainer
         assert position is not None
         record.epochs_completed, record.steps_completed = position.epoch + position.epoch_is_closed, trainer.global_step
-        record.skipped_updates, record.optimizer_rows = engine.module.skipped_updates, engine.optimizer_rows
+        record.skipped_updates, record.optimizer_rows = training.loop.guard.skipped, training.optimizer_rows
         record.seconds, record.last_metrics = time.monotonic() - self._started, scalar_metrics(trainer)
         record.last_row = position.logger_step - position.ends_window(trainer)
 
-    def _save(self, trainer: Trainer, engine: Engine) -> None:
-        record, keep_last = self.record, self.options.keep_last
-        self._note_progress(trainer, engine)
+    def _save(self, training: Training) -> None:
+        record, keep_last, trainer = self.record, self.options.keep_last, training.trainer
+        self._note_progress(training)
         if lightning.is_fast_dev_run(trainer):
             return
         self._saves += 1
@@ -176,7 +173,7 @@ class Keeper(Checkpoint):
         name = folder.name_for(trainer.current_epoch, trainer.global_step, taken=record.damaged)
         record.kept = [*(kept for kept in record.kept if kept != name), name][-(keep_last or 0) :]
         record.best_name = name if self._is_best else record.best_name
-        self._is_owed = self._is_best = engine.wants_checkpoint = False
+        self._is_owed = self._is_best = False
         self._write(trainer, name)
         self._last_save = time.monotonic()
         # By what is there, so that a kill between a write and a removal leaves nothing for good.
@@ -197,7 +194,7 @@ class Keeper(Checkpoint):
         writer.flush(trainer.strategy.checkpoint_io)
         trainer.strategy.barrier()
 
-    def _save_and_leave(self, trainer: Trainer, engine: Engine, number: int) -> None:
-        self._save(trainer, engine)
-        self._flush(trainer)
-        signals.leave(trainer, number)
+    def _save_and_leave(self, training: Training, number: int) -> None:
+        self._save(training)
+        self._flush(training.trainer)
+        signals.leave(training.trainer, number)

@@ -1,0 +1,160 @@
+"""The surface that callbacks are written against, the built-in ones too. `fulmen.callbacks` exports it."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import ClassVar, TypeVar
+
+import torch
+from lightning.pytorch import Callback as LightningCallback
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import move_data_to_device
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fulmen._support.batch import detached
+from fulmen.engine.base import ModuleBase
+from fulmen.engine.engine import engine_of, training_of
+from fulmen.engine.optimization.gradients import local_gradients
+from fulmen.engine.optimization.update import Update
+
+T = TypeVar("T")
+
+
+class Context:
+    """What a callback may know of a run, and ask of it. In a hook of Lightning's, make one: `Context(module)`.
+
+    Args:
+        module: A `fulmen.Module` that a Trainer is running.
+    """
+
+    def __init__(self, module: LightningModule) -> None:
+        self._engine = engine_of(module)
+
+    @property
+    def module(self) -> ModuleBase:
+        """The `fulmen.Module`."""
+        return self._engine.module
+
+    @property
+    def trainer(self) -> Trainer:
+        """Lightning's Trainer."""
+        return self.module.trainer
+
+    @property
+    def run_dir(self) -> Path | None:
+        """The folder of `fulmen.fit` or `create_trainer`. None under the stock Trainer."""
+        return self._engine.settings.run_dir
+
+    @property
+    def optimizers(self) -> dict[str, Optimizer]:
+        """The module's optimizers by name, from `on_fit_start` on."""
+        return {managed.name: managed.optimizer for managed in training_of(self.module).optimizers}
+
+    @property
+    def total_steps(self) -> int | None:
+        """The `global_step` at which the run will end, from `on_train_start` on. None if that is unknown."""
+        return training_of(self.module).run_length.total_steps()
+
+    @property
+    def is_logging_step(self) -> bool:
+        """Whether the current batch's update is one of every `log_every_n_steps`."""
+        training = self._engine.training
+        return bool(training and training.batch and training.batch.is_logging_step)
+
+    @property
+    def is_filler(self) -> bool:
+        """Whether this rank ran the current batch only to keep in step with the others. Ignore its rows."""
+        return self._engine.is_filler
+
+    def log(self, name: str, value: float | Tensor, *, dataloader_idx: int | None = None) -> None:
+        """Record a value, without waiting for the device. Rank 0's latest one goes into the loggers' next row.
+
+        Args:
+            name: Logged as it is, and at once in `trainer.callback_metrics`.
+            value: A number, or a tensor with one element.
+            dataloader_idx: In evaluation over several loaders, the one that the value belongs to.
+        """
+        self._engine.callback_log.add(self.trainer, name, value, dataloader_idx)
+
+    def flush_log(self) -> None:
+        """Send what `log` has recorded to the loggers now, also between logging steps."""
+        self._engine.callback_log.flush(self.trainer)
+
+    def all_gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order. All ranks must call it.
+
+        Args:
+            value: Anything that pickles. Tensors may differ in shape, and arrive detached on the module's device.
+        """
+        ranks, value = self._engine.ranks, detached(value)
+        values = ranks.all_gather(move_data_to_device(value, "cpu") if ranks.size > 1 else value)
+        return move_data_to_device(values, self.module.device)
+
+    def grad_norm(self, parameters: Iterable[Tensor]) -> Tensor:
+        """The norm of some parameters' gradients as they stand, whole under FSDP2 too. All ranks must call it.
+
+        Args:
+            parameters: Those with no gradient count as 0.
+        """
+        given = list(parameters)
+        values = local_gradients(given)
+        return training_of(self.module).loop.reducer.norm(given, values) if values else torch.zeros(())
+
+    def read_monitor(self, name: str) -> float | None:
+        """A logged value when it is new, else None. Call it in `on_validation_end` and `on_train_epoch_end`.
+
+        It is new after each validation that counts if validation logs it, and otherwise after each whole epoch.
+        All ranks must call it, and get their mean.
+
+        Args:
+            name: One that nobody logs is an error.
+        """
+        return training_of(self.module).monitors.read(name, "a callback") if self.trainer.state.fn == "fit" else None
+
+    def request_checkpoint(self) -> None:
+        """Ask for a checkpoint at the end of this update, validation or epoch. One rank's request holds for all."""
+        training_of(self.module).request_checkpoint()
+
+    def during_evaluation(self, manager: AbstractContextManager[object]) -> None:
+        """Enter a context manager now, and leave it before any callback hears that this evaluation has ended.
+
+        Args:
+            manager: One that swaps weights in, say. Checkpoints of that moment then have the live ones.
+        """
+        self._engine.until_evaluation_ends.enter_context(manager)
+
+
+class Callback(LightningCallback):
+    """A Lightning callback with three more hooks, for a `fulmen.Module`. Each is called on every rank."""
+
+    priority: ClassVar[int] = 0
+    """Callbacks with a lower one are called earlier. Equal ones keep their order, and checkpoints come last."""
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        """Refuses a module whose training would never call the three hooks."""
+        engine_of(module)
+
+    def on_before_update(self, context: Context, update: Update) -> None:
+        """Optimizers are about to step. Gradients are finite, the true means, and not yet clipped.
+
+        Args:
+            context: The run.
+            update: Call its `skip` to drop it.
+        """
+
+    def on_after_update(self, context: Context, update: Update) -> None:
+        """`global_step` has risen.
+
+        Args:
+            context: The run.
+            update: Its `status` says whether it was applied.
+        """
+
+    def on_metrics(self, context: Context, metrics: dict[str, float]) -> None:
+        """A validation that counts has ended; or a whole epoch, in a run without validation.
+
+        Args:
+            context: The run.
+            metrics: The latest of every logged value. All ranks get rank 0's.
+        """

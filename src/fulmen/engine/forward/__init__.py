@@ -1,0 +1,1 @@
+"""Running the forward function on a batch, and reading what it returns."""

@@ -1,0 +1,1 @@
+"""From losses to optimizer steps. Start with `loop.py`."""

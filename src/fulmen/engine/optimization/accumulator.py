@@ -1,0 +1,140 @@
+"""Backward passes that add up to the gradient of one large batch.
+
+A pending gradient is the sum of `num_items / loss_normalizer * gradient` over batches. Any normalizer gives the
+same update, provided all ranks share it. The last update's item count keeps the sum near its final size, which
+matters in fp16, and is exact when batches are equal.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fulmen._support.sharding import is_sharded, local_part
+from fulmen.engine.forward.output import StepOutput
+from fulmen.engine.optimization import gradients
+from fulmen.engine.optimization.optimizer import ManagedOptimizer
+from fulmen.engine.parallel.base import Reducer
+
+
+class Accumulator:
+    def __init__(self, optimizers: Sequence[ManagedOptimizer], reducer: Reducer, *, normalizes: bool = True) -> None:
+        """Without `normalizes` the gradients are plain sums, which needs no agreement between ranks."""
+        self.optimizers = optimizers
+        self.reducer = reducer
+        self.normalizes = normalizes
+        self.loss_normalizer: float | None = None if normalizes else 1
+        self.pending_items: dict[str, float] = {}  # On this rank, behind each optimizer's gradients.
+        self.window_items: float = 0  # On this rank, behind any loss since the last update.
+        self.batches_pending = 0  # Since the last update.
+        self.clear(optimizers)
+
+    def backward(self, output: StepOutput, micro_batches: int, window: int, *, is_last: bool) -> None:
+        """For one of a batch's `micro_batches`, in a `window` of batches. `is_last`: the update follows at once."""
+        items, ranks = output.num_items, self.reducer.ranks
+        is_whole_update = is_last and micro_batches == ranks.size == 1 and not self.batches_pending
+        if is_whole_update and self.normalizes and items and not any(self.pending_items.values()):
+            self.loss_normalizer = items  # A weight of 1, so the gradients need no scaling afterwards.
+        elif self.loss_normalizer is None:
+            self.loss_normalizer = max(ranks.exchange(items * micro_batches * window)) or 1
+        if not items and not self.reducer.has_collective_layers:
+            return
+        losses, weight = self._losses(output), items / self.loss_normalizer
+        for number, (loss, only) in enumerate(losses, start=1):
+            if not items:
+                _zero_every_gradient_of(loss)
+            is_final = number == len(losses)
+            self.reducer.backward(loss, weight, only, retain=not is_final, is_last=is_last and is_final)
+
+    def count(self, output: StepOutput | None) -> None:
+        """Called once a batch is through, so that a try that ran out of memory counts for nothing."""
+        self.batches_pending += 1
+        if output is None:
+            return
+        for name in self.pending_items:
+            self.pending_items[name] += output.items_behind(name)
+        for part in output.parts or (output,):
+            self.window_items += part.num_items if part.losses or not self.optimizers else 0
+
+    def _losses(self, output: StepOutput) -> list[tuple[Tensor, list[Tensor] | None]]:
+        """Each distinct loss, with the parameters it may reach (None: all)."""
+        is_shared = len(self.optimizers) > 1 or None in output.losses
+        shared = output.losses.get(None if is_shared else self.optimizers[0].name)
+        if shared is not None and shared.requires_grad:
+            return [(shared, None)]
+        losses: dict[int, tuple[Tensor, list[Tensor]]] = {}
+        for managed in self.optimizers:
+            loss = output.losses.get(managed.name, shared)
+            trainable = [] if loss is None else [p for p in managed.parameters if p.requires_grad]
+            if loss is None or not trainable or not (loss.requires_grad or output.num_items):
+                continue
+            if not loss.requires_grad:
+                raise ValueError(
+                    f"{'loss' if loss is shared else f'loss.{managed.name}'}: depends on no trainable parameter. "
+                    "Look for a .detach() or no_grad(). To add nothing from a batch, return None as the loss."
+                )
+            losses.setdefault(id(loss), (loss, []))[1].extend(trainable)
+        return list(losses.values())
+
+    def mean_factor(self, items_on_all_ranks: float) -> float:
+        """What turns a pending gradient, averaged over ranks, into the weighted mean."""
+        assert self.loss_normalizer is not None
+        return self.loss_normalizer * self.reducer.ranks.size / items_on_all_ranks
+
+    def clear(self, optimizers: Iterable[ManagedOptimizer]) -> None:
+        for managed in optimizers:
+            self.pending_items[managed.name] = 0
+            for parameter in managed.parameters:
+                parameter.grad = None
+
+    def begin_window(self, items_on_all_ranks: Iterable[float]) -> None:
+        """Called after an update, with the counts behind it."""
+        self.batches_pending = self.window_items = 0
+        if self.normalizes and (counts := [count for count in items_on_all_ranks if count]):
+            normalizer = min(counts) / self.reducer.ranks.size
+            if self.loss_normalizer is not None and normalizer != self.loss_normalizer:
+                self.rescale_pending(self.loss_normalizer / normalizer)
+            self.loss_normalizer = normalizer
+
+    def rescale_pending(self, factor: float | Tensor) -> None:
+        for managed in self.optimizers:
+            gradients.multiply(gradients.local_gradients(managed.parameters), factor)
+
+    def state_dict(self, rank: int) -> dict[str, Any]:
+        """The gradients are None where they equal rank 0's, as they do under DDP after an update."""
+        pending = {
+            managed.name: [p.grad if p.grad is None else local_part(p.grad) for p in managed.parameters]
+            for managed in self.optimizers
+            if any(parameter.grad is not None for parameter in managed.parameters)
+        }
+        has_shards = any(is_sharded(parameter) for managed in self.optimizers for parameter in managed.parameters)
+        return {
+            "unit": self.loss_normalizer,
+            "batches_pending": self.batches_pending,
+            "items": dict(self.pending_items),
+            "window_items": self.window_items,
+            "gradients": None if rank and not self.batches_pending and not has_shards else pending,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.loss_normalizer, self.batches_pending = state["unit"], state["batches_pending"]
+        self.pending_items, self.window_items = dict(state["items"]), state.get("window_items", 0)
+        for managed in self.optimizers:
+            for parameter, saved in zip(managed.parameters, state["gradients"].get(managed.name, ()), strict=False):
+                if saved is not None and saved.is_sparse:
+                    parameter.grad = saved.to(parameter.device)
+                elif saved is not None:
+                    parameter.grad = torch.zeros_like(parameter)
+                    local_part(parameter.grad).copy_(saved)
+
+
+def _zero_every_gradient_of(loss: Tensor) -> None:
+    """The mean of no items may be NaN, and NaN times a weight of 0 is still NaN."""
+    seen, stack = set(), [loss.grad_fn]
+    while stack:
+        if (node := stack.pop()) is None or node in seen or not node.next_functions:
+            continue
+        seen.add(node)
+        node.register_hook(lambda found, _: tuple(g if g is None else g.new_zeros(g.shape) for g in found))
+        stack.extend(following for following, _ in node.next_functions)

@@ -1,0 +1,113 @@
+"""The optimization loop. The model has one, and so has each network that a callback trains.
+
+`run_batch` adds a batch's gradients to the window. `finish_window` turns them into an update.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fulmen._support import messages
+from fulmen.engine.forward.micro_batches import Learner
+from fulmen.engine.forward.output import StepOutput
+from fulmen.engine.optimization.optimizer import ManagedOptimizer
+from fulmen.engine.optimization.timing import BatchInfo, UpdateSchedule
+from fulmen.engine.optimization.updater import Updater, UpdateResult
+from fulmen.engine.recording.train_log import TrainLog
+from fulmen.engine.resume.position import Position
+
+Forward = Callable[[Learner | None], StepOutput | None]  # It calls the learner's backward for each micro-batch.
+
+
+class OptimizationLoop:
+    def __init__(self, updater: Updater, log: TrainLog) -> None:
+        self.updater = updater
+        self.log = log
+        self.trainer, self.accumulator, self.reducer = updater.trainer, updater.accumulator, updater.reducer
+        self.guard, self.schedules, self.optimizers = updater.guard, updater.schedules, self.accumulator.optimizers
+        names = [managed.name for managed in self.optimizers]
+        self._learner = Learner(names, self._backward, self._parameters) if names else None
+        self._device_type = self.trainer.strategy.root_device.type
+        self._update_follows = False
+
+    def due(self, batches_done: int, ends_epoch: bool) -> list[ManagedOptimizer] | None:
+        """The optimizers that are due after this many batches of an epoch. None: the window goes on."""
+        indices = UpdateSchedule.of(self.trainer, self.optimizers).due(batches_done, ends_epoch)
+        return None if indices is None else [self.optimizers[index] for index in indices]
+
+    def run_batch(self, forward: Forward, *, update_follows: bool) -> StepOutput | None:
+        """Forward and backward. Weights, optimizers and schedules stay as they are."""
+        self._update_follows = update_follows
+        if not self.accumulator.batches_pending:
+            self.guard.begin_window(any(listener.before_update for listener in self.updater.hooks.listeners()))
+        self.log.begin_batch()
+        self.reducer.note_trainable()
+        output = forward(self._learner)
+        self.accumulator.count(output)
+        if output is not None:
+            with self._full_precision():
+                self.log.record(output)
+        return output
+
+    def finish_window(self, due: Sequence[ManagedOptimizer], batch: BatchInfo, payload: object = None) -> UpdateResult:
+        with self._full_precision():
+            result = self.updater.finish(due, batch, self.log, payload)
+        if batch.is_logging_step:
+            self.log.write_row(result.rows, self.gauges())
+        return result
+
+    def has_open_window(self) -> bool:
+        """Whether any optimizer, on any rank, has batches that it has not stepped on. A collective."""
+        pending = self.accumulator.batches_pending or any(self.accumulator.pending_items.values())
+        return any(self.reducer.ranks.exchange(pending))
+
+    def gauges(self) -> dict[str, float]:
+        """What is logged as it stands, not as a mean."""
+        values = {name: lr for managed in self.optimizers for name, lr in managed.named_lrs().items()}
+        if self.updater.loss_scale is not None:
+            values["loss_scale"] = self.updater.loss_scale
+        if self.guard.skipped:
+            values["skipped_updates"] = self.guard.skipped
+        return values
+
+    def _backward(self, output: StepOutput, micro_batches: int, is_final: bool) -> None:
+        with self._full_precision():
+            window = self.trainer.accumulate_grad_batches
+            self.accumulator.backward(output, micro_batches, window, is_last=is_final and self._update_follows)
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for managed in self.optimizers for parameter in managed.parameters]
+
+    def _full_precision(self) -> contextlib.AbstractContextManager[object]:
+        """Lightning runs the whole step under autocast, which would change backward too."""
+        if torch.is_autocast_enabled(self._device_type):
+            return torch.autocast(self._device_type, enabled=False)
+        return contextlib.nullcontext()
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's state. torch's optimizer states are not part of it."""
+        return {
+            **self.accumulator.state_dict(self.trainer.global_rank),
+            **self.updater.state_dict(),
+            **self.schedules.state_dict(),
+            "optimizers": [m.state_dict() | {"schedule": self.schedules.state_of(m)} for m in self.optimizers],
+            "guard": self.guard.state_dict(is_mid_window=self.accumulator.batches_pending > 0),
+            "log": self.log.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any], position: Position | None, keep_config: bool) -> None:
+        """Called once torch's optimizer states are loaded. `keep_config`: this run's settings win over theirs."""
+        records = {record["name"]: record for record in state["optimizers"]}
+        if changes := [c for m in self.optimizers for c in m.load_state_dict(records[m.name], keep_config)]:
+            messages.warn(
+                f"optim differs from the checkpoint's, and the run goes on with the checkpoint's: {'; '.join(changes)}."
+                " To take the new settings, use fulmen.fit(..., resume_hparams='config')."
+            )
+        self.accumulator.load_state_dict(state)
+        self.updater.load_state_dict(state)
+        self.schedules.load_state_dict(state, position, keep_config)
+        self.guard.load_state_dict(state["guard"])
+        self.log.load_state_dict(state["log"])

@@ -1,0 +1,180 @@
+"""Building, stepping and resuming a loop's schedulers. Lightning steps none under manual optimization."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.types import LRSchedulerConfig
+
+from fulmen._support import messages
+from fulmen._support.monitor import infer_mode
+from fulmen.engine.optimization.optimizer import ManagedOptimizer
+from fulmen.engine.optimization.timing import RunLength
+from fulmen.engine.recording.monitor import MonitorTracker
+from fulmen.engine.resume.position import Position
+from fulmen.optim.schedulers import build_scheduler, carry_plateau, is_plateau
+from fulmen.optim.warmup import Warmup, set_lr
+
+
+@dataclass
+class Schedule(LRSchedulerConfig):
+    """A scheduler that fulmen built from an entry."""
+
+    length: int | None = None  # How often it is due over the run.
+    last_position: int | None = None
+
+
+class LRSchedules:
+    def __init__(
+        self,
+        module: LightningModule,
+        optimizers: Sequence[ManagedOptimizer],
+        run_length: RunLength,
+        configs: Callable[[], list[LRSchedulerConfig]],
+    ) -> None:
+        """`configs` gives the list to fill and step. It is asked each time, because `lr_find` swaps the Trainer's."""
+        self.module = module
+        self.optimizers = optimizers
+        self.run_length = run_length
+        self.configs = configs
+        self._plateau_checks: dict[int, int] = {}  # By position in the list.
+
+    def start(self, position: Position | None) -> None:
+        """Build them for optimizers that have not stepped yet."""
+        for managed in self.optimizers:
+            managed.read_base_lrs(managed.optimizer.param_groups)
+            if managed.entry:
+                self._add(managed, self.run_length.of_schedule(managed, position)[1])
+
+    def warn_of_endless_warmups(self) -> None:
+        for config in self.configs():
+            steps = config.scheduler.steps if isinstance(config.scheduler, Warmup) else 0
+            if isinstance(config, Schedule) and config.length is not None and steps > config.length:
+                messages.warn(
+                    f"{config.name}: the warmup of {steps} is longer than the run's {config.length} {config.interval}s."
+                )
+
+    def after_step(self, managed: ManagedOptimizer) -> None:
+        for config in self.configs():
+            is_its_own = config.interval == "step" and config.scheduler.optimizer is managed.optimizer
+            if is_its_own and managed.steps_completed % config.frequency == 0:
+                self._advance(config)
+
+    def after_epoch(self, epochs_completed: int) -> None:
+        for config in self.configs():
+            if config.interval == "epoch" and epochs_completed % config.frequency == 0:
+                self._advance_quietly(config, 1)
+
+    def report_to_plateaus(self, monitors: MonitorTracker) -> None:
+        """Called after each validation and each epoch."""
+        for index, config in enumerate(self.configs()):
+            if not config.reduce_on_plateau or not (
+                config.strict or config.monitor in monitors.trainer.callback_metrics
+            ):
+                continue
+            if (value := monitors.read(str(config.monitor), "ReduceLROnPlateau")) is not None:
+                self._plateau_checks[index] = self._plateau_checks.get(index, 0) + 1
+                if self._plateau_checks[index] % config.frequency == 0:
+                    self.module.lr_scheduler_step(config.scheduler, value)
+
+    def _add(self, managed: ManagedOptimizer, length: int | None, warmup: int | None = None) -> Schedule | None:
+        """`warmup` is a count of steps to use where the config gives a share."""
+        entry = managed.entry
+        if entry is None or (spec := entry.scheduler) is None:
+            return None
+        monitor = spec.monitor or "val_loss"
+        if warmup is not None and isinstance(spec.warmup, float):
+            spec = replace(spec, warmup=warmup)
+        mode = infer_mode(self.module, monitor) or "min"
+        built = build_scheduler(managed.optimizer, spec, length, module=self.module, plateau_mode=mode)
+        if built.scheduler is None:
+            return None
+        schedule = Schedule(
+            built.scheduler,
+            name=f"lr-{managed.name}",
+            interval=entry.interval,
+            frequency=entry.scheduler_frequency,
+            reduce_on_plateau=is_plateau(built.scheduler),
+            monitor=monitor,
+            length=length,
+            last_position=built.last_position,
+        )
+        self.configs().append(schedule)
+        return schedule
+
+    def _advance(self, config: LRSchedulerConfig) -> None:
+        scheduler = config.scheduler
+        if config.reduce_on_plateau and not isinstance(scheduler, Warmup):
+            return
+        last = config.last_position if isinstance(config, Schedule) else None
+        if last is None or scheduler.last_epoch < last:
+            self.module.lr_scheduler_step(scheduler, None)
+
+    def _advance_quietly(self, config: LRSchedulerConfig, steps: int) -> None:
+        """For when the optimizer may not have stepped yet, which torch takes for a mistake."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="Detected call of `lr_scheduler.step")
+            for _ in range(steps):
+                self._advance(config)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"limits": self.run_length.limits(), "plateau_checks": self._plateau_checks}
+
+    def state_of(self, managed: ManagedOptimizer) -> dict[str, Any] | None:
+        """It is saved in that optimizer's record, as "schedule"."""
+        for one in self.configs():
+            if isinstance(one, Schedule) and one.scheduler.optimizer is managed.optimizer:
+                return {"length": one.length, "last_position": one.last_position, "state": one.scheduler.state_dict()}
+        return None
+
+    def load_state_dict(self, state: Mapping[str, Any], position: Position | None, keep_config: bool) -> None:
+        self._plateau_checks = state["plateau_checks"]
+        records = {record["name"]: record for record in state["optimizers"]}
+        keeps_length = state["limits"] == self.run_length.limits() and not keep_config
+        for managed in self.optimizers:
+            if managed.entry:
+                self.resume(managed, records[managed.name], position, keeps_length, keep_config)
+
+    def resume(
+        self,
+        managed: ManagedOptimizer,
+        record: Mapping[str, Any],
+        position: Position | None = None,
+        keeps_length: bool = False,
+        keep_config: bool = False,
+    ) -> None:
+        """Build one schedule, as far along as its optimizer is. Without a saved one in `record`, it is replayed."""
+        groups, saved, loaded = managed.optimizer.param_groups, record.get("schedule"), managed.group_settings()
+        if keep_config:
+            for group, settings in zip(groups, managed.configured, strict=False):
+                parameters = group["params"]
+                group.clear()
+                group.update(settings, params=parameters)
+        elif saved is None and record.get("settings"):
+            return  # A constant learning rate, loaded with the optimizer.
+        for group, lr in zip(groups, managed.base_lrs, strict=False):
+            group.pop("initial_lr", None)
+            if lr is not None:
+                set_lr(group, lr)
+
+        steps, length = self.run_length.of_schedule(managed, position)
+        length = saved["length"] if saved and keeps_length else length
+        if (schedule := self._add(managed, length, _finished_warmup(saved, steps))) is None:
+            return
+        if saved and not keep_config and (saved["length"] == length or schedule.reduce_on_plateau):
+            for group, settings in zip(groups, loaded, strict=True):
+                group.update(settings)
+            schedule.scheduler.load_state_dict(saved["state"])
+            schedule.last_position = saved["last_position"]
+            return
+        self._advance_quietly(schedule, steps)  # Only stepping tells where an arbitrary scheduler would stand.
+        if saved and schedule.reduce_on_plateau:
+            carry_plateau(schedule.scheduler, saved["state"], record["base_rates"][0])
+
+
+def _finished_warmup(saved: Mapping[str, Any] | None, steps_done: int) -> int | None:
+    """A warmup given as a share would otherwise grow with a longer run, and begin again."""
+    steps = saved["state"]["steps"] if saved and "after" in saved["state"] else None
+    return steps if steps is not None and steps <= steps_done else None

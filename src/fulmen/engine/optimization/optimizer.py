@@ -1,0 +1,98 @@
+"""One torch optimizer with its name, its settings and its counters."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fulmen._support.names import uncompiled
+from fulmen.optim.optimizers import parameters_of
+from fulmen.optim.settings import differences, settings_of, with_saved_timing
+from fulmen.optim.spec import Entry
+
+
+class ManagedOptimizer:
+    def __init__(self, name: str, optimizer: Optimizer, network: nn.Module, entry: Entry | None = None) -> None:
+        """`network` gives its parameters their names. `entry` is None if the user built the optimizer."""
+        self.name = name
+        self.optimizer = optimizer
+        self.network = network
+        self.entry = entry
+        self.configured = self.group_settings()  # As built, before a checkpoint's are loaded.
+        self.starts_without_state = not optimizer.state
+        self.reset()
+
+    def reset(self) -> None:
+        self.times_due = self.steps_completed = 0
+        self.last_lrs: list[float | Tensor | None] = []  # Those that the latest update ran at.
+        self.base_lrs: list[float | None] = []  # Before any scheduler touched them.
+        self.read_base_lrs(self.configured)
+
+    def read_base_lrs(self, groups: list[dict[str, Any]]) -> None:
+        lrs = [group.get("initial_lr", group.get("lr")) for group in groups]
+        self.base_lrs = [None if lr is None else float(lr) for lr in lrs]
+
+    @property
+    def frequency(self) -> int:
+        return self.entry.frequency if self.entry else 1
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        """Read afresh, because a callback may add a group."""
+        return parameters_of(self.optimizer)
+
+    def group_settings(self) -> list[dict[str, Any]]:
+        return [{key: copy.deepcopy(g[key]) for key in g if key != "params"} for g in self.optimizer.param_groups]
+
+    def clipping(self, trainer: Trainer) -> tuple[float, str]:
+        """The limit (0 for none) and the algorithm: the entry's, or else the Trainer's."""
+        value = self.entry.gradient_clip_val if self.entry else None
+        algorithm = self.entry.gradient_clip_algorithm if self.entry else None
+        default = getattr(trainer.gradient_clip_algorithm, "value", "norm")
+        return (trainer.gradient_clip_val or 0.0) if value is None else value, algorithm or default
+
+    def count_due(self) -> None:
+        self.times_due += 1
+        lrs = [group.get("lr") for group in self.optimizer.param_groups]
+        self.last_lrs = [lr.clone() if isinstance(lr, Tensor) else lr for lr in lrs]  # A tensor changes in place.
+
+    def named_lrs(self) -> dict[str, float]:
+        """`lr_<optimizer>` is the first group's."""
+        groups = zip(self.optimizer.param_groups, self.last_lrs, strict=False)
+        lrs = {
+            f"lr_{self.name}/{group.get('name', f'group{index}')}": float(lr)
+            for index, (group, lr) in enumerate(groups)
+            if lr is not None
+        }
+        first = {f"lr_{self.name}": next(iter(lrs.values()))} if lrs else {}
+        return first | lrs if len(lrs) > 1 else first
+
+    def names_by_group(self) -> list[list[str]]:
+        names = {id(parameter): uncompiled(name) for name, parameter in self.network.named_parameters()}
+        return [[names.get(id(p), "?") for p in group["params"]] for group in self.optimizer.param_groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        """What torch's own state lacks."""
+        return {
+            "name": self.name,
+            "type": type(self.optimizer).__name__,
+            "groups": self.names_by_group(),
+            "settings": self.entry and settings_of(self.entry),
+            "base_rates": self.base_lrs,
+            "last_rates": self.last_lrs,
+            "times_due": self.times_due,
+            "steps_completed": self.steps_completed,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any], keep_config: bool) -> list[str]:
+        """Unless `keep_config`, the saved settings replace this run's. Returns those that differed."""
+        self.times_due, self.steps_completed = state["times_due"], state["steps_completed"]
+        self.last_lrs = state["last_rates"]
+        if keep_config or not (self.entry and state["settings"]):
+            return []
+        changes = list(differences(state["settings"], settings_of(self.entry), self.entry.selector.path))
+        self.entry, self.base_lrs = with_saved_timing(self.entry, state["settings"]), state["base_rates"]
+        return changes

@@ -1,0 +1,124 @@
+"""When each optimizer is due, and how often that will be over a run."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from lightning.pytorch import Trainer
+
+from fulmen._support.config import limit
+from fulmen.engine.optimization.optimizer import ManagedOptimizer
+from fulmen.engine.resume.position import Position
+
+
+class BatchInfo(NamedTuple):
+    """Where in the run a training batch stands."""
+
+    step: int  # `global_step` before it.
+    batches_done: int  # In its epoch, itself included.
+    ends_epoch: bool
+    is_logging_step: bool  # Whether it ends an update of the model's that is logged.
+
+
+class UpdateSchedule(NamedTuple):
+    window: int  # Batches.
+    frequencies: Sequence[int]  # In windows, per optimizer. Empty when nothing is trained.
+
+    @classmethod
+    def of(cls, trainer: Trainer, optimizers: Sequence[ManagedOptimizer]) -> "UpdateSchedule":
+        """Made anew for each use, as a callback may change the accumulation."""
+        return cls(trainer.accumulate_grad_batches, [managed.frequency for managed in optimizers])
+
+    def due(self, batches_done: int, ends_epoch: bool) -> list[int] | None:
+        """The optimizers due after this many batches of an epoch. None: `global_step` stays."""
+        if ends_epoch:
+            return list(range(len(self.frequencies)))
+        windows, remainder = divmod(batches_done, self.window)
+        if remainder:
+            return None
+        due = [index for index, frequency in enumerate(self.frequencies) if windows % frequency == 0]
+        return due if due or not self.frequencies else None
+
+    def remaining(
+        self, frequency: int, *, batches_per_epoch: float, batches_done: int, epochs: float, steps: float
+    ) -> tuple[int | None, int | None]:
+        """How often an optimizer will still be due, and how many epochs will still end or be cut short.
+
+        `epochs` (with the current one) and `steps` are what is left. What is unlimited or unknown
+        goes in as infinity, and comes out as None.
+        """
+        windows_done = batches_done // self.window
+        due_before = windows_done // frequency
+        steps += self._steps_in(windows_done)  # From here on, all is counted from the epoch's start.
+        if math.isinf(batches_per_epoch) or (math.isinf(epochs) and math.isinf(steps)):
+            due = None if math.isinf(steps) else self._windows_until(int(steps)) // frequency - due_before
+            return due, None if math.isinf(epochs) else int(epochs)
+        windows = max(1, math.ceil(batches_per_epoch / self.window))
+        steps_per_epoch, due_per_epoch = int(self.steps_per_epoch(batches_per_epoch)), math.ceil(windows / frequency)
+        whole_epochs, more_steps = divmod(int(min(steps, epochs * steps_per_epoch)), steps_per_epoch)
+        due = whole_epochs * due_per_epoch + self._windows_until(more_steps) // frequency
+        return due - due_before, whole_epochs + bool(more_steps)
+
+    def steps_per_epoch(self, batches: float) -> float:
+        return batches if math.isinf(batches) else self._steps_in(max(1, math.ceil(batches / self.window)) - 1) + 1
+
+    def _steps_in(self, windows: int) -> int:
+        """How many of the first `windows` have some optimizer due, by inclusion and exclusion."""
+        distinct = {1} if min(self.frequencies, default=1) == 1 else set(self.frequencies)
+        return sum(
+            (-1) ** (count + 1) * (windows // math.lcm(*some))
+            for count in range(1, len(distinct) + 1)
+            for some in itertools.combinations(distinct, count)
+        )
+
+    def _windows_until(self, steps: int) -> int:
+        return bisect.bisect_left(range(steps * min(self.frequencies, default=1) + 1), steps, key=self._steps_in)
+
+
+class RunLength:
+    """How long the run is. `optimizers` are the model's, whose updates `global_step` counts."""
+
+    def __init__(self, trainer: Trainer, optimizers: Sequence[ManagedOptimizer]) -> None:
+        self.trainer = trainer
+        self.optimizers = optimizers
+        self.first_epoch = trainer.current_epoch
+
+    def total_steps(self) -> int | None:
+        """The `global_step` at which the run will end, if that is known."""
+        trainer = self.trainer
+        per_epoch = UpdateSchedule.of(trainer, self.optimizers).steps_per_epoch(trainer.num_training_batches)
+        total = min(limit(trainer.max_epochs) * per_epoch, limit(trainer.max_steps))
+        return int(total) if math.isfinite(total) else None
+
+    def limits(self) -> list[float | None]:
+        """What the schedules' lengths follow from."""
+        trainer, (window, frequencies) = self.trainer, UpdateSchedule.of(self.trainer, self.optimizers)
+        return [trainer.max_epochs, trainer.max_steps, trainer.num_training_batches, window, *frequencies]
+
+    def of_schedule(self, managed: ManagedOptimizer, position: Position | None) -> tuple[int, int | None]:
+        """How often the optimizer's scheduler has stepped, and how often it is due from the run's start to its end."""
+        trainer, entry = self.trainer, managed.entry
+        assert entry is not None
+        is_mid_epoch = position is not None and not position.epoch_is_closed
+        ends_epoch = bool(position and is_mid_epoch and position.is_last_batch)
+        epoch = trainer.current_epoch + ends_epoch
+        steps, epochs = UpdateSchedule.of(trainer, self.optimizers).remaining(
+            managed.frequency,
+            batches_per_epoch=trainer.num_training_batches,
+            batches_done=position.batches_done if position and is_mid_epoch and not ends_epoch else 0,
+            epochs=max(0, limit(trainer.max_epochs) - epoch),
+            steps=max(0, limit(trainer.max_steps) - trainer.global_step),
+        )
+        stepped, due, left = managed.steps_completed, managed.times_due, steps
+        if entry.interval == "epoch":
+            stepped, due, left = epoch - self.first_epoch, epoch - self.first_epoch, epochs
+        every = entry.scheduler_frequency
+        return stepped // every, None if left is None else max(1, math.ceil((due + left) / every))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"first_epoch": self.first_epoch}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.first_epoch = state["first_epoch"]

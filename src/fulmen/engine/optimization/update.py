@@ -1,0 +1,52 @@
+"""The result of finishing a window, as callbacks see it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Update:
+    """One rise of `global_step`. Every value is the same on all ranks, and reading one is no collective.
+
+    Attributes:
+        step: `global_step` before it.
+        status: "applied", "skipped", or "overflow" for an fp16 gradient that was too large.
+        optimizers: The names of those that step, or would have.
+        num_items: How many items `loss` is the mean of, over all ranks.
+        ends_epoch: Whether it is its epoch's last.
+    """
+
+    step: int
+    status: Literal["applied", "skipped", "overflow"]
+    optimizers: tuple[str, ...]
+    num_items: float
+    ends_epoch: bool
+    # Both are (value, divisor). A tensor stays on its device until it is read.
+    _losses: Mapping[str | None, tuple[float | Tensor, float]] = field(repr=False)
+    _norms: Mapping[str, tuple[float | Tensor, float]] = field(repr=False)
+    _skip_reasons: list[str] | None = field(default=None, repr=False)  # None: it is too late to skip.
+
+    @property
+    def loss(self) -> float | dict[str, float] | None:
+        """The weighted mean since the last update: a dict by optimizer for named losses, None if there was none."""
+        means = {name: float(total) / items if items else math.nan for name, (total, items) in self._losses.items()}
+        return means.get(None) if means.keys() <= {None} else {str(name): mean for name, mean in means.items()}
+
+    @property
+    def grad_norms(self) -> dict[str, float]:
+        """By optimizer: the norm of the mean gradient, unscaled and before clipping."""
+        return {name: float(norm) / divisor for name, (norm, divisor) in self._norms.items()}
+
+    def skip(self, reason: str) -> None:
+        """Drop this update on all ranks: no optimizer, schedule or average moves, and buffers are put back.
+
+        Args:
+            reason: Shown in the run's message about it.
+        """
+        if self._skip_reasons is None:
+            raise RuntimeError("update.skip: this update is over. Call it in on_before_update.")
+        self._skip_reasons.append(str(reason))

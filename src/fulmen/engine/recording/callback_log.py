@@ -1,0 +1,54 @@
+"""What callbacks log through their context. Other callbacks see a value at once, and the loggers in the next row."""
+
+import numbers
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from fulmen._support import lightning
+from fulmen.engine.recording.publish import publish, publish_evaluation, with_loader
+
+
+class CallbackLog:
+    def __init__(self) -> None:
+        self._training: dict[str, Tensor] = {}
+        self._evaluation: dict[int | None, dict[str, Tensor]] = {}  # By loader.
+
+    def add(self, trainer: Trainer, name: str, value: float | Tensor, loader: int | None) -> None:
+        if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, numbers.Real)):
+            raise ValueError(f"context.log({name!r}): expected one number, got {value!r}.")
+        if trainer.sanity_checking or trainer.predicting:
+            return
+        is_tensor = isinstance(value, Tensor)
+        kept = torch.as_tensor(value, dtype=None if is_tensor else torch.float64).detach().reshape(()).clone()
+        (self._evaluation.setdefault(loader, {}) if trainer.evaluating else self._training)[name] = kept
+        trainer.callback_metrics[with_loader(name, loader)] = kept
+
+    def flush(self, trainer: Trainer) -> None:
+        """Send the current stage's waiting values to the loggers."""
+        if trainer.evaluating:
+            values = {with_loader(n, loader): v for loader, found in self._evaluation.items() for n, v in found.items()}
+            self._evaluation = {}
+        else:
+            values, self._training = self._training, {}
+        if values:
+            is_late = lightning.is_after_last_batch(trainer)
+            send = lightning.send_last_row_to_loggers if is_late else lightning.send_to_loggers
+            send(trainer, publish(trainer, _on_host(values)))
+
+    def add_to_results(self, trainer: Trainer) -> None:
+        """At the end of a pass of validation or testing, which then logs and returns them."""
+        by_loader, self._evaluation = self._evaluation, {}
+        publish_evaluation(trainer, {loader: _on_host(values) for loader, values in by_loader.items()})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"callback_log": dict(self._training)} if self._training else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._training = dict(state.get("callback_log", {}))
+
+
+def _on_host(values: dict[str, Tensor]) -> dict[str, float]:
+    return {name: float(value) for name, value in values.items()}

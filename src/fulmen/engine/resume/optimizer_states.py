@@ -1,0 +1,53 @@
+"""Whether a checkpoint's optimizers fit this run's. Lightning loads them by position and checks nothing."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fulmen._support.names import listing
+from fulmen.engine.optimization.optimizer import ManagedOptimizer
+
+_KERNEL_KEYS = ("fused", "foreach", "capturable")  # They belong to this machine, not to the run.
+
+
+def match_states(
+    optimizers: Sequence[ManagedOptimizer], saved: Sequence[Mapping[str, Any]], states: list[Any], regroup: bool
+) -> None:
+    """Put torch's `states` in the order of `optimizers`, or refuse them. `saved` are fulmen's records of them."""
+    by_name = {record["name"]: (record, state) for record, state in zip(saved, states, strict=True)}
+    if set(by_name) != {managed.name for managed in optimizers}:
+        raise _misfit(f"it has optimizers {listing(by_name)}, and this run has {listing(s.name for s in optimizers)}")
+    for index, managed in enumerate(optimizers):
+        record, state = by_name[managed.name]
+        if record["type"] != type(managed.optimizer).__name__:
+            raise _misfit(
+                f"its {managed.name} is {record['type']}, and this run's is {type(managed.optimizer).__name__}"
+            )
+        groups = managed.names_by_group()
+        if groups != record["groups"]:
+            state = _regrouped(managed, groups, record, state, regroup)
+        for mine, theirs in zip(managed.optimizer.param_groups, state["param_groups"], strict=True):
+            theirs.update({key: mine[key] for key in _KERNEL_KEYS if key in mine})
+        states[index] = state
+
+
+def _regrouped(
+    managed: ManagedOptimizer, groups: list[list[str]], record: Mapping[str, Any], state: Any, allowed: bool
+) -> Any:
+    saved_groups = zip(record["groups"], state["param_groups"], strict=True)
+    keys = {name: key for names, group in saved_groups for name, key in zip(names, group["params"], strict=True)}
+    if changed := sorted(keys.keys() ^ {name for names in groups for name in names}):
+        raise _misfit(f"these parameters are in {managed.name} on one side only: {listing(changed)}")
+    if not allowed:
+        raise _misfit(f"{managed.name} divides its parameters into other groups, which needs resume_hparams='config'")
+    mine = zip(managed.optimizer.param_groups, groups, strict=True)
+    return {
+        **state,
+        "param_groups": [{**group, "params": [keys[name] for name in names]} for group, names in mine],
+    }
+
+
+def _misfit(difference: str) -> ValueError:
+    return ValueError(
+        f"The checkpoint does not fit this run: {difference}. Put the config back, or load only its weights "
+        "(Module.load_from_checkpoint) and train in a new folder."
+    )
