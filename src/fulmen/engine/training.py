@@ -89,6 +89,7 @@ class Training:
     def start(self, checkpoint: dict[str, Any] | None) -> None:
         """Called when Lightning has loaded the weights, optimizers and loop counters, and the run's length is known."""
         self._build_loop()
+        self._hooks.refresh()
         self._validates = lightning.has_validation_data(self.trainer)
         if saved := checkpoint_format.own_part(checkpoint or {}).get("training"):
             self.load_state_dict(saved)
@@ -233,7 +234,9 @@ class Training:
 
     def take_checkpoint_request(self, *, ask_ranks: bool) -> bool:
         """Whether any rank wants one. Without `ask_ranks`, as far as they have said so at the latest update."""
-        if ask_ranks or self.ranks.size == 1:
+        if self.ranks.size == 1:
+            is_wanted = self._wants_checkpoint
+        elif ask_ranks:
             is_wanted = any(self.ranks.exchange(self._wants_checkpoint))
         else:
             is_wanted = self.result is not None and any(wants for wants, _ in self.result.sync_payloads)

@@ -54,6 +54,8 @@ class MicroBatcher:
 
     def run(self, batch: Any, learner: Learner | None = None, *, is_filler: bool = False) -> StepOutput:
         """The batch's output, without a graph. A filler keeps a rank in step, and counts for nothing."""
+        if self.size is None and not (self.recovers or is_filler):
+            return self._run_one(_MicroBatch(batch, batches.size_of(batch), False), learner, 1, True)
         if self.recovers:
             return self._run_until_it_fits(batch, learner, is_filler)
         return self._run_split(batch, learner, is_filler)

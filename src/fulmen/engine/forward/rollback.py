@@ -55,6 +55,8 @@ class Rollback:
         self.copies: dict[str, Tensor] = {}
 
     def remember(self) -> None:
+        if not (self._places or self._metrics):
+            return
         buffers = {key: found for key, (table, name) in self._places.items() if (found := table.get(name)) is not None}
         layout = [(id(buffer), buffer.shape) for buffer in buffers.values()]
         if layout != self._layout:  # Forward may assign new ones.

@@ -42,9 +42,12 @@ def multiply(gradients: list[Tensor], factor: float | Tensor) -> None:
 
 def clip_by_norm(gradients: list[Tensor], limit: float, norm: Tensor) -> None:
     """As `torch.nn.utils.clip_grad_norm_` does, given the norm."""
-    if norm.is_cpu and norm.item() + 1e-6 < limit * 0.999:
-        return  # The factor would be exactly 1, and on the CPU it costs nothing to know.
-    multiply(gradients, (limit / (norm + 1e-6)).clamp_(max=1.0))
+    # On the CPU it costs nothing to look, and saves whole operations.
+    ratio = (norm.item() + 1e-6) / limit if norm.is_cpu else 1
+    if ratio < 0.999:
+        return
+    factor = (norm + 1e-6).reciprocal_().mul_(limit)
+    multiply(gradients, factor if ratio > 1.001 else factor.clamp_(max=1.0))
 
 
 def clip_by_value(gradients: list[Tensor], limit: float) -> None:

@@ -22,25 +22,22 @@ class LoopHooks:
     def __init__(self, trainer: Trainer | None = None) -> None:
         self._trainer = trainer
         self._callbacks: list[Callback] | None = None
-        self._overridden: set[str] = set()
-        self._listeners: list[UpdateListener] = []
+        self.overridden: set[str] = set()  # Those of Lightning's hooks that the module or a callback defines.
+        self.reads_updates = False
+        self.before_update: list[Callable[[Update], None]] = []
 
-    def overridden(self) -> set[str]:
-        """Lightning's hooks that the module or a callback defines."""
+    def refresh(self) -> None:
+        """Called before each batch, because a tuner swaps the Trainer's list."""
         trainer = self._trainer
-        if trainer and self._callbacks != (callbacks := lightning.callbacks_of(trainer)):  # A tuner swaps the list.
-            self._callbacks = list(callbacks)
-            self._overridden = {name for name in _HOOKS if lightning.has_listener(trainer, name)}
-            self._listeners = [callback for callback in callbacks if isinstance(callback, UpdateListener)]
-        return self._overridden
-
-    def listeners(self) -> list[UpdateListener]:
-        self.overridden()
-        return self._listeners
+        if trainer and self._callbacks != (callbacks := lightning.callbacks_of(trainer)):
+            listeners = [callback for callback in callbacks if isinstance(callback, UpdateListener)]
+            self._callbacks, self.reads_updates = list(callbacks), bool(listeners)
+            self.overridden = {name for name in _HOOKS if lightning.has_listener(trainer, name)}
+            self.before_update = [listener.before_update for listener in listeners if listener.before_update]
 
     def call(self, name: str, *args: object) -> bool:
         """Call one of Lightning's hooks, and say whether anyone defines it."""
-        if self._trainer is None or name not in self.overridden():
+        if self._trainer is None or name not in self.overridden:
             return False
         lightning.call_hook(self._trainer, name, *args)
         return True

@@ -20,6 +20,7 @@ from fulmen.engine.recording.train_log import TrainLog
 from fulmen.engine.resume.position import Position
 
 Forward = Callable[[Learner | None], StepOutput | None]  # It calls the learner's backward for each micro-batch.
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 class OptimizationLoop:
@@ -41,8 +42,9 @@ class OptimizationLoop:
     def run_batch(self, forward: Forward, *, update_follows: bool) -> StepOutput | None:
         """Forward and backward. Weights, optimizers and schedules stay as they are."""
         self._update_follows = update_follows
+        self.updater.hooks.refresh()
         if not self.accumulator.batches_pending:
-            self.guard.begin_window(any(listener.before_update for listener in self.updater.hooks.listeners()))
+            self.guard.begin_window(may_be_skipped=bool(self.updater.hooks.before_update))
         self.log.begin_batch()
         self.reducer.note_trainable()
         output = forward(self._learner)
@@ -85,7 +87,7 @@ class OptimizationLoop:
         """Lightning runs the whole step under autocast, which would change backward too."""
         if torch.is_autocast_enabled(self._device_type):
             return torch.autocast(self._device_type, enabled=False)
-        return contextlib.nullcontext()
+        return _NO_CONTEXT
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state. torch's optimizer states are not part of it."""

@@ -24,8 +24,8 @@ from fulmen.engine.recording.train_log import TrainLog
 
 class UpdateResult(NamedTuple):
     update: Update
-    rows: list[Totals]  # By rank: the sums since the last logged row, on a logging step.
-    sync_payloads: list[Any]  # By rank.
+    rows: Sequence[Totals]  # By rank: the sums since the last logged row, on a logging step.
+    sync_payloads: Sequence[Any]  # By rank.
 
 
 class _Report(NamedTuple):
@@ -71,7 +71,7 @@ class Updater:
 
     def finish(self, due: Sequence[ManagedOptimizer], batch: BatchInfo, log: TrainLog, payload: object) -> UpdateResult:
         """Step the due optimizers. `payload` rides along to the other ranks."""
-        accumulator, ranks, is_read = self.accumulator, self.reducer.ranks, bool(self.hooks.listeners())
+        accumulator, ranks, is_read = self.accumulator, self.reducer.ranks, self.hooks.reads_updates
         everything = [p for managed in accumulator.optimizers for p in managed.parameters] if ranks.size > 1 else []
         unused = self.reducer.average_gradients(everything) if everything else []
         scale = self._unscale(due)
@@ -89,8 +89,8 @@ class Updater:
         if unused:  # The wrapper left zeros there, on which weight decay and momentum would act.
             for index in set(unused).intersection(*(report.unused for report in reports)):
                 everything[index].grad = None
-        items = [sum(counts) for counts in zip(*(report.items for report in reports), strict=True)]
-        loss_is_finite = all(report.loss_is_finite for report in reports)
+        counts, window_items, all_losses, are_finite, _, rows, payloads = zip(*reports, strict=True)
+        items, loss_is_finite = list(map(sum, zip(*counts, strict=True))), all(are_finite)
 
         steps = []
         for managed, count in zip(due, items, strict=True):
@@ -101,17 +101,21 @@ class Updater:
             batch.step,
             "applied",
             tuple(step.managed.name for step in steps),
-            sum(report.window_items for report in reports),
+            sum(window_items),
             batch.ends_epoch,
-            log.by_optimizer([report.losses for report in reports]) if is_read else {},
-            {s.managed.name: (on_host.get(s.managed, s.norm), 1 / s.factor) for s in steps if s.norm is not None},
+            log.by_optimizer(all_losses) if is_read else {},
+            {
+                s.managed.name: (on_host.get(s.managed, s.norm), 1 / s.factor)
+                for s in steps
+                if is_read and s.norm is not None
+            },
         )
         if not (all(map(math.isfinite, on_host.values())) and (loss_is_finite or self.guard.policy == "ignore")):
             update = self._reject(update, due, loss_is_finite)
         elif steps:
             update = self._apply(update, steps)
         self._prepare_next(due, items, scale)
-        return UpdateResult(update, [report.row for report in reports], [report.sync_payload for report in reports])
+        return UpdateResult(update, rows, payloads)
 
     def _unscale(self, due: Sequence[ManagedOptimizer]) -> Tensor | None:
         """Returns the scale, if there was anything to unscale."""
@@ -146,14 +150,16 @@ class Updater:
         for step in steps:
             gradients.multiply(step.gradients, step.factor)
         # Every hook comes before any step, so each sees all gradients and all weights of this update.
-        may_have_changed = sum(self.hooks.call("on_before_optimizer_step", step.managed.optimizer) for step in steps)
-        if may_have_changed and self.hooks.listeners():
+        may_have_changed = False
+        for step in steps:
+            may_have_changed |= self.hooks.call("on_before_optimizer_step", step.managed.optimizer)
+        if may_have_changed and self.hooks.reads_updates:
             norms = self._norms([step.managed for step in steps])
             update = dataclasses.replace(update, _norms={managed.name: (norm, 1) for managed, norm in norms.items()})
-        if judges := [listener.before_update for listener in self.hooks.listeners() if listener.before_update]:
+        if self.hooks.before_update:
             may_have_changed, reasons = True, list[str]()
-            for judge in judges:
-                judge(dataclasses.replace(update, _skip_reasons=reasons))
+            for hook in self.hooks.before_update:
+                hook(dataclasses.replace(update, _skip_reasons=reasons))
             if reasons := [reason for theirs in self.reducer.ranks.exchange(reasons) for reason in theirs]:
                 return self._skip(update, "; ".join(dict.fromkeys(reasons)))
         for managed, values, factor, norm in steps:
@@ -193,7 +199,7 @@ class Updater:
         self.guard.reject(update.step, "gradient" if loss_is_finite else "loss")
         return dataclasses.replace(update, status="skipped")
 
-    def _prepare_next(self, due: Sequence[ManagedOptimizer], items: list[float], scale: Tensor | None) -> None:
+    def _prepare_next(self, due: Sequence[ManagedOptimizer], items: Sequence[float], scale: Tensor | None) -> None:
         self.accumulator.clear(due)
         if self.scaler is not None and scale is not None:
             self.scaler.update()

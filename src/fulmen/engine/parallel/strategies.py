@@ -65,7 +65,7 @@ class _DirectReducer(ModuleReducer):
         self._hooks = hooks
 
     def backward(self, loss: Tensor, weight: float, only: list[Tensor] | None, *, retain: bool, is_last: bool) -> None:
-        if self._hooks.overridden().isdisjoint(("on_before_backward", "on_after_backward")):
-            loss.backward(torch.full_like(loss, weight), retain_graph=retain, inputs=only)
+        if self._hooks.overridden.isdisjoint(("on_before_backward", "on_after_backward")):
+            loss.backward(None if weight == 1 else torch.full_like(loss, weight), retain_graph=retain, inputs=only)
         else:
             super().backward(loss, weight, only, retain=retain, is_last=is_last)

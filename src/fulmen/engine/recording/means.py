@@ -48,6 +48,8 @@ class Means:
     def fetch(self, also: Sequence[Tensor] = ()) -> list[float]:
         """Bring the sums to the host and return the values of `also`, all in one wait for the device."""
         names = [name for name, (total, _) in self.totals.items() if isinstance(total, Tensor)]
+        if not names and len(also) < 2:
+            return [tensor.item() for tensor in also]
         tensors = [*also, *(self.totals[name][0] for name in names)]
         if all(tensor.is_cpu for tensor in tensors):
             values = [tensor.item() for tensor in tensors]

@@ -19,6 +19,8 @@ class BeforeSavers(Callback):
     step, as it should. They also need the training loss between logging steps.
     """
 
+    on_train_batch_start = None  # type: ignore[assignment]  # Lightning passes over a hook that is no function.
+
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._last_saves: dict[ModelCheckpoint, float] = {}
@@ -31,8 +33,8 @@ class BeforeSavers(Callback):
             self.engine.until_run_ends.callback(_remove_filter, warnings.filters[0])
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
-        training = training_of(module)
-        if not (training.result and training.batch):
+        training = self.engine.training
+        if not (training and training.result and training.batch):
             return
         if training.batch.is_logging_step:
             self.engine.callback_log.flush(trainer)
