@@ -5,6 +5,8 @@ import pytest
 import torch
 from loguru import logger
 
+from fulmen._support import messages
+
 torch.set_num_threads(1)
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
 
@@ -14,6 +16,7 @@ def isolated(tmp_path, monkeypatch):
     """Each test has its own working folder, seed and environment."""
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+    messages.begin_run()
     environment = dict(os.environ)
     yield
     os.environ.clear()

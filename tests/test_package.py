@@ -14,7 +14,7 @@ import fulmen
 from tests.helpers import ROOT
 
 SOURCE = ROOT / "src/fulmen"
-LAYERS = ["_support", "optim", "data", "checkpoint", "engine", "module", "callbacks", "run", "continual"]
+LAYERS = ["_support", "optim", "data", "checkpoint", "engine", "module", "callbacks", "run", "checking", "continual"]
 METHODS = {
     "Module": ["compile", "load_from_checkpoint", "on_history_load", "on_update_start", "on_update_end"],
     "ModelUpdater": ["update"],

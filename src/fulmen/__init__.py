@@ -1,6 +1,7 @@
 """Write one forward function; get a Lightning run that is exact, fast and hard to kill."""
 
 from fulmen import callbacks, optim
+from fulmen.checking.check import check
 from fulmen.checkpoint.writer import CheckpointWriter
 from fulmen.continual.updater import ModelUpdater
 from fulmen.data.datamodule import DataModule
@@ -18,6 +19,7 @@ __all__ = [
     "Module",
     "Result",
     "callbacks",
+    "check",
     "create_trainer",
     "find_batch_size",
     "find_num_workers",

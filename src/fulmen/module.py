@@ -2,19 +2,23 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, Self
 
 import torch
 from lightning.pytorch.core.saving import load_hparams_from_yaml
-from torch import nn
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
 
-from fulmen._support import config, lightning
+from fulmen._support import config, environment, lightning, messages
 from fulmen._support.metrics import Metrics, parse_metrics
+from fulmen.checkpoint import export
+from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint.owned import CallbackModules
-from fulmen.engine.base import ModuleBase, Parallelize
-from fulmen.engine.engine import Engine
+from fulmen.engine.base import WORKING_DIR, ModuleBase, Parallelize
+from fulmen.engine.engine import Engine, training_of
 from fulmen.engine.forward.output import check_signature
 from fulmen.engine.optimization.guard import POLICIES
 from fulmen.engine.wiring import hooks, keywords
@@ -38,6 +42,7 @@ class Module(ModuleBase):
         **attributes: Set on the module, for forward to use: networks, loss functions, constants.
     """
 
+    _versions: Sequence[int] = ()
     optim: Any = "AdamW"
     task_id: str | int | None = None
     """Under a `ModelUpdater`: that of the current update."""
@@ -72,11 +77,22 @@ class Module(ModuleBase):
         for name, value in attributes.items():
             keywords.check_attribute(self, name, value)
             setattr(self, name, value)
+        self._keywords = tuple(attributes)
+        self._versions = [parameter._version for parameter in self.parameters(with_callbacks=False)]
         self._check_settings()
         saved = config.plain({} if hparams is None else hparams)
         if not isinstance(saved, dict):
             raise ValueError(f"hparams: expected a dict or a DictConfig, got {type(hparams).__name__}.")
-        lightning.record_hparams(self, {**saved, "system.working_dir": str(Path.cwd())})
+        self._record_hparams({**saved, WORKING_DIR: str(Path.cwd())}, environment.references_in(hparams))
+
+    def _record_hparams(self, hparams: Mapping[str, Any], references: Mapping[str, str]) -> None:
+        self._references = {**self._references, **references}
+        lightning.record_hparams(self, hparams, lambda values: environment.replaced(values, self._references))
+
+    def _is_fresh(self) -> bool:
+        """Whether its weights are as it was built. torch counts the writes to each tensor."""
+        versions = [parameter._version for parameter in self.parameters(with_callbacks=False)]
+        return not self._has_own_weights and versions[: len(self._versions)] == self._versions
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -88,11 +104,22 @@ class Module(ModuleBase):
         if name == lightning.CURRENT_HOOK:
             vars(self)[name] = value
         else:
-            super().__setattr__(name, value)
+            super().__setattr__(name, hooks.for_instance(self, name, value))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) + len(kwargs) == 1:
-            return super().__call__(*args, *kwargs.values(), "predict")
+            args, kwargs = (*args, *kwargs.values(), "predict"), {}
+        try:
+            return super().__call__(*args, **kwargs)
+        except AttributeError as error:
+            keywords.explain_missing(error)
+            raise
+        except (RuntimeError, TypeError) as error:
+            is_moved = self._moves_keywords and self.device.type != "cpu" and self._loose_attributes()
+            if not (is_moved and re.search(r"same device|device type tensor to numpy", str(error))):
+                raise
+        self._moves_keywords = False  # Forward uses them on the CPU, on purpose.
+        self._move_keywords(torch.device("cpu"))
         return super().__call__(*args, **kwargs)
 
     def forward(self, batch: Any, stage: str = "predict") -> Any:
@@ -148,6 +175,32 @@ class Module(ModuleBase):
         if lightning.can_log(self) and not self._engine.user_log.hold(name, value, args, kwargs):
             super().log(name, value, *args, **self._engine.user_log.weighed(kwargs))
 
+    def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """Lightning's. Called from forward, its gradients count as given, without the batch's weight."""
+        trainer, engine = self.trainer, self._engine
+        if engine.user_log.is_in_forward:
+            is_split = self.micro_batch_size or trainer.accumulate_grad_batches * trainer.world_size > 1
+            if is_split or any(managed.frequency > 1 for managed in training_of(self).optimizers):
+                messages.warn_once(
+                    "forward calls manual_backward, whose gradients are not weighed by num_items as the returned "
+                    "loss is. With accumulation, micro-batches or several ranks the update is therefore not that of "
+                    "one large batch. Return the sum of the chunks' losses instead."
+                )
+        super().manual_backward(loss, *args, **kwargs)
+
+    def all_gather(self, data: Any, *args: Any, **kwargs: Any) -> Any:
+        """Lightning's, which would abort the process on shapes that differ between ranks."""
+        engine, shapes = self._engine, list[list[int]]()
+        apply_to_collection(data, Tensor, lambda tensor: shapes.append(list(tensor.shape)))
+        everyone = engine.ranks.exchange((shapes, engine.is_filler and engine.user_log.is_in_forward and any(shapes)))
+        if any(found != (shapes, False) for found in everyone):
+            raise ValueError(
+                f"self.all_gather: the ranks have shapes {[shapes for shapes, _ in everyone]}, or one has only a "
+                "filler batch, as happens at the end of the data. fulmen.callbacks.Context(self) has an all_gather "
+                "for uneven shapes, and is_filler. For training, drop_last=True also helps."
+            )
+        return super().all_gather(data, *args, **kwargs)
+
     def compile(self, **options: Any) -> None:
         """Compile the forward function alone. No key of the state dict changes.
 
@@ -162,6 +215,7 @@ class Module(ModuleBase):
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         del state["_engine"]
+        state["_has_own_weights"] = not self._is_fresh()
         if state.get("validation_step", ...) is None:  # Hidden during a fit without validation data.
             del state["validation_step"]
         if self._compile_options is not None or getattr(state.get("forward"), "__self__", None) is self:
@@ -170,6 +224,7 @@ class Module(ModuleBase):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "_engine": Engine(self)})
+        self._versions = [parameter._version for parameter in self.parameters(with_callbacks=False)]
         if self._compile_options is not None:
             self.compile(**self._compile_options)
 
@@ -194,10 +249,14 @@ class Module(ModuleBase):
         """
         checkpoint = lightning.read_checkpoint(checkpoint_path, map_location or "cpu", weights_only)
         saved = load_hparams_from_yaml(hparams_file) if hparams_file else checkpoint.get("hyper_parameters", {})
+        part = checkpoint_format.own_part(checkpoint)
+        resolved = environment.resolve(part.get("from_environment", ()))
+        saved = environment.replaced(config.plain(saved), resolved)
+        export.warn_of_averages(checkpoint["state_dict"], checkpoint_path)
         arguments = inspect.signature(cls.__init__).parameters if cls.__init__ is not Module.__init__ else {}
         from_saved = {name: value for name, value in {"hparams": saved, **saved}.items() if name in arguments}
         module = cls(**{**from_saved, **kwargs})
-        lightning.record_hparams(module, {**config.plain(saved), **module.hparams})
+        module._record_hparams({**saved, **module.hparams}, {value: text for text, value in resolved.items()})
         if strict is not None:
             module.strict_loading = strict
         module.configure_model()

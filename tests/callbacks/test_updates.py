@@ -336,3 +336,9 @@ def test_a_spike_of_the_gradient_alone_is_skipped():
     module, items = classifier(forward=forward, optim=sgd()), batches([8] * 12)
     trainer(max_epochs=1, callbacks=cb.SkipSpikes(16)).fit(module, loader(items))
     assert_same(module.net, train_by_hand(mlp(), items[:9] + items[10:]))
+
+
+def test_an_epochs_short_last_batch_is_no_spike():
+    module = classifier(optim=sgd(0.01))
+    trainer(max_epochs=4, callbacks=cb.SkipSpikes(16)).fit(module, loader(batches([256] * 9 + [2])))
+    assert module.skipped_updates == 0

@@ -51,7 +51,6 @@ def test_a_probes_schedule_spans_the_run_and_its_accuracy_can_be_monitored():
 
 @pytest.mark.parametrize("flags", [dict, lambda: {"plugins": fp16()}])
 def test_a_probes_nan_skips_only_its_own_update(flags, said):
-    fulmen._support.messages.warn_once.cache_clear()
     watched, alone, probe = model(), model(), head()
     callback = cb.OnlineProbe("probe", "features", "y", probe, loss=lambda preds, _: preds.sum() * torch.nan)
     for module, callbacks in ((watched, [callback]), (alone, [])):

@@ -383,3 +383,43 @@ def spawned():
 
 def test_under_ddp_spawn():
     assert_same(on_ranks(spawned, ranks=1)[0], updater(classifier(optim=sgd())).update(task(0)[0]))
+
+
+def week(number):
+    return torch.utils.data.TensorDataset(*batches([8], number)[0])
+
+
+def test_a_loop_of_updates_that_is_run_again_passes_over_the_committed_ones():
+    def loop(folder, weeks):
+        for number in range(weeks):
+            folders = {"input_state_folder": folder if number else None, "output_state_folder": folder}
+            updater = fulmen.ModelUpdater(classifier(), memory_size=4, max_epochs=1, seed=0, **folders, **FLAGS)
+            module = updater.update(week(number), task_id=f"week {number}")
+        return module, [update["task_id"] for update in updater.history]
+
+    loop("again", 3)
+    (again, tasks), (once, _) = loop("again", 4), loop("once", 4)
+    assert_same(again, once, exactly=True)
+    assert tasks == [f"week {number}" for number in range(4)]
+
+
+def test_an_update_that_diverged_is_not_committed():
+    def forward(self, batch, stage):
+        return {"loss": self.net(batch[0]).square().mean()}
+
+    module = classifier(forward=forward, net=torch.nn.Linear(4, 1), optim=sgd(30))
+    with pytest.raises(FloatingPointError, match="The loss grew from"):
+        fulmen.ModelUpdater(module, max_epochs=6, output_state_folder="state", **FLAGS).update(week(0))
+    assert not Path("state/current.json").exists()
+
+
+def test_a_model_that_caches_tensors_in_validation():
+    def forward(self, batch, stage):
+        scale = self.cache.setdefault(len(batch[0]), torch.ones(len(batch[0]), 1))
+        return {"loss": (self.net(batch[0]) * scale).square().mean()}
+
+    module = classifier(forward=forward, cache={})
+    updater = fulmen.ModelUpdater(module, max_epochs=1, batch_size=8, max_val_samples=3, **FLAGS)
+    updater.update(week(0), week(1))
+    updater.update(torch.utils.data.Subset(week(2), range(3)))
+    assert len(updater.history) == 2

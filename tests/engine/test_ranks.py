@@ -1,6 +1,9 @@
 """Two real processes."""
 
 import math
+import os
+import time
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -16,6 +19,8 @@ from torch.utils.checkpoint import checkpoint
 from torchmetrics.classification import MulticlassAccuracy
 
 import fulmen
+from fulmen import callbacks as cb
+from fulmen._support.lightning import saves_shards
 from fulmen.checkpoint import reading
 from fulmen.engine.parallel.strategies import check_strategy
 from tests.engine.test_micro_batches import cramped_module
@@ -333,15 +338,102 @@ def build_late_and_save_afterwards():
     module = BuiltLate(forward=classify, parallelize=parallelize, idle=nn.Linear(2, 2), optim=optim)
     result = fulmen.fit(module, mine([4] * 2), run_dir="run", max_epochs=1, accelerator="cpu", **flags)
     result.trainer.validate(module, mine([4]), verbose=False)
-    result.trainer.save_checkpoint("after")  # In shards, as the strategy was told.
+    result.trainer.save_checkpoint("after")
     overridden = {"optimizer_state", "load_checkpoint"} & vars(flags["strategy"]).keys()
-    return whole_weights(module.net), len(calls), overridden, result.last_path.is_file()
+    return whole_weights(module.net), len(calls), overridden, Path("after").is_file(), saves_shards(flags["strategy"])
 
 
 def test_parallelize_follows_a_subclasss_configure_model_and_the_strategy_is_left_as_it_came():
     weights, *facts = on_ranks(build_late_and_save_afterwards)[0]
     assert_same(weights, train_by_hand(mlp(), both([4] * 2)))
-    assert facts == [1, set(), True]
+    assert facts == [1, set(), True, True]
     saved = reading.read(Path("after"))
     assert [state["state"] for state in saved["optimizer_states"]] == [{}, {}]
     assert_same(saved["state_dict"]["net.0.weight"], weights["0.weight"])
+
+
+def timed_validation():
+    def forward(self, batch, stage):
+        time.sleep(0.03 * rank())
+        return classify(self, batch, stage)
+
+    reports, interval = [], timedelta(seconds=0.05)
+    flags = {
+        "val_check_interval": interval,
+        "accumulate_grad_batches": 4,
+        "callbacks": cb.ReportMetrics(reports.append),
+    }
+    trainer(max_epochs=1, **flags, **flags_for("ddp")).fit(
+        module := classifier(forward=forward, optim=sgd()), mine([4] * 16), mine([4])
+    )
+    return module.net.state_dict(), len(reports)
+
+
+def test_ranks_of_unlike_speed_agree_on_a_timed_validation():
+    weights, validations = on_ranks(timed_validation)[0]
+    pairs = both([4] * 16)
+    assert_same(weights, train_by_hand(mlp(), [sum(pairs[start : start + 4], []) for start in range(0, 16, 4)]))  # noqa: RUF017
+    assert validations > 1
+
+
+def gathering(self, batch, stage):
+    self.all_gather(batch[0])
+    return classify(self, batch, stage)
+
+
+def refusals():
+    with pytest.raises(ValueError, match="loaders have 3, 4 batches"):
+        trainer(max_epochs=1, **flags_for("ddp")).fit(classifier(), mine([2] * (3 + rank())))
+    trainer(max_steps=2, **flags_for("ddp")).fit(classifier(), mine([2] * (3 + rank())))
+    for size in (5, 7):  # A filler, and a shorter batch.
+        data = fulmen.DataModule(val=torch.utils.data.TensorDataset(*batches([size])[0]), batch_size=2)
+        with pytest.raises(ValueError, match=r"self\.all_gather: .* uneven shapes"):
+            trainer(**flags_for("ddp")).validate(classifier(forward=gathering), data)
+    fulmen.fit(classifier(), mine([2]), run_dir=f"run{rank()}", max_epochs=3, accelerator="cpu", **flags_for("ddp"))
+    with pytest.raises(ValueError, match="not every rank sees"):  # Only rank 0 finds the checkpoints.
+        fulmen.fit(classifier(), mine([2]), run_dir=f"run{rank()}", max_epochs=4, accelerator="cpu", **flags_for("ddp"))
+    with mock.patch.object(Path, "exists", lambda path: not rank() and os.path.exists(path)):  # noqa: PTH110, SIM117
+        with pytest.raises(ValueError, match="not every rank sees"):
+            fulmen.fit(classifier(), mine([2]), run_dir="local", max_epochs=3, accelerator="cpu", **flags_for("ddp"))
+    return True
+
+
+def test_what_would_hang_or_abort_is_refused():
+    assert on_ranks(refusals) == [True, True]
+
+
+def timeout_of_our_group():
+    strategy = DDPStrategy(process_group_backend="cpu:gloo", timeout=timedelta(hours=5))
+    with mock.patch.object(dist, "new_group", wraps=dist.new_group) as new_group:
+        trainer(max_epochs=1, **flags_for("ddp") | {"strategy": strategy}).fit(classifier(), mine([2]))
+    return [call.kwargs["timeout"] for call in new_group.call_args_list]
+
+
+def test_our_own_group_has_the_users_timeout():
+    assert on_ranks(timeout_of_our_group)[0] == [timedelta(hours=5)]
+
+
+def fail_and_go_on():
+    class Fail(lightning.Callback):
+        def on_train_epoch_start(self, trainer, _):
+            assert trainer.current_epoch == 0
+
+    failed = classifier(optim=sgd())
+    with pytest.raises(AssertionError):
+        fulmen.fit(
+            failed, mine([4]), run_dir="run", max_epochs=2, accelerator="cpu", callbacks=Fail(), **flags_for("fsdp")
+        )
+    dist.barrier()
+    fulmen.fit(
+        module := classifier(optim=sgd()),
+        mine([4]),
+        run_dir="run",
+        max_epochs=2,
+        accelerator="cpu",
+        **flags_for("fsdp"),
+    )
+    return whole_weights(module.net), failed.global_step
+
+
+def test_a_failed_sharded_run_can_go_on_in_the_same_process():
+    assert_same(on_ranks(fail_and_go_on)[0][0], train_by_hand(mlp(), both([4]) * 2))

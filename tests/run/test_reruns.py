@@ -58,7 +58,7 @@ def test_a_finished_run_names_new_settings_and_leaves_a_usable_trainer(said):
     run(max_epochs=2)
     _, result = run(classifier(optim=sgd(0.5)), max_epochs=2, monitor="val_loss")
     (warning,) = said["WARNING"]
-    assert "lr was 0.1 and is now 0.5" in warning and "it watched None" in warning
+    assert "lr was 0.1 and is now 0.5" in warning and "monitor was None" in warning
     assert result.trainer.global_step == 4
     result.trainer.test(dataloaders=loader(DATA), verbose=False)
     assert Path("run/metrics.csv").read_text().splitlines()[-1].startswith("4,2,")

@@ -4,16 +4,19 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import lightning
+import psutil
 import pytest
+import torch
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from safetensors.torch import load_file
 
 import fulmen
 from tests import processes
-from tests.helpers import ROOT, assert_same
+from tests.helpers import ROOT, assert_same, classifier
 from tests.run.stops import Augmented, fit_in
 from tests.stress import stress
 
@@ -97,3 +100,120 @@ def test_slurm_requeues_after_the_save():
 
 def test_sigkill_at_random_moments():
     stress(kills=4)  # It holds the assertions.
+
+
+class SendIn(lightning.Callback):
+    """Signals the last rank, at the first call of a hook in or outside the sanity check."""
+
+    def __init__(self, hook, in_sanity_check=False, number=signal.SIGTERM):
+        self.in_sanity_check, self.number, self.has_sent = in_sanity_check, number, False
+        setattr(self, hook, self.send)
+
+    def send(self, trainer, *_, **__):
+        if trainer.sanity_checking == self.in_sanity_check and trainer.global_rank == trainer.world_size - 1:
+            if not self.has_sent:
+                self.has_sent = True
+                os.kill(os.getpid(), self.number)
+            else:
+                Path("went on").touch()
+
+
+def train_and_send(run_dir, ranks, *send):
+    flags = processes.flags_for("ddp") if ranks > 1 else {}
+    data = fulmen.DataModule(Augmented(16), Augmented(40), batch_size=4)
+    callbacks = [SendIn(*send)] if send else []
+    fit_in(
+        run_dir, lambda: [data], max_epochs=2, callbacks=[*callbacks, fulmen.callbacks.EMA("net", decay=0.5)], **flags
+    )
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_signal_in_validation_saves_within_a_batch(ranks):
+    assert exit_codes(train_and_send, "run", ranks, "on_validation_batch_start", ranks=ranks) == [143] * ranks
+    assert (saved(), Path("went on").exists()) == ([f"epoch=0-step={4 // ranks}.ckpt"], False)
+    for run_dir in ("run", "whole"):
+        processes.on_ranks(train_and_send, run_dir, ranks, ranks=ranks)
+    assert_same(load_file("run/model.safetensors"), load_file("whole/model.safetensors"), exactly=True)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    "when", [("on_validation_batch_start", True), ("on_fit_start", False)], ids=["sanity", "start"]
+)
+def test_a_signal_during_start_up_ends_all_ranks(ranks, when):
+    assert exit_codes(train_and_send, "run", ranks, *when, ranks=ranks) == [143] * ranks
+    assert list(Path("run").rglob("*.ckpt")) == []
+
+
+def under_slurm(train, *args):
+    os.environ.update(SLURM_JOB_ID="77", SLURM_NTASKS="1", SLURM_PROCID="0", SLURM_LOCALID="0", SLURM_NODEID="0")
+    os.environ["PATH"] = str(Path.cwd())
+    train(*args)
+
+
+def test_slurms_signal_during_start_up_leaves_no_file_also_without_scontrol():
+    assert exit_codes(under_slurm, train_and_send, "run", 1, "on_validation_batch_start", True, signal.SIGUSR1) == [138]
+    assert list(Path().rglob("*.ckpt")) == []
+
+
+class SendToEach(lightning.Callback):
+    def __init__(self, number):
+        self.number = number
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 1:
+            pids = [os.getpid(), *(child.pid for child in psutil.Process().children())]
+            assert len(pids) > 1
+            subprocess.run(["/bin/sh", "-c", f"kill -{int(self.number)} {' '.join(map(str, pids))}"], check=True)
+            time.sleep(0.5)
+
+
+def train_with_workers(number, is_plain):
+    data = (
+        torch.utils.data.DataLoader(Augmented(48), 4, num_workers=1)
+        if is_plain
+        else fulmen.DataModule(Augmented(48), batch_size=4, num_workers=1)
+    )
+    fit_in("run", lambda: [data], classifier(), max_epochs=2, accumulate_grad_batches=5, callbacks=SendToEach(number))
+
+
+@pytest.mark.parametrize("is_plain", [True, False])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_to_every_process_saves_and_requeues_once(number, is_plain):
+    Path("scontrol").write_text('#!/bin/sh\necho "$@" >> called\n')
+    Path("scontrol").chmod(0o755)
+    assert exit_codes(under_slurm, train_with_workers, number, is_plain) == [128 + number]
+    assert saved() == ["epoch=0-step=2.ckpt"]
+    assert [path.read_text() for path in Path().glob("called")] == ["requeue 77\n"] * (number == signal.SIGUSR1)
+
+
+class CrashInValidation(lightning.Callback):
+    def __init__(self, hard):
+        self.hard = hard
+
+    def on_validation_batch_start(self, trainer, *_):
+        if not trainer.sanity_checking:
+            trainer.strategy.checkpoint_io.wait()
+            os._exit(9) if self.hard else 1 / 0
+
+
+def test_steps_are_safe_from_a_crash_in_validation():
+    assert exit_codes(train, "run", CrashInValidation(hard=True), {"save_every": 3, "val_check_interval": 6}) == [9]
+    assert saved() == ["epoch=0-step=3.ckpt"]
+    with pytest.raises(ZeroDivisionError):
+        train("raised", CrashInValidation(hard=False))
+    assert len(list(Path("raised").rglob("epoch=0-step=6.ckpt"))) == 1
+    for run_dir in ("raised", "whole"):
+        train(run_dir)
+    assert_same(load_file("raised/model.safetensors"), load_file("whole/model.safetensors"), exactly=True)
+
+
+def train_forked_in_a_thread():
+    with ThreadPoolExecutor() as pool:
+        pool.submit(train, "run", None, {"strategy": "ddp_fork", "devices": 2}).result()
+
+
+def test_forking_from_a_thread():
+    command = [sys.executable, "-c", f"from {__name__} import train_forked_in_a_thread as run; run()"]
+    subprocess.run(command, env={**os.environ, "PYTHONPATH": str(ROOT)}, timeout=120, check=False)
+    assert Path("run/model.safetensors").exists()

@@ -2,12 +2,18 @@
 
 import copy
 import dataclasses
+import enum
+import hashlib
+import inspect
 from collections import UserDict
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from fulmen._support import messages
 
 _ARRAYS = (torch.Tensor, np.ndarray)
 
@@ -16,7 +22,9 @@ def size_of(batch: Any) -> int | None:
     """The length of the first axis, or None where there is none."""
     if isinstance(batch, _ARRAYS):
         return batch.shape[0] if batch.ndim else None
-    arrays = [field for _, field in _fields(batch) if isinstance(field, _ARRAYS) and field.ndim]
+    if isinstance(batch, PackedSequence) or hasattr(batch, "num_graphs"):
+        return _own_count(batch)
+    arrays = [field for _, field in fields_of(batch) if isinstance(field, _ARRAYS) and field.ndim]
     if not arrays:
         return next(iter(_possible_sizes(batch) or _first_sizes(batch)), None)
     size = arrays[0].shape[0]
@@ -27,7 +35,51 @@ def size_of(batch: Any) -> int | None:
     return size
 
 
-def _fields(value: Any) -> Iterable[tuple[Any, Any]]:
+def _own_count(batch: Any) -> int:
+    return int(batch.batch_sizes[0]) if isinstance(batch, PackedSequence) else batch.num_graphs
+
+
+def doubt_about(batch: Any, has_several_loaders: bool = False) -> str | None:
+    """Why `size_of` is only a guess at the number of samples, if it is."""
+    size = size_of(batch)
+    if hasattr(batch, "num_graphs"):
+        rows = size_of(getattr(batch, "y", None))
+        return None if rows == size else f"The batch has {size} graphs, and no y with one row for each"
+    if isinstance(batch, PackedSequence):
+        return f"The batch has {size} sequences of {len(batch.data)} steps in all"
+    if size is None:
+        return f"The batch, a {type(batch).__name__}, has no first axis" if _holds_samples(batch) else None
+    sizes = [size_of(field) for _, field in fields_of(batch)]
+    is_samples = not has_several_loaders and size == len(sizes) and _is_plain_sequence(batch) and _are_alike(batch)
+    if is_samples or all(size in (_possible_sizes(field) or [size]) for _, field in fields_of(batch)):
+        return None
+    return f"The batch's fields disagree on their first axis ({', '.join(str(n) for n in sizes if n is not None)})"
+
+
+def _holds_samples(value: Any) -> bool:
+    """For what is no array and no container that we know: as opposed to a number, a text or a setting."""
+    if (
+        value is None
+        or isinstance(value, (str, bytes, type, enum.Enum, *_ARRAYS))
+        or (callable(value) and _is_code(value))
+    ):
+        return False
+    members = [field for _, field in fields_of(value)]
+    if members or isinstance(value, list | tuple | Mapping):
+        return any(map(_holds_samples, members))
+    return isinstance(value, Sized) or any(map(_has_array, getattr(value, "__dict__", {}).values()))
+
+
+def _is_code(value: Any) -> bool:
+    return isinstance(value, torch.nn.Module) or inspect.isroutine(value)
+
+
+def _are_alike(items: Sequence[Any]) -> bool:
+    """Samples are; an input and its label are not."""
+    return len({(item.ndim, item.dtype) for item in items if isinstance(item, _ARRAYS)}) < 2
+
+
+def fields_of(value: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, list | tuple):
         return zip(value._fields, value, strict=True) if hasattr(value, "_fields") else enumerate(value)
     if isinstance(value, Mapping):
@@ -48,14 +100,16 @@ def _possible_sizes(value: Any) -> list[int] | None:
     """
     if isinstance(value, _ARRAYS):
         return [value.shape[0]] if value.ndim else None
+    if isinstance(value, PackedSequence) or hasattr(value, "num_graphs"):
+        return [_own_count(value)]
     if _is_plain_sequence(value) and value:
-        return [*_sizes_as_fields(value), len(value)]
+        return [*_sizes_as_fields(value), *[len(value)] * _are_alike(value)]
     return _common_sizes(value)
 
 
 def _common_sizes(value: Any) -> list[int] | None:
     common = None
-    for _, field in _fields(value):
+    for _, field in fields_of(value):
         if (sizes := _possible_sizes(field)) is not None:
             common = sizes if common is None else [size for size in common if size in sizes]
     return common
@@ -63,7 +117,7 @@ def _common_sizes(value: Any) -> list[int] | None:
 
 def _sizes_as_fields(items: Sequence[Any]) -> list[int]:
     """Empty where the items must be samples: they disagree, or each still has a label that no one collated."""
-    if all(any(_is_single(field) for _, field in _fields(item)) and _has_array(item) for item in items):
+    if all(any(_is_single(field) for _, field in fields_of(item)) and _has_array(item) for item in items):
         return []
     return _common_sizes(items) or []
 
@@ -73,12 +127,12 @@ def _is_single(value: Any) -> bool:
 
 
 def _has_array(value: Any) -> bool:
-    return isinstance(value, _ARRAYS) or any(_has_array(field) for _, field in _fields(value))
+    return isinstance(value, _ARRAYS) or any(_has_array(field) for _, field in fields_of(value))
 
 
 def _first_sizes(value: Any) -> list[int]:
     """For a batch whose fields disagree."""
-    found = (_possible_sizes(field) or _first_sizes(field) for _, field in _fields(value))
+    found = (_possible_sizes(field) or _first_sizes(field) for _, field in fields_of(value))
     return next(filter(None, found), [])
 
 
@@ -91,16 +145,28 @@ def slice_batch(batch: Any, size: int, rows: slice, path: str = "batch", among_s
         if batch.ndim and batch.shape[0] != size:
             raise _cannot_split(f"{path} has {batch.shape[0]} rows", size)
         return batch[rows] if batch.ndim else batch
+    if isinstance(batch, PackedSequence) or (not list(fields_of(batch)) and _holds_samples(batch)):
+        raise ValueError(
+            f"micro_batch_size: {path} is a {type(batch).__name__}, which cannot be split by sample. Use tensors, "
+            "lists and dicts, or a smaller batch_size with accumulate_grad_batches."
+        )
     if _is_plain_sequence(batch) and batch:
+        if len(batch) == size and path != "batch" and not among_samples and size in _sizes_as_fields(batch):
+            messages.warn_once(
+                f"micro_batch_size: {path} has {size} items of {size} rows, and they are taken for views of the "
+                "batch, not for samples. Stack samples into one tensor; put views in a dict.",
+                topic=path,
+            )
         if (
             len(batch) == size
+            and _are_alike(batch)
             and (among_samples or size not in _sizes_as_fields(batch))
             and (path != "batch" or len({type(item) for item in batch}) == 1)
         ):
             return batch[rows]
         if _common_sizes(batch) is None and path != "batch":
             raise _cannot_split(f"{path} has {len(batch)} items", size)
-    fields = [field for _, field in _fields(batch)]
+    fields = [field for _, field in fields_of(batch)]
     among_samples = not any(isinstance(field, _ARRAYS) and field.ndim for field in fields) and any(
         _is_plain_sequence(field) and _has_array(field) and size not in _sizes_as_fields(field) for field in fields
     )
@@ -122,7 +188,7 @@ def splittable_size(batch: Any) -> int:
 
 
 def _rebuild(value: Any, change: Callable[[Any, Any], Any]) -> Any:
-    fields = {key: change(key, field) for key, field in _fields(value)}
+    fields = {key: change(key, field) for key, field in fields_of(value)}
     if not fields:
         return value
     if isinstance(value, list | tuple):
@@ -145,6 +211,27 @@ def detached(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach() if value.requires_grad else value
     return _rebuild(value, lambda _, field: detached(field))
+
+
+def is_same(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
+    """To the bit, on whichever devices. NaN equals NaN."""
+    if first is None or second is None or (first.shape, first.dtype) != (second.shape, second.dtype):
+        return first is second
+    first, second = first.detach().to_dense(), second.detach().to_dense().to(first.device)
+    return bool(((first == second) | ((first != first) & (second != second))).all())
+
+
+def digest(value: Any) -> str:
+    """Equal for equal samples, in any process. Of an object that we do not know it takes only the type."""
+    if isinstance(value, torch.Tensor):
+        value = value.detach().to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy()
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        content = value.tobytes()
+    elif isinstance(value, str | bytes | int | float | np.generic):
+        content = ascii(value).encode()
+    else:
+        content = "".join([type(value).__name__, *(digest(field) for _, field in fields_of(value))]).encode()
+    return hashlib.blake2b(content, digest_size=8).hexdigest()
 
 
 def copied(value: Any) -> Any:
@@ -180,7 +267,7 @@ def join(parts: Sequence[Any], weights: Sequence[float], sizes: Sequence[int]) -
         return {key: join([part.get(key) for part in parts], weights, sizes) for key in keys}
     if _is_plain_sequence(first) and not _are_fields(parts, sizes):
         return type(first)(item for part in parts for item in part)
-    tables = [dict(_fields(part)) for part in parts]
+    tables = [dict(fields_of(part)) for part in parts]
     return _rebuild(first, lambda key, _: join([table.get(key) for table in tables], weights, sizes))
 
 

@@ -106,7 +106,7 @@ def optional_count(value: Any, path: str, minimum: int = 1) -> int | None:
 
 
 def folder(value: Any, path: str) -> Path:
-    if not isinstance(value, str | os.PathLike) or not str(value).strip() or "://" in str(value):
+    if not isinstance(value, str | os.PathLike) or not str(value).strip() or re.match(r"\w[\w+.-]+:/", str(value)):
         raise ValueError(f"{path}: expected the path of a local or mounted folder, got {value!r}.")
     return Path(value).expanduser().resolve()
 

@@ -3,6 +3,8 @@
 import contextlib
 import errno
 import fcntl
+import filecmp
+import itertools
 import os
 import shutil
 import weakref
@@ -13,7 +15,7 @@ from typing import ClassVar
 from fulmen._support import messages
 
 _PARTIAL = ".partial"
-_LOCK = ".fulmen.lock"
+LOCK = ".fulmen.lock"
 
 
 def partial_path(target: Path) -> Path:
@@ -34,12 +36,34 @@ def replacing(target: Path) -> Iterator[Path]:
 
 
 def commit(partial: Path, target: Path) -> None:
+    usual_mode = _usual_mode(partial)
     for path in [*partial.rglob("*"), partial]:
+        if path.is_file() and path.stat().st_mode != usual_mode:  # safetensors writes for the owner alone.
+            with contextlib.suppress(OSError):
+                path.chmod(usual_mode)
         sync(path)
     if target.is_dir():
         remove(target)  # A rename cannot replace a folder.
     partial.replace(target)
     sync(target.parent)
+
+
+def _usual_mode(beside: Path) -> int:
+    """That of a new file. Reading the umask would mean setting it, under other threads."""
+    probe = partial_path(beside)
+    probe.touch()
+    mode = probe.stat().st_mode
+    probe.unlink()
+    return mode
+
+
+def set_aside(path: Path, label: str) -> Path:
+    """Rename `name.ext` to `name.label.ext`, or a numbered one. An equal file that is there already will do."""
+    for number in itertools.count(1):
+        kept = path.with_name(f"{path.stem}.{label}{f'-{number}' * (number > 1)}{path.suffix}")
+        if not kept.exists() or filecmp.cmp(path, kept, shallow=False):
+            break
+    return path.replace(kept)
 
 
 def write_text(target: Path, text: str) -> None:
@@ -51,6 +75,9 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT) or not path.is_dir():
+            raise  # Anything else is a mount that does not sync folders.
     finally:
         os.close(descriptor)
 
@@ -68,7 +95,7 @@ class FolderLock:
     _held: ClassVar[weakref.WeakSet] = weakref.WeakSet()
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / _LOCK
+        self._path = folder / LOCK
         try:
             folder.mkdir(parents=True, exist_ok=True)
             while not self._take():

@@ -4,8 +4,11 @@
 """
 
 import contextlib
-import copy
+import functools
+import math
+import time
 from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -15,13 +18,11 @@ from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.core.optimizer import _configure_optimizers
 from lightning.pytorch.loops.evaluation_loop import RestartStage
 from lightning.pytorch.plugins.environments import ClusterEnvironment
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
+from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.trainer.connectors.data_connector import _process_dataloader
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
-from lightning.pytorch.utilities import CombinedLoader, move_data_to_device
+from lightning.pytorch.utilities import AttributeDict, CombinedLoader, move_data_to_device
 from lightning.pytorch.utilities.model_helpers import is_overridden
-
-from fulmen._support.rng import samplers_of
 
 CURRENT_HOOK = "_current_fx_name"  # Set dozens of times a step, where `nn.Module.__setattr__` is too slow.
 
@@ -137,10 +138,10 @@ def split_optimizer_config(returned: Any) -> tuple[list[Any], list[Any], str | N
     return _configure_optimizers(returned)
 
 
-def record_hparams(module: LightningModule, hparams: Mapping[str, Any]) -> None:
-    """`save_hyperparameters` reads the caller's frames, and would collect the networks too."""
+def record_hparams(module: LightningModule, hparams: Mapping[str, Any], hide: Callable[[Any], Any]) -> None:
+    """`save_hyperparameters` reads the caller's frames, and would collect the networks too. Loggers get them hidden."""
     module.hparams.update(hparams)
-    module._hparams_initial = copy.copy(module.hparams)  # type: ignore[assignment]
+    module._hparams_initial = AttributeDict(hide(dict(module.hparams)))  # type: ignore[assignment]
     module._log_hyperparams = True
 
 
@@ -240,11 +241,8 @@ def resume_at_epoch_start(trainer: Trainer) -> None:
 
 def reopen_train_loader(trainer: Trainer, skip: int = 0) -> None:
     """Lightning opened it before the epoch and the position were known."""
-    fetcher, loaders = trainer.fit_loop._data_fetcher, trainer.fit_loop._combined_loader
-    assert fetcher is not None and loaders is not None
-    for loader in loaders.flattened:
-        for sampler in filter(lambda sampler: hasattr(sampler, "set_epoch"), samplers_of(loader)):
-            sampler.set_epoch(trainer.current_epoch)
+    fetcher = trainer.fit_loop._data_fetcher
+    assert fetcher is not None
     iter(fetcher)
     for _ in range(skip):
         next(fetcher, None)
@@ -278,7 +276,7 @@ def saves_shards(strategy: Strategy) -> bool:
     return getattr(strategy, "_save_distributed_checkpoint", False)
 
 
-def saving_shards(strategy: ModelParallelStrategy, sharded: bool) -> contextlib.AbstractContextManager[None]:
+def saving_shards(strategy: Strategy, sharded: bool) -> contextlib.AbstractContextManager[None]:
     """Its default is to shard, which cannot be told from a user's choice."""
     return overriding(strategy, _save_distributed_checkpoint=sharded)
 
@@ -309,12 +307,16 @@ def write_pending_row(trainer: Trainer) -> None:
 def wrapping_train_loader(trainer: Trainer, wrap: Callable[[Any], Any]) -> Iterator[None]:
     """Wrap the loader after Lightning has given it a distributed sampler, and before it is opened."""
     source = trainer.fit_loop._data_source
+    process = functools.partial(_process_dataloader, trainer, TrainerFn.FITTING, RunningStage.TRAINING)
 
     def dataloader() -> Any:
         loader = type(source).dataloader(source)
-        if isinstance(loader, Mapping | list | tuple | CombinedLoader):
-            return loader  # Several at once, which Lightning cycles on its own terms.
-        return wrap(_process_dataloader(trainer, TrainerFn.FITTING, RunningStage.TRAINING, loader))
+        if not isinstance(loader, Mapping | list | tuple | CombinedLoader):
+            return wrap(process(loader))
+        combined = loader if isinstance(loader, CombinedLoader) else CombinedLoader(loader, "max_size_cycle")
+        combined = CombinedLoader(combined.iterables, mode_of(combined))
+        combined.flattened = list(map(process, combined.flattened))
+        return wrap(combined)
 
     with overriding(source, dataloader=dataloader):
         yield
@@ -331,6 +333,58 @@ def overriding(owner: object, **attributes: object) -> Iterator[None]:
         for name in attributes:
             vars(owner).pop(name, None)
         vars(owner).update(before)
+
+
+def mode_of(loaders: CombinedLoader) -> Any:
+    return loaders._mode
+
+
+def given_data(trainer: Trainer) -> tuple[object, object]:
+    """What `fit` was given to train and to validate on."""
+    return trainer.fit_loop._data_source.instance, trainer.fit_loop.epoch_loop.val_loop._data_source.instance
+
+
+def reload_as_of(trainer: Trainer, epoch: int) -> None:
+    """Ask for the training loader again, as that epoch did. A resumed run would count reloads from its own start."""
+    loop, progress = trainer.fit_loop, trainer.fit_loop.epoch_progress.current
+    with overriding(progress, processed=epoch, completed=epoch):
+        loop._combined_loader = None
+        loop.setup_data()
+    loop.epoch_loop.val_loop._last_val_dl_reload_epoch = epoch
+
+
+def validate_now(trainer: Trainer) -> None:
+    """One more validation, from `on_train_epoch_end`. Its values join the last row."""
+    loop = trainer.fit_loop.epoch_loop
+    trainer.validating = True
+    with overriding(loop, _batches_that_stepped=loop._batches_that_stepped - 1):
+        loop.val_loop.run()
+    trainer.training = True
+
+
+class ValidationClock:
+    """With a timed `val_check_interval` each rank would read its own clock, and several times for one batch."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.last = time.monotonic()
+
+    def is_due(self) -> bool:
+        if math.isfinite(last := self.trainer._last_val_time):  # Lightning sets it after each validation.
+            self.last = last
+        return time.monotonic() - self.last >= self.trainer._val_check_time_interval
+
+    def decide(self, is_due: bool) -> None:
+        self.trainer._last_val_time = -math.inf if is_due else math.inf
+
+
+def without_signal_handlers(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
+    """Lightning's would save, broadcast or exit with 0 from inside the handler."""
+    return overriding(trainer._signal_connector, register_signal_handlers=lambda: None)
+
+
+def timeout_of(strategy: Strategy) -> timedelta | None:
+    return getattr(strategy, "_timeout", None)
 
 
 def fit_loaders(trainer: Trainer) -> list[Any]:

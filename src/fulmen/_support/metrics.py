@@ -1,14 +1,19 @@
 """The `metrics` config: torchmetrics by stage and name, updated from the state."""
 
+import contextlib
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from fulmen._support import messages
+from fulmen._support.metric_states import count_updates, over_ranks
 from fulmen._support.names import did_you_mean, listing, unknown
+from fulmen._support.ranks import Ranks
 
 STAGES = ("fit", "validate", "test", "predict")
 PREFIXES = {"fit": "train", "validate": "val", "test": "test"}
@@ -69,12 +74,12 @@ class StageMetrics(nn.Module):
 
     def note_counts(self) -> None:
         """Called before forward, to see afterwards which ones it updated itself."""
-        self._counts = {name: metric.update_count for name, metric in self.items()}
+        self._counts = {name: count_updates(metric) for name, metric in self.items()}
 
     def update_from(self, states: Sequence[Mapping[str, Any]]) -> None:
         """`states` are what forward returned for a batch's micro-batches."""
         for name, metric in self.items():
-            if metric.update_count != self._counts.get(name, 0):
+            if count_updates(metric) != self._counts.get(name, 0):
                 self._updated_by_forward.add(name)
             for state in () if name in self._updated_by_forward else states:
                 self._update_one(name, metric, state)
@@ -87,18 +92,38 @@ class StageMetrics(nn.Module):
                 "Return it (None passes over a batch), or name other keys: (metric, 'key_a', 'key_b')."
             )
         if all(state[key] is not None for key in keys):
-            metric.update(*(state[key] for key in keys))
+            with _in_32_bits(metric):
+                metric.update(*(apply_to_collection(state[key], Tensor, _widened) for key in keys))
 
     def updated(self) -> set[str]:
-        return {name for name, metric in self.items() if metric.update_count}
+        return {name for name, metric in self.items() if count_updates(metric)}
 
-    def scalars(self, names: set[str], prefix: str) -> dict[str, float]:
-        """The named ones' results. A dict or a vector gives one value per key or element."""
+    def scalars(self, names: set[str], prefix: str, ranks: Ranks) -> dict[str, float]:
+        """The named ones' results over all ranks. A dict or a vector gives one value per key or element."""
         values: dict[str, float] = {}
         for name, metric in self.items():
             if name in names:
-                _flatten(f"{prefix}_{name}", metric.compute(), values)
+                with over_ranks(metric, ranks), _in_32_bits(metric):
+                    _flatten(f"{prefix}_{name}", metric.compute(), values)
         return values
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
+
+
+@contextlib.contextmanager
+def _in_32_bits(metric: Metric) -> Iterator[None]:
+    """A step runs under autocast, or with a 16-bit default dtype. And `BootStrapper` must not use up its draws."""
+    with contextlib.ExitStack() as stack:
+        if torch.is_autocast_enabled(metric.device.type):
+            stack.enter_context(torch.autocast(metric.device.type, enabled=False))
+        if (default := torch.get_default_dtype()).itemsize < 4:
+            torch.set_default_dtype(torch.float32)
+            stack.callback(torch.set_default_dtype, default)
+        if hasattr(metric, "num_bootstraps"):
+            stack.enter_context(torch.random.fork_rng([]))
+        yield
 
 
 def _flatten(name: str, result: object, values: dict[str, float]) -> None:
@@ -107,6 +132,8 @@ def _flatten(name: str, result: object, values: dict[str, float]) -> None:
             _flatten(f"{name}_{key}", item, values)
     elif isinstance(result, int | float) or (isinstance(result, Tensor) and result.numel() == 1):
         values[name] = float(result)
+    elif isinstance(result, list | tuple) and all(isinstance(item, Tensor) and not item.ndim for item in result):
+        values.update({f"{name}_{index}": float(value) for index, value in enumerate(result)})
     elif isinstance(result, Tensor) and result.ndim == 1:
         values.update({f"{name}_{index}": float(value) for index, value in enumerate(result.tolist())})
     else:

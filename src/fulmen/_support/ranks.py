@@ -1,8 +1,8 @@
 """Agreement between ranks. With one process, everything here returns at once."""
 
-import functools
 import pickle
 from collections.abc import Iterable
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
@@ -12,19 +12,26 @@ T = TypeVar("T")
 _LENGTH_BYTES = 8
 
 
-@functools.lru_cache(maxsize=1)
-def _host_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
+_host_groups: dict[dist.ProcessGroup, dist.ProcessGroup] = {}  # Of the current world alone.
+
+
+def _host_group(world: dist.ProcessGroup, timeout: timedelta | None) -> dist.ProcessGroup:
     """Host values travel over gloo: through NCCL, reading the answer would wait for the device."""
-    return world if dist.get_backend(world) == "gloo" else dist.new_group(backend="gloo")
+    if world not in _host_groups:
+        _host_groups.clear()
+        is_gloo = dist.get_backend(world) == "gloo"
+        _host_groups[world] = world if is_gloo else dist.new_group(backend="gloo", timeout=timeout)
+    return _host_groups[world]
 
 
 class Ranks:
     """The processes of one Trainer. Every method is a collective: all ranks call it, in the same order."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, timeout: timedelta | None = None) -> None:
+        """The `timeout` of a process group's first `Ranks` holds for all later ones."""
         self.size = size
         self._capacity = 1024
-        self._group = _host_group(dist.group.WORLD) if size > 1 else None
+        self._group = _host_group(dist.group.WORLD, timeout) if size > 1 and dist.group.WORLD else None
 
     @classmethod
     def joined(cls) -> "Ranks":

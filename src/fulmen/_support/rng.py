@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
+from torch.utils.data import Sampler
 
 
 def derive_seed(*parts: object) -> int:
@@ -33,15 +35,47 @@ def seed_all(seed: int) -> None:
     torch.manual_seed(seed)
 
 
+def seed_on(device: torch.device, seed: int) -> None:
+    """The host's generators and this device's."""
+    seed_host(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+@contextlib.contextmanager
+def left_as_found() -> Iterator[None]:
+    """Around a whole run, which seeds every generator and tells Lightning its seed through the environment."""
+    variables = {name: os.environ.get(name) for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")}
+    seed, on_gpus = torch.initial_seed(), torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
+    try:
+        with set_aside():
+            yield
+    finally:
+        if on_gpus is None:
+            torch.cuda.manual_seed_all(seed)
+        else:
+            torch.cuda.set_rng_state_all(on_gpus)
+        for name, value in variables.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+
 def run_seed() -> int:
     """The last seed that torch was given, in the range that every generator takes."""
     return torch.initial_seed() % 2**32
 
 
 def samplers_of(loader: object) -> list[Any]:
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    found = (getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None))
-    return list({id(sampler): sampler for sampler in found if sampler is not None}.values())
+    """Also those inside batch samplers and inside Lightning's distributed wrapper."""
+    found: dict[int, Any] = {}
+    waiting = [loader]
+    while waiting:
+        holder = waiting.pop()
+        wrapped = getattr(getattr(holder, "dataset", None), "_sampler", None) if isinstance(holder, Sampler) else None
+        for inner in (getattr(holder, "sampler", None), getattr(holder, "batch_sampler", None), wrapped):
+            if inner is not None and id(inner) not in found:
+                waiting.append(found.setdefault(id(inner), inner))
+    return list(found.values())
 
 
 def generators_of(*loaders: object) -> set[torch.Generator]:

@@ -13,6 +13,7 @@ from fulmen._support.names import did_you_mean, listing, uncompiled
 from fulmen._support.ranks import Ranks
 from fulmen._support.sharding import local_part, sharded_like
 from fulmen.callbacks._shared.ramp import Ramp
+from fulmen.callbacks._shared.spectral_norm import SpectralNorm, spectral_norms
 from fulmen.checkpoint.owned import AVERAGE_OF, Held
 from fulmen.engine.callback import Callback, Context, Update
 
@@ -40,7 +41,9 @@ class EMA(Callback):
         self._decay = Ramp(f"{self.state_key}.decay", *ends)
         self._has_begun = False
         self._pairs: list[tuple[Tensor, Tensor]] = []  # (average, live), while training.
+        self._followed: list[tuple[Tensor, Tensor]] = []
         self._rounded: list[tuple[Tensor, Tensor]] = []
+        self._spectral_norms: list[SpectralNorm] = []
 
     @property
     def state_key(self) -> str:
@@ -85,7 +88,20 @@ class EMA(Callback):
             _copy(self._pairs)
         if self.target is not None:
             self._widen_target(module)
+        self._find_spectral_norms(module, is_new=not self._has_begun)
         self._has_begun = True
+
+    def _find_spectral_norms(self, module: LightningModule, *, is_new: bool) -> None:
+        averages = {live: average for average, live in self._pairs}
+        self._spectral_norms = [
+            SpectralNorm(averages[norm.weight], averages[norm.u], averages[norm.v], norm.dim)
+            for norm in spectral_norms(self._network(module, self.source))
+            if all(tensor in averages for tensor in norm[:3])
+        ]
+        vectors = {vector for norm in self._spectral_norms for vector in (norm.u, norm.v)}
+        self._followed = [pair for pair in self._pairs if pair[0] not in vectors]
+        for norm in self._spectral_norms if is_new else ():
+            norm.iterate(50)
 
     def _widen_target(self, module: LightningModule) -> None:
         """A 16-bit target is rounded from an average of 32 bits, which is kept beside it."""
@@ -105,12 +121,15 @@ class EMA(Callback):
             tensors = _tensors_of(self._network(module, self.source), self.source)
             self._held(module).tensors = {name.replace(".", "/"): _widened(tensor) for name, tensor in tensors.items()}
             self._pairs = self._paired(module)
+            self._find_spectral_norms(module, is_new=True)
         else:
-            _follow(self._pairs, 1 - self._decay.at(update.step))
+            _follow(self._followed, 1 - self._decay.at(update.step))
+            for norm in self._spectral_norms:  # The average's own singular vectors, not the average of the live ones.
+                norm.iterate(5)
             _copy(self._rounded)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._pairs, self._rounded = [], []
+        self._pairs, self._followed, self._rounded, self._spectral_norms = [], [], [], []
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         if self.target is None:

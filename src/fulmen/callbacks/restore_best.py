@@ -55,11 +55,14 @@ class RestoreBest(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         self.on_validation_end(trainer, module)
+        if self._best.get("step") == trainer.global_step:  # The same weights, now with the epoch's values too.
+            self._best["metrics"] = scalar_metrics(trainer)
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         score = Context(module).read_monitor(self.monitor)
         if score is not None and BestScore(self.best_score).update(score, self._mode_in_use):
             self._best = {"score": score, "metrics": scalar_metrics(trainer), "weights": whole_weights(module)}
+            self._best |= {"step": trainer.global_step, "monitor": self.monitor, "mode": self._mode_in_use}
 
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._displaced:  # That checkpoint is saved after the best came back, and is there to be resumed from.

@@ -1,6 +1,7 @@
 """Skipping updates whose loss or gradient is far above the recent ones."""
 
 import math
+import statistics
 from collections import Counter, deque
 from typing import Any
 
@@ -10,12 +11,14 @@ from fulmen._support import config, lightning, messages
 from fulmen.engine.callback import Callback, Context, Update
 
 _MOST_SKIPS_IN_A_ROW = 5
+_ITEMS = "items"
 
 
 class SkipSpikes(Callback):
     """Skips an update whose loss, or some optimizer's gradient norm, is far above its recent mean.
 
     A value that is still that high after five skips in a row is taken as the new level, and its history starts again.
+    An update with less than half the usual number of items is noisier, and gets that much more room.
 
     Args:
         window: How many applied updates the mean is over. It judges once it has half of them.
@@ -45,8 +48,9 @@ class SkipSpikes(Callback):
             self._histories, self._skips = {}, Counter()
 
     def on_before_update(self, context: Context, update: Update) -> None:
+        noise = self._noise(update)
         for name, value in _values_of(update).items():
-            if value <= (limit := self._limit(name)):
+            if value <= (limit := self._limit(name, noise)):
                 self._skips[name] = 0
             elif self._skips[name] < _MOST_SKIPS_IN_A_ROW or not math.isfinite(value):
                 self._skips[name] += 1
@@ -59,15 +63,23 @@ class SkipSpikes(Callback):
                 )
 
     def on_after_update(self, context: Context, update: Update) -> None:
-        for name, value in _values_of(update).items() if update.status == "applied" and update.optimizers else ():
-            self._histories.setdefault(name, deque(maxlen=self.window)).append(value)
+        if update.status == "applied" and update.optimizers:
+            values = _values_of(update) if self._noise(update) == 1 else {}
+            for name, value in (values | {_ITEMS: update.num_items}).items():
+                self._histories.setdefault(name, deque(maxlen=self.window)).append(value)
 
-    def _limit(self, name: str) -> float:
+    def _noise(self, update: Update) -> float:
+        """A mean of fewer items, such as an epoch's last batch, scatters by the square root of the ratio."""
+        ratio = statistics.median(self._histories.get(_ITEMS) or [0]) / (update.num_items or 1)
+        return math.sqrt(ratio) if ratio > 2 else 1
+
+    def _limit(self, name: str, noise: float) -> float:
         history = self._histories.get(name, ())
         if 2 * len(history) < self.window:
             return math.inf
         mean = math.fsum(history) / len(history)
-        return mean + self.sigma * math.dist(history, [mean] * len(history)) / math.sqrt(len(history) - 1)
+        deviation = math.dist(history, [mean] * len(history)) / math.sqrt(len(history) - 1)
+        return mean + abs(mean) * (noise - 1) + self.sigma * deviation * noise
 
 
 def _values_of(update: Update) -> dict[str, float]:

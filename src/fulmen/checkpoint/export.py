@@ -1,15 +1,18 @@
 """A run's final weights, and the file that holds them alone."""
 
 import copy
+import functools
 from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors import SafetensorError
+from safetensors.torch import load, save, save_file
 
-from fulmen._support import files
+from fulmen._support import files, messages
+from fulmen._support.names import listing
 from fulmen.checkpoint.owned import AVERAGE_OF
 from fulmen.checkpoint.weights import is_callback_owned
 
@@ -25,13 +28,45 @@ def final_weights(weights: Mapping[str, Any]) -> OrderedDict[str, Any]:
     return final
 
 
+def warn_of_averages(weights: Mapping[str, Any], source: object) -> None:
+    """For someone who loads a checkpoint's live weights."""
+    if any(name.startswith(f"callbacks_modules.{AVERAGE_OF}") for name in weights):
+        exported = Path(source).parent.parent / WEIGHTS if isinstance(source, str | Path) else None
+        where = f" The run's final ones are in {exported}." if exported and exported.exists() else ""
+        messages.warn(
+            f"This checkpoint's run was scored with an EMA's averaged weights, and the module gets the live ones."
+            f"{where} To put this checkpoint's average in, call copy_to(module) on an EMA with the same source."
+        )
+
+
 def export(weights: Mapping[str, Any], path: Path) -> None:
     """A tied weight is written under each of its names, so that a strict `load_state_dict` takes the file."""
-    tensors, storages = {}, set()
+    tensors, storages, left_out = {}, set(), []
     for name, tensor in weights.items():
-        if isinstance(tensor, torch.Tensor) and not is_callback_owned(name):
+        if is_callback_owned(name) or tensor is None:
+            continue
+        if isinstance(tensor, torch.Tensor) and _fits_the_format(tensor):
             storage = tensor.untyped_storage().data_ptr()
             tensors[name] = (tensor.clone() if storage in storages else tensor).contiguous()
             storages.add(storage)
+        else:
+            left_out.append(name)
+    if left_out:
+        messages.warn(
+            f"{path.name} lacks {listing(left_out)}, which safetensors cannot hold. The checkpoints have all."
+        )
     with files.replacing(path) as partial:
         save_file(tensors, partial, metadata={"format": "pt"})
+
+
+def _fits_the_format(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_plain and not tensor.is_quantized and _has_dtype(tensor.dtype)
+
+
+@functools.cache
+def _has_dtype(dtype: torch.dtype) -> bool:
+    try:
+        return bool(load(save({"probe": torch.empty(1, dtype=dtype)})))
+    except (KeyError, ValueError, SafetensorError):
+        return False

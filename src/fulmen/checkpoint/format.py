@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 KEY = "fulmen"
-VERSION = 1
+VERSION = 2  # It only adds keys to version 1, and whoever reads one has a default for it.
 
 
 class NewerFormatError(ValueError):

@@ -1,6 +1,7 @@
 """A checkpoint's tensors on the CPU, with shared memory still shared and live state untouched."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 from fulmen._support import config
+
+_PLAIN = (bool, int, float, complex, str, bytes)
 
 
 def on_cpu(checkpoint: Any, *, frozen: bool = False) -> Any:
@@ -51,3 +54,10 @@ def loadable_settings(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(loadable_settings, value))
     return value if isinstance(value, dict) else config.unwrap(value)
+
+
+def is_loadable(value: object) -> bool:
+    """Whether `weights_only` reads it."""
+    if isinstance(value, dict | list | tuple) and type(value) in (dict, OrderedDict, list, tuple):
+        return all(map(is_loadable, [*value, *value.values()] if isinstance(value, dict) else value))
+    return value is None or isinstance(value, Tensor | torch.dtype | torch.device) or type(value) in _PLAIN

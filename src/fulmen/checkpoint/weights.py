@@ -4,7 +4,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fulmen._support.names import listing, uncompiled
 from fulmen._support.sharding import is_sharded, sharded_like
@@ -22,9 +23,9 @@ def without_compile_wrappers(weights: Mapping[str, Any]) -> OrderedDict[str, Any
     return _renamed(weights, uncompiled, uncompiled)
 
 
-def whole_weights(module: nn.Module) -> OrderedDict[str, Any]:
+def whole_weights(module: nn.Module, state: Mapping[str, Any] | None = None) -> OrderedDict[str, Any]:
     """A copy of the state dict on the CPU, on every rank. A collective, if the module is sharded."""
-    weights = without_compile_wrappers(module.state_dict())
+    weights = without_compile_wrappers(state or module.state_dict())
     for name, value in weights.items():
         if is_sharded(value):
             weights[name] = value.to(value.device_mesh.device_type).full_tensor().cpu()
@@ -62,7 +63,20 @@ def fitted_to(module: nn.Module, saved: Mapping[str, Any], *, strict: bool) -> O
     ]
     if misfits:
         raise ValueError(f"The checkpoint is of another architecture: {listing(misfits)}.")
+    _make_room_for_buffers(module, fitted)
     return fitted
+
+
+def _make_room_for_buffers(module: nn.Module, saved: Mapping[str, Any]) -> None:
+    """Forward may fill one that starts as None, or give it another shape."""
+    device = next(module.parameters(), torch.empty(0)).device
+    for prefix, layer in module.named_modules():
+        for key, buffer in layer._buffers.items():
+            value = saved.get(f"{prefix}.{key}".removeprefix("."))
+            if isinstance(value, Tensor) and (
+                buffer is None or (type(buffer) is Tensor and buffer.shape != value.shape)
+            ):
+                layer._buffers[key] = value.to(device if buffer is None else buffer.device, copy=True)
 
 
 def _renamed(

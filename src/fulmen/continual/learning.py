@@ -26,6 +26,7 @@ from fulmen.run.record import Record
 from fulmen.run.trainer import RunParts
 
 _MOST_REPLAY = 0.9
+_MOST_GROWTH = 1e4  # Of the loss, from the first step to the final weights.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Learning:
         module.on_update_start()
         result, notes = fit_with(parts, module, data), module.on_update_end()
         record, weights = parts.checkpointer.record, whole_weights(module)
-        _refuse_a_failed_run(record, weights)
+        _refuse_a_failed_run(record, result.metrics, weights)
         memory = self._without_nonfinite(memory) if record.skipped_updates else memory
         tasks = {str(task): self._evaluate(result.trainer, task, kept, data.batch_size) for task, kept in validation}
         update = {
@@ -135,11 +136,17 @@ def _finite(metrics: Mapping[str, float]) -> dict[str, float]:
     return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
 
-def _refuse_a_failed_run(record: Record, weights: Mapping[str, Any]) -> None:
+def _refuse_a_failed_run(record: Record, metrics: Mapping[str, float], weights: Mapping[str, Any]) -> None:
     if 2 * record.skipped_updates > record.steps_completed:
         raise FloatingPointError(
-            f"{record.skipped_updates} of {record.steps_completed} steps were not finite, so the update is not kept. "
-            "Look at the data and the rate."
+            f"{record.skipped_updates} of {record.steps_completed} steps were skipped, so the update is not kept. "
+            "Look at the data and the learning rate."
+        )
+    losses = [abs(value) for name, value in metrics.items() if name.startswith(("train_loss", "val_loss"))]
+    if record.first_loss is not None and max(losses, default=0) > _MOST_GROWTH * max(1, record.first_loss):
+        raise FloatingPointError(
+            f"The loss grew from {record.first_loss:.3g} to {max(losses):.3g}, so the update is not kept. Lower the "
+            "learning rate, or pass gradient_clip_val."
         )
     if broken := [name for name, tensor in weights.items() if isinstance(tensor, Tensor) and tensor.isnan().any()]:
         raise FloatingPointError(f"The update left NaN in {listing(broken)}, so it is not kept.")

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from fulmen._support import files, messages
+from fulmen._support import files, messages, rng
 from fulmen.checkpoint.weights import whole_weights
 from fulmen.continual import report
 from fulmen.continual import state as states
@@ -21,7 +21,7 @@ from fulmen.continual.samples import Packer, fingerprint
 from fulmen.continual.settings import parse_settings, short_hash
 from fulmen.continual.state import State
 from fulmen.continual.weights import load_all, require_only_tensors
-from fulmen.data.datamodule import check_dataset
+from fulmen.data.datasets import check_dataset
 from fulmen.module import Module
 from fulmen.run.fit import parse_fit_options
 from fulmen.run.trainer import RunParts, build_run
@@ -76,6 +76,7 @@ class ModelUpdater:
         self._packer = Packer()
         self._state: State | None = None  # The latest that this object has loaded or made.
         self._has_committed = False
+        self._trained: set[tuple[str, str]] = set()  # The tasks and data of this object's own updates.
         self._module_is_current = False  # Whether it holds that state's weights.
 
     @property
@@ -91,10 +92,17 @@ class ModelUpdater:
             train_dataset, val_dataset: The new samples, in anything with a length and indices.
             task_id: A name for them in the reports. Default: the update's number, from 0.
         """
+        with rng.left_as_found():
+            return self._update(train_dataset, val_dataset, task_id)
+
+    def _update(self, train_dataset: Any, val_dataset: Any, task_id: str | int | None) -> Module:
         data_id = fingerprint(self._packer, self._checked(train_dataset, val_dataset))
         pointer = states.pointer_of(self._output) if self._output else None
         base, in_output = self._read_states()
         done = next((state for state in (in_output, base) if state and _ends_with(state, task_id, data_id, base)), None)
+        is_new_to_us = not done and task_id is not None and (str(task_id), data_id) not in self._trained
+        if is_new_to_us and in_output and _has_update(in_output, task_id, data_id, self._settings.digest(self.module)):
+            done = in_output  # A loop over updates that is run again from its start.
         if in_output and done is not in_output and in_output.lineage != base.lineage[: len(in_output.lineage)]:
             raise ValueError(
                 f"{self._output} holds updates that the input lacks, and they would be lost. To go on from them, "
@@ -106,10 +114,11 @@ class ModelUpdater:
         with self._workplace(update_id, pointer) as parts:
             self._take_up(done or base)
             if done:
-                _say_it_is_done(done.history[-1], settings)
+                _say_it_is_done(done.history[-1], settings, task_id)
             else:
                 learning = Learning(self.module, self._settings, self._packer, base, task, train_dataset, val_dataset)
                 done = self._learn(learning, parts, {"id": update_id, "data": data_id, "settings": settings})
+                self._trained.add((str(task), data_id))
             self._publish(done, parts, is_in_output=done is in_output)
             self._state, self._module_is_current = done, True
         self._has_committed = True
@@ -209,7 +218,18 @@ def _ends_with(state: State, task_id: Any, data_id: str, base: State) -> bool:
     return (str(last["task_id"]), last["data"]) == (str(_task_named(task_id, earlier)), data_id)
 
 
-def _say_it_is_done(last: dict[str, Any], settings: str) -> None:
+def _has_update(state: State, task_id: object, data_id: str, settings: str) -> bool:
+    wanted = (str(task_id), data_id, settings)
+    return any((str(update["task_id"]), update["data"], update["settings"]) == wanted for update in state.history)
+
+
+def _say_it_is_done(last: dict[str, Any], settings: str, task_id: str | int | None) -> None:
+    if task_id is not None and str(task_id) != str(last["task_id"]):
+        messages.info(
+            f"Task {task_id!r} with this data is committed already, and is passed over: the module gets the latest "
+            "weights. To train on it again, give another task_id."
+        )
+        return
     text = f"Task {last['task_id']!r} with this data is the last update already, so nothing is trained."
     if last["settings"] == settings:
         messages.info(text)

@@ -1,7 +1,6 @@
 """How samples become this rank's batches. The same for a dataset and a stream."""
 
 import contextlib
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -11,8 +10,11 @@ import torch
 from lightning.fabric.utilities.data import sized_len
 from torch.utils.data import DataLoader, default_collate
 
-from fulmen._support import rng
+from fulmen._support import messages, rng
+from fulmen._support.ranks import Ranks
+from fulmen.data.agreement import ADVICE
 from fulmen.data.resumable import ResumableLoader
+from fulmen.data.worker_signals import outlast_signals
 
 
 @dataclass(frozen=True)
@@ -55,10 +57,13 @@ class LoadedBatch(NamedTuple):
     batch: Any
     is_filler: bool
     position: dict[str, Any]  # After this batch.
+    digest: str | None = None  # Of a stream's first samples, for the ranks to compare.
 
 
 class BatchLoader(ResumableLoader):
     """What `fulmen.DataModule` gives to Lightning."""
+
+    seeks_by_sample = True
 
     def __init__(self, dataset: Any, batching: Batching, current_epoch: Callable[[], int]) -> None:
         self.dataset = dataset
@@ -96,6 +101,8 @@ class BatchLoader(ResumableLoader):
                 loaded = next(source, None)
             if loaded is None:
                 return
+            if loaded.digest and len(set(Ranks.joined().exchange(loaded.digest))) > 1:
+                messages.warn_once(f"A stream gives each rank other samples. {ADVICE}", topic=ADVICE)
             if loaded.is_filler:
                 self.filler_index = index
             index += 1
@@ -125,15 +132,10 @@ class BatchLoader(ResumableLoader):
             num_workers=workers,
             persistent_workers=sampler is not None,
             pin_memory=self.batching.pin_memory,
-            worker_init_fn=_leave_signals_to_the_run,
+            worker_init_fn=outlast_signals,
             generator=torch.Generator().manual_seed(rng.derive_seed(self.batching.seed, self.batching.rank)),
         )
 
 
 def _unchanged(loaded: Any) -> Any:
     return loaded
-
-
-def _leave_signals_to_the_run(_worker: int) -> None:
-    """Schedulers and terminals signal the whole process group, and the run needs its batches until it has saved."""
-    os.setpgid(0, 0)

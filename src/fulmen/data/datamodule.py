@@ -2,17 +2,18 @@
 
 import inspect
 from collections import deque
-from collections.abc import Callable, Sized
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, Never
 
 from lightning.pytorch import LightningDataModule
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import IterableDataset
 
 from fulmen._support import config, messages, rng
 from fulmen._support.names import unknown
 from fulmen._support.ranks import Ranks
+from fulmen.data.agreement import check_same_data
 from fulmen.data.batching import Batching, BatchLoader
+from fulmen.data.datasets import check_dataset, several
 from fulmen.data.indexed import IndexedLoader
 from fulmen.data.streamed import StreamLoader
 from fulmen.data.workers import time_workers
@@ -56,9 +57,9 @@ class DataModule(LightningDataModule):
             raise unknown(name, "option", name, list(inspect.signature(DataModule).parameters)[:-1])
         self.datasets = {"train": train, "val": val, "test": test, "predict": predict}
         for split, given in self.datasets.items():
-            for dataset in () if given is None else _several(given) or [given]:
+            for dataset in () if given is None else several(given) or [given]:
                 check_dataset(dataset, split)
-        if _several(train):
+        if several(train):
             raise ValueError("train: expected one dataset. Join several with torch.utils.data.ConcatDataset.")
         self.batch_size: Any = config.count_or_auto(batch_size, "batch_size")
         self.num_workers: Any = config.count_or_auto(num_workers, "num_workers", minimum=0)
@@ -71,6 +72,7 @@ class DataModule(LightningDataModule):
         if isinstance(self.batch_size, int) and self.batch_size > (self.max_batch_size or self.batch_size):
             raise ValueError(f"batch_size: {self.batch_size} is above max_batch_size={self.max_batch_size}.")
         self._automatic = {name for name in ("batch_size", "num_workers") if getattr(self, name) == "auto"}
+        self._compared: set[str] = set()  # The splits that the ranks have compared.
         self._seed_in_use: int | None = None
         self._positions: deque[Any] = deque()  # Those of the latest training loader.
         self._find_batch_size: Callable[[DataModule], int] | None = None  # A Module lends it for a run.
@@ -104,7 +106,7 @@ class DataModule(LightningDataModule):
         given = next((given for given in self.datasets.values() if given is not None), None)
         if given is None:
             raise ValueError("The DataModule has no dataset.")
-        return (_several(given) or [given])[0]
+        return (several(given) or [given])[0]
 
     def require(self, split: str) -> Any:
         if self.datasets[split] is None:
@@ -114,7 +116,11 @@ class DataModule(LightningDataModule):
     def _loaders(self, split: str) -> Any:
         given = self.require(split)
         self._settle()
-        return [self._loader(dataset, split) for dataset in _several(given)] or self._loader(given, split)
+        if self.trainer and self.trainer.distributed_sampler_kwargs and split not in self._compared:
+            self._compared.add(split)
+            for dataset in several(given) or [given]:
+                check_same_data(dataset, split, Ranks(self.trainer.world_size))
+        return [self._loader(dataset, split) for dataset in several(given)] or self._loader(given, split)
 
     def _settle(self) -> None:
         """Everything that ranks must agree on. It waits until now because the model must be on its device."""
@@ -177,22 +183,3 @@ def begin_run(data: DataModule, find_batch_size: Callable[[DataModule], int], *,
 
 def end_run(data: DataModule) -> None:
     data._find_batch_size = None
-
-
-def _several(given: Any) -> list[Any]:
-    """A list of datasets, as opposed to a list that is itself the data."""
-    is_list = isinstance(given, list | tuple) and all(isinstance(item, Dataset) for item in given)
-    return list(given) if is_list else []
-
-
-def check_dataset(dataset: Any, split: str) -> None:
-    if isinstance(dataset, DataLoader):
-        raise ValueError(f"{split}: expected a dataset, got a DataLoader. Pass its .dataset.")
-    if isinstance(dataset, str | bytes | Path):
-        raise ValueError(f"{split}: expected a dataset, got {dataset!r}. Load it first.")
-    if type(dataset) is dict and 0 not in dataset:
-        raise ValueError(f"{split}: expected a dataset, got a dict. Several for evaluation go in a list.")
-    if not (isinstance(dataset, IterableDataset) or (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__"))):
-        raise ValueError(f"{split}: expected an IterableDataset, or a dataset with a length and indices.")
-    if isinstance(dataset, Sized) and len(dataset) == 0:
-        raise ValueError(f"{split}: the dataset is empty. Check its path or its split.")

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from fulmen._support import rng
 from fulmen.data.batching import Batching, BatchLoader, LoadedBatch
+from fulmen.data.datasets import sample_at
 
 
 class _Request(NamedTuple):
@@ -62,7 +63,7 @@ class _Fetcher(Dataset):
             samples = []
             for place, index in enumerate(request.indices, start=request.first):
                 batching.seed_for(place)
-                samples.append(dataset[index])
+                samples.append(sample_at(dataset, index))
         return LoadedBatch(batching.collate(samples, request.first), request.is_filler, request.position)
 
 

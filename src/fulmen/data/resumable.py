@@ -10,6 +10,7 @@ class ResumableLoader(ABC):
 
     global_size: int  # Samples in a batch over all ranks; 0 where that is unknown.
     sample_count: int | None  # In the dataset.
+    seeks_by_sample = False  # Whether its position means the same on other ranks, and in other batches.
     filler_index: int | None = None  # The batch that this rank has only to keep in step with the others.
 
     @abstractmethod

@@ -7,7 +7,9 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from fulmen._support.batch import digest
 from fulmen.data.batching import Batching, BatchLoader, LoadedBatch
+from fulmen.data.datasets import can_seek
 
 _END = object()
 
@@ -17,6 +19,8 @@ class _Reader(IterableDataset):
         self.dataset = dataset
         self.batching = batching
         self.number, self.read, self.state = start["pass"], start["samples"], start["state"]
+        self.can_seek = can_seek(dataset)
+        self.state = self.state if self.can_seek else None
 
     def __iter__(self) -> Iterator[LoadedBatch]:
         batching, samples = self.batching, self._samples()
@@ -25,18 +29,22 @@ class _Reader(IterableDataset):
                 return
             share = batching.share_of(len(taken))
             mine = taken[share.start : share.stop] or taken[:1] * 2  # Two, because BatchNorm refuses one.
-            state = copy.deepcopy(self.dataset.state_dict()) if hasattr(self.dataset, "state_dict") else None
+            state = copy.deepcopy(self.dataset.state_dict()) if self.can_seek else None
             position = {"pass": self.number, "samples": self.read, "state": state}
-            yield LoadedBatch(
-                batching.collate(mine, self.number, self.read - len(taken) + share.start), not share, position
-            )
+            first = self.read - len(taken)
+            to_compare = digest(taken) if batching.replicas > 1 and batching.seed_samples and not first else None
+            yield LoadedBatch(batching.collate(mine, self.number, first + share.start), not share, position, to_compare)
 
     def _samples(self) -> Iterator[Any]:
         if self.state is not None:
             self.dataset.load_state_dict(copy.deepcopy(self.state))
-        yield from self._pass(reread=self.state is None)
-        if self.state is not None and not self.read:  # The state was that of a finished pass.
-            yield from self._pass(reread=False)
+        is_new_epoch, samples = self.state is not None and not self.read, self._pass(reread=self.state is None)
+        if is_new_epoch:  # The state is that of the last batch before it. What follows there may be too few to use.
+            needed = self.batching.global_size if self.batching.drop_last else 1
+            if len(first := list(itertools.islice(samples, needed))) < needed:
+                self.read, first, samples = 0, [], self._pass(reread=False)
+            yield from first
+        yield from samples
         while self.batching.steps_per_epoch:
             if not self.read:
                 raise ValueError("The stream is empty, or cannot be read a second time.")

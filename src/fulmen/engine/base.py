@@ -1,17 +1,23 @@
 """What the engine knows of a Module: its settings, and its place for what callbacks own."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torchmetrics import Metric
 
 from fulmen._support import lightning
+from fulmen._support.batch import fields_of
 from fulmen._support.metrics import Metrics
 from fulmen.checkpoint.owned import CallbackModules
 from fulmen.checkpoint.weights import is_callback_owned
 
 Parallelize = Callable[[Any, DeviceMesh], object]
+WORKING_DIR = "system.working_dir"
 
 
 class ModuleBase(lightning.QuickTransfer):
@@ -23,6 +29,41 @@ class ModuleBase(lightning.QuickTransfer):
     callbacks_metrics: nn.ModuleDict
     _parallelize: Parallelize | None
     _check_settings: Callable[[], None]
+    _keywords: tuple[str, ...] = ()  # The names of the attributes that it was built with.
+    _references: Mapping[str, str] = {}  # For hparams from the environment: what is stored in their place.
+    _has_own_weights = False  # Whether it has trained, or been loaded.
+    _moves_keywords = True
+
+    def _loose_attributes(self) -> dict[str, Tensor | nn.Module]:
+        """Tensors and networks among the keywords that torch does not know of, as they are in no torch container."""
+        found = {name: vars(self).get(name) for name in self._keywords}
+        for name, value in list(found.items()):
+            found |= {f"{name}.{key}": member for key, member in fields_of(value) if isinstance(member, nn.Module)}
+        return {name: value for name, value in found.items() if isinstance(value, Tensor | nn.Module)}
+
+    def _move_keywords(self, device: torch.device) -> None:
+        for name, value in self._loose_attributes().items():
+            moved = value.to(device)
+            if isinstance(value, Tensor):
+                vars(self)[name] = moved
+
+    def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Keywords and metrics follow to the device. Keywords keep their dtype, and metrics at least 32 bits."""
+        here = next(self.parameters(), torch.empty(0)).device
+        probe = change(torch.empty(0, dtype=torch.float32, device=here))
+        with contextlib.ExitStack() as stack:
+            for metric in self.modules() if probe.element_size() < 4 else ():
+                if isinstance(metric, Metric):
+                    move = functools.partial(type(metric)._apply, metric, lambda tensor: tensor.to(probe.device))
+                    stack.enter_context(lightning.overriding(metric, _apply=lambda *_, move=move: move()))
+            super()._apply(change, recurse)
+        if self._moves_keywords and probe.device != here:
+            self._move_keywords(probe.device)
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._has_own_weights = True
+        super()._load_from_state_dict(*args, **kwargs)
 
     def parameters(self, recurse: bool = True, *, with_callbacks: bool = True) -> Iterator[nn.Parameter]:
         """torch's `parameters`. `with_callbacks=False` leaves out those that callbacks own."""

@@ -18,6 +18,7 @@ from torchmetrics import Metric
 
 from fulmen._support import memory, messages, rng
 from fulmen.data.datamodule import DataModule
+from fulmen.data.datasets import sample_at
 from fulmen.engine.base import ModuleBase
 from fulmen.engine.engine import engine_of
 from fulmen.engine.forward.micro_batches import Learner, MicroBatcher
@@ -143,7 +144,7 @@ def _trial(
 def _samples(dataset: Any, count: int) -> list[Any]:
     if isinstance(dataset, IterableDataset):
         return list(itertools.islice(itertools.cycle(itertools.islice(dataset, count)), count))
-    return [dataset[index * len(dataset) // count] for index in range(count)]
+    return [sample_at(dataset, index * len(dataset) // count) for index in range(count)]
 
 
 def _spare_optimizers(module: ModuleBase) -> list[Optimizer]:

@@ -62,4 +62,4 @@ class CallbackLoop:
         # Older checkpoints lack some keys, which then keep their first values.
         whole = loop.state_dict() | saved | {"optimizers": [saved["record"]], "ranks": ranks}
         state = per_rank.scatter(whole, training.trainer.global_rank, training.ranks.size, loop.optimizers)
-        loop.load_state_dict(state, training.position, training.settings.keep_config)
+        training.load_loop(loop, state)

@@ -6,17 +6,21 @@ from typing import Any
 
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import LRSchedulerConfig
+from torch import nn
 from torch.optim import Optimizer
 
-from fulmen._support import lightning, messages
+from fulmen._support import lightning, messages, rng
 from fulmen._support.batch import without_rows
+from fulmen._support.names import listing
 from fulmen._support.ranks import Ranks
+from fulmen._support.sharding import local_part
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint import weights
 from fulmen.data.resumable import ResumableLoader
 from fulmen.engine.base import ModuleBase
 from fulmen.engine.forward.micro_batches import MicroBatchers
 from fulmen.engine.forward.output import for_lightning
+from fulmen.engine.forward.rollback import Rollback
 from fulmen.engine.optimization import assembly
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.parallel import fsdp, fsdp_checkpoints
@@ -38,15 +42,19 @@ class Engine:
         self._built: list[ManagedOptimizer] = []
         self._own_schedulers: list[LRSchedulerConfig] = []
         self._is_sharded = False
-        self.begin_run(world_size=1, is_fit=True)
+        self.begin_run(Ranks(1), is_fit=True)
 
-    def begin_run(self, world_size: int, is_fit: bool) -> None:
-        self.ranks, self.user_log, self.callback_log = Ranks(world_size), UserLog(), CallbackLog()
+    def begin_run(self, ranks: Ranks, is_fit: bool) -> None:
+        self.ranks, self.user_log, self.callback_log = ranks, UserLog(), CallbackLog()
+        self.keeps_weights = False  # Whether those of a checkpoint that Lightning loads are passed over.
+        self._watched_buffers: Rollback | None = None
+        self._watches_buffers = is_fit
         self._batchers = MicroBatchers(self.module, self.user_log, self.ranks)
         self._evaluation: Evaluation | None = None
         self._checkpoint: dict[str, Any] | None = None  # The one to resume from, until training starts.
+        self.settings = RunSettings()
         if is_fit:
-            self.training, self.settings = None, RunSettings()
+            self.training = None
 
     def shard(self) -> None:
         if fsdp_checkpoints.is_sharding(lightning.attached_trainer(self.module)) and not self._is_sharded:
@@ -78,7 +86,15 @@ class Engine:
 
     def start_training(self) -> None:
         checkpoint, self._checkpoint = self._checkpoint, None
-        training_of(self.module).start(checkpoint)
+        training = training_of(self.module)
+        training.start(checkpoint)
+        self.module._has_own_weights = True
+        if not training.optimizers:  # Nothing is trained, so BatchNorm must not move, nor dropout blur what probes see.
+            networks = [child for name, child in self.module.named_children() if not weights.is_callback_owned(name)]
+            for layer in {layer for network in networks for layer in network.modules()}:
+                self.until_run_ends.callback(setattr, layer, "training", layer.training)
+            for network in networks:
+                network.eval()
 
     def train_on(self, batch: Any, batch_idx: int) -> dict[str, Any]:
         assert self.training is not None
@@ -91,15 +107,34 @@ class Engine:
         self._evaluation = Evaluation(stage, self.module.metrics.of(stage))
         return self._evaluation
 
+    def isolate_evaluation(self) -> None:
+        """Every pass draws the same numbers, so that scores differ by the weights alone; and it changes no weight."""
+        trainer, device = self.module.trainer, self.module.trainer.strategy.root_device
+        self.until_evaluation_ends.enter_context(rng.set_aside(device))
+        rng.seed_on(device, rng.derive_seed("evaluation", trainer.global_rank))
+        for layer in self.module.modules():
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:  # It rescales rows.
+                weight = local_part(layer.weight).detach()
+                self.until_evaluation_ends.callback(weight.copy_, weight.to("cpu", copy=True))
+
     def evaluate(self, stage: str, batch: Any, batch_idx: int, loader: int | None) -> dict[str, Any]:
         evaluation = self._evaluation or self.begin_evaluation(stage)  # `lr_find` runs without our callbacks.
         evaluation.begin_batch(loader)
+        if self._watches_buffers and lightning.is_validating_in_fit(self.module.trainer):
+            self._watches_buffers, self._watched_buffers = False, Rollback(self.module)
+            self._watched_buffers.remember()
         self.is_filler = self._is_filler(batch_idx, loader or 0)
         output = self._batchers[stage].run(batch, is_filler=self.is_filler)
         evaluation.record(output)
         return output.state
 
     def finish_evaluation(self) -> None:
+        watched, self._watched_buffers = self._watched_buffers, None
+        if watched and (changed := watched.changed()) and (names := self.module.state_dict().keys() & changed):
+            messages.warn(
+                f"Validation changes {listing(sorted(names))}, so the run depends on how often it validates. In "
+                "forward, change buffers only if stage == 'fit'."
+            )
         if self._evaluation and not self.module.trainer.sanity_checking:
             self._evaluation.finish(self.module.trainer, self.ranks, self.user_log.names)
 
@@ -134,7 +169,8 @@ class Engine:
     def load_from(self, checkpoint: dict[str, Any]) -> None:
         """Lightning loads the weights and optimizers after this. The rest waits for `start_training`."""
         module, trainer = self.module, lightning.attached_trainer(self.module)
-        checkpoint["state_dict"] = weights.fitted_to(module, checkpoint["state_dict"], strict=module.strict_loading)
+        saved = module.state_dict() if self.keeps_weights else checkpoint["state_dict"]
+        checkpoint["state_dict"] = weights.fitted_to(module, saved, strict=module.strict_loading)
         if trainer is not None and trainer.state.fn == "fit":
             self._checkpoint = checkpoint
         if trainer is not None and fsdp_checkpoints.is_sharding(trainer):  # There, the optimizers exist already.

@@ -9,9 +9,11 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 
 from fulmen._support import lightning, messages
 from fulmen.checkpoint import format as checkpoint_format
+from fulmen.data.batching import BatchLoader
 from fulmen.engine.base import ModuleBase
 from fulmen.engine.forward.micro_batches import MicroBatchers
 from fulmen.engine.forward.output import StepOutput
+from fulmen.engine.inspection import Inspector
 from fulmen.engine.optimization import table
 from fulmen.engine.optimization.accumulator import Accumulator
 from fulmen.engine.optimization.assembly import unowned_parameters
@@ -27,7 +29,8 @@ from fulmen.engine.recording.callback_log import CallbackLog
 from fulmen.engine.recording.monitor import MonitorTracker
 from fulmen.engine.recording.train_log import TrainLog
 from fulmen.engine.resume import per_rank
-from fulmen.engine.resume.position import Position, go_to, is_last_batch, resumable_loader
+from fulmen.engine.resume.extra_state import ExtraState
+from fulmen.engine.resume.position import Position, go_to, is_last_batch, resumable_loader, set_epoch, training_loaders
 from fulmen.engine.resume.random_state import RandomState
 from fulmen.engine.resume.shown_values import ShownValues
 
@@ -38,6 +41,7 @@ class RunSettings:
 
     run_dir: Path | None = None
     keep_config: bool = False  # resume_hparams="config"
+    report_change: Callable[[str], None] = messages.warn  # For what differs from the checkpoint's run.
     sync_payload: Callable[[], object] = tuple  # Gives what this rank tells the others at each update.
 
 
@@ -60,11 +64,15 @@ class Training:
         self.result: UpdateResult | None = None  # Of the update that the current batch ended with.
         self.has_started = False
         self._batchers, self._batcher = batchers, batchers["fit"]
-        self._parts = (self.monitors, self.random_state, batchers, callback_log, ShownValues(module))
+        self.shown = ShownValues(module)
+        self._parts = (self.monitors, self.random_state, batchers, callback_log, self.shown, ExtraState(module))
         self._hooks = LoopHooks(self.trainer)
         self._reducer = reducer_for(module, self.ranks, self._hooks)
         self._unowned = unowned_parameters(module, optimizers)
-        self._validates = self._wants_checkpoint = False
+        self._validates = self._wants_checkpoint = self.is_mid_batch = self._epoch_has_batch = False
+        self._logged_early: set[str] = set()  # By the latest validation, before its callbacks.
+        self._clock: lightning.ValidationClock | None = None
+        self._inspector = Inspector(module, optimizers, self._unowned, self.ranks)
         self._build_loop()  # A tuner may train before `start`.
 
     def _build_loop(self) -> None:
@@ -91,6 +99,9 @@ class Training:
         self._build_loop()
         self._hooks.refresh()
         self._validates = lightning.has_validation_data(self.trainer)
+        self._inspector.at_start()
+        self._batcher.has_several_loaders = len(training_loaders(self.trainer)) > 1
+        self._clock = lightning.ValidationClock(self.trainer) if self.trainer.val_check_batch is None else None
         if saved := checkpoint_format.own_part(checkpoint or {}).get("training"):
             self.load_state_dict(saved)
         elif checkpoint and checkpoint_format.KEY not in checkpoint:  # Of a plain LightningModule.
@@ -102,6 +113,9 @@ class Training:
         else:
             self.loop.schedules.start(None)
         self.has_started = True
+        if self.settings.run_dir and isinstance(loader := resumable_loader(self.trainer), BatchLoader):
+            self.random_state.keep_from_hooks(loader.batching.seed)  # A plain loader's batches are seeded one by one.
+            self.random_state.before_hooks("start")
         if not lightning.is_fast_dev_run(self.trainer):
             self.loop.schedules.warn_of_endless_warmups()
         self.optimizer_rows = table.describe(self.optimizers, self.trainer)
@@ -112,10 +126,21 @@ class Training:
 
     def begin_batch(self) -> None:
         self.batch = self.result = None
-        self.random_state.forget()  # If it was set aside, no validation came.
+        self._epoch_has_batch = True
+        self.random_state.refresh()
+        if self.random_state.guards_batches:
+            self.random_state.before_hooks("batch start")
 
     def train_on(self, data: Any, batch_idx: int, is_filler: bool) -> StepOutput:
         trainer, loop = self.trainer, self.loop
+        if self.is_mid_batch:
+            raise ValueError(
+                "training_step calls super().training_step twice for one batch, which would count as two batches. "
+                "Join both losses in forward."
+            )
+        self.is_mid_batch = True
+        self._inspector.before_batch()
+        self.random_state.before_step()
         step, ends_epoch = trainer.global_step, is_last_batch(trainer, batch_idx)
         due = loop.due(batch_idx + 1, ends_epoch)
         self.batch = BatchInfo(
@@ -153,7 +178,11 @@ class Training:
             loop.schedules.after_epoch(self.trainer.current_epoch + 1)
 
     def end_batch(self, data: object, batch_idx: int) -> None:
-        self.position = Position.after(self.trainer, batch_idx)
+        self.position = Position.after(self.trainer, batch_idx, self.position)
+        if self._clock:
+            self._clock.decide(self.ranks.exchange(self._clock.is_due())[0])
+        if self.random_state.guards_batches:
+            self.random_state.before_hooks("batch end")
         if data is None:  # Lightning passes over such a batch, without `begin_batch`.
             self.batch = self.result = None
             if self.position.is_last_batch:
@@ -164,6 +193,7 @@ class Training:
                 "Put its code in forward(self, batch, stage)."
             )
         elif self.result:
+            self._inspector.after_update()
             self._reducer.after_update()
 
     def _close_windows(self, position: Position) -> None:
@@ -172,6 +202,7 @@ class Training:
         if self.loop.has_open_window():
             self.batch = batch = batch._replace(is_logging_step=lightning.logs_at(self.trainer, step + 1))
             self._update(self.optimizers, batch)
+            position.awaits_validation = True  # Any that has come saw earlier weights.
         for loop in self._loops:
             if loop is not self.loop and loop.has_open_window():
                 loop.finish_window(loop.optimizers, batch)
@@ -185,14 +216,25 @@ class Training:
     # An epoch, and validation
 
     def begin_epoch(self) -> None:
+        self._epoch_has_batch = False
+        self.random_state.before_hooks("epoch start")
+        self._inspector.begin_epoch()
+        self.shown.begin_epoch()
+        set_epoch(self.trainer)
         for loop in self._loops:
             loop.log.begin_epoch()
 
     def end_epoch(self) -> None:
         trainer, position = self.trainer, self.position
+        was_stopped = trainer.should_stop or trainer.global_step == trainer.max_steps
+        if not (self._epoch_has_batch or was_stopped or (position and position.epoch == trainer.current_epoch)):
+            raise ValueError(
+                f"train: the data gave no batch in epoch {trainer.current_epoch}. A generator can be read only once: "
+                "pass something whose __iter__ starts again. With drop_last, check the batch size."
+            )
         if position is None:
             return
-        was_stopped = trainer.should_stop or trainer.global_step == trainer.max_steps
+        self.random_state.before_hooks("epoch end")
         if not (position.is_last_batch or was_stopped):
             self._close_windows(position)
         position.epoch_is_closed = self.monitors.epoch_is_whole = position.is_last_batch or not was_stopped
@@ -210,7 +252,7 @@ class Training:
 
     def show_epoch_so_far(self, *, with_metrics: bool) -> None:
         for loop in self._loops:
-            loop.log.show_epoch_so_far(with_metrics=with_metrics)
+            loop.log.show_epoch_so_far(loop.gauges(), with_metrics=with_metrics)
 
     def begin_validation(self) -> None:
         self._reducer.share_buffers()
@@ -220,12 +262,17 @@ class Training:
     def end_validation(self) -> None:
         if self.position:
             self.position.awaits_validation = False
-            self.monitors.end_validation()
-            self.report_to_plateaus()
+            self._logged_early = self.monitors.note_validation_values()
+            self.report_to_plateaus(self._logged_early.__contains__)
 
-    def report_to_plateaus(self) -> None:
+    def after_validation_callbacks(self) -> None:
+        if self.position:
+            self.monitors.note_validation_values()
+            self.report_to_plateaus(lambda monitor: monitor not in self._logged_early)
+
+    def report_to_plateaus(self, is_ready: Callable[[str], bool] = bool) -> None:
         for loop in self._loops:
-            loop.schedules.report_to_plateaus(self.monitors)
+            loop.schedules.report_to_plateaus(self.monitors, is_ready)
 
     # Checkpoints
 
@@ -261,14 +308,23 @@ class Training:
         before, now = len(saved["ranks"]), self.ranks.size
         changes = [] if before == now else [f"{before} rank(s) and now has {now}"]
         if state["position"]:
-            self.position = Position(**state["position"])
-            changes += go_to(self.trainer, self.position, state["data"])
+            self.position = Position(**{"all_have_epoch": False, **state["position"]})
+            changes += go_to(self.trainer, self.position, state["data"], self.run_length.first_epoch)
         if changes:
-            messages.warn(
-                f"The run had {'; it had '.join(changes)}. It goes on from the same sample, but will not match an "
-                "unbroken run bit for bit."
+            is_exact = getattr(resumable_loader(self.trainer), "seeks_by_sample", False)
+            place = "the same sample" if is_exact else "about the same place, so this epoch may repeat or skip samples"
+            self.settings.report_change(
+                f"The run had {'; it had '.join(changes)}. It goes on from {place}, and will not match an unbroken "
+                "run bit for bit."
             )
-        self.loop.load_state_dict(state, self.position, self.settings.keep_config)
+        self.load_loop(self.loop, state)
+
+    def load_loop(self, loop: OptimizationLoop, state: dict[str, Any]) -> None:
+        if changes := loop.load_state_dict(state, self.position, self.settings.keep_config):
+            self.settings.report_change(
+                f"optim differs from the checkpoint's, and the run goes on with the checkpoint's: {'; '.join(changes)}."
+                " To take the new settings, use fulmen.fit(..., resume_hparams='config')."
+            )
 
     def close(self) -> None:
         self._reducer.close()

@@ -1,24 +1,27 @@
 """The end of a run: its final weights, its export and its result. All of it is safe to repeat."""
 
+import inspect
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from safetensors.torch import load_file
+from torch import nn
 
 from fulmen._support import lightning, messages
+from fulmen._support.monitor import BestScore
+from fulmen._support.names import uncompiled
 from fulmen.checkpoint import export, folder, reading
 from fulmen.checkpoint import format as checkpoint_format
-from fulmen.checkpoint.weights import load_weights
-from fulmen.data.datamodule import DataModule
+from fulmen.checkpoint.weights import is_callback_owned, load_weights, whole_weights
 from fulmen.module import Module
-from fulmen.optim.settings import differences, settings_of
-from fulmen.optim.spec import parse_optim
-from fulmen.run import reports
+from fulmen.optim.settings import differences
+from fulmen.run import recipe, reports
 from fulmen.run.options import Options
-from fulmen.run.record import Record, flags_of
+from fulmen.run.record import Record
 
 
 @dataclass(frozen=True)
@@ -36,29 +39,27 @@ class Result:
 
 
 def take_up_finished(
-    trainer: Trainer, module: Module, data: Any, options: Options, checkpoint: Mapping[str, Any]
+    trainer: Trainer,
+    module: Module,
+    data: tuple[object, object],
+    options: Options,
+    limits: Mapping[str, float],
+    checkpoint: Mapping[str, Any],
 ) -> None:
     """Leave the Trainer and the data as the run did, and say which new settings come too late."""
-    lightning.restore_finished_run(trainer, module, checkpoint)
     record = Record.of(checkpoint)
-    changes = [
-        *differences(record.config, options.config, "config"),
-        *differences(record.flags, flags_of(trainer), "Trainer"),
-    ]
-    if isinstance(data, LightningDataModule) and (state := checkpoint.get(type(data).__qualname__)):
-        data.load_state_dict(state)
-        if isinstance(data, DataModule):
-            changes += differences(state["batch_size"], data.batch_size, "batch_size")
-    saved = {one["name"]: one["settings"] for one in checkpoint_format.own_part(checkpoint)["training"]["optimizers"]}
-    for entry in parse_optim(module.optim) if all(saved.values()) else ():
-        path = entry.selector.path
-        changes += (
-            differences(saved[entry.name], settings_of(entry), path) if entry.name in saved else [f"{path} is new"]
-        )
-    if options.monitor != record.monitor or options.mode not in (None, record.mode):
-        changes.append(f"it watched {record.monitor!r}" + f" with mode {record.mode!r}" * bool(record.mode))
+    changes = recipe.changes_since(checkpoint, recipe.recipe_of(module, trainer, *data, options), with_optim=True)
+    now = {"seed": options.seed, "mode": options.mode, "devices": trainer.world_size}
+    devices = len(checkpoint_format.own_part(checkpoint)["training"]["ranks"])
+    for name, before in {"seed": record.seed, "mode": record.mode, "devices": devices}.items():
+        changes += differences(before, before if now[name] is None else now[name], name)
+    for name, done in (("max_epochs", record.epochs_completed), ("max_steps", record.steps_completed)):
+        changes += [f"{name} is {limits[name]}, and the run has done {done}"] * (limits[name] < done)
     if changes:
-        messages.warn(f"The finished run had other settings: {'; '.join(changes)}. New ones need a new run_dir.")
+        messages.warn(f"The finished run had another recipe: {'; '.join(changes)}. A new one needs a new run_dir.")
+    lightning.restore_finished_run(trainer, module, checkpoint)
+    if isinstance(data[0], LightningDataModule) and (state := checkpoint.get(type(data[0]).__qualname__)):
+        data[0].load_state_dict(state)
 
 
 def final_record(options: Options, known: Record) -> Record:
@@ -72,23 +73,41 @@ def finish(module: Module, trainer: Trainer, options: Options, record: Record, f
     """`finished_by` is the reason of a run that was finished before this call."""
     stop_reason = finished_by or record.stop_reason or "callback"
     last_path, exported = options.checkpoints / record.kept[-1], options.run_dir / export.WEIGHTS
-    best_path = options.checkpoints / record.best_name if record.best_name else None
-    weights: Mapping[str, Any]
-    if best_path and (best := reading.read(last_path) if best_path == last_path else folder.read_if_whole(best_path)):
-        metrics, weights = record.best_metrics, best["state_dict"]
-    elif finished_by and record.best_metrics and exported.exists():  # The only copy of the best that is left.
-        metrics, weights, best_path = record.best_metrics, load_file(exported), None
-    else:
-        if best_path:
-            messages.warn("The best checkpoint does not load, so the last weights are final.")
-        last, best_path, record.best_name = reading.read(last_path), None, None
-        chosen = checkpoint_format.own_part(last).get("restore_best")
-        metrics, weights = (
-            (chosen["metrics"], chosen["weights"]) if chosen else (record.last_metrics, last["state_dict"])
-        )
+    metrics, weights, best_path = _choose(options, record, is_repeated=finished_by is not None)
     weights = export.final_weights(weights)
-    load_weights(module, weights, strict=module.strict_loading)
+    # A hook may have left weights out of the checkpoints, such as frozen ones. The module has those.
+    has_hook = inspect.unwrap(type(module).on_save_checkpoint) is not LightningModule.on_save_checkpoint
+    is_strict = module.strict_loading and finished_by is not None and not has_hook
+    load_weights(module, weights, strict=is_strict)
+    if {uncompiled(name) for name in nn.Module.state_dict(module) if not is_callback_owned(name)} - weights.keys():
+        weights = whole_weights(module, nn.Module.state_dict(module))
     if trainer.is_global_zero:
+        reports.set_users_files_aside(options.run_dir, is_begun=True, names=["summary.md"])
         export.export(weights, exported)
         reports.write_summary(options.run_dir, record, stop_reason)
     return Result(metrics, best_path, last_path, stop_reason, trainer)
+
+
+def _choose(
+    options: Options, record: Record, *, is_repeated: bool
+) -> tuple[dict[str, float], Mapping[str, Any], Path | None]:
+    """The final weights, with their metrics, and their checkpoint if a `monitor` chose them."""
+    last_path, exported = options.checkpoints / record.kept[-1], options.run_dir / export.WEIGHTS
+    if record.final_name() == record.kept[-1]:
+        record.best_name, record.best_metrics = record.kept[-1], record.last_metrics
+        return record.last_metrics, reading.read(last_path)["state_dict"], last_path
+    best_path = options.checkpoints / record.best_name if record.best_name else None
+    if best_path and (best := folder.read_if_whole(best_path)):
+        return record.best_metrics, best["state_dict"], best_path
+    if is_repeated and record.best_metrics and exported.exists():  # The only copy of the best that is left.
+        return record.best_metrics, load_file(exported), None
+    if best_path:
+        messages.warn("The best checkpoint does not load, so the last weights are final.")
+    last, record.best_name = reading.read(last_path), None
+    chosen = checkpoint_format.own_part(last).get("restore_best")
+    if chosen and chosen.get("monitor", "").startswith("val_") and chosen["step"] < record.steps_completed:
+        is_beaten = BestScore(chosen["score"]).update(
+            record.last_metrics.get(chosen["monitor"], math.nan), chosen["mode"]
+        )
+        chosen = None if is_beaten else chosen
+    return (chosen["metrics"], chosen["weights"], None) if chosen else (record.last_metrics, last["state_dict"], None)

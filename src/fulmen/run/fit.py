@@ -12,16 +12,18 @@ from typing import Any
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningDataModule, Trainer
 from torch.multiprocessing import ProcessExitedException
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import IterableDataset
 
-from fulmen._support import files, lightning, messages
+from fulmen._support import files, lightning, messages, rng
+from fulmen._support.batch import fields_of
 from fulmen._support.monitor import scalar_metrics
 from fulmen.data.datamodule import DataModule
+from fulmen.data.datasets import is_array, refuse_columns, several
 from fulmen.module import Module
 from fulmen.run import ending
 from fulmen.run.ending import Result
-from fulmen.run.options import Options, parse_options, parse_trainer_flags
-from fulmen.run.signals import STOP_SIGNALS
+from fulmen.run.options import KEEP_LAST, Options, parse_options, parse_trainer_flags
+from fulmen.run.signals import STOP_SIGNALS, handling
 from fulmen.run.trainer import RunParts, build_run, resume_from_newest
 
 
@@ -36,7 +38,7 @@ def fit(
     mode: str | None = None,
     patience: int | None = None,
     save_every: int | timedelta | None = None,
-    keep_last: int | None = 2,
+    keep_last: int | None = KEEP_LAST,
     resume_hparams: str = "checkpoint",
     sharded_checkpoints: bool = False,
     config: Any = None,
@@ -62,7 +64,9 @@ def fit(
         config: Any mapping that describes the run. It is saved, and sent to the loggers.
         **trainer_flags: For `lightning.Trainer`.
     """
-    return fit_with(build_run(parse_options(**locals()), parse_trainer_flags(trainer_flags)), module, train, val)
+    parts = build_run(parse_options(**locals()), parse_trainer_flags(trainer_flags))
+    with rng.left_as_found():
+        return fit_with(parts, module, train, val)
 
 
 def parse_fit_options(
@@ -76,14 +80,14 @@ def parse_fit_options(
 
 def fit_with(parts: RunParts, module: Module, train: Any, val: Any = None) -> Result:
     trainer, setup, checkpointer = parts
-    options, data = checkpointer.options, _data_arguments(module, train, val)
+    options, data = checkpointer.options, data_arguments(module, train, val)
     setup.takes_lock = False
     with files.FolderLock(options.run_dir) if trainer.is_global_zero else contextlib.nullcontext():
         found = resume_from_newest(parts)
         stop_reason = found and checkpointer.record.reason_to_stay_finished(checkpointer.limits)
         if found and stop_reason:
             messages.info(f"The run in {options.run_dir} is finished ({stop_reason}). Loading its final weights.")
-            ending.take_up_finished(trainer, module, train, options, found.checkpoint)
+            ending.take_up_finished(trainer, module, (train, val), options, checkpointer.limits, found.checkpoint)
         else:
             del found  # Or its file would stay mapped, and take up the disk after it is deleted.
             with _signals_passed_on(trainer):
@@ -98,7 +102,7 @@ def fit_with(parts: RunParts, module: Module, train: Any, val: Any = None) -> Re
     return result
 
 
-def _data_arguments(module: object, train: Any, val: Any) -> dict[str, Any]:
+def data_arguments(module: object, train: Any, val: Any) -> dict[str, Any]:
     if not isinstance(module, Module):
         raise ValueError(f"module: expected a fulmen.Module, got {type(module).__name__}.")
     if isinstance(train, LightningDataModule):
@@ -109,13 +113,32 @@ def _data_arguments(module: object, train: Any, val: Any) -> dict[str, Any]:
         return {"datamodule": train}
     if train is None:
         raise ValueError("train: expected a DataModule or a DataLoader, got None.")
+    refuse_columns((train, val), "train and val")
     for name, given in (("train", train), ("val", val)):
+        refuse_columns(given, name)
         for loader in given if isinstance(given, list | tuple) else [given]:
-            if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
-                raise ValueError(f"{name}: got a dataset. Pass fulmen.DataModule(train, val), or a DataLoader.")
-            if sized_len(loader) == 0:
-                raise ValueError(f"{name}: the loader has no batch. Check the data, and batch_size with drop_last.")
+            _check_loader(loader, name, is_in_list=loader is not given)
     return {"train_dataloaders": train, "val_dataloaders": val}
+
+
+def _check_loader(loader: object, name: str, *, is_in_list: bool) -> None:
+    if several([loader]) and not isinstance(loader, IterableDataset):
+        raise ValueError(f"{name}: got a dataset. Pass fulmen.DataModule(train, val), or a DataLoader.")
+    members = [field for _, field in fields_of(loader)] or [loader]
+    if is_in_list and any(is_array(member) or hasattr(member, "num_nodes") for member in members):
+        raise ValueError(
+            f"{name}: a list is taken for several loaders, and this one holds a {type(loader).__name__}. For ready "
+            "batches, pass DataLoader(batches, batch_size=None); for samples, fulmen.DataModule(samples)."
+        )
+    try:
+        is_empty = sized_len(loader) == 0
+    except (ValueError, RuntimeError, AttributeError) as error:
+        raise ValueError(
+            f"{name}: the loader's len() fails ({error}). Make its sampler's __len__ return the number of batches, "
+            "or raise TypeError if that is unknown."
+        ) from error
+    if is_empty:
+        raise ValueError(f"{name}: the loader has no batch. Check the data, and batch_size with drop_last.")
 
 
 @contextlib.contextmanager
@@ -135,13 +158,10 @@ def _signals_passed_on(trainer: Trainer) -> Iterator[None]:
         os.kill(launcher.procs[0].pid, signal.SIGTERM)
 
     received: list[int] = []
-    before = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
     try:
-        yield
+        with handling(STOP_SIGNALS, pass_on):
+            yield
     except ProcessExitedException as error:
         if error.exit_code - 128 not in STOP_SIGNALS:
             raise
         raise SystemExit(128 + received[0] if received else error.exit_code) from None
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

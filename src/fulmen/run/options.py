@@ -10,10 +10,26 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from fulmen._support import config as configs
+from fulmen._support.environment import Unresolved, references_in, replaced
 from fulmen._support.monitor import parse_mode
 from fulmen._support.names import unknown
 
 _TRAINER_FLAGS = list(inspect.signature(Trainer.__init__).parameters)[1:]
+_COUNTS = {  # With the least that each may be.
+    **dict.fromkeys(("max_epochs", "max_steps", "num_sanity_val_steps"), -1),
+    **dict.fromkeys(("min_epochs", "min_steps", "log_every_n_steps", "reload_dataloaders_every_n_epochs"), 0),
+    **dict.fromkeys(("accumulate_grad_batches", "num_nodes", "check_val_every_n_epoch"), 1),
+}
+
+
+class _Default(int):
+    """A default that can be told from the same number given on purpose."""
+
+    def __reduce__(self) -> str:
+        return "KEEP_LAST"
+
+
+KEEP_LAST: int = _Default(2)
 
 
 @dataclass
@@ -42,6 +58,7 @@ def parse_options(**given: Any) -> Options:
     config = configs.plain({} if given["config"] is None else given["config"])
     if not isinstance(config, dict):
         raise ValueError(f"config: expected a mapping, got {type(given['config']).__name__}.")
+    hidden = {text: Unresolved(ref) for text, ref in references_in(given["config"]).items()}
     seed, save_every = configs.optional_count(given["seed"], "seed", minimum=0), given["save_every"]
     if seed is not None and seed >= 2**32:
         raise ValueError(f"seed: must be below 2**32, got {seed}.")
@@ -54,10 +71,12 @@ def parse_options(**given: Any) -> Options:
         save_every=save_every
         if isinstance(save_every, timedelta)
         else configs.optional_count(save_every, "save_every"),
-        keep_last=configs.optional_count(given["keep_last"], "keep_last"),
+        keep_last=KEEP_LAST
+        if given["keep_last"] is KEEP_LAST
+        else configs.optional_count(given["keep_last"], "keep_last"),
         resume_hparams=configs.choice(given["resume_hparams"], "resume_hparams", ("checkpoint", "config")),
         sharded_checkpoints=configs.flag(given["sharded_checkpoints"], "sharded_checkpoints"),
-        config=config,
+        config=replaced(config, hidden),
     )
 
 
@@ -72,8 +91,12 @@ def parse_trainer_flags(flags: Mapping[str, Any], also_known: Iterable[str] = ()
             number = configs.read_number(value)
             words = {"true": True, "false": False, "none": None, "null": None}
             value = words.get(value.strip().lower(), value.strip()) if number is None else number
-        is_count = name.startswith(("max_", "min_", "num_", "log_every", "accumulate"))
-        parsed[name] = int(value) if is_count and isinstance(value, float) and value.is_integer() else value
+        if name == "max_time" and isinstance(value, int | float):
+            value = timedelta(seconds=configs.number(value, name, minimum=0))
+        elif name in _COUNTS and value is not None:
+            value = configs.whole_number(value, name, minimum=_COUNTS[name])
+        if value is not None or name not in _COUNTS or name == "check_val_every_n_epoch":  # None: Lightning's default.
+            parsed[name] = value
     if parsed.get("enable_checkpointing") is False or parsed.get("barebones"):
         raise ValueError("enable_checkpointing: a run lives by its checkpoints. Without them, use lightning.Trainer.")
     return parsed

@@ -1,14 +1,17 @@
 """What a run knows about itself. It is saved in every checkpoint."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Timer
+from torch import Tensor
 
-from fulmen._support import config, lightning
+from fulmen._support import lightning
 from fulmen._support.config import limit
+from fulmen._support.monitor import BestScore
 from fulmen.checkpoint import format as checkpoint_format
 
 
@@ -32,12 +35,36 @@ class Record:
     last_row: int = -1  # The x of the last row of metrics.csv that belongs to this moment.
     limits: dict[str, float] = field(default_factory=dict)
     stop_reason: str | None = None
-    config: dict[str, Any] = field(default_factory=dict)
-    flags: dict[str, Any] = field(default_factory=dict)  # Those of the Trainer that shape an update.
+    config: dict[str, Any] = field(default_factory=dict)  # These two are format 1's part of the recipe.
+    flags: dict[str, Any] = field(default_factory=dict)
+    recipes: list[dict[str, Any]] = field(default_factory=list)  # One for each stretch of the run.
+    last_score: float | None = None  # `monitor` for the last weights, once the run has ended.
+    first_loss: float | None = None
+    keep_last: int | None = 2
+    protected: list[str] = field(default_factory=list)  # Never deleted: an earlier monitor's best, the last good one.
+    has_nan: bool = False
+    own_rows: int = 0  # Of metrics.csv, if `self.log("step", ...)` has made its x useless.
 
     @classmethod
     def of(cls, checkpoint: Mapping[str, Any]) -> "Record":
         return cls(**checkpoint_format.own_part(checkpoint).get("run", {}))
+
+    def final_name(self) -> str | None:
+        """The best checkpoint, or the last one if its weights have scored better still."""
+        is_last = self.last_score is not None and BestScore(self.best_score).update(self.last_score, self.mode)
+        return self.kept[-1] if is_last and self.kept else self.best_name
+
+    def begin_stretch(self, recipe: dict[str, Any], step: int, devices: int) -> None:
+        stretch = {"from_step": step, "devices": devices, **recipe}
+        if not self.recipes and self.kept:
+            self.recipes = [{"from_step": 0, "config": self.config, "Trainer": self.flags}]
+        if not self.recipes or self.recipes[-1] | {"from_step": step} != stretch:
+            self.recipes = [*self.recipes, stretch]
+
+    def note_first_loss(self, loss: Tensor | Mapping[str, Tensor | None] | None) -> None:
+        losses = loss.values() if isinstance(loss, Mapping) else [loss]
+        sizes = [abs(float(value)) for value in losses if value is not None]
+        self.first_loss = max(filter(math.isfinite, sizes), default=None)
 
     def reason_to_stay_finished(self, limits: Mapping[str, float]) -> str | None:
         """None if a run with these limits has more to do."""
@@ -51,11 +78,6 @@ class Record:
         if self.steps_completed >= limits["max_steps"]:
             return "max_steps"
         return "max_epochs" if self.epochs_completed >= limits["max_epochs"] else None
-
-
-def flags_of(trainer: Trainer) -> dict[str, Any]:
-    names = ("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "precision")
-    return {name: config.plain(getattr(trainer, name)) for name in names}
 
 
 def timer_of(trainer: Trainer) -> Timer | None:

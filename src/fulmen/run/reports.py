@@ -6,12 +6,21 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from fulmen._support import config, files
+from lightning.pytorch import LightningModule
+
+from fulmen._support import config, files, messages
+from fulmen._support.environment import Unresolved, replaced
+from fulmen._support.names import listing
 from fulmen.checkpoint.format import require_readable
 from fulmen.engine.optimization.table import COLUMNS
 from fulmen.run.record import Record
 
 RUN_FOLDER_FORMAT = 1
+_OURS = {  # How each of the run's own files is known.
+    "config.yaml": r"^fulmen:\r?\n  format: ",
+    "summary.md": r"\A# Run summary",
+    "metrics.csv": r"\Astep,epoch\b",
+}
 _REASONS = {
     "max_epochs": "it reached max_epochs",
     "max_steps": "it reached max_steps",
@@ -24,8 +33,23 @@ _REASONS = {
 def write_config(run_dir: Path, users_config: dict[str, Any], run: dict[str, Any]) -> None:
     from omegaconf import OmegaConf  # Slow to import.
 
-    content = _literal(config.plain({**users_config, "fulmen": {"format": RUN_FOLDER_FORMAT, **run}}))
+    content = config.plain(_literal({**users_config, "fulmen": {"format": RUN_FOLDER_FORMAT, **run}}))
     files.write_text(run_dir / "config.yaml", OmegaConf.to_yaml(content))
+
+
+def hparams_of(module: LightningModule) -> dict[str, Any]:
+    references = {text: Unresolved(reference) for text, reference in module._references.items()}  # type: ignore[union-attr, operator]
+    return replaced(config.plain(dict(module.hparams)), references)
+
+
+def set_users_files_aside(run_dir: Path, *, is_begun: bool, names: Iterable[str] = _OURS) -> None:
+    """Files that have the names of the run's own, but are not. Once a run has begun, metrics.csv is its."""
+    paths = [
+        run_dir / name for name in names if (run_dir / name).is_file() and not (is_begun and name == "metrics.csv")
+    ]
+    theirs = [path for path in paths if not re.search(_OURS[path.name], path.read_text("utf-8-sig", "replace"), re.M)]
+    if kept := [f"{path.name} as {files.set_aside(path, 'user').name}" for path in theirs]:
+        messages.warn(f"{run_dir} has files of yours under names that the run writes. It keeps {listing(kept)}.")
 
 
 def check_format(run_dir: Path) -> None:
@@ -38,12 +62,13 @@ def check_format(run_dir: Path) -> None:
 
 
 def _literal(value: Any) -> Any:
-    """OmegaConf would take `${...}` in a text for a reference."""
+    """OmegaConf would take `${...}` in any text for a reference."""
+    value = str(value) if isinstance(value, Path) else value
     if isinstance(value, dict):
         return {key: _literal(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_literal(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if type(value) is str else value
 
 
 def write_summary(run_dir: Path, record: Record, stop_reason: str) -> None:

@@ -1,24 +1,32 @@
-"""The start of a run: its seed, its loader, its lock and its config."""
+"""The start of a run: its folder, its seed, its loader, its recipe and its logs."""
 
 import functools
 import os
+import time
 from pathlib import Path
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import DataLoader
 
-from fulmen._support import files, lightning, messages, rng
+from fulmen._support import config, files, lightning, messages, rng
 from fulmen.checkpoint import writer
+from fulmen.data.combined import JoinedLoaders
 from fulmen.data.replayed import ReplayedLoader
 from fulmen.data.resumable import ResumableLoader
-from fulmen.engine.engine import engine_of, training_of
-from fulmen.optim.settings import differences, settings_of
-from fulmen.run import reports
+from fulmen.data.worker_signals import outlast_signals
+from fulmen.engine.engine import Engine, engine_of, training_of
+from fulmen.module import Module
+from fulmen.optim.settings import settings_of
+from fulmen.run import recipe, reports, retention
+from fulmen.run.metrics_file import rewind_loggers
 from fulmen.run.options import Options
-from fulmen.run.record import Record, flags_of
+from fulmen.run.record import Record
+
+_SECONDS_TO_SEE_A_FILE = 5  # A network mount may take that long to show another node's.
 
 
 class RunSetup(Callback):
@@ -27,29 +35,63 @@ class RunSetup(Callback):
         self.record = record
         self.described_flags = described_flags
         self.takes_lock = True  # Unless `fit` holds it.
+        self.found: Path | None = None  # The checkpoint that was newest when the Trainer was made.
         self._lock: files.FolderLock | None = None
+        self._recipe: dict[str, Any] = {}
+        self._changes: list[str] = []  # Of the recipe.
+        self._notes: list[str] = []  # What the engine made of them.
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self._check_others(trainer)
-        if isinstance(trainer.strategy, ModelParallelStrategy):
-            engine_of(module).until_run_ends.enter_context(
-                lightning.saving_shards(trainer.strategy, self.options.sharded_checkpoints)
-            )
-        if stage != "fit":
+        if stage != "fit" and not isinstance(module, Module):
             return
-        engine = engine_of(module)
-        # A name with the time in it, or a temporary folder, differs from rank to rank.
-        self.options.run_dir = engine.ranks.exchange(self.options.run_dir)[0]
-        if self.takes_lock and trainer.is_global_zero:
-            self._lock = files.FolderLock(self.options.run_dir)
-        writer.belong_to(trainer.strategy.checkpoint_io, self.options.run_dir)
-        self.record.seed = seed_everything(engine.ranks.exchange(self.record.seed)[0], verbose=False)
-        engine.settings.run_dir, engine.settings.keep_config = (
-            self.options.run_dir,
-            self.options.resume_hparams == "config",
+        engine, options, record = engine_of(module), self.options, self.record
+        assert isinstance(module, Module)
+        if stage == "fit":
+            self._enter_folder(trainer, engine)
+        engine.settings.run_dir = options.run_dir
+        if trainer.is_global_zero and not lightning.is_fast_dev_run(trainer):
+            reports.set_users_files_aside(options.run_dir, is_begun=bool(record.kept))
+        if stage != "fit":
+            self._choose_weights(trainer, module, engine)
+            return
+        record.keep_last = retention.keep_last_of(options, record)
+        record.seed = seed_everything(engine.ranks.exchange(record.seed)[0], verbose=False)
+        self._recipe = recipe.recipe_of(module, trainer, *lightning.given_data(trainer), options)
+        self._changes, self._notes = [], []
+        engine.settings.keep_config, engine.settings.report_change = (
+            options.resume_hparams == "config",
+            self._notes.append,
         )
         wrap = functools.partial(self._resumable, trainer)
         engine.until_run_ends.enter_context(lightning.wrapping_train_loader(trainer, wrap))
+
+    def _enter_folder(self, trainer: Trainer, engine: Engine) -> None:
+        # A name with the time in it, or a temporary folder, differs from rank to rank.
+        run_dir = self.options.run_dir = engine.ranks.exchange(self.options.run_dir)[0]
+        if self.takes_lock and trainer.is_global_zero:
+            self._lock = files.FolderLock(run_dir)
+        writer.belong_to(trainer.strategy.checkpoint_io, run_dir)
+        if engine.ranks.size == 1:
+            return
+        starts = engine.ranks.exchange(trainer.ckpt_path and Path(trainer.ckpt_path).name)
+        deadline = time.monotonic() + _SECONDS_TO_SEE_A_FILE
+        while not (is_visible := (run_dir / files.LOCK).exists()) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        if not all(engine.ranks.exchange(is_visible)) or len(set(starts)) > 1:
+            raise ValueError(
+                f"run_dir: not every rank sees {run_dir} and its checkpoints. Put it on a file system that all nodes "
+                "share, and give every rank the same path."
+            )
+
+    def _choose_weights(self, trainer: Trainer, module: Module, engine: Engine) -> None:
+        """For `validate`, `test` or `predict` on a Trainer that is set to resume."""
+        if self.found and trainer.ckpt_path == self.found:
+            engine.keeps_weights = not module._is_fresh()
+            if not engine.keeps_weights:
+                messages.info(
+                    f"The module has neither trained nor been loaded, so it gets the weights of {self.found}."
+                )
 
     def _check_others(self, trainer: Trainer) -> None:
         """Savers would take the run's own file names, and each delete what the other wrote."""
@@ -64,9 +106,11 @@ class RunSetup(Callback):
                 "them. Use fulmen.callbacks.EMA, or the stock Trainer."
             )
 
-    def _resumable(self, trainer: Trainer, loader: Any) -> Any:
+    def _resumable(self, trainer: Trainer, loader: Any) -> ResumableLoader:
         if isinstance(loader, ResumableLoader):
             return loader
+        self._guard_workers(trainer, loader.flattened if isinstance(loader, CombinedLoader) else [loader])
+        loader = JoinedLoaders(loader) if isinstance(loader, CombinedLoader) else loader
         if sized_len(loader) == 0:
             raise ValueError("train: the loader has no batch. Check the data, and batch_size if drop_last is set.")
         share = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
@@ -74,26 +118,53 @@ class RunSetup(Callback):
             loader, self.record.seed, share["rank"], share["num_replicas"], lambda: trainer.current_epoch
         )
 
+    def _guard_workers(self, trainer: Trainer, loaders: list[Any]) -> None:
+        for loader in loaders:
+            if not (isinstance(loader, DataLoader) and loader.num_workers):
+                continue
+            if getattr(loader.worker_init_fn, "func", None) is not outlast_signals:
+                guarded = functools.partial(outlast_signals, then=loader.worker_init_fn)
+                undo = engine_of(trainer.lightning_module).until_run_ends
+                undo.enter_context(lightning.overriding(loader, worker_init_fn=guarded))
+
+    def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn == "fit" and Record.of(checkpoint).kept:
+            # A new optim is either asked for, or overruled and named by the engine.
+            self._changes = recipe.changes_since(checkpoint, self._recipe, with_optim=False)
+
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         share = trainer.distributed_sampler_kwargs
         if share and share["rank"]:  # Or all ranks would drop out the same units.
             rng.seed_all(rng.derive_seed(self.record.seed, share["rank"]))
 
+    def on_sanity_check_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._guard_workers(trainer, lightning.fit_loaders(trainer))
+
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        optimizers = training_of(module).optimizers
-        if self.options.resume_hparams == "config" and any(managed.entry is None for managed in optimizers):
+        self.on_sanity_check_start(trainer, module)
+        options, record, optimizers = self.options, self.record, training_of(module).optimizers
+        if options.resume_hparams == "config" and any(managed.entry is None for managed in optimizers):
             messages.warn("resume_hparams='config' does not reach optimizers that configure_optimizers built itself.")
-        record = self.record
-        if record.kept and (changes := "; ".join(differences(record.config, self.options.config, "config"))):
-            messages.warn(f"The run goes on from its checkpoint under another config: {changes}.")
-        record.config, record.flags = self.options.config, flags_of(trainer)
-        for logger in trainer.loggers if self.options.config else ():
-            logger.log_hyperparams(self.options.config)
+        if options.seed not in (None, record.seed):
+            self._notes.append(f"The run began with seed {record.seed}, and keeps it. A new one needs a new run_dir.")
+        if self._changes:
+            self._notes.insert(
+                0, f"The run goes on from its checkpoint with another recipe: {'; '.join(self._changes)}."
+            )
+        if self._notes:
+            messages.warn(" ".join(self._notes))
+        optim = {managed.name: settings_of(managed.entry) for managed in optimizers if managed.entry}
+        record.begin_stretch(
+            self._recipe | ({"optim": optim} if optim else {}), trainer.global_step, trainer.world_size
+        )
+        rewind_loggers(trainer.loggers, record)
+        for logger in trainer.loggers if options.config else ():
+            logger.log_hyperparams(config.plain(options.config))
         if trainer.is_global_zero:
-            options = {name: value for name, value in vars(self.options).items() if name != "config"}
-            optim = {managed.name: settings_of(managed.entry) for managed in optimizers if managed.entry}
-            run = {**options, "seed": self.record.seed, "trainer": self.described_flags, "optim": optim}
-            reports.write_config(self.options.run_dir, self.options.config, {**run, "hparams": module.hparams})
+            run = {name: value for name, value in vars(options).items() if name != "config"}
+            run |= {"seed": record.seed, "keep_last": record.keep_last, "trainer": self.described_flags, "optim": optim}
+            run |= {"hparams": reports.hparams_of(module), "stretches": record.recipes}
+            reports.write_config(options.run_dir, options.config, run)
 
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         if stage == "fit":

@@ -1,5 +1,6 @@
 """A plain Trainer, wired to a run's folder."""
 
+import functools
 import sys
 from datetime import timedelta
 from importlib.util import find_spec
@@ -20,7 +21,7 @@ from fulmen.checkpoint.writer import CheckpointWriter
 from fulmen.run import reports
 from fulmen.run.checkpointer import RunCheckpointer
 from fulmen.run.metrics_file import MetricsFile
-from fulmen.run.options import Options, parse_options, parse_trainer_flags
+from fulmen.run.options import KEEP_LAST, Options, parse_options, parse_trainer_flags
 from fulmen.run.progress import ProgressLines
 from fulmen.run.record import Record, limits_of
 from fulmen.run.setup import RunSetup
@@ -40,7 +41,7 @@ def create_trainer(
     mode: str | None = None,
     patience: int | None = None,
     save_every: int | timedelta | None = None,
-    keep_last: int | None = 2,
+    keep_last: int | None = KEEP_LAST,
     resume_hparams: str = "checkpoint",
     sharded_checkpoints: bool = False,
     config: Any = None,
@@ -62,8 +63,8 @@ def create_trainer(
 def build_run(options: Options, flags: dict[str, Any]) -> RunParts:
     """Writes nothing."""
     described = {name: value for name, value in flags.items() if isinstance(value, int | float | str | timedelta)}
-    flags = {"default_root_dir": options.run_dir, **flags}
-    callbacks, plugins = _as_list(flags.pop("callbacks", None)), _as_list(flags.pop("plugins", None))
+    flags = {"default_root_dir": options.run_dir, "inference_mode": False, **flags}  # Its tensors cannot train later.
+    callbacks, plugins = as_list(flags.pop("callbacks", None)), as_list(flags.pop("plugins", None))
     wants_bar = sys.stdout.isatty() or "ipykernel" in sys.modules or any(isinstance(c, ProgressBar) for c in callbacks)
     if flags.get("enable_progress_bar") is None and not wants_bar:
         flags["enable_progress_bar"] = False
@@ -78,8 +79,16 @@ def build_run(options: Options, flags: dict[str, Any]) -> RunParts:
     setup, checkpointer = RunSetup(options, record, described), RunCheckpointer(options, record, {})
     loggers = _loggers(flags.pop("logger", None), options.run_dir)
     trainer = Trainer(callbacks=[setup, checkpointer, *callbacks], plugins=plugins, logger=loggers or False, **flags)
+    if isinstance(strategy, ModelParallelStrategy):
+        vars(trainer)["save_checkpoint"] = functools.partial(_save, trainer, options.sharded_checkpoints)
     checkpointer.limits = limits_of(trainer, options.patience)
     return RunParts(trainer, setup, checkpointer)
+
+
+def _save(trainer: Trainer, sharded: bool, *args: Any, **kwargs: Any) -> None:
+    """The Trainer is ours, also after the run. The strategy is the user's, and keeps its own setting."""
+    with lightning.saving_shards(trainer.strategy, sharded):
+        Trainer.save_checkpoint(trainer, *args, **kwargs)
 
 
 def resume_from_newest(parts: RunParts) -> folder.Found | None:
@@ -104,14 +113,12 @@ def resume_from_newest(parts: RunParts) -> folder.Found | None:
         record.best_name in record.damaged or not (options.checkpoints / record.best_name).exists()
     ):
         messages.warn(f"The best checkpoint, {record.best_name}, is gone or damaged. Its score is forgotten.")
-        record.best_name = record.best_score = None
-    if options.seed not in (None, record.seed):
-        messages.warn(f"seed: the run began with {record.seed}, and keeps it. A new seed needs a new run_dir.")
-    trainer.ckpt_path = found.path
+        record.best_name = record.best_score = record.last_score = None
+    trainer.ckpt_path = setup.found = found.path
     return found
 
 
-def _as_list(given: Any) -> list[Any]:
+def as_list(given: Any) -> list[Any]:
     """A new list: Lightning appends to the one it is given."""
     return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
 
@@ -119,10 +126,10 @@ def _as_list(given: Any) -> list[Any]:
 def _loggers(given: Any, run_dir: Path) -> list[Logger]:
     if given is False:
         return []
-    loggers = [*_as_list(None if given is True else given), MetricsFile(run_dir)]
+    loggers = as_list(None if given is True else given)
     # Now, because it deletes that file before any hook could refuse it.
     if any(isinstance(logger, CSVLogger) and Path(logger.log_dir).resolve() == run_dir for logger in loggers):
         raise ValueError("CSVLogger: the run writes metrics.csv there itself. Leave it out, or give it a name.")
     if find_spec("tensorboard") and not any(isinstance(logger, TensorBoardLogger) for logger in loggers):
         loggers.append(TensorBoardLogger(run_dir / "tensorboard", name="", version="", default_hp_metric=False))
-    return loggers
+    return [*loggers, MetricsFile(run_dir)]  # Last, as `self.logger` is the first.

@@ -9,7 +9,8 @@ from lightning.pytorch import Trainer
 from fulmen._support import config
 from fulmen._support.ranks import Ranks
 from fulmen.data.batching import Batching
-from fulmen.data.datamodule import DataModule, check_dataset
+from fulmen.data.datamodule import DataModule
+from fulmen.data.datasets import check_dataset
 from fulmen.data.workers import time_workers
 from fulmen.engine.batch_size import search_batch_size
 from fulmen.engine.engine import engine_of

@@ -56,7 +56,8 @@ class TrainableCallback(ScoringCallback):
     def output_of(
         self, module: LightningModule, read: Reader, stage: str, learner: Learner | None = None
     ) -> StepOutput | None:
-        seed = rng.derive_seed(self.name, stage, module.global_rank, module.trainer.fit_loop.total_batch_idx)
+        place = module.trainer.fit_loop.total_batch_idx if stage == "fit" else 0  # Every evaluation draws the same.
+        seed = rng.derive_seed(self.name, stage, module.global_rank, place)
         try:
             with rng.torch_apart(seed, module.device):
                 returned = self.forward(read, stage)

@@ -1,6 +1,7 @@
 """Running forward on a batch: whole, or in micro-batches that shrink when memory runs out."""
 
-from collections.abc import Callable, Collection, Sequence
+import numbers
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +11,10 @@ from torch import Tensor
 from fulmen._support import batch as batches
 from fulmen._support import messages
 from fulmen._support.memory import is_out_of_memory, release_memory
+from fulmen._support.names import listing
 from fulmen._support.ranks import Ranks
 from fulmen.engine.base import ModuleBase
+from fulmen.engine.forward.item_count import ItemCounter
 from fulmen.engine.forward.output import StepOutput, read_output, without_graph
 from fulmen.engine.forward.rollback import Rollback, metrics_in_use
 from fulmen.engine.parallel.base import has_collective_layers
@@ -50,6 +53,9 @@ class MicroBatcher:
         self.size = setting if isinstance(setting, int) else None
         self.user_log = user_log
         self.lockstep = lockstep
+        self.has_several_loaders = False  # Each field of a batch is then one loader's batch.
+        self._counter = ItemCounter(lambda: self.has_several_loaders)
+        self._has_tried_splitting = False
         self._rollback: Rollback | None = None
 
     def run(self, batch: Any, learner: Learner | None = None, *, is_filler: bool = False) -> StepOutput:
@@ -80,19 +86,43 @@ class MicroBatcher:
     def _split(self, batch: Any) -> list[tuple[Any, int | None]]:
         if self.size is None:
             return [(batch, batches.size_of(batch))]
-        size = batches.splittable_size(batch)
+        size = self._splittable_size(batch)
         if size <= self.size:
             return [(batch, size)]
         spans = [slice(start, min(size, start + self.size)) for start in range(0, size, self.size)]
         return [(batches.slice_batch(batch, size, rows), rows.stop - rows.start) for rows in spans]
+
+    def _splittable_size(self, batch: Any) -> int:
+        sizes = {batches.size_of(field) for _, field in batches.fields_of(batch)} if self.has_several_loaders else ()
+        if len(sizes) > 1 and max(size or 0 for size in sizes) > (self.size or 1):
+            raise ValueError(
+                f"micro_batch_size: the training loaders give batches of {listing(sizes)} samples, which cannot be "
+                "split alike. Give them one batch size, or use smaller batches with accumulate_grad_batches."
+            )
+        return batches.splittable_size(batch)
+
+    def _try_splitting(self, batch: Any) -> None:
+        """At the first batch, as memory may run out only hours later."""
+        self._has_tried_splitting = True
+        try:
+            batches.slice_batch(batch, self._splittable_size(batch), slice(0, 1))
+        except ValueError as error:
+            messages.warn_once(f"micro_batch_size='auto' will not help if memory runs out. {error}", topic="auto")
 
     def _run_one(self, part: _MicroBatch, learner: Learner | None, count: int, is_final: bool) -> StepOutput:
         batch, size, is_weightless = part
         if is_weightless:
             self.rollback.remember()
         self.user_log.batch_size = size
-        output = read_output(self.module(batch, self.stage), size, optimizers=learner and learner.optimizers)
-        self.user_log.batch_size = None
+        self.user_log.is_in_forward = True
+        try:
+            returned = self.module(batch, self.stage)
+        finally:
+            self.user_log.batch_size, self.user_log.is_in_forward = None, False
+        output = read_output(returned, size, optimizers=learner and learner.optimizers)
+        is_uncounted = output.losses and output.state.get("num_items") is None and self.stage != "predict"
+        if is_uncounted and (found := self._counter.count(returned, batch, size)) is not None:
+            output = StepOutput({**output.state, "num_items": int(found)}, output.losses, int(found))
         if is_weightless:
             output = StepOutput({**output.state, "num_items": 0}, output.losses, 0)
         if learner:
@@ -112,6 +142,8 @@ class MicroBatcher:
         parameters = learner.parameters() if learner else []
         earlier = [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]
         size_before = self.size
+        if not self._has_tried_splitting:
+            self._try_splitting(batch)
         self.rollback.remember()
         try:
             while True:
@@ -138,7 +170,7 @@ class MicroBatcher:
         return output
 
     def _halve(self, batch: Any, error: BaseException) -> None:
-        failed = min(batches.splittable_size(batch), self.size or float("inf"))
+        failed = min(self._splittable_size(batch), self.size or float("inf"))
         if failed <= 1:
             error.add_note(
                 "micro_batch_size='auto' is down to one sample, and that does not fit. Try shorter samples, "
@@ -184,9 +216,33 @@ def _add_back(earlier: Sequence[tuple[Tensor, Tensor]]) -> None:
         parameter.grad = old
 
 
+def _join_counts(
+    joined: dict[str, Any], states: Sequence[Mapping[str, Any]], sizes: Sequence[int], path: str = ""
+) -> None:
+    """A whole number is probably a count, which must be added up; but it may be a constant."""
+    for key, first in states[0].items():
+        values = [state[key] for state in states if state.get(key) is not None]
+        if type(first) is dict:
+            _join_counts(joined[key], values, sizes, f"{path}{key}.")
+        elif key != "num_items" and values and all(map(_is_whole_number, values)):
+            is_count = len(set(map(int, values))) > 1 or list(map(int, values)) == list(sizes)
+            joined[key] = sum(values) if is_count else values[0]
+            messages.warn_once(
+                f"micro_batch_size: forward returns a whole number as {path + str(key)!r}. Where micro-batches give "
+                "different ones they are added up, and otherwise it is kept. Return a float to have it averaged, or "
+                "a tensor with one row per sample."
+            )
+
+
+def _is_whole_number(value: object) -> bool:
+    is_scalar_tensor = isinstance(value, Tensor) and not value.ndim and value.dtype in (torch.long, torch.int)
+    return is_scalar_tensor or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
+
+
 def _join(outputs: Sequence[StepOutput], sizes: Sequence[int]) -> StepOutput:
     weights = [output.num_items for output in outputs]
     state = batches.join([output.state for output in outputs], weights, sizes)
+    _join_counts(state, [output.state for output in outputs], sizes)
     if "num_items" in state:
         state["num_items"] = sum(weights)
     losses = batches.join([output.losses for output in outputs], weights, sizes)

@@ -7,23 +7,8 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-
-def metric_state(metric: Metric) -> dict[str, Any]:
-    """A copy. A list's items are shared, because metrics only ever append."""
-    state = {
-        name: value.clone() if isinstance(value, Tensor) else list(value) for name, value in metric.metric_state.items()
-    }
-    return {"state": state, "updates": metric.update_count}
-
-
-def set_metric_state(metric: Metric, saved: dict[str, Any]) -> None:
-    for name, value in saved["state"].items():
-        if isinstance(value, Tensor):
-            setattr(metric, name, value.to(metric.device, copy=True))
-        else:
-            setattr(metric, name, [item.to(metric.device) if isinstance(item, Tensor) else item for item in value])
-    # torchmetrics has no public way to set these two.
-    metric._update_count, metric._computed = saved["updates"], None
+from fulmen._support.batch import is_same
+from fulmen._support.metric_states import metric_state, set_metric_state
 
 
 def metrics_in_use(module: nn.Module, stage: str) -> dict[str, Metric]:
@@ -66,6 +51,11 @@ class Rollback:
             with torch.no_grad():
                 torch._foreach_copy_(list(self.copies.values()), list(buffers.values()))
         self._metric_states = [metric_state(metric) for metric in self._metrics]
+
+    def changed(self) -> list[str]:
+        return [
+            key for key, (table, name) in self._places.items() if not is_same(table.get(name), self.copies.get(key))
+        ]
 
     def restore(self) -> None:
         for key, (table, name) in self._places.items():

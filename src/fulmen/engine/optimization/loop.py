@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen._support import messages
 from fulmen.engine.forward.micro_batches import Learner
 from fulmen.engine.forward.output import StepOutput
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
@@ -100,16 +99,13 @@ class OptimizationLoop:
             "log": self.log.state_dict(),
         }
 
-    def load_state_dict(self, state: dict[str, Any], position: Position | None, keep_config: bool) -> None:
-        """Called once torch's optimizer states are loaded. `keep_config`: this run's settings win over theirs."""
+    def load_state_dict(self, state: dict[str, Any], position: Position | None, keep_config: bool) -> list[str]:
+        """Called once torch's states are loaded. Unless `keep_config`, saved settings win; returns those that did."""
         records = {record["name"]: record for record in state["optimizers"]}
-        if changes := [c for m in self.optimizers for c in m.load_state_dict(records[m.name], keep_config)]:
-            messages.warn(
-                f"optim differs from the checkpoint's, and the run goes on with the checkpoint's: {'; '.join(changes)}."
-                " To take the new settings, use fulmen.fit(..., resume_hparams='config')."
-            )
+        changes = [c for m in self.optimizers for c in m.load_state_dict(records[m.name], keep_config)]
         self.accumulator.load_state_dict(state)
         self.updater.load_state_dict(state)
         self.schedules.load_state_dict(state, position, keep_config)
         self.guard.load_state_dict(state["guard"])
         self.log.load_state_dict(state["log"])
+        return changes

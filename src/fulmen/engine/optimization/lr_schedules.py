@@ -67,9 +67,11 @@ class LRSchedules:
             if config.interval == "epoch" and epochs_completed % config.frequency == 0:
                 self._advance_quietly(config, 1)
 
-    def report_to_plateaus(self, monitors: MonitorTracker) -> None:
-        """Called after each validation and each epoch."""
+    def report_to_plateaus(self, monitors: MonitorTracker, is_ready: Callable[[str], bool]) -> None:
+        """Called after each validation and each epoch, for the monitors that are ready."""
         for index, config in enumerate(self.configs()):
+            if not is_ready(str(config.monitor)):
+                continue
             if not config.reduce_on_plateau or not (
                 config.strict or config.monitor in monitors.trainer.callback_metrics
             ):

@@ -52,7 +52,8 @@ def reducer_for(module: LightningModule, ranks: Ranks, hooks: LoopHooks) -> Redu
         type(strategy) is SingleDeviceStrategy
         and type(trainer.precision_plugin) in (Precision, MixedPrecision, HalfPrecision, DoublePrecision)
         and trainer.scaler is None
-        and not any(is_overridden(name, module) for name in ("backward", "manual_backward"))
+        and not is_overridden("backward", module)
+        and getattr(module.manual_backward, "__module__", None) == "fulmen.module"
     )
     return _DirectReducer(module, ranks, hooks) if leaves_backward_alone else ModuleReducer(module, ranks)
 

@@ -50,7 +50,7 @@ class Evaluation:
         results = {}
         for loader in in_order({loader for seen in everyone for loader in seen}):
             totals, updated = zip(*(seen[loader] for seen in everyone if loader in seen), strict=True)
-            scalars = (metrics.get(loader) or self._unused_metrics()).scalars(set().union(*updated), self.prefix)
+            scalars = (metrics.get(loader) or self._unused_metrics()).scalars(set().union(*updated), self.prefix, ranks)
             results[loader] = means_of(totals) | scalars
         publish_evaluation(trainer, results, taken)
 

@@ -15,6 +15,7 @@ class MonitorTracker:
         self.ranks = ranks
         self.validation_counts = False  # Whether the latest one does.
         self.epoch_is_whole = False  # Whether the latest one ran to its end.
+        self.is_final = False  # While `fit` scores its last weights, which steers nothing.
         self._from_validation: set[str] = set()
         self._has_validated = False
         self._before: dict[str, object] = {}
@@ -22,19 +23,28 @@ class MonitorTracker:
     def begin_validation(self) -> None:
         self._before = dict(self.trainer.callback_metrics)
         # Lightning adds a validation when asked to stop, which an unbroken run would not have.
-        self.validation_counts = not self.trainer.should_stop or lightning.validation_is_scheduled(self.trainer)
+        is_planned = not self.trainer.should_stop or lightning.validation_is_scheduled(self.trainer)
+        self.validation_counts = is_planned and not self.is_final
 
-    def end_validation(self) -> None:
-        logged = self.trainer.callback_metrics
-        self._from_validation.update(name for name, value in logged.items() if value is not self._before.get(name))
-        self._has_validated, self._before = True, {}
+    def note_validation_values(self) -> set[str]:
+        """The names that this validation has logged so far. Callbacks may add some as it ends."""
+        names = {name for name, value in self.trainer.callback_metrics.items() if value is not self._before.get(name)}
+        self._from_validation |= names
+        self._has_validated = True
+        return names
+
+    def is_from_validation(self, monitor: str) -> bool:
+        return monitor in self._from_validation or monitor.startswith("val_")
 
     def is_new(self, monitor: str) -> bool:
         """Asked at the end of a validation or of an epoch."""
         trainer = self.trainer
+        if lightning.is_validating_in_fit(trainer):
+            self.note_validation_values()
         if not trainer.training:
-            is_from_validation = monitor in self._from_validation or monitor.startswith("val_")
-            return lightning.is_validating_in_fit(trainer) and self.validation_counts and is_from_validation
+            return (
+                lightning.is_validating_in_fit(trainer) and self.validation_counts and self.is_from_validation(monitor)
+            )
         may_come_later = trainer.enable_validation and not self._has_validated
         is_known = monitor in trainer.callback_metrics or not may_come_later
         return self.epoch_is_whole and monitor not in self._from_validation and is_known

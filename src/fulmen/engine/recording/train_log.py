@@ -87,10 +87,10 @@ class TrainLog:
         self._row = Means()
         lightning.send_to_loggers(self.trainer, publish(self.trainer, means_of(per_rank) | gauges, self.taken))
 
-    def show_epoch_so_far(self, *, with_metrics: bool) -> None:
+    def show_epoch_so_far(self, gauges: dict[str, float], *, with_metrics: bool) -> None:
         """For a callback that monitors a training value between rows. A collective."""
         _, epoch, scalars = self._over_ranks(self.metrics if with_metrics else None)
-        publish(self.trainer, epoch | scalars, self.taken)
+        publish(self.trainer, epoch | scalars | gauges, self.taken)
 
     def end_epoch(self, gauges: dict[str, float]) -> None:
         """Callbacks get the epoch's means. Loggers get them as `<name>_epoch`, to keep their curves whole."""
@@ -105,7 +105,11 @@ class TrainLog:
         """The row's means, the epoch's, and the metrics' results."""
         mine = (self._row.on_host(), self._epoch.on_host(), metrics.updated() if metrics else set())
         rows, epochs, updated = zip(*self.ranks.exchange(mine), strict=True)
-        return means_of(rows), means_of(epochs), metrics.scalars(set().union(*updated), "train") if metrics else {}
+        return (
+            means_of(rows),
+            means_of(epochs),
+            metrics.scalars(set().union(*updated), "train", self.ranks) if metrics else {},
+        )
 
     def state_dict(self) -> dict[str, Totals]:
         return {"update": self._window.on_host(), "row": self._row.on_host(), "epoch": self._epoch.on_host()}

@@ -19,6 +19,7 @@ class UserLog:
         self.names: set[str] = set()
         self.held: Calls | None = None
         self.batch_size: int | None = None  # While forward runs.
+        self.is_in_forward = False
 
     def weighed(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Lightning averages the ranks' sample counts as integers, and so rounds them down."""

@@ -9,7 +9,7 @@ from fulmen.checkpoint.snapshot import on_cpu
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.recording.means import Means
 
-_PER_RANK = ("random", "data", "items", "window_items", "gradients", "log", "metrics", "micro_batch_sizes")
+_PER_RANK = ("random", "data", "items", "window_items", "gradients", "log", "metrics", "micro_batch_sizes", "extra")
 
 
 def gather(state: Mapping[str, Any], ranks: Ranks) -> dict[str, Any]:
@@ -31,10 +31,10 @@ def scatter(saved: Mapping[str, Any], rank: int, count: int, optimizers: Sequenc
 def _equal_share(
     parts: Sequence[Mapping[str, Any]], rank: int, count: int, optimizers: Sequence[ManagedOptimizer]
 ) -> dict[str, Any]:
-    """For another number of ranks: shares that add up to the same sums. Random state and metrics start afresh."""
+    """For another number of ranks: shares that add up to the same sums. Random state starts afresh."""
     first = parts[0]
     items = {name: sum(part["items"][name] for part in parts) / count for name in first["items"]}
-    gradients = {}
+    gradients, metrics = {}, {name for part in parts if not rank for name in part["metrics"]}
     for managed in optimizers:
         lists = [part["gradients"][managed.name] for part in parts if managed.name in part["gradients"]]
         columns = [[g for g in column if g is not None] for column in zip(*lists, strict=True)]
@@ -50,5 +50,5 @@ def _equal_share(
         "window_items": sum(part.get("window_items", 0) for part in parts) / count,
         "gradients": gradients,
         "log": {name: Means.joined(p["log"][name] for p in parts if not rank).totals for name in first["log"]},
-        "metrics": {},
+        "metrics": {name: [p["metrics"][name] for p in parts if name in p["metrics"]] for name in metrics},
     }

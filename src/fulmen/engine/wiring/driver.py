@@ -8,7 +8,8 @@ from functools import partial
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from fulmen._support import lightning
+from fulmen._support import lightning, messages
+from fulmen._support.ranks import Ranks
 from fulmen.checkpoint import writer
 from fulmen.data import datamodule
 from fulmen.data.datamodule import DataModule
@@ -24,24 +25,31 @@ class Driver(Callback):
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.before_savers = BeforeSavers(engine)
+        self._arranged: list[Callback] | None = None
 
     def join(self, trainer: Trainer) -> None:
         """Called before Lightning checks the module, and before any `setup`."""
         undo, original = self.engine.until_run_ends, list(lightning.callbacks_of(trainer))
         undo.callback(order.put_back, trainer, original, self, self.before_savers)
-        order.arrange(trainer, self, self.before_savers)
+        self._arrange(trainer)
         stock.pass_lightnings_checks(trainer, self.engine.module, undo)
+
+    def _arrange(self, trainer: Trainer) -> None:
+        if self._arranged != lightning.callbacks_of(trainer):
+            order.arrange(trainer, self, self.before_savers)
+            self._arranged = list(lightning.callbacks_of(trainer))
 
     def setup(self, trainer: Trainer, _: LightningModule, stage: str) -> None:
         module, undo, data = self.engine.module, self.engine.until_run_ends, lightning.datamodule_of(trainer)
         module.automatic_optimization = False
         module.moves_batches_plainly = not lightning.has_transfer_hooks(module, data)
-        self.engine.begin_run(trainer.world_size, is_fit=stage == "fit")
-        order.arrange(trainer, self, self.before_savers)  # The module's `configure_callbacks` may have added some.
+        self.engine.begin_run(Ranks(trainer.world_size, lightning.timeout_of(trainer.strategy)), is_fit=stage == "fit")
+        self._arrange(trainer)  # The module's `configure_callbacks` may have added some.
         stock.offer_lr_attribute(trainer, module)
         if fsdp_checkpoints.is_sharding(trainer):
             undo.enter_context(fsdp_checkpoints.own_methods(trainer))
         if stage == "fit":
+            messages.begin_run()
             ddp.add_anchor(trainer, module)
         writer.begin_run(trainer.strategy.checkpoint_io)
         if isinstance(data, DataModule):
@@ -52,7 +60,7 @@ class Driver(Callback):
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self.on_exception(trainer, module)
         stock.adopt_found_lr(trainer, self.engine.module)
-        writer.end_run(trainer.strategy.checkpoint_io)  # `ModelParallelStrategy` does not.
+        writer.end_run(trainer.strategy.checkpoint_io)
 
     def on_exception(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
         self.engine.until_evaluation_ends.close()
@@ -60,9 +68,11 @@ class Driver(Callback):
         for loader in (*lightning.fit_loaders(trainer), *lightning.loaders_of(trainer)):
             if isinstance(loader, ResumableLoader):
                 loader.close()  # Workers that are left to the garbage collector take seconds each to end.
+        if fsdp_checkpoints.is_sharding(trainer):  # Other strategies do it themselves.
+            writer.end_run(trainer.strategy.checkpoint_io)
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        order.arrange(trainer, self, self.before_savers)  # Or some `setup` may have.
+        self._arrange(trainer)
         self.engine.restore_scheduler_monitors()
         ddp.remove_anchor(self.engine.module)
 
@@ -80,6 +90,7 @@ class Driver(Callback):
         training_of(module).begin_epoch()
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
+        self._arrange(trainer)  # Any hook may have added one.
         training_of(module).begin_batch()
 
     def on_train_batch_end(
@@ -91,12 +102,14 @@ class Driver(Callback):
         training_of(module).end_epoch()
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        training_of(module).random_state.refresh()
         training_of(module).random_state.set_aside()  # For a checkpoint saved after `fit`.
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         self.engine.begin_evaluation("validate")
         if lightning.is_validating_in_fit(trainer):
             training_of(module).begin_validation()
+        self.engine.isolate_evaluation()
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.engine.finish_evaluation()
@@ -108,6 +121,7 @@ class Driver(Callback):
 
     def on_test_start(self, trainer: Trainer, module: LightningModule) -> None:
         self.engine.begin_evaluation("test")
+        self.engine.isolate_evaluation()
 
     def on_predict_start(self, trainer: Trainer, module: LightningModule) -> None:
         if metrics := self.engine.module.metrics.of("predict"):

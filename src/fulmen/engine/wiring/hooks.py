@@ -6,19 +6,22 @@ result, or must come after every callback and after the user's own code.
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from fulmen._support import config, lightning
+from fulmen._support import config, environment, lightning
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint import weights
 from fulmen.checkpoint.snapshot import loadable_settings, on_cpu
 from fulmen.checkpoint.writer import CheckpointWriter
+from fulmen.engine.base import WORKING_DIR
 from fulmen.engine.engine import Engine, engine_of, training_of
 from fulmen.engine.parallel.strategies import check_strategy
+from fulmen.engine.wiring import keywords
 from fulmen.engine.wiring.driver import Driver
 from fulmen.engine.wiring.savers import save_if_requested
 
@@ -36,6 +39,7 @@ def configure_callbacks(engine: Engine, own: Own) -> Any:
         return returned
     check_strategy(trainer)
     module._check_settings()
+    keywords.check_trainer(trainer)
     for hook, instead in _NEVER_CALLED.items():
         if is_overridden(hook, module, LightningModule):
             raise ValueError(f"{type(module).__name__}.{hook} would never be called. Use {instead}.")
@@ -69,7 +73,9 @@ def on_train_start(engine: Engine, own: Own) -> None:
 
 def on_train_batch_end(engine: Engine, own: Own) -> None:
     own()
-    training_of(engine.module).protect_random_state()
+    training = training_of(engine.module)
+    training.is_mid_batch = False
+    training.protect_random_state()
 
 
 def on_validation_end(engine: Engine, own: Own) -> None:
@@ -93,7 +99,11 @@ def on_save_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> 
     own()
     checkpoint["state_dict"] = weights.without_compile_wrappers(checkpoint["state_dict"])
     if "hyper_parameters" in checkpoint:
-        checkpoint["hyper_parameters"] = config.plain(checkpoint["hyper_parameters"])
+        part, references = checkpoint[checkpoint_format.KEY], engine.module._references
+        checkpoint["hyper_parameters"] = environment.replaced(config.plain(checkpoint["hyper_parameters"]), references)
+        part["from_environment"] = sorted(references.values())
+        if "lightning.pytorch.cli" in sys.modules:  # LightningCLI takes every key for an argument of `__init__`.
+            part["working_dir"] = checkpoint["hyper_parameters"].pop(WORKING_DIR, None)
         checkpoint.pop("hparams_type", None)
     for key in {"optimizer_states", "lr_schedulers", checkpoint_format.KEY} & checkpoint.keys():
         checkpoint[key] = loadable_settings(checkpoint[key])
@@ -120,21 +130,32 @@ _AROUND: dict[str, Callable[..., Any]] = {
 
 def install(cls: type) -> None:
     """Wrap the class's hooks, its own or inherited ones."""
-    for name, around in _AROUND.items():
+    for name in _AROUND:
         method = getattr(cls, name)
         if getattr(method, "_wrapper", None) is not method:
-            setattr(cls, name, _wrapped(method, name, around))
+            setattr(cls, name, _wrapped(method, name))
 
 
-def _wrapped(method: Callable[..., Any], name: str, around: Callable[..., Any]) -> Callable[..., Any]:
-    takes_checkpoint = name.endswith("_checkpoint")
+def for_instance(module: LightningModule, name: str, value: Any) -> Any:
+    """The same for a hook that is set on one module, as LightningCLI does for `--optimizer`."""
+    if name not in _AROUND or not callable(value):
+        return value
+    return functools.wraps(value)(lambda *args, **kwargs: _call(module, name, value, args, kwargs))
 
+
+def _call(module: LightningModule, name: str, own: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    around, bound = _AROUND[name], functools.partial(own, *args, **kwargs)
+    return (
+        around(engine_of(module), bound, *args, **kwargs) if "checkpoint" in name else around(engine_of(module), bound)
+    )
+
+
+def _wrapped(method: Callable[..., Any], name: str) -> Callable[..., Any]:
     @functools.wraps(method)
     def hook(self: LightningModule, *args: Any, **kwargs: Any) -> Any:
-        own = functools.partial(method, self, *args, **kwargs)
-        if getattr(type(self), name) is not hook:  # Reached through `super()`: the outermost wrapper acts.
-            return own()
-        return around(engine_of(self), own, *args, **kwargs) if takes_checkpoint else around(engine_of(self), own)
+        if getattr(type(self), name) is not hook or name in vars(self):  # Only the outermost wrapper acts.
+            return method(self, *args, **kwargs)
+        return _call(self, name, method.__get__(self), args, kwargs)
 
     hook._wrapper = hook  # type: ignore[attr-defined]
     return hook

@@ -1,11 +1,12 @@
-"""Checks on the keywords that a Module is built with."""
+"""Checks on the keywords that a Module is built with, and on its Trainer's."""
 
 import inspect
 from collections.abc import Mapping
 
+from lightning.pytorch import Trainer
 from torch import nn
 
-from fulmen._support import messages
+from fulmen._support import config, messages
 from fulmen._support.names import nearest
 
 KEYWORDS = ("forward", "optim", "metrics", "hparams", "micro_batch_size", "on_nonfinite", "parallelize")
@@ -28,6 +29,25 @@ def check_attribute(module: nn.Module, name: str, value: object) -> None:
     if any(isinstance(tensor, nn.Parameter) and tensor.requires_grad for tensor in tensors):
         container = "ModuleDict or ParameterDict" if isinstance(value, Mapping) else "ModuleList or ParameterList"
         raise ValueError(f"{name}: weights in a plain container are not trained or saved. Use torch.nn.{container}.")
+
+
+def check_trainer(trainer: Trainer) -> None:
+    """Lightning takes these unchecked."""
+    trainer.accumulate_grad_batches = config.whole_number(trainer.accumulate_grad_batches, "accumulate_grad_batches")
+    for name in ("max_epochs", "max_steps"):
+        config.optional_count(getattr(trainer, name), name, minimum=-1)
+    for name in ("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm"):
+        if f"{name}_" in vars(trainer):
+            messages.warn(f"trainer.{name}_ is stable-pretraining's, and is not read here. Pass Trainer({name}=...).")
+
+
+def explain_missing(error: AttributeError) -> None:
+    """For a forward that was written for stable-pretraining."""
+    if error.name in ("rescale_loss_for_grad_acc", "accumulate_grad_batches_"):
+        raise AttributeError(
+            f"{error.name} is stable-pretraining's. Leave it out and return the plain mean loss: fulmen weighs it "
+            "for accumulation itself. The window is in trainer.accumulate_grad_batches."
+        ) from error
 
 
 def warn_of_stray_settings(module: nn.Module) -> None:

@@ -9,7 +9,7 @@ from lightning.pytorch import Callback as LightningCallback
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from fulmen._support import lightning
+from fulmen._support import lightning, messages
 from fulmen._support.monitor import scalar_metrics
 from fulmen.engine.callback import Callback, Context
 from fulmen.engine.engine import training_of
@@ -43,6 +43,9 @@ def _users(trainer: Trainer, *ours: LightningCallback) -> list[LightningCallback
 def _callers(trainer: Trainer, callback: LightningCallback) -> list[LightningCallback]:
     """Lightning knows nothing of our hooks, so these stand just before a callback that defines any, and call them."""
     if not isinstance(callback, Callback):
+        for hook in filter(lambda hook: hasattr(callback, hook), ("on_before_update", "on_after_update")):
+            name = type(callback).__name__
+            messages.warn_once(f"{name}.{hook} is never called. Make {name} a subclass of fulmen.callbacks.Callback.")
         return []
     context, callers = Context(trainer.lightning_module), list[LightningCallback]()
     if _defines(callback, "on_before_update") or _defines(callback, "on_after_update"):

@@ -54,6 +54,7 @@ class BeforeSavers(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.engine.callback_log.flush(trainer)
         if lightning.is_validating_in_fit(trainer):
+            training_of(pl_module).after_validation_callbacks()
             save_if_requested(training_of(pl_module), ask_ranks=True)
 
     on_test_epoch_end = on_validation_epoch_end

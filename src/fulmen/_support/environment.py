@@ -1,0 +1,60 @@
+"""Config values that come from the environment. They may be secrets, so files and logs get them unresolved."""
+
+import os
+import re
+import sys
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from fulmen._support import messages
+
+_REFERENCE = re.compile(r"\$\{oc\.env:\s*['\"]?(\w+)[^{}]*\}")
+
+
+class Unresolved(str):
+    """Text with `${oc.env:...}` in it, which is meant as a reference."""
+
+
+def references_in(config: Any) -> dict[str, str]:
+    """For each text of an OmegaConf config that holds a variable's value: that text with references in their place."""
+    omegaconf = sys.modules.get("omegaconf")
+    if not (omegaconf and omegaconf.OmegaConf.is_config(config)):
+        members = config.values() if isinstance(config, Mapping) else config if isinstance(config, list | tuple) else ()
+        return {text: hidden for member in members for text, hidden in references_in(member).items()}
+    to_container = omegaconf.OmegaConf.to_container
+    # From the root, because one key may refer to another that refers to the variable.
+    written = _REFERENCE.finditer("\n".join(_texts(to_container(config._get_root()))))
+    references = {os.environ[match[1]]: match[0] for match in written if os.environ.get(match[1])}
+    if not references:
+        return {}
+    values = re.compile("|".join(map(re.escape, sorted(references, key=len, reverse=True))))
+    computed = set(_texts(to_container(config, resolve=True))) - set(_texts(to_container(config)))
+    return {text: values.sub(lambda match: references[match[0]], text) for text in computed if values.search(text)}
+
+
+def _texts(value: object) -> list[str]:
+    members = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return [value] if isinstance(value, str) else [text for member in members for text in _texts(member)]
+
+
+def replaced(value: Any, replacements: Mapping[str, str]) -> Any:
+    """Plain values, with whole texts replaced."""
+    if isinstance(value, dict):
+        return {key: replaced(item, replacements) for key, item in value.items()}
+    if isinstance(value, list):
+        return [replaced(item, replacements) for item in value]
+    return replacements.get(value, value) if isinstance(value, str) else value
+
+
+def resolve(texts: Collection[str]) -> dict[str, str]:
+    """Each text with its references' values now. One whose variable is not set stays as it is."""
+
+    def value_of(match: re.Match[str]) -> str:
+        from omegaconf import OmegaConf  # Slow to import.
+
+        if match[1] not in os.environ and "," not in match[0]:
+            messages.warn_once(f"hparams: the environment has no {match[1]}, so {match[0]} stays unresolved.")
+            return match[0]
+        return str(OmegaConf.create([match[0]])[0])
+
+    return {text: _REFERENCE.sub(value_of, text) for text in texts}

@@ -1,0 +1,71 @@
+"""The states of torchmetrics: copying them, and joining them over ranks. It has few public ways to do either."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import move_data_to_device
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
+
+from fulmen._support.ranks import Ranks
+
+
+def parts_of(metric: Metric) -> list[Metric]:
+    """A wrapper keeps its state, and its count of updates, in the metrics inside it."""
+    return [part for part in metric.modules() if isinstance(part, Metric)]
+
+
+def count_updates(metric: Metric) -> int:
+    return sum(part.update_count for part in parts_of(metric)) if metric._modules else metric.update_count
+
+
+def metric_state(metric: Metric) -> dict[str, Any]:
+    """A copy. A list's items are shared, because metrics only ever append."""
+    state = {
+        name: value.clone() if isinstance(value, Tensor) else list(value) for name, value in metric.metric_state.items()
+    }
+    return {"state": state, "updates": metric.update_count}
+
+
+def set_metric_state(metric: Metric, saved: dict[str, Any]) -> None:
+    for name, value in saved["state"].items():
+        if isinstance(value, Tensor):
+            setattr(metric, name, value.to(metric.device, copy=True))
+        else:
+            setattr(metric, name, [item.to(metric.device) if isinstance(item, Tensor) else item for item in value])
+    metric._update_count, metric._computed = saved["updates"], None
+
+
+def joined_states(metric: Metric, states: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """What one process would hold that had made all these states' updates."""
+    used = [state for state in states if state["updates"]] or states[:1]
+    joined: dict[str, Any] = {}
+    for name, reduce in metric._reductions.items() if len(used) > 1 else ():
+        values = [state["state"][name] for state in used]
+        if isinstance(values[0], list):
+            joined[name] = [item for value in values for item in value]
+        elif reduce is dim_zero_cat:
+            joined[name] = dim_zero_cat(values)
+        else:
+            joined[name] = torch.stack(values) if reduce is None else reduce(torch.stack(values))  # type: ignore[operator]
+    return {"state": joined or used[0]["state"], "updates": sum(state["updates"] for state in used)}
+
+
+@contextlib.contextmanager
+def over_ranks(metric: Metric, ranks: Ranks) -> Iterator[None]:
+    """Inside, it has all ranks' updates. torchmetrics' own sync aborts when a rank has had none. A collective."""
+    parts = [part for part in parts_of(metric) if part._to_sync] if ranks.size > 1 else []
+    mine = [metric_state(part) for part in parts]
+    everyone = ranks.all_gather(move_data_to_device(mine, "cpu")) if parts else []
+    for part, *states in zip(parts, *everyone, strict=True):
+        set_metric_state(part, joined_states(part, states))
+        part._to_sync = False
+    try:
+        yield
+    finally:
+        for part, state in zip(parts, mine, strict=True):
+            set_metric_state(part, state)
+            part._to_sync = True

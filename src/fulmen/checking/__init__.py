@@ -1,0 +1,1 @@
+"""`fulmen.check`: trying the promises on the user's own code."""

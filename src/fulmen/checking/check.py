@@ -1,0 +1,93 @@
+"""Running every probe on copies, and reporting what they found."""
+
+import contextlib
+import copy
+import functools
+import logging
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from prettytable import PrettyTable
+
+from fulmen._support import messages, rng
+from fulmen.checking import samples, splitting
+from fulmen.checking.samples import NotChecked
+from fulmen.checking.trial import Trial
+from fulmen.engine.engine import engine_of
+from fulmen.module import Module
+from fulmen.run.fit import data_arguments, parse_fit_options
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `fulmen.check` returns."""
+
+    findings: list[str]
+    """Each names a cause and its fix."""
+    not_checked: list[str]
+    """Each names a probe that could not run, and why."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether nothing was found, and the module could at least be trained."""
+        return not self.findings and not any(text.startswith(_TRAINING) for text in self.not_checked)
+
+
+_TRAINING = "a few training steps"
+
+
+def check(module: Module, data: Any, **fit_options: Any) -> Report:
+    """Try fulmen's promises on your own code, and print a table. It runs on copies and a few batches.
+
+    Args:
+        module: A `fulmen.Module`. It is left as it was, as are the data, the random generators and the disk.
+        data: A DataModule of any kind, or a training loader.
+        **fit_options: As for `fulmen.fit`. It runs on one device of their accelerator, in their precision.
+    """
+    engine_of(module)
+    data_arguments(module, data, None)
+    _, flags = parse_fit_options(fit_options.pop("run_dir", "."), fit_options)
+    batches = functools.cache(functools.partial(samples.first_batches, data))
+    trial = Trial(functools.partial(_copy, module), batches, flags)
+    probes: dict[str, Callable[[], Iterable[str]]] = {
+        _TRAINING: trial.train,
+        "every parameter gets a gradient": trial.idle_parameters,
+        "a checkpoint has all that training changes": trial.lost_state,
+        "validation changes nothing": trial.validation_changes,
+        "a batch equals its halves": lambda: splitting.compare_halves(trial.ready_copy(), batches().train, data),
+        "the data's state_dict resumes it": lambda: samples.resumes(data),
+    }
+    report, table = Report([], []), PrettyTable(["check", "result"], align="l", max_width=80)
+    for name, probe in probes.items():
+        try:
+            with _quietly():
+                found = list(probe())
+            report.findings.extend(found)
+            table.add_row([name, "\n".join(found) or "ok"])
+        except Exception as error:  # noqa: BLE001  # The user's code may raise anything, and the other probes go on.
+            reason = str(error) if isinstance(error, NotChecked) else f"{type(error).__name__}: {error}"
+            report.not_checked.append(f"{name}: {reason}")
+            table.add_row([name, f"not checked: {reason}"])
+    print(table)
+    return report
+
+
+def _copy(module: Module) -> Module:
+    try:
+        return copy.deepcopy(module)
+    except (TypeError, RuntimeError, RecursionError, copy.Error) as error:
+        raise NotChecked(f"the module cannot be copied ({error})") from error
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    level = logging.root.manager.disable
+    logging.disable(logging.INFO)
+    try:
+        with rng.left_as_found(), warnings.catch_warnings(action="ignore"), messages.captured():
+            rng.seed_all(0)
+            yield
+    finally:
+        logging.disable(level)

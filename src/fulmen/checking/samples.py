@@ -1,0 +1,96 @@
+"""A few batches of the user's data, read without moving it on."""
+
+import copy
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.utils.data import IterableDataset
+
+from fulmen._support import rng
+from fulmen._support.batch import digest
+from fulmen.data.datamodule import DataModule
+from fulmen.data.datasets import can_seek, several
+
+_BATCHES = 3
+_READ_BEFORE, _READ_AFTER = 5, 60
+
+
+class NotChecked(Exception):
+    """A probe does not apply to this module or data."""
+
+
+class Batches(NamedTuple):
+    train: list[Any]
+    val: list[Any]
+
+
+def first_batches(data: Any) -> Batches:
+    train, val = _loaders(data)
+    return Batches(_read(train, "max_size_cycle"), [] if val is None else _read(val, "sequential"))
+
+
+def _loaders(data: Any) -> tuple[Any, Any]:
+    if isinstance(data, DataModule):
+        own = copy.copy(data)
+        own.datasets = {split: [*map(_spare, several(d))] or _spare(d) for split, d in data.datasets.items()}
+        own.trainer, own.num_workers, own.batch_size = None, 0, 8 if data.batch_size == "auto" else data.batch_size
+        return own.train_dataloader(), None if data.datasets["val"] is None else own.val_dataloader()
+    if isinstance(data, LightningDataModule):
+        own = copy.deepcopy(data)  # type: ignore[assignment]
+        own.setup("fit")
+        return own.train_dataloader(), own.val_dataloader() if is_overridden("val_dataloader", own) else None
+    return data, None
+
+
+def _read(loaders: Any, mode: Any) -> list[Any]:
+    combined = CombinedLoader(loaders.iterables if isinstance(loaders, CombinedLoader) else loaders, mode)
+    generators = {generator: generator.get_state() for generator in rng.generators_of(*combined.flattened)}
+    combined.flattened = list(map(_spare, combined.flattened))
+    try:
+        return [batch for batch, _, _ in itertools.islice(combined, _BATCHES)]
+    finally:
+        for generator, state in generators.items():
+            generator.set_state(state)
+
+
+def _spare(source: Any) -> Any:
+    """A copy of what reading would move on. Data with indices is not copied, as it may be large."""
+    is_stream = isinstance(getattr(source, "dataset", source), IterableDataset | Iterator)
+    if type(source).__module__.startswith("fulmen.") or not (is_stream or hasattr(source, "state_dict")):
+        return copy.copy(source) if getattr(source, "persistent_workers", False) else source
+    try:
+        return copy.deepcopy(source)
+    except TypeError as error:
+        raise NotChecked(f"reading the data would use it up, and it cannot be copied ({error})") from error
+
+
+def resumes(data: Any) -> Iterator[str]:
+    """A copy that is given the state after some samples must go on as the original does."""
+    source = data.datasets["train"] if isinstance(data, DataModule) else _loaders(data)[0]
+    if not can_seek(source) or (isinstance(data, DataModule) and not isinstance(source, IterableDataset)):
+        return  # A resume reads it again from the epoch's start, or by index.
+    first, second = _spare(source), _spare(source)
+    items = iter(first)
+    before = _digests(items, 0, min(_READ_BEFORE, len(source) // 2) if hasattr(source, "__len__") else _READ_BEFORE)
+    state = copy.deepcopy(first.state_dict())
+    expected = _digests(items, len(before), _READ_AFTER)
+    second.load_state_dict(state)
+    if _digests(iter(second), len(before), _READ_AFTER) != expected:
+        yield (
+            f"{type(source).__name__}.state_dict() does not resume it: after {len(before)} items, a copy that loads "
+            "the state goes on with other ones. Save its buffer and generator too; or remove the two methods, and "
+            "fulmen reads it again up to its position."
+        )
+
+
+def _digests(items: Iterator[Any], start: int, count: int) -> list[str]:
+    """Seeded for each item, as a run is."""
+    found: list[str] = []
+    for place in range(start, start + count):
+        rng.seed_host(place)
+        found += map(digest, itertools.islice(items, 1))
+    return found

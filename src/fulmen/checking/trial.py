@@ -1,0 +1,200 @@
+"""A few real steps on a copy, a checkpoint in memory, a resume from it, and a validation."""
+
+import copy
+import io
+import itertools
+import pickle
+import random
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins import CheckpointIO, Precision
+from torch import nn
+from torchmetrics import Metric
+
+from fulmen._support import messages
+from fulmen._support.batch import copied, digest, fields_of
+from fulmen._support.names import listing, uncompiled
+from fulmen.callbacks import EMA
+from fulmen.checking.samples import Batches, NotChecked
+from fulmen.checkpoint.weights import is_callback_owned
+from fulmen.module import Module
+from fulmen.run.trainer import as_list
+
+_STEPS = 6
+_QUIET: dict[str, Any] = dict.fromkeys(
+    ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+)
+
+
+class Trial(Callback):
+    def __init__(
+        self, copy_module: Callable[[], Module], batches: Callable[[], Batches], flags: dict[str, Any]
+    ) -> None:
+        self._copy_module = copy_module
+        self._batches = batches
+        self._flags = flags
+        self._io = _InMemory()
+        self._trained: Module | None = None
+        self._with_gradient: set[str] = set()
+        self._snapshots: list[dict[str, str]] = []  # After the first step, after the last, and after the resume.
+
+    def _trainer(self) -> Trainer:
+        """The user's callbacks stay out, as they may write files. An EMA decides what is frozen."""
+        flags = self._flags
+        callbacks = [copy.deepcopy(one) for one in as_list(flags.get("callbacks")) if type(one) is EMA]
+        plugins = [copy.deepcopy(one) for one in as_list(flags.get("plugins")) if isinstance(one, Precision)]
+        given: dict[str, Any] = {
+            name: flags[name] for name in ("accelerator", "precision", "gradient_clip_val") if name in flags
+        }
+        return Trainer(
+            callbacks=[*callbacks, self],
+            plugins=[*plugins, self._io],
+            devices=1,
+            max_steps=10**6,
+            inference_mode=False,
+            **given | _QUIET,
+        )
+
+    def train(self) -> Iterator[str]:
+        """Whatever a run would warn of, such as a network in eval mode or a loss that is not finite."""
+        module = self._copy_module()
+        module.on_nonfinite = "skip"
+        with messages.captured() as warnings:
+            self._trainer().fit(module, _Repeated(self._batches().train))
+        self._trained = module
+        yield from (warning for warning in warnings if "is skipped" not in warning)
+        if module.skipped_updates:
+            yield (
+                f"{module.skipped_updates} of {_STEPS} updates have a loss or gradient that is not finite. Look for "
+                "NaN in the data, and at the learning rate; Trainer(detect_anomaly=True) finds the operation."
+            )
+        if names := [name for name, weight in module.named_parameters() if not weight.isfinite().all()]:
+            yield f"These weights are not finite: {listing(names)}. Look at how they are initialised or loaded."
+
+    def on_after_backward(self, trainer: Trainer, module: LightningModule) -> None:
+        self._with_gradient |= {name for name, parameter in module.named_parameters() if parameter.grad is not None}
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
+        if not self._snapshots or trainer.global_step == _STEPS:
+            self._snapshots.append(_snapshot(module))
+        if trainer.global_step == _STEPS:
+            trainer.save_checkpoint("in memory", weights_only=False)
+            trainer.should_stop = True
+
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
+        if trainer.global_step == _STEPS:  # This is the resumed run.
+            self._snapshots.append(_snapshot(module))
+            trainer.should_stop = True
+
+    def _require_trained(self) -> Module:
+        if self._trained is None:
+            raise NotChecked("it needs the training steps")
+        return self._trained
+
+    def ready_copy(self) -> Module:
+        """With the weights that the user gave, and whatever the module's own set-up builds."""
+        trained, module = self._require_trained(), self._copy_module()
+        if module.state_dict().keys() != {name for name in trained.state_dict() if not is_callback_owned(name)}:
+            module = copy.deepcopy(trained)
+        module.trainer = trained.trainer
+        return module.to(trained.trainer.strategy.root_device)
+
+    def idle_parameters(self) -> Iterator[str]:
+        module = self._require_trained()
+        trainable = [
+            name for name, parameter in module.named_parameters(with_callbacks=False) if parameter.requires_grad
+        ]
+        if module.trainer.optimizers and (idle := [uncompiled(n) for n in trainable if n not in self._with_gradient]):
+            yield (
+                f"These parameters got no gradient in {_STEPS} steps: {listing(idle)}. Look for a .detach() or a "
+                "layer that forward does not call; or freeze them with requires_grad_(False)."
+            )
+
+    def lost_state(self) -> Iterator[str]:
+        self._require_trained()
+        try:
+            self._trainer().fit(self._copy_module(), _Repeated(self._batches().train), ckpt_path="in memory")
+        except pickle.UnpicklingError:
+            yield "The checkpoint holds objects that weights_only refuses. Save only tensors and plain values in it."
+            return
+        first, last, resumed = self._snapshots
+        if lost := [name for name, value in last.items() if value not in (first.get(name), resumed.get(name))]:
+            yield (
+                f"Training changes {listing(lost)}, and no checkpoint has that, so a resumed run would differ if "
+                "forward reads it. Keep it in a buffer, or save it in on_save_checkpoint."
+            )
+
+    def validation_changes(self) -> Iterator[str]:
+        module, batches = self._require_trained(), self._batches()
+        before = _weights(module)
+        self._trainer().validate(module, _Repeated(batches.val or batches.train, once=True), verbose=False)
+        if changed := [name for name, value in _weights(module).items() if value != before.get(name)]:
+            yield (
+                f"Validation changes {listing(changed)}, so the run depends on how often it validates. In forward, "
+                "change weights and buffers only if stage == 'fit'."
+            )
+
+
+class _Repeated:
+    def __init__(self, batches: list[Any], *, once: bool = False) -> None:
+        self.batches = batches
+        self.count = len(batches) if once else 10 * _STEPS
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(copied, itertools.islice(itertools.cycle(self.batches), self.count))
+
+
+class _InMemory(CheckpointIO):
+    def save_checkpoint(self, checkpoint: dict[str, Any], *_: Any, **__: Any) -> None:
+        self.file = io.BytesIO()
+        torch.save(checkpoint, self.file)
+
+    def load_checkpoint(self, *_: Any, **__: Any) -> dict[str, Any]:
+        self.file.seek(0)
+        return torch.load(self.file, weights_only=True)
+
+    def remove_checkpoint(self, path: object) -> None:
+        """There is no file."""
+
+
+def _weights(module: nn.Module) -> dict[str, str]:
+    named = (*module.named_parameters(), *module.named_buffers())
+    return {uncompiled(name): digest(tensor) for name, tensor in named if not is_callback_owned(name)}
+
+
+def _snapshot(module: LightningModule) -> dict[str, str]:
+    """Every buffer and attribute of every layer, but for those that torch, Lightning and fulmen keep there."""
+    ours = {*vars(Module()), *dir(Module)} - {"_buffers"}
+    found: dict[str, str] = {}
+    for prefix, layer in module.named_modules():
+        is_derived = any(hasattr(hook, "name") for hook in layer._forward_pre_hooks.values())  # As by weight_norm.
+        for name, value in vars(layer).items() if not (isinstance(layer, Metric) or is_callback_owned(prefix)) else ():
+            if name == "_buffers":
+                found |= {f"{prefix}.{key}".removeprefix("."): digest(buffer) for key, buffer in value.items()}
+            elif name not in (ours if layer is module else _OF_ANY_LAYER) and not is_derived:
+                found[f"{prefix}.{name}".removeprefix(".")] = _deep_digest(value, depth=3)
+    return {uncompiled(name): value for name, value in found.items()}
+
+
+_OF_ANY_LAYER = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
+
+
+def _deep_digest(value: object, depth: int) -> str:
+    if isinstance(value, torch.Generator):
+        return digest(value.get_state())
+    if isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
+        return digest(pickle.dumps(value))
+    if isinstance(value, torch.Tensor | type | Trainer) or (callable(value) and not isinstance(value, nn.Module)):
+        return digest(value)
+    members = dict(fields_of(list(value) if isinstance(value, set | deque) else value)) or getattr(
+        value, "__dict__", {}
+    )
+    return digest([_deep_digest(member, depth - 1) for member in members.values()] if members and depth else value)

@@ -1,0 +1,40 @@
+"""`DataModule` shares the data among the ranks itself, so every rank must be given all of it."""
+
+from typing import Any
+
+from lightning.fabric.utilities.data import sized_len
+from torch.utils.data import IterableDataset
+
+from fulmen._support import messages, rng
+from fulmen._support.batch import digest
+from fulmen._support.ranks import Ranks
+from fulmen.data.datasets import sample_at
+
+ADVICE = (
+    "DataModule gives each rank its share, so ranks must hold the same data, or part of it is never seen. Leave out "
+    "split_dataset_by_node and any other sharding, and seed whatever makes or splits the data."
+)
+
+
+def check_same_data(dataset: Any, split: str, ranks: Ranks) -> None:
+    """A collective. Differing samples alone may be harmless, as with made-up data, and get a warning."""
+    if ranks.size == 1:
+        return
+    is_hugging_face = type(dataset).__module__.startswith("datasets.")
+    size, samples = sized_len(dataset), None
+    if size and not isinstance(dataset, IterableDataset):
+        first, second = (_some_samples(dataset, size) for _ in range(2))
+        samples = first if first == second else None  # Else it draws from a generator of its own.
+    is_split = is_hugging_face and getattr(dataset, "_distributed", None) is not None
+    sizes, digests, splits = zip(*ranks.exchange((size, samples, is_split)), strict=True)
+    differ = None not in digests and len(set(digests)) > 1
+    if any(splits) or len(set(sizes)) > 1 or (differ and is_hugging_face):
+        raise ValueError(f"{split}: the ranks were given different parts of the data. {ADVICE}")
+    if differ:
+        messages.warn_once(f"{split}: the ranks hold different samples. {ADVICE}", topic=ADVICE)
+
+
+def _some_samples(dataset: Any, size: int) -> str:
+    with rng.set_aside():
+        rng.seed_host(0)
+        return digest([sample_at(dataset, index) for index in (0, size // 2, size - 1)])

@@ -1,0 +1,75 @@
+"""What counts as a dataset, and how one is read."""
+
+from collections.abc import Mapping, Sized
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+
+def several(given: object) -> list[Any]:
+    """A list of datasets, as opposed to a list that is itself the data."""
+    if not isinstance(given, list | tuple):
+        return []
+    return list(given) if all(isinstance(item, Dataset) or hasattr(item, "__getitems__") for item in given) else []
+
+
+def check_dataset(dataset: object, split: str) -> None:
+    if isinstance(dataset, DataLoader):
+        raise ValueError(f"{split}: expected a dataset, got a DataLoader. Pass its .dataset.")
+    if isinstance(dataset, str | bytes | Path):
+        raise ValueError(f"{split}: expected a dataset, got {dataset!r}. Load it first.")
+    if isinstance(dataset, dict) and 0 not in dataset and type(dataset).__getitem__.__qualname__.startswith(_DICTS):
+        raise ValueError(
+            f"{split}: expected a dataset, got a dict. Pass one of its values; several for evaluation go in a list."
+        )
+    refuse_columns(dataset, split)
+    has_indices = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
+    if not (isinstance(dataset, IterableDataset) or (isinstance(dataset, Sized) and has_indices)):
+        raise ValueError(f"{split}: expected an IterableDataset, or a dataset with a length and indices.")
+    if isinstance(dataset, Sized) and len(dataset) == 0:
+        raise ValueError(f"{split}: the dataset is empty. Check its path or its split.")
+
+
+_DICTS = ("dict.", "DatasetDict.")
+
+
+def refuse_columns(data: object, path: str) -> None:
+    """Indexing or iterating these gives whole columns, or their names, in place of samples."""
+    if hasattr(data, "columns") and hasattr(data, "to_numpy"):
+        raise ValueError(
+            f"{path}: got a {type(data).__name__}, whose items are columns. Make a TensorDataset of "
+            "torch.tensor(frame[...].to_numpy()) for the inputs and the labels, and pass it to fulmen.DataModule."
+        )
+    if not (isinstance(data, list | tuple) and 1 < len(data) < 5 and all(map(is_array, data))):
+        return
+    is_unlike = len({(array.shape, array.dtype) for array in data}) > 1
+    if len({len(array) for array in data}) == 1 and (is_unlike or isinstance(data, tuple)):
+        raise ValueError(
+            f"{path}: got {len(data)} arrays of {len(data[0])} rows, which would be taken for {len(data)} samples. "
+            "Join them: fulmen.DataModule(torch.utils.data.TensorDataset(x, y))."
+        )
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, Tensor | np.ndarray) and value.ndim > 0
+
+
+def sample_at(dataset: Any, index: int) -> Any:
+    if getattr(type(dataset), "__getitem__", Dataset.__getitem__) is Dataset.__getitem__:
+        return dataset.__getitems__([index])[0]
+    return dataset[index]
+
+
+def can_seek(stream: object) -> bool:
+    """Whether its `state_dict` can be trusted. That of a shuffled Hugging Face stream leaves the buffer out."""
+    return hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict") and not has_shuffle_buffer(stream)
+
+
+def has_shuffle_buffer(stream: object) -> bool:
+    own: Mapping[str, Any] = getattr(stream, "__dict__", {})
+    inner = [own.get("_ex_iterable"), own.get("ex_iterable"), *own.get("ex_iterables", ())]
+    inner += [value for value in own.values() if isinstance(value, IterableDataset) and value is not stream]
+    return "BufferShuffled" in type(stream).__name__ or any(has_shuffle_buffer(one) for one in inner if one is not None)

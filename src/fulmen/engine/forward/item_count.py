@@ -1,0 +1,88 @@
+"""How many items a loss is the mean of, when forward does not say. A count that is only a guess is named once."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fulmen._support import batch as batches
+from fulmen._support import messages
+
+_IGNORED = -100
+_BATCHES_TO_INSPECT = 10
+_FIX = "Return 'num_items' from forward: how many samples or tokens the loss is a mean of."
+# How transformers' models pair logits with labels: (the batch's key, whether position i predicts label i + 1).
+_PAIRINGS = (("shift_labels", False), ("labels", True), ("labels", False), ("input_ids", True))
+
+
+class ItemCounter:
+    def __init__(self, has_several_loaders: Callable[[], bool] = bool) -> None:
+        self._has_several_loaders = has_several_loaders
+        self._inspected = 0
+        self._pairing: tuple[str, bool] | None = None
+        self._has_warned = False
+
+    def count(self, returned: Mapping[str, Any], batch: object, size: int | None) -> int | Tensor | None:
+        """None: the batch's size will do."""
+        is_from_transformers = hasattr(returned, "to_tuple") and isinstance(returned.get("logits"), Tensor)
+        if is_from_transformers and isinstance(batch, Mapping) and not self._has_warned:
+            return self._tokens(returned["loss"], returned["logits"], batch)
+        if self._inspected < _BATCHES_TO_INSPECT and not self._has_warned:
+            self._inspected += 1
+            if doubt := _has_ignored_labels(batch) or batches.doubt_about(batch, self._has_several_loaders()):
+                self._warn(f"{doubt}, and it is weighed as {1 if size is None else size}")
+        return None
+
+    def _tokens(self, loss: Tensor, logits: Tensor, batch: Mapping[str, Any]) -> int | Tensor | None:
+        """The output's class does not tell whether labels are shifted, so the loss is computed again until one fits."""
+        if self._pairing and self._pairing[0] in batch:
+            return _valid(batch[self._pairing[0]], self._pairing[1])
+        candidates = [
+            (key, shift)
+            for key, shift in _PAIRINGS
+            if isinstance(labels := batch.get(key), Tensor)
+            and (labels.shape, labels.dtype) == (logits.shape[:-1], torch.long)
+            and labels.ndim > shift
+        ]
+        if not loss.isfinite():  # The mean of no labels; or a NaN, whose update is dropped anyway.
+            return min((int(_valid(batch[key], shift)) for key, shift in candidates), default=None)
+        errors = {pairing: _error(loss, logits, batch[pairing[0]], pairing[1]) for pairing in candidates}
+        fitting = sorted((pairing for pairing in candidates if errors[pairing] < 1e-5), key=errors.__getitem__)
+        if len({shift for _, shift in fitting}) == 1:
+            self._pairing = fitting[0]
+        if fitting:
+            return _valid(batch[fitting[0][0]], fitting[0][1])
+        if logits.ndim == 3:
+            self._warn(
+                "The model's loss is not a plain cross-entropy of its logits, and a batch is weighed by its rows"
+            )
+        return None
+
+    def _warn(self, guess: str) -> None:
+        self._has_warned = True
+        messages.warn_once(f"{guess}. That guess decides accumulated updates and logged means. {_FIX}", topic=_FIX)
+
+
+def _valid(labels: Tensor, shift: bool) -> Tensor:
+    return (labels[..., int(shift) :] != _IGNORED).sum()
+
+
+@torch.no_grad()
+def _error(loss: Tensor, logits: Tensor, labels: Tensor, shift: bool) -> float:
+    """Relative, between the model's loss and the cross-entropy, in 32 bits or as the logits are."""
+    if ((labels != _IGNORED) & ((labels < 0) | (labels >= logits.shape[-1]))).any():
+        return float("inf")
+    targets = (F.pad(labels[..., 1:], (0, 1), value=_IGNORED) if shift else labels).flatten().to(logits.device)
+    rows = logits.flatten(0, -2)
+    found = [F.cross_entropy(rows.to(dtype), targets).item() for dtype in {rows.dtype, torch.float32}]
+    return min(abs(value - loss.item()) for value in found) / max(abs(loss.item()), 1e-3)
+
+
+def _has_ignored_labels(batch: object) -> str | None:
+    for key, field in batches.fields_of(batch):
+        is_labels = isinstance(field, Tensor) and field.dtype == torch.long and (key == "labels" or field.ndim > 1)
+        if is_labels and (field == _IGNORED).any():
+            return f"batch[{key!r}] has labels of {_IGNORED}, so the loss is probably a mean over the others"
+    return None

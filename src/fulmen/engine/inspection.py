@@ -1,0 +1,158 @@
+"""Mistakes in a module that would train on in silence. Each finding names a cause and its fix."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import BackboneFinetuning, BaseFinetuning
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from fulmen._support import lightning, messages
+from fulmen._support.batch import digest
+from fulmen._support.config import limit
+from fulmen._support.names import listing, uncompiled
+from fulmen._support.ranks import Ranks
+from fulmen.checkpoint.weights import is_callback_owned
+from fulmen.engine.base import ModuleBase
+from fulmen.engine.optimization.gradients import sparse_weights
+from fulmen.engine.optimization.guard import running_statistics
+from fulmen.engine.optimization.optimizer import ManagedOptimizer
+
+_TAKE_SPARSE_GRADIENTS = (torch.optim.SGD, torch.optim.SparseAdam, torch.optim.Adagrad)
+
+
+class Inspector:
+    """Looks once when training starts, and cheaply at each epoch's first batch."""
+
+    def __init__(
+        self, module: ModuleBase, optimizers: Sequence[ManagedOptimizer], unowned: Sequence[Tensor], ranks: Ranks
+    ) -> None:
+        self.module = module
+        self.optimizers = optimizers
+        self.unowned = unowned
+        self.ranks = ranks
+        self._is_first_batch = self._is_first_update = self._is_new_epoch = False
+        check_optimizers(module.trainer, module, optimizers)
+
+    def at_start(self) -> None:
+        self._is_first_batch = self._is_first_update = self._is_new_epoch = True
+        trainer = self.module.trainer
+        lengths = self.ranks.exchange(trainer.num_training_batches)
+        most_batches = limit(trainer.max_steps) * trainer.accumulate_grad_batches
+        if len(set(lengths)) > 1 and most_batches * max((m.frequency for m in self.optimizers), default=1) >= min(
+            lengths
+        ):
+            raise ValueError(
+                f"train: the ranks' loaders have {listing(lengths)} batches, so some would wait for ever. Give all the "
+                f"same number, as fulmen.DataModule does, or pass limit_train_batches={min(lengths)}."
+            )
+
+    def begin_epoch(self) -> None:
+        self._is_new_epoch = True
+
+    def before_batch(self) -> None:
+        """After every hook that could still put things right."""
+        if not self._is_new_epoch:
+            return
+        findings = list(late_parameters(self.module, self.optimizers, self.unowned))
+        if self._is_first_batch and self.optimizers:
+            findings += [*networks_in_eval_mode(self.module), *narrow_parameters(self.optimizers)]
+        self._is_first_batch = self._is_new_epoch = False
+        for finding in findings:
+            messages.warn_once(finding)
+
+    def after_update(self) -> None:
+        """Whether ranks have buffers of their own that are about to be overwritten."""
+        if not self._is_first_update:
+            return
+        self._is_first_update, wrapper = False, self.module.trainer.strategy.model
+        if not (isinstance(wrapper, DistributedDataParallel) and wrapper.broadcast_buffers):
+            return
+        known = {*running_statistics(self.module), *wrapper.parameters_to_ignore}
+        mine = {n: digest(b) for n, b in self.module.named_buffers() if n not in known and not is_callback_owned(n)}
+        first, *others = self.ranks.all_gather(mine)
+        if names := [name for name in first if any(theirs.get(name) != first[name] for theirs in others)]:
+            messages.warn(
+                f"Forward gives each rank its own {listing(names)}, and DDP overwrites them with rank 0's at every "
+                "update. To keep each rank's, pass strategy=DDPStrategy(broadcast_buffers=False); they then resume too."
+            )
+
+
+def networks_in_eval_mode(module: nn.Module) -> Iterator[str]:
+    """A frozen teacher has nothing to train, and a frozen BatchNorm no dropout, so neither is named."""
+    for name, network in module.named_children():
+        asleep = (part for part in network.modules() if not part.training and _has_trainable(part))
+        if not is_callback_owned(name) and any(any(map(_differs_in_eval_mode, part.modules())) for part in asleep):
+            yield (
+                f"{name} is trained in eval mode, so its dropout and gradient checkpointing are off. from_pretrained "
+                f"leaves a model that way. Call {name}.train() before fit."
+            )
+
+
+def _has_trainable(network: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in network.parameters())
+
+
+def _differs_in_eval_mode(layer: nn.Module) -> bool:
+    has_dropout = "Dropout" in type(layer).__name__ and bool(getattr(layer, "p", 0))
+    return not layer.training and (has_dropout or hasattr(layer, "gradient_checkpointing"))
+
+
+def narrow_parameters(optimizers: Sequence[ManagedOptimizer]) -> Iterator[str]:
+    dtypes = {
+        str(parameter.dtype)
+        for managed in optimizers
+        if not (
+            getattr(managed.optimizer, "bf16_stochastic_round", None) or managed.optimizer.defaults.get("kahan_sum")
+        )
+        for parameter in managed.parameters
+        if parameter.requires_grad and parameter.element_size() < 4
+    }
+    if dtypes:
+        yield (
+            f"Parameters in {listing(sorted(dtypes))} are trained. 16 bits round small steps away, and lose "
+            "accumulated gradients too. Keep the trained parameters in float32 (.float()), and pass "
+            "precision='bf16-mixed'."
+        )
+
+
+def late_parameters(
+    module: nn.Module, optimizers: Sequence[ManagedOptimizer], known: Sequence[Tensor]
+) -> Iterator[str]:
+    """`known` are those that had no optimizer from the start."""
+    owned = {id(parameter) for parameter in (*known, *(p for managed in optimizers for p in managed.parameters))}
+    names = [
+        uncompiled(name)
+        for name, parameter in module.named_parameters()
+        if parameter.requires_grad and id(parameter) not in owned
+        if not (is_callback_owned(name) or name.startswith("metrics."))
+    ]
+    if names and optimizers:
+        yield (
+            f"These parameters joined the module after its optimizers were built, so they do not train: "
+            f"{listing(names)}. Add or replace layers in __init__, setup or configure_model."
+        )
+
+
+def check_optimizers(trainer: Trainer, module: nn.Module, optimizers: Sequence[ManagedOptimizer]) -> None:
+    uses = [id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False)]
+    sparse = {id(weight) for weight in sparse_weights(module) if weight.requires_grad and uses.count(id(weight)) == 1}
+    for managed in optimizers:
+        kind = type(managed.optimizer)
+        is_torchs = inspect.getmodule(kind).__name__.startswith("torch.optim")  # type: ignore[union-attr]
+        if is_torchs and kind not in _TAKE_SPARSE_GRADIENTS and sparse.intersection(map(id, managed.parameters)):
+            raise ValueError(
+                f"optim: {kind.__name__} takes no sparse gradients, and an embedding has sparse=True. Turn that off, "
+                "or give it an entry of its own: {'optimizer': 'SparseAdam', 'modules': ...}."
+            )
+    for callback in lightning.callbacks_of(trainer) if any(managed.entry for managed in optimizers) else ():
+        problem = (
+            f"{type(callback).__name__} adds frozen parameters to the optimizer at a learning rate of their own, and "
+            "optim has given them to it already. Use fulmen.callbacks.Unfreeze, with 'lr_scale' in optim's groups."
+        )
+        if isinstance(callback, BackboneFinetuning):  # It would set the last group's learning rate, the head's.
+            raise ValueError(problem)
+        if isinstance(callback, BaseFinetuning):
+            messages.warn(problem)

@@ -1,0 +1,225 @@
+"""Whole configurations drawn from a seed. Each is stopped one to three times, and must end as its unbroken run.
+
+python -m tests.configurations FIRST_SEED COUNT
+"""
+
+import contextlib
+import logging
+import os
+import random
+import signal
+import sys
+import tempfile
+import traceback
+import warnings
+from pathlib import Path
+
+import lightning
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from loguru import logger
+from safetensors.torch import load_file
+from torch import nn
+from torch.utils.data import DataLoader, SubsetRandomSampler
+from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC
+
+import fulmen
+from fulmen import callbacks as cb
+from tests.helpers import fp16, mlp
+from tests.processes import flags_for, on_ranks
+from tests.run.stops import FLAGS, Augmented, AugmentedStream, SeekingStream
+
+OPTIMS = {
+    "default": "AdamW",
+    "warmup": {
+        "optimizer": {"type": "SGD", "lr": 0.1, "momentum": 0.9},
+        "scheduler": {"type": "OneCycleLR", "warmup": 2},
+    },
+    "plateau": {
+        "optimizer": {"type": "Adam", "lr": 0.02},
+        "scheduler": {"type": "ReduceLROnPlateau", "patience": 0, "monitor": "train_loss"},
+    },
+    "two": {"head": {"modules": "head", "optimizer": "RMSprop"}, "rest": {"frequency": 2, "interval": "epoch"}},
+    "slow": {"head": {"modules": "head", "frequency": 3}, "rest": {"frequency": 2, "gradient_clip_val": 0.1}},
+}
+CALLBACKS = {
+    "ema": lambda: cb.EMA("body", decay=(0.5, 0.9)),
+    "probe": lambda: cb.OnlineProbe(
+        "probe", "features", "target", nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 3)), optim={"frequency": 2}
+    ),
+    "knn": lambda: cb.OnlineKNN("knn", "features", "target", 12, 3),
+    "spikes": lambda: cb.SkipSpikes(4, sigma=0.5),
+    "unfreeze": lambda: cb.Unfreeze("body", step=2),
+    "norms": cb.GradientNorm,
+    "best": lambda: cb.RestoreBest("train_loss"),
+    "drawing": lambda: Drawing(),
+}
+DATA = ["module", "steps per epoch", "stream", "seeking stream", "loader", "sampler", "two loaders", "iterable loader"]
+
+
+class Drawing(lightning.Callback):
+    def on_train_epoch_end(self, *_):
+        torch.rand(3)
+
+    on_train_batch_end = on_validation_end = on_train_epoch_end
+
+
+def draw(seed):
+    choose = random.Random(seed)
+    strategy = choose.choices([None, "ddp", "fsdp"], [8, 1.5, 0.5])[0]
+    return {
+        "strategy": strategy,
+        "data": choose.choice(DATA),
+        "size": choose.choice([16, 20, 28]) * (2 if strategy else 1),
+        "drop_last": choose.random() < 0.3,
+        "optim": choose.choice(list(OPTIMS)),
+        "accumulation": choose.choice([1, 1, 2, 3]),
+        "micro_batch_size": choose.choice([None, None, 2, None if strategy == "fsdp" else "auto"]),
+        "validation": choose.choice(
+            [None, {}, {}, {"val_check_interval": 2}, {"val_check_interval": 3}, {"check_val_every_n_epoch": 2}]
+        ),
+        "monitors": choose.random() < 0.5,
+        "callbacks": [name for name in CALLBACKS if choose.random() < 0.25],
+        "precision": choose.choice(["32-true", "32-true", "bf16-mixed", "32-true" if strategy == "fsdp" else "fp16"]),
+        "limit": choose.choice([{"max_epochs": 3}, {"max_steps": choose.randint(4, 9)}]),
+        "nan_at": choose.choice([None, None, None, 2]),
+        "save_every": choose.choice([None, 1, 2]),
+        "stops": [
+            (choose.choice(["signal", "crash"]), choose.choice(["train", "train", "validation"]), choose.randint(1, 6))
+            for _ in range(choose.randint(1, 3))
+        ],
+    }
+
+
+def forward(self, batch, stage):
+    x, y = (torch.cat(pair) for pair in zip(*batch.values(), strict=True)) if isinstance(batch, dict) else batch
+    features = self.body(x - self.centre)
+    if stage == "fit":
+        self.centre = 0.9 * self.centre + 0.1 * x.mean(0)
+    logits = self.head(features)
+    loss = F.cross_entropy(logits, y) * (torch.nan if stage == "fit" and self.global_step == self.nan_at else 1)
+    return {"loss": loss, "preds": logits, "target": y, "features": features.float(), "num_items": len(y)}
+
+
+def data_of(config):
+    size, kind, val = config["size"], config["data"], None if config["validation"] is None else Augmented(6, 1)
+    loaders = {
+        "loader": lambda: DataLoader(Augmented(size), 4, shuffle=True),
+        "sampler": lambda: DataLoader(Augmented(size), 4, sampler=SubsetRandomSampler(range(size))),
+        "two loaders": lambda: {
+            name: DataLoader(Augmented(count), 4, shuffle=True) for name, count in (("a", 8), ("b", size))
+        },
+        "iterable loader": lambda: DataLoader(AugmentedStream(size), 4),
+    }
+    if kind in loaders:
+        return loaders[kind](), val and DataLoader(val, 4)
+    size += 2 * config["drop_last"]
+    train = {
+        "stream": AugmentedStream,
+        "seeking stream": lambda n: SeekingStream(list(zip(Augmented(n).x, Augmented(n).y, strict=True))),
+    }.get(kind, Augmented)(size)
+    options = {
+        "batch_size": 4,
+        "drop_last": config["drop_last"],
+        "steps_per_epoch": 3 if kind == "steps per epoch" else None,
+    }
+    return (fulmen.DataModule(train, val, **options),)
+
+
+class Stop(lightning.Callback):
+    def __init__(self, how, where, count):
+        self.how, self.left = how, count
+        setattr(self, f"on_{where}_batch_start", self.count_down)
+
+    def count_down(self, trainer, *_):
+        self.left -= not trainer.sanity_checking
+        if self.left == 0 and self.how == "crash":
+            raise InterruptedError
+        if self.left == 0 and trainer.is_global_zero:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def run(config, run_dir, stop=None):
+    torch.manual_seed(0)
+    body, metrics = (
+        nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.2), mlp()),
+        {"fit": {"acc": MulticlassAccuracy(3)}, "validate": {"auc": MulticlassAUROC(3)}},
+    )
+    settings = {name: config[name] for name in ("micro_batch_size", "nan_at")}
+    module = fulmen.Module(
+        forward=forward, body=body, head=nn.Linear(3, 3), optim=OPTIMS[config["optim"]], metrics=metrics, **settings
+    )
+    module.register_buffer("centre", torch.zeros(4), persistent=False)
+    names = config["callbacks"]
+    callbacks = [CALLBACKS[name]() for name in names] + ([Stop(*stop)] if stop else [])
+    flags = {
+        **FLAGS,
+        **config["limit"],
+        **(config["validation"] or {}),
+        "log_every_n_steps": 2,
+        "num_sanity_val_steps": 1,
+    }
+    if "max_epochs" in flags and config["data"] in ("stream", "seeking stream", "iterable loader"):
+        flags["max_steps"] = 30  # Schedules and ramps need a length.
+    flags |= (
+        {"plugins": fp16(init_scale=2.0**17, growth_interval=2)}
+        if config["precision"] == "fp16"
+        else {"precision": config["precision"]}
+    )
+    flags |= flags_for(config["strategy"]) | {"use_distributed_sampler": True} if config["strategy"] else {}
+    monitor = ("train_loss" if config["validation"] is None else "val_loss") if config["monitors"] else None
+    options = {
+        "seed": 1,
+        "monitor": monitor,
+        "save_every": config["save_every"],
+        "accumulate_grad_batches": config["accumulation"],
+    }
+    result = fulmen.fit(module, *data_of(config), run_dir=run_dir, callbacks=callbacks, **options, **flags)
+    last = torch.load(result.last_path)
+    return {
+        "export": load_file(Path(run_dir, "model.safetensors")),
+        "last": dict(last["state_dict"]),
+        "optimizers": [state["state"] for state in last["optimizer_states"]],
+        "metrics": result.metrics,
+    }, (result.stop_reason, result.best_path and result.best_path.name, Path(run_dir, "metrics.csv").read_text())
+
+
+def compare(seed):
+    config = draw(seed)
+    for stop in config["stops"]:
+        with contextlib.suppress(InterruptedError, SystemExit):
+            run(config, f"{seed}/stopped", stop)
+        if config["strategy"]:
+            dist.barrier()
+    (found, found_texts), (expected, texts) = run(config, f"{seed}/stopped"), run(config, f"{seed}/whole")
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+    assert found_texts == texts
+
+
+def compare_all(seeds):
+    logger.disable("fulmen")
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    for seed in seeds:
+        compare(seed)
+
+
+def main(first, count):
+    torch.set_num_threads(1)
+    failed = []
+    for seed in range(first, first + count):
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            try:
+                on_ranks(compare_all, [seed]) if draw(seed)["strategy"] else compare_all([seed])
+            except Exception:  # noqa: BLE001
+                failed.append(seed)
+                print(seed, draw(seed), traceback.format_exc(limit=-2), flush=True)
+    print(f"{count - len(failed)} passed, {len(failed)} failed")
+    return failed
+
+
+if __name__ == "__main__":
+    from tests.configurations import main as importable  # Other processes must find its functions by name.
+
+    sys.exit(bool(importable(*map(int, sys.argv[1:]))))

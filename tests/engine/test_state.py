@@ -1,0 +1,278 @@
+"""State and random draws outside the state dict, and mistakes in a module that would otherwise pass in silence."""
+
+import copy
+import random
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import BackboneFinetuning
+from lightning.pytorch.strategies import DDPStrategy
+from loguru import logger
+from torch import nn
+
+import fulmen
+from fulmen import callbacks as cb
+from tests.helpers import assert_same, batches, classifier, classify, loader, mlp, sgd, trainer
+from tests.processes import flags_for, on_ranks, rank
+from tests.run.stops import FLAGS, Augmented, noisy_module
+
+DATA = batches([4] * 4)
+
+
+def test_every_evaluation_draws_the_same_numbers():
+    def forward(self, batch, stage):
+        return classify(self, (batch[0] + torch.randn(4, 4) + random.random(), batch[1]), stage)
+
+    reports, module = [], classifier(forward=forward, optim=sgd(0))
+    run = trainer(max_epochs=3, callbacks=cb.ReportMetrics(reports.append))
+    run.fit(module, loader(DATA), loader(DATA))
+    (later,) = run.validate(module, loader(DATA), verbose=False)
+    assert len({report["val_loss"] for report in (*reports, later)}) == 1 < len({r["train_loss"] for r in reports})
+
+
+def recurrent(self, batch, stage):
+    carrier = {"buffer": self.net, "tensor": self, "dict": getattr(self, "parts", {}).get("a")}[self.place]
+    hidden = batch[0].mean(0) + (0 if carrier.hidden is None else carrier.hidden[-4:] / 2)
+    if stage == "fit":
+        carrier.hidden = torch.cat([carrier.hidden, hidden]) if self.grows else hidden
+    return classify(self, (batch[0] + hidden, batch[1]), stage)
+
+
+def carrying(start=None, persistent=True, place="buffer", grows=False):
+    holder = mlp() if place == "buffer" else nn.Identity()
+    holder.register_buffer("hidden", None if start is None else torch.zeros(start), persistent=persistent)
+    extra = {"buffer": {"net": holder}, "tensor": {"hidden": torch.zeros(4)}, "dict": {"parts": {"a": holder}}}[place]
+    return classifier(forward=recurrent, place=place, grows=grows, optim=sgd(), **extra)
+
+
+def resumed_and_whole(make, data=DATA, flags=dict):
+    ends = []
+    for run_dir, steps in (("run", 3), ("run", 6), ("whole", 6)):
+        fulmen.fit(module := make(), loader(data), run_dir=run_dir, max_steps=steps, **FLAGS, **flags())
+        ends.append(module)
+    return ends[1:]
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        {},
+        {"persistent": False},
+        {"start": 4, "persistent": False},
+        {"start": 4, "grows": True},
+        {"place": "tensor"},
+        {"start": 4, "place": "dict"},
+    ],
+    ids=str,
+)
+def test_state_that_training_changes_resumes_wherever_it_is(kind, said):
+    resumed, whole = resumed_and_whole(lambda: carrying(**kind))
+    assert_same(resumed, whole, exactly=True)
+    assert said["WARNING"] == []
+
+
+def carried_on_two_ranks(shares):
+    def flags():
+        return flags_for("ddp") | {"strategy": DDPStrategy(broadcast_buffers=shares)}
+
+    warnings = []
+    logger.add(warnings.append, level="WARNING")
+    resumed, whole = resumed_and_whole(lambda: carrying(4), batches([4] * 4, rank()), flags)
+    return resumed.state_dict(), whole.state_dict(), [str(warning) for warning in warnings]
+
+
+@pytest.mark.parametrize("shares", [True, False])
+def test_a_buffer_of_each_ranks_own(shares):
+    resumed, whole, warnings = on_ranks(carried_on_two_ranks, shares)[0]
+    assert_same(resumed, whole, exactly=True)
+    assert ["net.hidden" in text and "broadcast_buffers=False" in text for text in warnings] == [True] * 3 * shares
+
+
+def test_an_attribute_with_a_state_dict_resumes():
+    from diffusers.training_utils import EMAModel
+
+    class WithAverage(fulmen.Module):
+        def on_train_batch_end(self, *_):
+            self.average.step(self.net.parameters())
+
+    def make():
+        return WithAverage(forward=classify, net=(net := mlp()), average=EMAModel(net.parameters(), 0.5), optim=sgd())
+
+    resumed, whole = resumed_and_whole(make)
+    assert_same(resumed.average.shadow_params, whole.average.shadow_params, exactly=True)
+    assert resumed.average.optimization_step == 6
+
+
+def test_or_is_named(said):
+    class Odd:
+        state_dict = load_state_dict = lambda *_: {"not plain": object()}
+
+    fulmen.fit(classifier(odd=Odd()), loader(DATA), run_dir="run", max_epochs=3, **FLAGS)
+    assert ["odd.state_dict()" in text for text in said["WARNING"]] == [True]
+
+
+def test_keywords_follow_the_device_and_keep_their_dtype():
+    module = classifier(weights=torch.ones(3), teachers={"a": mlp().requires_grad_(False)})
+    module.to("meta", torch.bfloat16)
+    found = [module.weights, module.teachers["a"][0].weight, module.net[0].weight]
+    assert [(t.device.type, t.dtype) for t in found] == [("meta", torch.float32)] * 2 + [("meta", torch.bfloat16)]
+    assert module.state_dict().keys() == classifier().state_dict().keys()
+
+
+@pytest.mark.gpu
+def test_a_keyword_that_forward_uses_on_the_cpu_stays_usable():
+    module = classifier(forward=lambda self, batch, stage: {"sum": self.table.numpy().sum()}, table=torch.ones(3))
+    assert module.cuda().table.is_cuda
+    assert (module(None), module.cpu().cuda().table.is_cpu) == ({"sum": 3}, True)
+
+
+@pytest.mark.parametrize(
+    "hook",
+    ["on_train_start", "on_train_epoch_start", "on_train_batch_start", "on_train_batch_end", "on_train_epoch_end"],
+)
+def test_a_callbacks_draws_change_nothing_and_resume(hook):
+    def run(run_dir, steps, draws):
+        drawing = type(
+            "Drawing", (lightning.Callback,), {hook: lambda *_: drawn.append(torch.rand(1).item() + random.random())}
+        )
+        module, drawn, data = noisy_module(optim=sgd()), [], fulmen.DataModule(Augmented(8), Augmented(4), batch_size=4)
+        fulmen.fit(module, data, run_dir=run_dir, max_steps=steps, seed=0, callbacks=[drawing()] * draws, **FLAGS)
+        return module, drawn
+
+    (watched, drawn), (alone, _) = run("watched", 6, True), run("alone", 6, False)
+    assert_same(watched, alone, exactly=True)
+    assert len(set(drawn)) == len(drawn)
+    (_, before), (resumed, after) = run("resumed", 2, True), run("resumed", 6, True)
+    assert_same(resumed, alone, exactly=True)
+    assert hook == "on_train_start" or before + after == drawn
+
+
+def test_validation_does_not_rescale_an_embedding():
+    def run(*val):
+        torch.manual_seed(0)
+        module = fulmen.Module(
+            forward=lambda self, ids, _: {"loss": self.net(ids).sum()}, net=nn.Embedding(9, 4, max_norm=1)
+        )
+        trainer(max_epochs=2, num_sanity_val_steps=1).fit(module, loader([torch.arange(4)]), *val)
+        return module
+
+    assert_same(run(loader([torch.arange(9)])), run(), exactly=True)
+
+
+def centred(self, batch, stage):
+    self.net.centre.lerp_(batch[0].mean(0), 0.1)
+    return classify(self, (batch[0] - self.net.centre, batch[1]), stage)
+
+
+def with_centre():
+    (net := mlp()).register_buffer("centre", torch.zeros(4))
+    return classifier(forward=centred, net=net, optim=sgd())
+
+
+def test_a_skipped_update_undoes_every_buffer():
+    spoilt = copy.deepcopy(DATA)
+    spoilt[1][0][0] = torch.nan
+    trainer(max_epochs=1).fit(module := with_centre(), loader(spoilt))
+    trainer(max_epochs=1).fit(expected := with_centre(), loader(DATA[:1] + DATA[2:]))
+    assert_same(module, expected, exactly=True)
+
+
+@pytest.mark.parametrize("wrap", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+@pytest.mark.parametrize("target", [None, "teacher"])
+def test_an_average_keeps_its_spectral_norm(wrap, target):
+    def net():
+        return nn.Sequential(wrap(nn.Linear(4, 16)), nn.Tanh(), wrap(nn.Linear(16, 3)))
+
+    module, ema = (
+        classifier(net=net(), teacher=net().requires_grad_(False), optim={"type": "Adam", "lr": 0.3}),
+        cb.EMA("net", target, 0.98),
+    )
+    trainer(max_epochs=1, callbacks=ema).fit(module, loader(batches([4] * 80)))
+    ema.copy_to(module)
+    module.eval().net(DATA[0][0])
+    assert [torch.linalg.matrix_norm(module.net[i].weight, 2).item() for i in (0, 2)] == pytest.approx([1, 1], abs=0.01)
+
+
+class ReplacesItsHead(fulmen.Module):
+    def on_fit_start(self):
+        self.net[2] = nn.Linear(6, 3)
+
+
+def chunked(self, batch, stage):
+    self.manual_backward(classify(self, batch, stage)["loss"])
+    return classify(self, batch, stage)
+
+
+class Misplaced(lightning.Callback):
+    def on_before_update(self, context, update):
+        pass
+
+
+def frozen_parts():
+    net = nn.Sequential(nn.BatchNorm1d(4).eval(), nn.Dropout(0.1), mlp())
+    return classifier(net=net, teacher=copy.deepcopy(net).eval().requires_grad_(False))
+
+
+@pytest.mark.parametrize(
+    ("make", "flags", "text"),
+    [
+        (lambda: ReplacesItsHead(forward=classify, net=mlp()), {}, "do not train: net.2.weight, net.2.bias"),
+        (classifier, {"precision": "bf16-true"}, "precision='bf16-mixed'"),
+        (classifier, {"precision": "bf16-mixed"}, None),
+        (lambda: classifier(net=nn.Sequential(nn.Dropout(0.1), mlp()).eval()), {}, "Call net.train()"),
+        (frozen_parts, {}, None),
+        (with_centre, {}, "Validation changes net.centre"),
+        (
+            lambda: classifier(forward=lambda s, b, stage: (chunked if stage == "fit" else classify)(s, b, stage)),
+            {"accumulate_grad_batches": 2},
+            "manual_backward",
+        ),
+        (classifier, {"callbacks": Misplaced()}, "subclass of fulmen.callbacks.Callback"),
+    ],
+)
+def test_one_warning_names_the_cause(make, flags, text, said):
+    trainer(max_epochs=2, **flags).fit(make(), loader(DATA), loader(DATA))
+    assert [text in warning for warning in said["WARNING"]] == [True] * bool(text)
+
+
+class Twice(fulmen.Module):
+    def training_step(self, batch, batch_idx):
+        super().training_step(batch, batch_idx)
+        return super().training_step(batch, batch_idx)
+
+
+@pytest.mark.parametrize(
+    ("make", "flags", "text"),
+    [
+        (lambda: classifier(backbone=mlp()), {"callbacks": BackboneFinetuning(1)}, "fulmen.callbacks.Unfreeze"),
+        (lambda: classifier(table=nn.Embedding(3, 3, sparse=True)), {}, "SparseAdam"),
+        (lambda: Twice(forward=classify, net=mlp()), {}, "twice for one batch"),
+        (
+            lambda: classifier(forward=lambda self, *_: self.rescale_loss_for_grad_acc(1)),
+            {},
+            "return the plain mean loss",
+        ),
+        (lambda: classifier(forward=lambda self, *_: self.trainer.accumulate_grad_batches_), {}, "stable-pretraining"),
+    ],
+)
+def test_or_it_is_refused_with_the_fix(make, flags, text):
+    with pytest.raises((ValueError, AttributeError), match=text):
+        trainer(max_epochs=1, **flags).fit(make(), loader(DATA))
+
+
+def test_stable_pretrainings_trainer_attribute_is_named(said):
+    (run := trainer(max_epochs=1)).accumulate_grad_batches_ = 4
+    run.fit(classifier(), loader(DATA))
+    assert ["Trainer(accumulate_grad_batches=...)" in text for text in said["WARNING"]] == [True]
+
+
+def test_a_callback_that_joins_late_gets_its_hooks():
+    class Adds(lightning.Callback):
+        def on_train_start(self, trainer, module):
+            trainer.callbacks.append(cb.EMA("net", "teacher", 0))
+
+    trainer(max_epochs=1, callbacks=Adds()).fit(
+        module := classifier(teacher=mlp(1).requires_grad_(False)), loader(DATA)
+    )
+    assert_same(module.teacher, module.net)

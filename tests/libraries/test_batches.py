@@ -1,0 +1,170 @@
+"""Batches as other fields write them: graphs, packed and time-major sequences, and detection's lists."""
+
+import copy
+
+import lightning
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pack_sequence, pad_sequence
+from torch_geometric.data import Batch, Data
+from torch_geometric.loader import DataLoader
+from torch_geometric.nn import GCNConv, global_mean_pool
+
+import fulmen
+from tests.helpers import assert_same, loader, sgd, trainer
+from tests.run.stops import FLAGS
+
+
+def graphs():
+    return [
+        Data(torch.randn(n, 4), torch.randint(n, (2, 2 * n)), y=torch.randint(3, (1,)))
+        for n in torch.randint(2, 6, (33,)).tolist()
+    ]
+
+
+def on_graphs(self, batch, stage):
+    return {"loss": F.cross_entropy(global_mean_pool(self.net(batch.x, batch.edge_index), batch.batch), batch.y)}
+
+
+def sequences():
+    return [(torch.randn(length, 4), torch.tensor(length % 3)) for length in torch.randint(2, 9, (33,)).tolist()]
+
+
+def packed(samples):
+    return pack_sequence([x for x, _ in samples], enforce_sorted=False), torch.stack([y for _, y in samples])
+
+
+def on_sequences(self, batch, stage):
+    return {"loss": F.cross_entropy(self.net(batch[0])[1][0], batch[1])}
+
+
+def pictures():
+    return [
+        (torch.randn(3, side, side + 1), {"boxes": torch.rand(side % 4 + 1, 4)})
+        for side in torch.randint(2, 9, (33,)).tolist()
+    ]
+
+
+def as_lists(samples):
+    return tuple(zip(*samples, strict=True))
+
+
+def on_pictures(self, batch, stage):
+    losses = [
+        (self.net(image.mean((1, 2))) - target["boxes"]).square().mean() for image, target in zip(*batch, strict=True)
+    ]
+    return {"loss": torch.stack(losses).mean()}
+
+
+KINDS = {
+    "graphs": (graphs, Batch.from_data_list, on_graphs, lambda: GCNConv(4, 3), None),
+    "packed": (sequences, packed, on_sequences, lambda: nn.GRU(4, 3), None),
+    "detection": (pictures, as_lists, on_pictures, lambda: nn.Linear(3, 4), 3),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_33_samples_in_batches_of_32_are_one_large_batch(kind, said):
+    make_samples, collate, forward, make_net, micro_batch_size = KINDS[kind]
+    samples, module = (
+        make_samples(),
+        fulmen.Module(forward=forward, net=make_net(), optim=sgd(), micro_batch_size=micro_batch_size),
+    )
+    expected, data = copy.deepcopy(module), fulmen.DataModule(samples, samples, batch_size=32, collate_fn=collate)
+    assert fulmen.check(module, data, accelerator="cpu").ok
+    (run := trainer(max_epochs=1, accumulate_grad_batches=2)).fit(module, data)
+    forward(expected, collate(samples), "fit")["loss"].backward()
+    torch.optim.SGD(expected.parameters(), lr=0.1).step()
+    assert_same(module, expected)
+    assert run.callback_metrics["val_loss"].item() == pytest.approx(
+        forward(expected, collate(samples), "fit")["loss"].item()
+    )
+    assert said["WARNING"] == []
+
+
+def time_major(samples):
+    return pad_sequence([x for x, _ in samples]), torch.stack([y for _, y in samples])
+
+
+def on_nodes(self, batch, stage):
+    return {"loss": self.net(batch.x, batch.edge_index).square().mean()}
+
+
+@pytest.mark.parametrize(
+    ("make", "guess"),
+    [
+        (
+            lambda: (on_sequences, nn.GRU(4, 3), loader([time_major(sequences())] * 3)),
+            "disagree on their first axis (8, 33), and it is weighed as 8",
+        ),
+        (lambda: (on_nodes, GCNConv(4, 3), DataLoader([Data(g.x, g.edge_index) for g in graphs()], 11)), "11 graphs"),
+        (
+            lambda: (lambda s, b, _: {"loss": s.net(b.tensors).mean()}, nn.Linear(4, 1), loader([Images(4)] * 2)),
+            "has no first axis, and it is weighed as 1",
+        ),
+    ],
+)
+def test_a_count_that_is_a_guess_is_named_once(make, guess, said):
+    forward, net, data = make()
+    trainer(max_epochs=2).fit(fulmen.Module(forward=forward, net=net), data, data)
+    assert [guess in text and "num_items" in text for text in said["WARNING"]] == [True]
+
+
+class Images:
+    def __init__(self, count):
+        self.tensors = torch.ones(count, 4)
+
+
+def counted(self, batch, stage):
+    return {"loss": self.net(torch.ones(4)).mean(), "num_items": 4}
+
+
+@pytest.mark.parametrize(
+    ("batch", "named"),
+    [
+        (lambda: (Images(4), [{"boxes": torch.ones(n, 4)} for n in range(4)]), r"batch\[0\] is a Images"),
+        (lambda: Batch.from_data_list(graphs()), "batch is a DataBatch"),
+        (lambda: packed(sequences()), r"batch\[0\] is a PackedSequence"),
+        (lambda: time_major(sequences()), r"batch\[1\] has 33 rows"),
+        (
+            lambda: {"a": [torch.ones(8, 4), torch.ones(8).long()], "b": [torch.ones(32, 4), torch.ones(32).long()]},
+            "has 32 rows",
+        ),
+    ],
+)
+def test_what_cannot_be_split_is_refused_by_name_or_named_at_the_first_batch(batch, named, said):
+    with pytest.raises(ValueError, match=named):
+        trainer(max_epochs=1).fit(
+            fulmen.Module(forward=counted, net=nn.Linear(4, 1), micro_batch_size=2), loader([batch()])
+        )
+    trainer(max_epochs=2).fit(
+        fulmen.Module(forward=counted, net=nn.Linear(4, 1), micro_batch_size="auto"), loader([batch()])
+    )
+    assert ["'auto' will not help" in text for text in said["WARNING"]] == [True]
+
+
+def test_sizes_that_agree_by_chance_are_named(said):
+    batch = [torch.ones(3, 2, 2)] * 3, torch.arange(3)
+    trainer(max_epochs=1).fit(fulmen.Module(forward=counted, net=nn.Linear(4, 1), micro_batch_size=2), loader([batch]))
+    assert ["batch[0] has 3 items of 3 rows" in text for text in said["WARNING"]] == [True]
+
+
+def test_a_count_in_the_state_is_added_up(said):
+    def forward(self, batch, stage):
+        return {**on_pictures(self, batch, stage), "boxes": sum(len(target["boxes"]) for target in batch[1])}
+
+    class Boxes(lightning.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, *_):
+            self.found = outputs["boxes"]
+
+    samples, module = pictures(), fulmen.Module(forward=forward, net=nn.Linear(3, 4), micro_batch_size=10)
+    trainer(max_epochs=1, callbacks=(boxes := Boxes())).fit(module, loader([as_lists(samples)]))
+    assert boxes.found == sum(len(target["boxes"]) for _, target in samples)
+    assert ["'boxes'" in text for text in said["WARNING"]] == [True]
+
+
+def test_a_list_of_graphs_is_no_loader():
+    with pytest.raises(ValueError, match="batch_size=None"):
+        fulmen.fit(fulmen.Module(forward=on_nodes, net=GCNConv(4, 3)), graphs()[:1], run_dir="run", **FLAGS)

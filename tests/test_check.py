@@ -1,0 +1,173 @@
+"""`fulmen.check` finds each kind of mistake by running the code, and changes nothing."""
+
+import copy
+import random
+import re
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader
+
+import fulmen
+from tests.helpers import assert_same, batches, classifier, classify, loader, mlp
+from tests.run.stops import Augmented, SeekingStream
+
+
+def data(train=None):
+    return fulmen.DataModule(train or Augmented(32), Augmented(8), batch_size=8)
+
+
+def check(module, given=None, **options):
+    return fulmen.check(module, given or data(), accelerator="cpu", **options)
+
+
+def with_loss(loss):
+    return classifier(forward=lambda self, batch, stage: {"loss": loss(self.net(batch[0]), batch[1])})
+
+
+def counting(self, batch, stage):
+    self.net.calls = getattr(self.net, "calls", 0) + (stage == "fit")
+    return classify(self, (batch[0] + torch.rand(1, generator=self.generator) * 0, batch[1]), stage)
+
+
+def careless(self, batch, stage):
+    self.net.centre.lerp_(batch[0].mean(0), 0.1)
+    return classify(self, batch, stage)
+
+
+def with_centre():
+    (net := mlp()).register_buffer("centre", torch.zeros(4))
+    return classifier(forward=careless, net=net)
+
+
+MISTAKES = {
+    "a sum": (
+        lambda: with_loss(lambda x, y: F.cross_entropy(x, y, reduction="sum")),
+        "not a mean over num_items.* 50.0%",
+    ),
+    "class weights": (
+        lambda: with_loss(lambda x, y: F.cross_entropy(x, y, torch.tensor([1, 9, 50.0]))),
+        "not a mean over num_items",
+    ),
+    "contrastive": (
+        lambda: with_loss(lambda x, _: F.cross_entropy(x @ x.T, torch.arange(len(x)))),
+        r"see each other, as in a contrastive.* \d+\.\d%",
+    ),
+    "BatchNorm": (
+        lambda: classifier(net=nn.Sequential(nn.BatchNorm1d(4), mlp())),
+        r"through BatchNorm \(net.0\).* \d+\.\d%",
+    ),
+    "lost state": (
+        lambda: classifier(forward=counting, generator=torch.Generator()),
+        "Training changes generator, net.calls",
+    ),
+    "validation": (with_centre, "Validation changes net.centre"),
+    "no gradient": (lambda: classifier(idle=nn.Linear(1, 1)), "no gradient in 6 steps: idle.weight, idle.bias"),
+    "eval mode": (lambda: classifier(net=nn.Sequential(nn.Dropout(), mlp()).eval()), r"Call net.train\(\)"),
+    "not finite": (
+        lambda: with_loss(lambda x, y: (-x.abs()).log().mean()),
+        "6 of 6 updates have a loss or gradient that is not finite",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_each_mistake_is_one_finding(name, capsys, said):
+    make, text = MISTAKES[name]
+    report = check(make())
+    assert not report.ok and [bool(re.search(text, finding)) for finding in report.findings] == [True], report
+    assert report.findings[0][:20] in capsys.readouterr().out
+    assert said == {"INFO": [], "WARNING": []}
+
+
+def test_the_figure_is_how_far_the_gradient_moves():
+    ((x, y),), net = batches([8]), nn.Sequential(nn.BatchNorm1d(4), mlp())
+    whole, split = (
+        torch.cat([g.flatten() for g in torch.autograd.grad(F.cross_entropy(logits, y), net.parameters())])
+        for logits in (net(x), torch.cat([net(x[:4]), net(x[4:])]))
+    )
+    assert f"by {(whole - split).norm() / whole.norm():.1%}" in check(classifier(net=net), loader([(x, y)])).findings[0]
+
+
+class Forgetful(SeekingStream):
+    def state_dict(self):
+        return {**self.state, "next": 0}
+
+
+@pytest.mark.parametrize("kind", [SeekingStream, Forgetful])
+def test_a_state_dict_that_does_not_resume(kind):
+    report = check(classifier(), data(kind(list(zip(*batches([32])[0], strict=True)))))
+    assert ["Forgetful.state_dict() does not resume it" in text for text in report.findings] == [True] * (
+        kind is Forgetful
+    )
+
+
+class Saving(fulmen.Module):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["mine"] = self.net.calls, self.generator.get_state()
+
+    def on_load_checkpoint(self, checkpoint):
+        self.net.calls, state = checkpoint["mine"]
+        self.generator.set_state(state)
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (lambda: classifier(net=nn.Sequential(nn.Dropout(), mlp())), {"precision": "bf16-mixed", "max_epochs": 9}),
+        (lambda: Saving(forward=counting, net=mlp(), generator=torch.Generator()), {}),
+        (lambda: classifier(teacher=mlp()), {"callbacks": fulmen.callbacks.EMA("net", "teacher")}),
+        (lambda: classifier(net=nn.utils.spectral_norm(nn.Linear(4, 3)), optim={"scheduler": {"warmup": 500}}), {}),
+        (lambda: classifier(optim=None), {}),
+    ],
+)
+def test_healthy_code_has_no_finding(make, options):
+    report = check(make(), **options)
+    assert (report.ok, report.findings, report.not_checked) == (True, [], [])
+
+
+@pytest.mark.parametrize("kind", ["stream", "loader"])
+def test_nothing_is_changed(kind):
+    def draws():
+        return (
+            torch.get_rng_state().tolist(),
+            random.getstate(),
+            np.random.get_state()[1].tolist(),
+            generator.get_state().tolist(),
+        )
+
+    stream, generator = SeekingStream(list(zip(*batches([32])[0], strict=True))), torch.Generator()
+    given = data(stream) if kind == "stream" else DataLoader(Augmented(32), 8, shuffle=True, generator=generator)
+    module = classifier(net=nn.Sequential(nn.BatchNorm1d(4), mlp()))
+    before, expected = draws(), copy.deepcopy(module)
+    assert check(module, given, run_dir="run").not_checked == []
+    assert_same(module, expected, exactly=True)
+    assert (draws(), stream.state, list(Path().iterdir()), module.training) == (
+        before,
+        {"pass": 0, "next": 0},
+        [],
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "given", "reason", "ok"),
+    [
+        (lambda: classifier(lock=threading.Lock()), None, "the module cannot be copied", False),
+        (classifier, (batch for batch in batches([4])), "would use it up", False),
+        (lambda: with_loss(lambda x, y: (x + torch.randn_like(x)).square().mean()), None, "draws random numbers", True),
+    ],
+)
+def test_it_says_what_it_did_not_check(make, given, reason, ok):
+    report = check(make(), given)
+    assert (report.ok, report.findings, reason in report.not_checked[0]) == (ok, [], True)
+
+
+def test_bad_options_are_refused():
+    with pytest.raises(ValueError, match="Did you mean 'max_epochs'"):
+        check(classifier(), max_epoch=1)
