@@ -210,7 +210,7 @@ def test_several_loaders_train_as_under_lightning():
 
 @pytest.mark.parametrize("join", [list, lambda two: dict(zip("ab", two, strict=True))])
 def test_micro_batches_of_unlike_loaders_are_refused(join):
-    with pytest.raises(ValueError, match="micro_batch_size: the training loaders give batches of 8, 32|32, 8"):
+    with pytest.raises(ValueError, match="micro_batch_size: the training loaders give batches of 8, 32"):
         trainer(max_epochs=1).fit(
             classifier(forward=two_losses, micro_batch_size=4), join([loader(batches([8])), loader(batches([32]))])
         )

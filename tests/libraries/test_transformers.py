@@ -36,7 +36,16 @@ MODELS = {
     "BERT, tokens": lambda: hf.BertForTokenClassification(hf.BertConfig(num_labels=30, **BERT)),
     "Bart, seq2seq": lambda: hf.BartForConditionalGeneration(hf.BartConfig(**BART)),
     "T5": lambda: hf.T5ForConditionalGeneration(
-        hf.T5Config(30, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2, dropout_rate=0, decoder_start_token_id=0)
+        hf.T5Config(
+            vocab_size=30,
+            d_model=8,
+            d_kv=4,
+            d_ff=8,
+            num_layers=1,
+            num_heads=2,
+            dropout_rate=0,
+            decoder_start_token_id=0,
+        )
     ),
 }
 

@@ -1,10 +1,11 @@
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import lightning
@@ -169,6 +170,7 @@ class SendToEach(lightning.Callback):
 
 
 def train_with_workers(number, is_plain):
+    multiprocessing.set_start_method("fork", force=True)
     data = (
         torch.utils.data.DataLoader(Augmented(48), 4, num_workers=1)
         if is_plain
@@ -209,8 +211,8 @@ def test_steps_are_safe_from_a_crash_in_validation():
 
 
 def train_forked_in_a_thread():
-    with ThreadPoolExecutor() as pool:
-        pool.submit(train, "run", None, {"strategy": "ddp_fork", "devices": 2}).result()
+    (thread := threading.Thread(target=train, args=("run", None, {"strategy": "ddp_fork", "devices": 2}))).start()
+    thread.join()
 
 
 def test_forking_from_a_thread():

@@ -112,7 +112,9 @@ def _common_sizes(value: Any) -> list[int] | None:
     for _, field in fields_of(value):
         if (sizes := _possible_sizes(field)) is not None:
             common = sizes if common is None else [size for size in common if size in sizes]
-    return common
+    lists = [field for _, field in fields_of(value) if _is_plain_sequence(field) and field]
+    is_detection = len({isinstance(items[0], Mapping) for items in lists}) > 1  # Images, beside a dict for each.
+    return [len(lists[0])] if is_detection and len(lists[0]) in (common or ()) else common
 
 
 def _sizes_as_fields(items: Sequence[Any]) -> list[int]:

@@ -51,12 +51,17 @@ def check(module: Module, data: Any, **fit_options: Any) -> Report:
     _, flags = parse_fit_options(fit_options.pop("run_dir", "."), fit_options)
     batches = functools.cache(functools.partial(samples.first_batches, data))
     trial = Trial(functools.partial(_copy, module), batches, flags)
+
+    def halves() -> Iterable[str]:
+        ready = trial.ready_copy()
+        return splitting.compare_halves(ready, batches().train, data) if trial.has_optimizers else ()
+
     probes: dict[str, Callable[[], Iterable[str]]] = {
         _TRAINING: trial.train,
         "every parameter gets a gradient": trial.idle_parameters,
         "a checkpoint has all that training changes": trial.lost_state,
         "validation changes nothing": trial.validation_changes,
-        "a batch equals its halves": lambda: splitting.compare_halves(trial.ready_copy(), batches().train, data),
+        "a batch equals its halves": halves,
         "the data's state_dict resumes it": lambda: samples.resumes(data),
     }
     report, table = Report([], []), PrettyTable(["check", "result"], align="l", max_width=80)

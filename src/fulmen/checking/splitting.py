@@ -24,8 +24,6 @@ _TOLERANCE = 1e-3  # Of the gradient's norm. float32 rounds far below it.
 
 
 def compare_halves(module: Module, train: Sequence[Any], data: object) -> Iterator[str]:
-    if not module.trainer.optimizers:
-        return
     if any(parameter.element_size() < 4 for parameter in module.parameters()):
         module.float()
     norms = {n: layer for n, layer in module.named_modules() if "BatchNorm" in type(layer).__name__ and layer.training}

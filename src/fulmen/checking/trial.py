@@ -40,6 +40,7 @@ class Trial(Callback):
         self._flags = flags
         self._io = _InMemory()
         self._trained: Module | None = None
+        self.has_optimizers = False
         self._with_gradient: set[str] = set()
         self._snapshots: list[dict[str, str]] = []  # After the first step, after the last, and after the resume.
 
@@ -66,7 +67,7 @@ class Trial(Callback):
         module.on_nonfinite = "skip"
         with messages.captured() as warnings:
             self._trainer().fit(module, _Repeated(self._batches().train))
-        self._trained = module
+        self._trained, self.has_optimizers = module, bool(module.trainer.optimizers)
         yield from (warning for warning in warnings if "is skipped" not in warning)
         if module.skipped_updates:
             yield (
@@ -109,7 +110,11 @@ class Trial(Callback):
         trainable = [
             name for name, parameter in module.named_parameters(with_callbacks=False) if parameter.requires_grad
         ]
-        if module.trainer.optimizers and (idle := [uncompiled(n) for n in trainable if n not in self._with_gradient]):
+        # A transformers model has parts that its task leaves out, such as a pooler. It counts as one.
+        models = [f"{name}." for name, part in module.named_modules() if hasattr(part, "save_pretrained")]
+        used = tuple(model for model in models if any(name.startswith(model) for name in self._with_gradient))
+        idle = [uncompiled(name) for name in trainable if name not in self._with_gradient and not name.startswith(used)]
+        if idle and self.has_optimizers:
             yield (
                 f"These parameters got no gradient in {_STEPS} steps: {listing(idle)}. Look for a .detach() or a "
                 "layer that forward does not call; or freeze them with requires_grad_(False)."

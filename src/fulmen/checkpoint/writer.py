@@ -54,9 +54,10 @@ class CheckpointWriter(TorchCheckpointIO):
         else:
             files.remove(Path(path))
 
-    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> dict[str, Any]:
+        """Lightning's default `map_location` is a function, which tensor subclasses such as torchao's refuse."""
         self.wait()
-        return super().load_checkpoint(path, *args, **kwargs)
+        return super().load_checkpoint(path, map_location, weights_only)
 
     def wait(self) -> None:
         """Return when everything saved so far is on the disk, or raise what went wrong."""

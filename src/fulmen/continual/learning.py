@@ -139,8 +139,8 @@ def _finite(metrics: Mapping[str, float]) -> dict[str, float]:
 def _refuse_a_failed_run(record: Record, metrics: Mapping[str, float], weights: Mapping[str, Any]) -> None:
     if 2 * record.skipped_updates > record.steps_completed:
         raise FloatingPointError(
-            f"{record.skipped_updates} of {record.steps_completed} steps were skipped, so the update is not kept. "
-            "Look at the data and the learning rate."
+            f"{record.skipped_updates} of {record.steps_completed} steps were not finite, or a callback skipped "
+            "them, so the update is not kept. Look at the data and the learning rate."
         )
     losses = [abs(value) for name, value in metrics.items() if name.startswith(("train_loss", "val_loss"))]
     if record.first_loss is not None and max(losses, default=0) > _MOST_GROWTH * max(1, record.first_loss):

@@ -1,5 +1,6 @@
 """Schedulers and terminals signal every process of a job, and the run needs its batches until it has saved."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -16,12 +17,13 @@ def outlast_signals(worker: int, then: Callable[[int], None] | None = None) -> N
     os.setpgid(0, 0)
     if sys.platform == "linux":  # Elsewhere Python cannot tell who sent a signal.
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-        threading.Thread(target=_obey_only_the_parent, args=(os.getppid(),), daemon=True).start()
+        threading.Thread(target=_obey_only_the_parent, daemon=True).start()
     if then:
         then(worker)
 
 
-def _obey_only_the_parent(parent: int) -> None:
+def _obey_only_the_parent() -> None:
+    parent = getattr(multiprocessing.parent_process(), "pid", None)
     while (received := signal.sigwaitinfo(_SIGNALS)).si_pid != parent or received.si_signo != signal.SIGTERM:
         pass
     time.sleep(_SECONDS_OF_GRACE)  # The parent may only be passing a signal on to all its children.

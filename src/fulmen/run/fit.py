@@ -11,6 +11,7 @@ from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.utilities import CombinedLoader
 from torch.multiprocessing import ProcessExitedException
 from torch.utils.data import IterableDataset
 
@@ -116,6 +117,7 @@ def data_arguments(module: object, train: Any, val: Any) -> dict[str, Any]:
     refuse_columns((train, val), "train and val")
     for name, given in (("train", train), ("val", val)):
         refuse_columns(given, name)
+        given = given.flattened if isinstance(given, CombinedLoader) else given
         for loader in given if isinstance(given, list | tuple) else [given]:
             _check_loader(loader, name, is_in_list=loader is not given)
     return {"train_dataloaders": train, "val_dataloaders": val}

@@ -49,7 +49,8 @@ class ItemCounter:
         if not loss.isfinite():  # The mean of no labels; or a NaN, whose update is dropped anyway.
             return min((int(_valid(batch[key], shift)) for key, shift in candidates), default=None)
         errors = {pairing: _error(loss, logits, batch[pairing[0]], pairing[1]) for pairing in candidates}
-        fitting = sorted((pairing for pairing in candidates if errors[pairing] < 1e-5), key=errors.__getitem__)
+        # Only a 16-bit loss can fit both ways, and models that shift compute theirs in 32 bits.
+        fitting = sorted((one for one in candidates if errors[one] < 1e-5), key=lambda one: (errors[one], one[1]))
         if len({shift for _, shift in fitting}) == 1:
             self._pairing = fitting[0]
         if fitting:

@@ -95,8 +95,9 @@ class MicroBatcher:
     def _splittable_size(self, batch: Any) -> int:
         sizes = {batches.size_of(field) for _, field in batches.fields_of(batch)} if self.has_several_loaders else ()
         if len(sizes) > 1 and max(size or 0 for size in sizes) > (self.size or 1):
+            counts = listing(sorted(size or 0 for size in sizes))
             raise ValueError(
-                f"micro_batch_size: the training loaders give batches of {listing(sizes)} samples, which cannot be "
+                f"micro_batch_size: the training loaders give batches of {counts} samples, which cannot be "
                 "split alike. Give them one batch size, or use smaller batches with accumulate_grad_batches."
             )
         return batches.splittable_size(batch)

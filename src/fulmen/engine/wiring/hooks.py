@@ -140,7 +140,7 @@ def for_instance(module: LightningModule, name: str, value: Any) -> Any:
     """The same for a hook that is set on one module, as LightningCLI does for `--optimizer`."""
     if name not in _AROUND or not callable(value):
         return value
-    return functools.wraps(value)(lambda *args, **kwargs: _call(module, name, value, args, kwargs))
+    return lambda *args, **kwargs: _call(module, name, value, args, kwargs)
 
 
 def _call(module: LightningModule, name: str, own: Callable[..., Any], args: Any, kwargs: Any) -> Any:
