@@ -157,12 +157,13 @@ class RunCheckpointer(Checkpoint):
         if self.record.monitor and self.record.final_name() is None and not lightning.is_fast_dev_run(trainer):
             messages.warn(f"The run ended without a finite {self.record.monitor!r}, so the last weights are final.")
 
-    def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
+    def save_after_failure(self, trainer: Trainer, module: LightningModule) -> None:
         """Training's state is whole during a validation. With several ranks, a save would wait for the others."""
         was_validating, self._is_validating = self._is_validating, False
-        is_failure = isinstance(exception, Exception) and trainer.world_size == 1
-        if was_validating and is_failure and not self._run_ends_here(trainer):
-            self._save(training_of(module))
+        if was_validating and trainer.world_size == 1 and not self._run_ends_here(trainer):
+            training = training_of(module)
+            if training.position and training.position.awaits_validation:
+                self._save(training)
 
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint_format.part_to_fill(checkpoint)["run"] = dataclasses.asdict(self.record)

@@ -22,6 +22,7 @@ from fulmen.engine.engine import Engine, engine_of, training_of
 from fulmen.module import Module
 from fulmen.optim.settings import settings_of
 from fulmen.run import recipe, reports, retention
+from fulmen.run.checkpointer import RunCheckpointer
 from fulmen.run.metrics_file import rewind_loggers
 from fulmen.run.options import Options
 from fulmen.run.record import Record
@@ -30,7 +31,10 @@ _SECONDS_TO_SEE_A_FILE = 5  # A network mount may take that long to show another
 
 
 class RunSetup(Callback):
-    def __init__(self, options: Options, record: Record, described_flags: dict[str, Any]) -> None:
+    def __init__(
+        self, options: Options, record: Record, described_flags: dict[str, Any], checkpointer: RunCheckpointer
+    ) -> None:
+        self.checkpointer = checkpointer
         self.options = options
         self.record = record
         self.described_flags = described_flags
@@ -174,4 +178,9 @@ class RunSetup(Callback):
             self._lock = None
 
     def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
-        self.teardown(trainer, module, str(trainer.state.fn and trainer.state.fn.value))
+        """Before the user's callbacks hear of it: `RestoreBest` then changes the weights."""
+        try:
+            if isinstance(exception, Exception):
+                self.checkpointer.save_after_failure(trainer, module)
+        finally:
+            self.teardown(trainer, module, str(trainer.state.fn and trainer.state.fn.value))

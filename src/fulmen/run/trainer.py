@@ -76,7 +76,8 @@ def build_run(options: Options, flags: dict[str, Any]) -> RunParts:
         raise ValueError("sharded_checkpoints: only a ModelParallelStrategy has shards.")
 
     record = Record(seed=rng.run_seed() if options.seed is None else options.seed)
-    setup, checkpointer = RunSetup(options, record, described), RunCheckpointer(options, record, {})
+    checkpointer = RunCheckpointer(options, record, {})
+    setup = RunSetup(options, record, described, checkpointer)
     loggers = _loggers(flags.pop("logger", None), options.run_dir)
     trainer = Trainer(callbacks=[setup, checkpointer, *callbacks], plugins=plugins, logger=loggers or False, **flags)
     if isinstance(strategy, ModelParallelStrategy):
