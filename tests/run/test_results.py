@@ -395,3 +395,13 @@ def test_the_last_good_checkpoint_is_not_given_up_for_one_with_nan(said):
         "NaN in net.centre. The last checkpoint without it, epoch=0-step=10.ckpt" in w for w in said["WARNING"]
     ] == [True]
     assert Path("run/checkpoints/epoch=0-step=10.ckpt").exists()
+
+
+def test_callbacks_from_the_module_are_the_same_recipe(said):
+    class Averaged(fulmen.Module):
+        def configure_callbacks(self):
+            return cb.EMA("net")
+
+    for epochs in (1, 1, 2):
+        fit(Averaged(forward=classify, net=mlp()), max_epochs=epochs)
+    assert said["WARNING"] == []

@@ -5,7 +5,7 @@ import functools
 import inspect
 import re
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
@@ -48,6 +48,10 @@ def recipe_of(module: Module, trainer: Trainer, train: object, val: object, opti
     """Taken before the run changes any of it."""
     hparams = environment.replaced(config.plain(dict(module.hparams)), module._references)
     keywords = {name: _describe(value) for name in module._keywords if (value := vars(module).get(name)) is not None}
+    used = list(lightning.callbacks_of(trainer))
+    if trainer.state.fn is None:  # A finished run, for which Lightning has not asked the module for its own.
+        own = inspect.unwrap(type(module).configure_callbacks)(module)
+        used += own if isinstance(own, Sequence) else [own]
     return config.plain(
         {
             "optim": {entry.name: settings_of(entry) for entry in parse_optim(module.optim)},
@@ -56,9 +60,9 @@ def recipe_of(module: Module, trainer: Trainer, train: object, val: object, opti
             "monitor": options.monitor,
             "data": _data(train, val),
             "Trainer": {name: getattr(trainer, name) for name in _FLAGS},
-            "callbacks": sorted(filter(None, map(_settings_of_callback, lightning.callbacks_of(trainer)))),
+            "callbacks": sorted(filter(None, map(_settings_of_callback, used))),
             "module": {"micro_batch_size": module.micro_batch_size, "on_nonfinite": module.on_nonfinite, **keywords},
-            "networks": _networks(module, trainer),
+            "networks": _networks(module, used),
             "forward": _source_of(module._forward_function or type(module).forward),
         }
     )
@@ -142,10 +146,10 @@ def _settings_of_callback(callback: object) -> str | None:
     return None
 
 
-def _networks(module: Module, trainer: Trainer) -> dict[str, str]:
+def _networks(module: Module, used: Sequence[object]) -> dict[str, str]:
     """What a run itself does to a network (compiling, sharding, freezing by a callback) must not show."""
     freezers = callbacks.EMA | callbacks.Unfreeze | BaseFinetuning
-    sees_frozen = not any(isinstance(callback, freezers) for callback in lightning.callbacks_of(trainer))
+    sees_frozen = not any(isinstance(callback, freezers) for callback in used)
     described = {}
     for name, network in module.named_children():
         if name not in (*CALLBACK_OWNED, "metrics"):
