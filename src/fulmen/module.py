@@ -172,6 +172,16 @@ class Module(ModuleBase):
 
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         """Lightning's `log`. It does nothing where nothing is logged, so one forward serves every stage."""
+        if (
+            self._engine.user_log.is_epoch_partial
+            and self._engine.user_log.is_in_forward
+            and kwargs.get("on_epoch")
+            and self.trainer.training
+        ):
+            messages.warn_once(
+                f"This epoch's mean of self.log({name!r}) covers only the batches since the resume. Return the value "
+                "under 'log' in forward's state, whose means resume whole."
+            )
         if lightning.can_log(self) and not self._engine.user_log.hold(name, value, args, kwargs):
             super().log(name, value, *args, **self._engine.user_log.weighed(kwargs))
 

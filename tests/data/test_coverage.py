@@ -273,3 +273,16 @@ X, Y = torch.ones(9, 4), torch.zeros(9).long()
 def test_what_is_not_data_is_refused_with_the_fix(given, fix):
     with pytest.raises(ValueError, match=fix):
         fulmen.fit(classifier(), *given(), run_dir="run", max_epochs=1, **FLAGS)
+
+
+def test_an_epoch_begun_at_format_1_ends_in_its_old_order():
+    def run(steps):
+        (sampler := EpochBatches()).epoch = 0  # Format 1 never told it another.
+        return seen_in("run", td.DataLoader(torch.arange(32), batch_sampler=sampler), max_steps=steps)
+
+    run(11)
+    checkpoint = torch.load(path := "run/checkpoints/epoch=1-step=11.ckpt")
+    del checkpoint["fulmen"]["training"]["position"]["all_have_epoch"]
+    torch.save(checkpoint, path)
+    first, third = (torch.randperm(32, generator=torch.Generator().manual_seed(epoch)).tolist() for epoch in (0, 2))
+    assert run(13) + run(24) == first[12:] + third

@@ -26,6 +26,7 @@ from fulmen.engine.parallel.strategies import check_strategy
 from tests.engine.test_micro_batches import cramped_module
 from tests.helpers import (
     Rates,
+    Stream,
     assert_same,
     batches,
     classifier,
@@ -385,6 +386,9 @@ def refusals():
     with pytest.raises(ValueError, match="loaders have 3, 4 batches"):
         trainer(max_epochs=1, **flags_for("ddp")).fit(classifier(), mine([2] * (3 + rank())))
     trainer(max_steps=2, **flags_for("ddp")).fit(classifier(), mine([2] * (3 + rank())))
+    with pytest.raises(ValueError, match="stream ends before the others'"):
+        data = loader(Stream(batches([2] * (3 + rank()))))
+        trainer(max_epochs=1, accumulate_grad_batches=2, **flags_for("ddp")).fit(classifier(), data)
     for size in (5, 7):  # A filler, and a shorter batch.
         data = fulmen.DataModule(val=torch.utils.data.TensorDataset(*batches([size])[0]), batch_size=2)
         with pytest.raises(ValueError, match=r"self\.all_gather: .* uneven shapes"):

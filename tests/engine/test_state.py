@@ -276,3 +276,23 @@ def test_a_callback_that_joins_late_gets_its_hooks():
         module := classifier(teacher=mlp(1).requires_grad_(False)), loader(DATA)
     )
     assert_same(module.teacher, module.net)
+
+
+def limits_that_are_met():
+    def forward(self, batch, stage):
+        self.log("own", 1.0, on_epoch=True)
+        return classify(self, batch, stage)
+
+    said, flags = [], flags_for("ddp") | {"use_distributed_sampler": True}
+    logger.add(said.append)
+    for steps in (1, 2):
+        module = classifier(forward=forward, net=nn.Sequential(nn.BatchNorm1d(4), mlp()))
+        data = (torch.utils.data.DataLoader(Augmented(size), 2) for size in (16, 5))
+        fulmen.fit(module, *data, run_dir="run", max_steps=steps, **FLAGS, **flags)
+    return [
+        sum(text in message for message in said) for text in ("BatchNorm sees", "5 samples as 6", "since the resume")
+    ]
+
+
+def test_a_run_tells_the_limits_that_it_meets():
+    assert on_ranks(limits_that_are_met)[0] == [2, 2, 1]

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import enum
-import hashlib
 import inspect
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence, Sized
@@ -213,27 +212,6 @@ def detached(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach() if value.requires_grad else value
     return _rebuild(value, lambda _, field: detached(field))
-
-
-def is_same(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
-    """To the bit, on whichever devices. NaN equals NaN."""
-    if first is None or second is None or (first.shape, first.dtype) != (second.shape, second.dtype):
-        return first is second
-    first, second = first.detach().to_dense(), second.detach().to_dense().to(first.device)
-    return bool(((first == second) | ((first != first) & (second != second))).all())
-
-
-def digest(value: Any) -> str:
-    """Equal for equal samples, in any process. Of an object that we do not know it takes only the type."""
-    if isinstance(value, torch.Tensor):
-        value = value.detach().to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy()
-    if isinstance(value, np.ndarray) and value.dtype != object:
-        content = value.tobytes()
-    elif isinstance(value, str | bytes | int | float | np.generic):
-        content = ascii(value).encode()
-    else:
-        content = "".join([type(value).__name__, *(digest(field) for _, field in fields_of(value))]).encode()
-    return hashlib.blake2b(content, digest_size=8).hexdigest()
 
 
 def copied(value: Any) -> Any:

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import IterableDataset
 
 from fulmen._support import rng
-from fulmen._support.batch import digest
+from fulmen._support.compare import digest
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import can_seek, several
 

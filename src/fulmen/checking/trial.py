@@ -17,7 +17,8 @@ from torch import nn
 from torchmetrics import Metric
 
 from fulmen._support import messages
-from fulmen._support.batch import copied, digest, fields_of
+from fulmen._support.batch import copied, fields_of
+from fulmen._support.compare import digest
 from fulmen._support.names import listing, uncompiled
 from fulmen.callbacks import EMA
 from fulmen.checking.samples import Batches, NotChecked

@@ -6,7 +6,7 @@ from lightning.fabric.utilities.data import sized_len
 from torch.utils.data import IterableDataset
 
 from fulmen._support import messages, rng
-from fulmen._support.batch import digest
+from fulmen._support.compare import digest
 from fulmen._support.ranks import Ranks
 from fulmen.data.datasets import sample_at
 

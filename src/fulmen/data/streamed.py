@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from fulmen._support.batch import digest
+from fulmen._support.compare import digest
 from fulmen.data.batching import Batching, BatchLoader, LoadedBatch
 from fulmen.data.datasets import can_seek
 

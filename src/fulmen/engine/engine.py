@@ -21,6 +21,7 @@ from fulmen.engine.base import ModuleBase
 from fulmen.engine.forward.micro_batches import MicroBatchers
 from fulmen.engine.forward.output import for_lightning
 from fulmen.engine.forward.rollback import Rollback
+from fulmen.engine.inspection import padded_samples
 from fulmen.engine.optimization import assembly
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.parallel import fsdp, fsdp_checkpoints
@@ -104,6 +105,8 @@ class Engine:
     # Evaluation
 
     def begin_evaluation(self, stage: str) -> Evaluation:
+        for finding in padded_samples(self.module.trainer) if self.ranks.size > 1 else ():
+            messages.warn_once(finding)
         self._evaluation = Evaluation(stage, self.module.metrics.of(stage))
         return self._evaluation
 

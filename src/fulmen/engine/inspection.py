@@ -1,6 +1,7 @@
 """Mistakes in a module that would train on in silence. Each finding names a cause and its fix."""
 
 import inspect
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -8,13 +9,15 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BackboneFinetuning, BaseFinetuning
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DistributedSampler
 
-from fulmen._support import lightning, messages
-from fulmen._support.batch import digest
+from fulmen._support import lightning, messages, rng
+from fulmen._support.compare import digest
 from fulmen._support.config import limit
 from fulmen._support.names import listing, uncompiled
 from fulmen._support.ranks import Ranks
 from fulmen.checkpoint.weights import is_callback_owned
+from fulmen.data.batching import BatchLoader
 from fulmen.engine.base import ModuleBase
 from fulmen.engine.optimization.gradients import sparse_weights
 from fulmen.engine.optimization.guard import running_statistics
@@ -34,12 +37,15 @@ class Inspector:
         self.unowned = unowned
         self.ranks = ranks
         self._is_first_batch = self._is_first_update = self._is_new_epoch = False
+        self._may_end_apart = False
         check_optimizers(module.trainer, module, optimizers)
 
     def at_start(self) -> None:
         self._is_first_batch = self._is_first_update = self._is_new_epoch = True
         trainer = self.module.trainer
         lengths = self.ranks.exchange(trainer.num_training_batches)
+        is_ours = isinstance(trainer.train_dataloader, BatchLoader)
+        self._may_end_apart = len(lengths) > 1 and math.isinf(max(lengths)) and not is_ours
         most_batches = limit(trainer.max_steps) * trainer.accumulate_grad_batches
         if len(set(lengths)) > 1 and most_batches * max((m.frequency for m in self.optimizers), default=1) >= min(
             lengths
@@ -54,14 +60,32 @@ class Inspector:
 
     def before_batch(self) -> None:
         """After every hook that could still put things right."""
+        if self._may_end_apart and len(set(self.ranks.exchange(self.module.trainer.is_last_batch))) > 1:
+            raise ValueError(
+                "train: one rank's stream ends before the others', which would wait for ever. Pass an int as "
+                "limit_train_batches, or use fulmen.DataModule."
+            )
         if not self._is_new_epoch:
             return
         findings = list(late_parameters(self.module, self.optimizers, self.unowned))
         if self._is_first_batch and self.optimizers:
             findings += [*networks_in_eval_mode(self.module), *narrow_parameters(self.optimizers)]
+            self._tell_limits()
         self._is_first_batch = self._is_new_epoch = False
         for finding in findings:
             messages.warn_once(finding)
+
+    def _tell_limits(self) -> None:
+        """Those of the promises that this run meets. They are no mistakes, so they are no warnings."""
+        module, trainer = self.module, self.module.trainer
+        kinds = {type(layer) for layer in _own_layers(module) if "BatchNorm" in type(layer).__name__ and layer.training}
+        is_split = trainer.accumulate_grad_batches > 1 or isinstance(module.micro_batch_size, int)
+        if kinds and (is_split or (self.ranks.size > 1 and kinds != {nn.SyncBatchNorm})):
+            messages.info(
+                "BatchNorm sees each part of an update alone, so the split matters. fulmen.check measures it."
+            )
+        if trainer.ckpt_path and module.device.type != "cpu" and not torch.are_deterministic_algorithms_enabled():
+            messages.info("Without deterministic=True, this run matches an unbroken one to rounding, not bit for bit.")
 
     def after_update(self) -> None:
         """Whether ranks have buffers of their own that are about to be overwritten."""
@@ -77,6 +101,20 @@ class Inspector:
             messages.warn(
                 f"Forward gives each rank its own {listing(names)}, and DDP overwrites them with rank 0's at every "
                 "update. To keep each rank's, pass strategy=DDPStrategy(broadcast_buffers=False); they then resume too."
+            )
+
+
+def _own_layers(module: nn.Module) -> list[nn.Module]:
+    return [layer for name, layer in module.named_modules() if not is_callback_owned(name)]
+
+
+def padded_samples(trainer: Trainer) -> Iterator[str]:
+    """For the running evaluation."""
+    for sampler in (sampler for loader in lightning.loaders_of(trainer) for sampler in rng.samplers_of(loader)):
+        if isinstance(sampler, DistributedSampler) and sampler.total_size > (size := len(sampler.dataset)):  # type: ignore[arg-type]
+            yield (
+                f"Evaluation counts {size} samples as {sampler.total_size}, because the sampler pads them to a "
+                "multiple of the ranks. fulmen.DataModule counts each once."
             )
 
 

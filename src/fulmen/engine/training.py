@@ -216,7 +216,7 @@ class Training:
     # An epoch, and validation
 
     def begin_epoch(self) -> None:
-        self._epoch_has_batch = False
+        self._epoch_has_batch = self._batchers.user_log.is_epoch_partial = False
         self.random_state.before_hooks("epoch start")
         self._inspector.begin_epoch()
         self.shown.begin_epoch()
@@ -309,6 +309,7 @@ class Training:
         changes = [] if before == now else [f"{before} rank(s) and now has {now}"]
         if state["position"]:
             self.position = Position(**{"all_have_epoch": False, **state["position"]})
+            self._batchers.user_log.is_epoch_partial = not self.position.epoch_is_closed
             changes += go_to(self.trainer, self.position, state["data"], self.run_length.first_epoch)
         if changes:
             is_exact = getattr(resumable_loader(self.trainer), "seeks_by_sample", False)

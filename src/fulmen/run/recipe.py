@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from fulmen import callbacks
 from fulmen._support import config, environment, lightning
-from fulmen._support.batch import digest
+from fulmen._support.compare import digest
 from fulmen._support.names import uncompiled
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint.weights import CALLBACK_OWNED

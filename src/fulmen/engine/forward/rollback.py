@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from fulmen._support.batch import is_same
+from fulmen._support.compare import is_same
 from fulmen._support.metric_states import metric_state, set_metric_state
 
 

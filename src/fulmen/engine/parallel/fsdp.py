@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import ModelParallelStrategy
@@ -118,5 +117,5 @@ class FSDPReducer(ModuleReducer):
         self.ranks.copy_from_first(self._statistics)
 
     def share_buffers(self) -> None:
-        with torch.no_grad():
-            self.ranks.copy_from_first(buffer for buffer in self.module.buffers() if not is_sharded(buffer))
+        """The others stay each rank's own, or training would depend on how often it validates."""
+        self.after_update()

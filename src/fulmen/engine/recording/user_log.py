@@ -20,6 +20,7 @@ class UserLog:
         self.held: Calls | None = None
         self.batch_size: int | None = None  # While forward runs.
         self.is_in_forward = False
+        self.is_epoch_partial = False  # From a resume within an epoch to its end.
 
     def weighed(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Lightning averages the ranks' sample counts as integers, and so rounds them down."""

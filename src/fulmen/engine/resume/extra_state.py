@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 
 from fulmen._support import messages
-from fulmen._support.batch import is_same
+from fulmen._support.compare import is_same
 from fulmen._support.names import uncompiled
 from fulmen._support.sharding import is_sharded
 from fulmen.checkpoint.snapshot import is_loadable, loadable_settings, on_cpu
