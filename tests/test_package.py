@@ -19,7 +19,7 @@ METHODS = {
     "Module": ["compile", "load_from_checkpoint", "on_history_load", "on_update_start", "on_update_end"],
     "ModelUpdater": ["update"],
     "CheckpointWriter": ["wait"],
-    "EMA": ["copy_to"],
+    "EMA": ["copy_to", "applied"],
     "Callback": ["on_before_update", "on_after_update", "on_metrics"],
     "Context": [
         "log",

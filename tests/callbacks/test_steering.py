@@ -13,7 +13,19 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 import fulmen
 from fulmen import callbacks as cb
 from tests.callbacks.models import data, forward, model
-from tests.helpers import Rows, assert_same, batches, classifier, classify, loader, mlp, sgd, train_by_hand, trainer
+from tests.helpers import (
+    Rates,
+    Rows,
+    assert_same,
+    batches,
+    classifier,
+    classify,
+    loader,
+    mlp,
+    sgd,
+    train_by_hand,
+    trainer,
+)
 from tests.processes import flags_for, on_ranks, rank, whole_weights
 from tests.run.stops import FLAGS
 from tests.run.test_fit import DATA, scripted
@@ -73,6 +85,10 @@ def test_without_a_target_it_evaluates_and_exports_with_torchs_average():
         (lambda: cb.EMA("backbone", decay=99), "a number from 0 to 1"),
         (lambda: [cb.EMA("backbone"), cb.EMA("backbone.0")], "stand for the same weights"),
         (lambda: cb.Unfreeze("heda", epoch=1), "Unfreeze.modules: 'heda' matches no module. Did you mean 'head'"),
+        (lambda: cb.EMA("backbone", decay=lambda step: 0.9), r"called with \(step, total_steps\)"),
+        (lambda: cb.EMA("backbone", decay=lambda step, total: step), "is 2.0 at step 2"),
+        (lambda: cb.EMA("backbone", "teacher", name="a"), "a further average without a target"),
+        (lambda: cb.OnlineKNN("knn", "x", "y", temperature=0), "must be above 0"),
         (lambda: cb.Unfreeze("head"), "either epoch= or step="),
         (lambda: cb.WeightDecaySchedule(0, 1), "no parameter group has weight decay"),
         (lambda: [cb.WeightDecaySchedule(0, 1), cb.WeightDecaySchedule(0, 2)], "for the same optimizer"),
@@ -239,3 +255,75 @@ def test_a_checkpoint_on_exception_has_the_live_weights():
         )
     assert_same(module.net, train_by_hand(mlp(), DATA * 2))
     assert_same(torch.load("on_exception.ckpt")["state_dict"], classifier(net=train_by_hand(mlp(), (DATA * 4)[:7])))
+
+
+def taking_turns(self, batch, stage):
+    name = "generator" if self.global_step % 6 == 5 else "critic"
+    return {"loss": {name: F.cross_entropy(getattr(self, name)(batch[0]), batch[1])}}
+
+
+def adversaries(**schedules):
+    optim = {name: sgd(1.0, modules=name, scheduler=schedules.get(name)) for name in ("critic", "generator")}
+    return fulmen.Module(forward=taking_turns, critic=mlp(), generator=mlp(1), optim=optim)
+
+
+def test_an_inferred_schedule_ends_with_the_run_when_losses_take_turns():
+    def rates(run_dir, steps, **options):
+        module, seen = adversaries(generator="LinearLR", critic={"type": "LinearLR", "total_iters": 40}), Rates()
+        fulmen.fit(
+            module, loader(batches([4] * 18)), run_dir=run_dir, max_steps=steps, callbacks=seen, **options, **FLAGS
+        )
+        return seen.seen
+
+    critic, generator = rates("whole", 18)
+    assert generator == pytest.approx([1 - step / 18 for step in (5, 11, 17)])
+    assert critic == pytest.approx([1 - step / 40 for step in range(15)])
+    rates("stretched", 8)
+    assert rates("stretched", 18)[1] == pytest.approx(generator[1:])
+
+
+def test_an_average_follows_only_when_its_sources_optimizer_steps():
+    module, items = adversaries(), batches([4] * 12)
+    module.teacher = mlp()
+    trainer(max_epochs=1, callbacks=cb.EMA("generator", "teacher", 0.5)).fit(module, loader(items))
+    expected, live = mlp(1).state_dict(), mlp(1)
+    for item in items[5::6]:
+        expected = {
+            name: (expected[name] + now) / 2 for name, now in train_by_hand(live, [item], 1).state_dict().items()
+        }
+    assert_same(module.teacher, expected)
+
+
+def warming(step, total):
+    return min(0.9, step / total)
+
+
+def test_several_averages_side_by_side():
+    def run(steps):
+        averages = [
+            cb.EMA("net", decay=0.5),
+            cb.EMA("net", decay=0.9, name="slow"),
+            cb.EMA("net", decay=warming, name="v1.0"),
+        ]
+        stop = lightning.pytorch.callbacks.LambdaCallback(
+            on_train_batch_start=lambda run, *_: 1 / (run.global_step - steps)
+        )
+        options = {"max_steps": 6, "save_every": 1, "callbacks": [*averages, stop], **FLAGS}
+        fulmen.fit(module := classifier(optim=sgd()), loader(items), run_dir="run", **options)
+        return module, averages
+
+    items, live, expected = batches([4] * 6), mlp(), [None] * 3
+    for step, item in enumerate(items):
+        now = copy.deepcopy(train_by_hand(live, [item]).state_dict())
+        pairs = zip(expected, (0.5, 0.9, warming(step, 6)), strict=True)
+        expected = [{n: decay * (old or now)[n] + (1 - decay) * now[n] for n in now} for old, decay in pairs]
+    with pytest.raises(ZeroDivisionError):
+        run(3)
+    module, averages = run(99)
+    final = copy.deepcopy(module.net)
+    assert_same(final, expected[0])
+    for average, weights in zip(averages, expected, strict=True):
+        with average.applied(module):
+            assert_same(module.net, weights)
+        assert_same(module.net, final, exactly=True)
+    assert load_file("run/model.safetensors").keys() == classifier().state_dict().keys()

@@ -1,6 +1,7 @@
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -80,8 +81,8 @@ class Votes(CatMetric):
         super().update(preds.flatten())
 
 
-def knn_votes(distance, strategy=None):
-    knn = cb.OnlineKNN("knn", "x", "y", 30, 5, distance=distance, chunk_size=4, metrics={"votes": Votes()})
+def knn_votes(distance, strategy=None, **options):
+    knn = cb.OnlineKNN("knn", "x", "y", 30, 5, distance=distance, chunk_size=4, metrics={"votes": Votes()}, **options)
     run = trainer(max_epochs=1, val_check_interval=3, callbacks=[knn], **flags_for(strategy) if strategy else {})
     run.fit(module := model(plain=True), data(49, batch_size=4 if strategy else 8, shuffle=False))
     (found,) = run.validate(module, data(val=8, batch_size=4), verbose=False)
@@ -93,6 +94,13 @@ def test_knn_against_scikit_learn(distance, strategy):
     reference = KNeighborsClassifier(5, metric=distance).fit(*columns(samples(49)[-30:]))
     found = on_ranks(knn_votes, distance, strategy)[0] if strategy else knn_votes(distance)
     assert found == pytest.approx(reference.predict_proba(columns(samples(8, 1))[0]).flatten().tolist())
+
+
+@pytest.mark.parametrize("distance", ["cosine", "euclidean"])
+def test_knn_weighs_votes_by_similarity(distance):
+    reference = KNeighborsClassifier(5, metric=distance, weights=lambda distances: np.exp(-distances / 0.2))
+    expected = reference.fit(*columns(samples(49)[-30:])).predict_proba(columns(samples(8, 1))[0]).flatten().tolist()
+    assert knn_votes(distance, temperature=0.2) == pytest.approx(expected, abs=1e-5)
 
 
 def ranks_of(strategy=None):

@@ -1,7 +1,7 @@
 """An exponential moving average of a network's weights: a teacher, or weights to evaluate and export."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,33 +12,41 @@ from fulmen._support import config, lightning
 from fulmen._support.names import did_you_mean, listing, uncompiled
 from fulmen._support.ranks import Ranks
 from fulmen._support.sharding import local_part, sharded_like
-from fulmen.callbacks._shared.ramp import Ramp
+from fulmen.callbacks._shared.ramp import GivenRamp, Ramp
 from fulmen.callbacks._shared.spectral_norm import SpectralNorm, spectral_norms
 from fulmen.checkpoint.owned import AVERAGE_OF, Held
 from fulmen.engine.callback import Callback, Context, Update
+from fulmen.optim.optimizers import parameters_of
 
 
 class EMA(Callback):
-    """Follows `source` once per applied update. Float buffers are averaged too, and integer ones copied.
+    """Follows `source` each time an optimizer of its weights steps. Float buffers are averaged, integer ones copied.
 
     Args:
         source: The name of a network on the module.
         target: The name of another of the same shape. It is frozen, and starts as a copy. Without one, the callback
             keeps its own average, which validation, `test`, `predict` and the final weights of `fit` use.
-        decay: A number, or `(start, end)` for a cosine ramp over the run.
+        decay: A number, `(start, end)` for a cosine ramp over the run, or a function `(step, total_steps)`.
+        name: Makes it a further average, which is kept and saved, but not used unless you ask.
     """
 
-    def __init__(self, source: str, target: str | None = None, decay: float | Sequence[float] = 0.999) -> None:
+    def __init__(
+        self,
+        source: str,
+        target: str | None = None,
+        decay: float | Sequence[float] | Callable[[int, int | None], float] = 0.999,
+        *,
+        name: str | None = None,
+    ) -> None:
         if not isinstance(source, str) or not isinstance(target, str | None):
             raise ValueError("EMA: source and target are names of the module's networks, as in EMA('net').")
+        if name is not None and (target is not None or not str(name)):
+            raise ValueError("EMA.name: names a further average without a target. A target is known by its own name.")
         self.source = source
         self.target = target
-        given = config.unwrap(decay)
-        pair = given if isinstance(given, list | tuple) else (given, given)
-        ends = [config.number(end, f"{self.state_key}.decay", minimum=0) for end in pair]
-        if len(ends) != 2 or max(ends) > 1:
-            raise ValueError(f"{self.state_key}.decay: expected a number from 0 to 1, or two of them; got {decay!r}.")
-        self._decay = Ramp(f"{self.state_key}.decay", *ends)
+        self.average_name = None if name is None else str(name)
+        self._decay = _parse_decay(decay, f"{self.state_key}.decay")
+        self._optimizers: set[str] = set()  # Those that train the source.
         self._has_begun = False
         self._pairs: list[tuple[Tensor, Tensor]] = []  # (average, live), while training.
         self._followed: list[tuple[Tensor, Tensor]] = []
@@ -47,7 +55,7 @@ class EMA(Callback):
 
     @property
     def state_key(self) -> str:
-        return f"EMA({self.source!r}, {self.target!r})"
+        return f"EMA({self.source!r}, {self.target!r}{f', name={self.average_name!r}' if self.average_name else ''})"
 
     def state_dict(self) -> dict[str, Any]:
         return {"has_begun": self._has_begun}
@@ -63,11 +71,28 @@ class EMA(Callback):
         """
         _copy([(live, average) for average, live in self._paired(module)])
 
+    @contextlib.contextmanager
+    def applied(self, module: LightningModule) -> Iterator[None]:
+        """Inside this context the source has the average's weights, and afterwards its own again, to the bit.
+
+        Args:
+            module: The one that this callback has averaged. Before its first update, it is left as it is.
+        """
+        pairs = self._paired(module)
+        backup = [(live, local_part(live).detach().to("cpu", copy=True)) for _, live in pairs]
+        _copy([(live, average) for average, live in pairs])
+        try:
+            yield
+        finally:
+            _copy(backup)
+
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         super().setup(trainer, module, stage)
         self._has_begun &= not lightning.is_fresh_fit(trainer, stage)
         written = f"{self.target or self.source}."
         for other in [c for c in lightning.callbacks_of(trainer) if isinstance(c, EMA) and c is not self]:
+            if other.average_name != self.average_name:
+                continue
             if (self.target is None) == (other.target is None) and f"{other.target or other.source}.".startswith(
                 written
             ):
@@ -80,7 +105,10 @@ class EMA(Callback):
                 parameter.requires_grad_(False)
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._decay.measure(Context(module).total_steps)
+        context, weights = Context(module), set(self._network(module, self.source).parameters())
+        self._decay.measure(context.total_steps)
+        owners = {name for name, one in context.optimizers.items() if weights.intersection(parameters_of(one))}
+        self._optimizers = owners or set(context.optimizers)  # Forward or another EMA may be what changes it.
         if self.target is None and not self._has_begun:
             self._held(module).tensors = {}
         self._pairs = self._paired(module)
@@ -115,7 +143,7 @@ class EMA(Callback):
 
     def on_after_update(self, context: Context, update: Update) -> None:
         module = context.module
-        if update.status != "applied" or not update.optimizers:
+        if update.status != "applied" or self._optimizers.isdisjoint(update.optimizers):
             return
         if self.target is None and not self._pairs:
             tensors = _tensors_of(self._network(module, self.source), self.source)
@@ -132,26 +160,16 @@ class EMA(Callback):
         self._pairs, self._followed, self._rounded, self._spectral_norms = [], [], [], []
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
-        if self.target is None:
-            Context(module).during_evaluation(self._average_in_place(module))
+        if self.target is None and self.average_name is None:
+            buffers = [one for pair in self._paired(module) if not isinstance(pair[1], nn.Parameter) for one in pair]
+            Ranks(trainer.world_size).copy_from_first(buffers)  # Under DDP each rank has its own statistics.
+            Context(module).during_evaluation(self.applied(module))
 
     def on_test_start(self, trainer: Trainer, module: LightningModule) -> None:
         self.on_validation_start(trainer, module)
 
     def on_predict_start(self, trainer: Trainer, module: LightningModule) -> None:
         self.on_validation_start(trainer, module)
-
-    @contextlib.contextmanager
-    def _average_in_place(self, module: LightningModule) -> Iterator[None]:
-        pairs = self._pairs if module.trainer.state.fn == "fit" and self._pairs else self._paired(module)
-        buffers = [tensor for pair in pairs if not isinstance(pair[1], nn.Parameter) for tensor in pair]
-        Ranks(module.trainer.world_size).copy_from_first(buffers)  # Under DDP each rank has its own statistics.
-        backup = [(live, local_part(live).detach().to("cpu", copy=True)) for _, live in pairs]
-        _copy([(live, average) for average, live in pairs])
-        try:
-            yield
-        finally:
-            _copy(backup)
 
     def _paired(self, module: LightningModule) -> list[tuple[Tensor, Tensor]]:
         """(average, live), once for a tied weight. Empty until an average exists."""
@@ -168,7 +186,8 @@ class EMA(Callback):
         return [(average, live) for live, average in by_live.items()]
 
     def _held(self, module: LightningModule) -> Held:
-        return Context(module).module.callbacks_modules.held(AVERAGE_OF + self.source.replace(".", "/"))
+        prefix = AVERAGE_OF if self.average_name is None else f"kept_{self.average_name}_{AVERAGE_OF}"
+        return Context(module).module.callbacks_modules.held(f"{prefix}{self.source}".replace(".", "/"))
 
     def _network(self, module: nn.Module, name: str) -> nn.Module:
         networks = {uncompiled(known): child for known, child in reversed(list(module.named_modules(None, "", False)))}
@@ -185,6 +204,16 @@ class EMA(Callback):
             raise ValueError(f"{self.state_key}: the two differ in {listing(differing)}. Use copy.deepcopy(source).")
         if all(tensor is target[name] for name, tensor in source.items()):
             raise ValueError(f"{self.state_key}: the two are the same weights. Use copy.deepcopy(source).")
+
+
+def _parse_decay(decay: Any, path: str) -> Ramp:
+    if callable(decay):
+        return GivenRamp(path, decay)
+    given = config.unwrap(decay)
+    ends = [config.number(end, path, minimum=0) for end in (given if isinstance(given, list | tuple) else [given] * 2)]
+    if len(ends) != 2 or max(ends) > 1:
+        raise ValueError(f"{path}: expected a number from 0 to 1, two of them, or a function; got {decay!r}.")
+    return Ramp(path, *ends)
 
 
 def _tensors_of(network: nn.Module, prefix: str = "") -> dict[str, Tensor]:

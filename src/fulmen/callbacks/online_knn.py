@@ -26,6 +26,7 @@ class OnlineKNN(ScoringCallback):
         metrics: torchmetrics in place of the accuracy.
         num_classes: The width of the votes, for metrics that need a fixed one. Default: as in the queue.
         chunk_size: At most this many rows of the queue are compared with a batch at a time.
+        temperature: Weigh each vote by `exp(similarity / temperature)`. For "euclidean", that is minus the distance.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class OnlineKNN(ScoringCallback):
         metrics: Any = None,
         num_classes: int | None = None,
         chunk_size: int = 4096,
+        temperature: float | None = None,
     ) -> None:
         super().__init__(name, {"acc": Accuracy()} if metrics is None else metrics)
         self.input = input
@@ -48,6 +50,9 @@ class OnlineKNN(ScoringCallback):
         self.distance = config.choice(distance, f"{self}.distance", ("cosine", "euclidean"))
         self.num_classes = config.optional_count(num_classes, f"{self}.num_classes")
         self.chunk_size = config.whole_number(chunk_size, f"{self}.chunk_size")
+        self.temperature = None if config.is_none(temperature) else config.number(temperature, f"{self}.temperature")
+        if self.temperature is not None and self.temperature <= 0:
+            raise ValueError(f"{self}.temperature: must be above 0, got {temperature!r}. None gives equal votes.")
         self._queue = Queue(name, config.whole_number(queue_length, f"{self}.queue_length", minimum=self.k))
         self._known: tuple[Tensor, Tensor, int] | None = None  # During a pass: features, labels, classes.
 
@@ -95,9 +100,10 @@ class OnlineKNN(ScoringCallback):
         known, labels, classes = self._known
         if found[0].shape[1] != known.shape[1]:
             raise read.error(f"{self.input!r} had {known.shape[1]} features in training.")
-        neighbours = labels[self._nearest(self._prepared(found[0]), known)]
-        votes = known.new_zeros(len(neighbours), classes).scatter_add_(1, neighbours, known.new_ones(neighbours.shape))
-        return StepOutput({"preds": votes / neighbours.shape[1], "target": found[1]}, {}, len(neighbours))
+        distances, rows = self._nearest(self._prepared(found[0]), known)
+        weights = torch.ones_like(distances) if self.temperature is None else (-distances / self.temperature).softmax(1)
+        votes = known.new_zeros(len(rows), classes).scatter_add_(1, labels[rows], weights)
+        return StepOutput({"preds": votes / weights.sum(1, keepdim=True), "target": found[1]}, {}, len(rows))
 
     def _read(self, read: Reader) -> tuple[Tensor, Tensor] | None:
         if (found := read.rows(self.input, self.target)) is None or not len(found[0]):
@@ -111,7 +117,7 @@ class OnlineKNN(ScoringCallback):
         features = features.to(torch.promote_types(features.dtype, torch.float32))
         return F.normalize(features) if self.distance == "cosine" else features
 
-    def _nearest(self, queries: Tensor, known: Tensor) -> Tensor:
+    def _nearest(self, queries: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
         distances, rows = queries.new_empty(len(queries), 0), queries.new_empty(len(queries), 0, dtype=torch.long)
         for start in range(0, len(known), self.chunk_size):
             chunk = known[start : start + self.chunk_size]
@@ -120,4 +126,4 @@ class OnlineKNN(ScoringCallback):
             distances, rows = torch.cat([distances, found], 1), torch.cat([rows, indices + start], 1)
             distances, best = distances.topk(min(self.k, distances.shape[1]), largest=False)
             rows = rows.gather(1, best)
-        return rows
+        return distances, rows

@@ -30,6 +30,7 @@ _DEFAULTS: dict[Any, dict[str, Any]] = {
 class Built(NamedTuple):
     scheduler: lrs.LRScheduler | None  # None: the rate is constant.
     last_position: int | None = None  # Stepping past it would climb back up, or raise.
+    is_inferred: bool = False  # Whether its length is the run's.
 
 
 def create_scheduler(optimizer: Optimizer, config: Any, total_steps: int | None = None) -> lrs.LRScheduler:
@@ -80,12 +81,13 @@ def build_scheduler(
         kwargs[argument] = max(1, length - warmup)
         last_position = warmup + kwargs[argument]
 
+    is_inferred = last_position is not None
     scheduler = _construct(factory, form, optimizer, kwargs, module)
     if spec.monitor is not None and not is_plateau(scheduler):
         raise ValueError(f"{form.path}: only ReduceLROnPlateau reads 'monitor'; this is {name_of(scheduler)}.")
     if isinstance(scheduler, lrs.OneCycleLR):
         last_position = warmup + scheduler.total_steps - 1
-    return Built(Warmup(scheduler, warmup, rates) if warmup else scheduler, last_position)
+    return Built(Warmup(scheduler, warmup, rates) if warmup else scheduler, last_position, is_inferred)
 
 
 def is_plateau(scheduler: object) -> bool:

@@ -35,9 +35,9 @@ _FLAGS = (
     "reload_dataloaders_every_n_epochs",
 )
 _STEERING = {  # Our callbacks that change the weights, and the attributes that hold their settings.
-    callbacks.EMA: ("source", "target", "_decay.start", "_decay.end"),
+    callbacks.EMA: ("source", "target", "_decay"),
     callbacks.Unfreeze: ("_patterns", "epoch", "step"),
-    callbacks.WeightDecaySchedule: ("_ramp.start", "_ramp.end", "optimizer"),
+    callbacks.WeightDecaySchedule: ("_ramp", "optimizer"),
     callbacks.SkipSpikes: ("window", "sigma"),
     callbacks.RestoreBest: ("monitor", "mode"),
     callbacks.Listeners: ("state_key",),
@@ -140,8 +140,8 @@ def _loader(loader: object) -> dict[str, Any]:
 
 def _settings_of_callback(callback: object) -> str | None:
     for kind, names in _STEERING.items():
-        if isinstance(callback, kind):
-            values = [functools.reduce(getattr, name.split("."), callback) for name in names]
+        if isinstance(callback, kind) and not (isinstance(callback, callbacks.EMA) and callback.average_name):
+            values = [getattr(callback, name) for name in names]
             return f"{kind.__name__}({', '.join(map(str, values))})"
     return None
 

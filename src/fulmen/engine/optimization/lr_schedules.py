@@ -24,6 +24,7 @@ class Schedule(LRSchedulerConfig):
 
     length: int | None = None  # How often it is due over the run.
     last_position: int | None = None
+    is_inferred: bool = False  # It must end with the run, so it moves also when its optimizer has no gradient.
 
 
 class LRSchedules:
@@ -56,10 +57,17 @@ class LRSchedules:
                     f"{config.name}: the warmup of {steps} is longer than the run's {config.length} {config.interval}s."
                 )
 
-    def after_step(self, managed: ManagedOptimizer) -> None:
+    def after_step(self, managed: ManagedOptimizer, *, is_idle: bool = False) -> None:
+        """`is_idle`: the optimizer was due, and had no gradient to step on."""
         for config in self.configs():
-            is_its_own = config.interval == "step" and config.scheduler.optimizer is managed.optimizer
-            if is_its_own and managed.steps_completed % config.frequency == 0:
+            if config.interval != "step" or config.scheduler.optimizer is not managed.optimizer:
+                continue
+            counts_idle = isinstance(config, Schedule) and config.is_inferred
+            if (managed.steps_completed + managed.times_idle * counts_idle) % config.frequency:
+                continue
+            if managed.times_idle and counts_idle:
+                self._advance_quietly(config, 1)
+            elif not is_idle:
                 self._advance(config)
 
     def after_epoch(self, epochs_completed: int) -> None:
@@ -102,6 +110,7 @@ class LRSchedules:
             monitor=monitor,
             length=length,
             last_position=built.last_position,
+            is_inferred=built.is_inferred,
         )
         self.configs().append(schedule)
         return schedule
@@ -171,6 +180,8 @@ class LRSchedules:
             schedule.scheduler.load_state_dict(saved["state"])
             schedule.last_position = saved["last_position"]
             return
+        if schedule.is_inferred and schedule.interval == "step":
+            steps = (managed.steps_completed + managed.times_idle) // schedule.frequency
         self._advance_quietly(schedule, steps)  # Only stepping tells where an arbitrary scheduler would stand.
         if saved and schedule.reduce_on_plateau:
             carry_plateau(schedule.scheduler, saved["state"], record["base_rates"][0])

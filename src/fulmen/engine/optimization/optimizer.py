@@ -27,6 +27,7 @@ class ManagedOptimizer:
 
     def reset(self) -> None:
         self.times_due = self.steps_completed = 0
+        self.times_idle = 0  # Due in an update that was applied, and without a gradient.
         self.last_lrs: list[float | Tensor | None] = []  # Those that the latest update ran at.
         self.base_lrs: list[float | None] = []  # Before any scheduler touched them.
         self.read_base_lrs(self.configured)
@@ -85,12 +86,13 @@ class ManagedOptimizer:
             "last_rates": self.last_lrs,
             "times_due": self.times_due,
             "steps_completed": self.steps_completed,
+            "times_idle": self.times_idle,
         }
 
     def load_state_dict(self, state: Mapping[str, Any], keep_config: bool) -> list[str]:
         """Unless `keep_config`, the saved settings replace this run's. Returns those that differed."""
         self.times_due, self.steps_completed = state["times_due"], state["steps_completed"]
-        self.last_lrs = state["last_rates"]
+        self.last_lrs, self.times_idle = state["last_rates"], state.get("times_idle", 0)
         if keep_config or not (self.entry and state["settings"]):
             return []
         changes = list(differences(state["settings"], settings_of(self.entry), self.entry.selector.path))

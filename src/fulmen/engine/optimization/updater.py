@@ -114,6 +114,10 @@ class Updater:
             update = self._reject(update, due, loss_is_finite)
         elif steps:
             update = self._apply(update, steps)
+        if update.status == "applied" and len(steps) < len(due):
+            for managed in (managed for managed in due if managed.name not in update.optimizers):
+                managed.times_idle += 1
+                self.schedules.after_step(managed, is_idle=True)
         self._prepare_next(due, items, scale)
         return UpdateResult(update, rows, payloads)
 
