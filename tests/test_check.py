@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -32,7 +33,9 @@ def with_loss(loss):
 
 def counting(self, batch, stage):
     self.net.calls = getattr(self.net, "calls", 0) + (stage == "fit")
-    return classify(self, (batch[0] + torch.rand(1, generator=self.generator) * 0, batch[1]), stage)
+    if stage == "fit":
+        torch.rand(1, generator=self.generator)
+    return classify(self, batch, stage)
 
 
 def careless(self, batch, stage):
@@ -65,6 +68,11 @@ MISTAKES = {
     "lost state": (
         lambda: classifier(forward=counting, generator=torch.Generator()),
         "Training changes generator, net.calls",
+    ),
+    "a noisy sum": (lambda: with_loss(lambda x, _: (x + 9 + torch.randn_like(x)).square().sum()), "as a sum does"),
+    "in validation": (
+        lambda: classifier(forward=lambda s, b, stage: {"loss": s.net(b[0]).mean() / (stage == "fit")}),
+        "val_loss that is not finite",
     ),
     "validation": (with_centre, "Validation changes net.centre"),
     "no gradient": (lambda: classifier(idle=nn.Linear(1, 1)), "no gradient in 6 steps: idle.weight, idle.bias"),
@@ -107,6 +115,14 @@ def test_a_state_dict_that_does_not_resume(kind):
     )
 
 
+class Talkative(fulmen.Module):
+    def configure_callbacks(self):
+        return LambdaCallback(on_train_start=lambda *_: 1 / 0)
+
+    def on_train_start(self):
+        self.logger.log_hyperparams({"size": self.trainer.datamodule.batch_size * self.trainer.max_epochs})
+
+
 class Saving(fulmen.Module):
     def on_save_checkpoint(self, checkpoint):
         checkpoint["mine"] = self.net.calls, self.generator.get_state()
@@ -124,6 +140,8 @@ class Saving(fulmen.Module):
         (lambda: classifier(teacher=mlp()), {"callbacks": fulmen.callbacks.EMA("net", "teacher")}),
         (lambda: classifier(net=nn.utils.spectral_norm(nn.Linear(4, 3)), optim={"scheduler": {"warmup": 500}}), {}),
         (lambda: classifier(optim=None), {}),
+        (lambda: classifier(optim={"frequency": 4}), {}),
+        (lambda: Talkative(forward=classify, net=mlp()), {"max_epochs": 3}),
     ],
 )
 def test_healthy_code_has_no_finding(make, options):
@@ -159,6 +177,12 @@ def test_nothing_is_changed(kind):
     ("make", "given", "reason", "ok"),
     [
         (lambda: classifier(lock=threading.Lock()), None, "the module cannot be copied", False),
+        (
+            lambda: classifier(forward=lambda s, b, stage: classify(s, b if stage == "fit" else 0, stage)),
+            None,
+            "TypeError",
+            False,
+        ),
         (classifier, (batch for batch in batches([4])), "would use it up", False),
         (lambda: with_loss(lambda x, y: (x + torch.randn_like(x)).square().mean()), None, "draws random numbers", True),
     ],

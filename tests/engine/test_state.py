@@ -296,3 +296,37 @@ def limits_that_are_met():
 
 def test_a_run_tells_the_limits_that_it_meets():
     assert on_ranks(limits_that_are_met)[0] == [2, 2, 1]
+
+
+class WithAttributes(fulmen.Module):
+    def __init__(self, size=4):
+        super().__init__(net=mlp(), optim=sgd())
+        self.centre, self.scale = torch.zeros(size), 1.0
+
+    def forward(self, batch, stage):
+        self.centre[:4].lerp_(batch[0].mean(0), 0.1)
+        return classify(self, ((batch[0] - self.centre[:4]) * self.scale, batch[1]), stage)
+
+    def on_train_epoch_start(self):
+        self.scale *= 0.5
+
+
+@pytest.mark.parametrize("size", [4, 2**21], ids=["small", "large"])
+def test_a_subclasss_tensors_and_numbers_are_state_too(size):
+    spoilt = copy.deepcopy(DATA)
+    spoilt[2][0][0] = torch.nan
+    resumed, whole = resumed_and_whole(lambda: WithAttributes(size), spoilt)
+    assert_same(resumed, whole, exactly=True)
+    assert (resumed.skipped_updates, resumed.scale, resumed.centre.isfinite().all()) == (1, 0.25, True)
+
+
+def test_a_teacher_under_no_grad_may_be_in_eval_mode(said):
+    def forward(self, batch, stage):
+        with torch.no_grad():
+            target = self.teacher(batch[0])
+        return {"loss": (self.net(batch[0]) - target).square().mean()}
+
+    trainer(max_epochs=1).fit(
+        classifier(forward=forward, teacher=nn.Sequential(nn.Dropout(), mlp(1)).eval()), loader(DATA)
+    )
+    assert said["WARNING"] == []

@@ -168,3 +168,35 @@ def test_a_count_in_the_state_is_added_up(said):
 def test_a_list_of_graphs_is_no_loader():
     with pytest.raises(ValueError, match="batch_size=None"):
         fulmen.fit(fulmen.Module(forward=on_nodes, net=GCNConv(4, 3)), graphs()[:1], run_dir="run", **FLAGS)
+
+
+def all_time_major(samples):
+    return (x := torch.stack([x[:2] for x, _ in samples], 1)), x.sum(2)
+
+
+def test_a_batch_that_is_time_major_throughout(said):
+    def module(**keywords):
+        def forward(self, batch, stage):
+            return {
+                "loss": (self.net(batch[0])[0].sum(2) - batch[1]).square().mean(),
+                "num_items": batch[1].numel() if self.counts else None,
+            }
+
+        return fulmen.Module(forward=forward, net=nn.GRU(4, 3), **keywords)
+
+    data = fulmen.DataModule(sequences(), batch_size=8, collate_fn=all_time_major)
+    report = fulmen.check(module(counts=True), data, accelerator="cpu")
+    assert (report.ok, report.not_checked) == (True, [])
+    with pytest.raises(ValueError, match="would cut the sequences"):
+        trainer(max_epochs=1).fit(module(counts=True, micro_batch_size=1), data)
+    trainer(max_epochs=1).fit(module(counts=False), data)
+    assert ["on the second axis" in text for text in said["WARNING"]] == [True]
+
+
+def test_check_on_graphs_that_forward_changes():
+    def forward(self, batch, stage):
+        batch.x = self.net(batch.x, batch.edge_index)
+        return {"loss": F.cross_entropy(global_mean_pool(batch.x, batch.batch), batch.y, reduction="sum")}
+
+    report = fulmen.check(fulmen.Module(forward=forward, net=GCNConv(4, 3)), DataLoader(graphs(), 8), accelerator="cpu")
+    assert (["not a mean" in text for text in report.findings], report.not_checked) == ([True], [])

@@ -1,6 +1,7 @@
 """The result is what it claims to be, and another experiment is not taken for this one."""
 
 import csv
+import functools
 import os
 import random
 import shutil
@@ -404,4 +405,63 @@ def test_callbacks_from_the_module_are_the_same_recipe(said):
 
     for epochs in (1, 1, 2):
         fit(Averaged(forward=classify, net=mlp()), max_epochs=epochs)
+    assert said["WARNING"] == []
+
+
+def smoothed(self, batch, stage, smoothing=0.0):
+    return {"loss": F.cross_entropy(self.net(batch[0]), batch[1], label_smoothing=smoothing)}
+
+
+class Own(fulmen.Module):
+    def __init__(self, lr=0.1):
+        super().__init__(forward=classify, net=mlp())
+        self.step_size = lr
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=self.step_size)
+
+
+class OtherOwn(Own):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.5)
+
+
+@pytest.mark.parametrize(
+    ("make", "named"),
+    [
+        (lambda new: classifier(forward=functools.partial(smoothed, smoothing=new / 2)), "forward's code"),
+        (lambda new: classifier(loss=nn.CrossEntropyLoss(label_smoothing=new / 2)), "networks.loss"),
+        (
+            lambda new: classifier(attention=nn.MultiheadAttention(4, 1 + new).requires_grad_(False)),
+            "networks.attention",
+        ),
+        (lambda new: classifier(weights={"a": 1.0 + new}), "module.weights.a"),
+        (lambda new: Own(0.1 + new), "module.step_size"),
+        (lambda new: OtherOwn() if new else Own(), "configure_optimizers's code"),
+        (lambda new: classifier(hparams={"root": f"/data/{new}", "num_workers": new, "unset": torch.nan}), None),
+    ],
+)
+def test_settings_in_other_places(make, named, said):
+    for new in (0, 0, 1):
+        fit(make(new), val=None, max_epochs=1)
+    assert [named in warning for warning in said["WARNING"]] == [True] * bool(named)
+
+
+def test_what_a_run_changes_in_the_module_is_no_other_recipe(said):
+    class Annealing(fulmen.Module):
+        def on_train_epoch_end(self):
+            self.temperature *= 0.5
+
+    module = Annealing(forward=classify, net=mlp(), temperature=1.0)
+    module.net[0].requires_grad_(False)
+    for given, epochs in ((module, 1), (module, 1), (module, 2)):
+        fit(given, max_epochs=epochs, val_check_interval=timedelta(hours=1), callbacks=cb.Unfreeze(r"net\.0", step=1))
+    assert (module.temperature, said["WARNING"]) == (0.25, [])
+
+
+@pytest.mark.parametrize("hook", ["setup", "configure_model"])
+def test_a_finished_run_with_layers_that_are_built_late(hook, said):
+    kind = type("Late", (fulmen.Module,), {hook: lambda self, *_, **__: setattr(self, "net", mlp())})
+    first, again = (fit(kind(forward=classify), max_epochs=1)[0] for _ in range(2))
+    assert_same(again, first, exactly=True)
     assert said["WARNING"] == []

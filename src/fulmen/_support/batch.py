@@ -267,3 +267,11 @@ def _are_fields(parts: Sequence[Sequence[Any]], sizes: Sequence[int]) -> bool:
     if set(sizes) != {len(parts[0])}:
         return _has_array(parts[0])
     return sizes[0] > 1 and all(sizes[0] in _sizes_as_fields(part) for part in parts)
+
+
+def is_time_major(batch: Any, samples: int | None) -> bool:
+    """Whether every array has that many on its second axis, and not on its first."""
+    arrays = [
+        one for one in (batch, *(field for _, field in fields_of(batch))) if isinstance(one, _ARRAYS) and one.ndim
+    ]
+    return bool(arrays) and all(array.ndim > 1 and array.shape[0] != samples == array.shape[1] for array in arrays)

@@ -19,6 +19,8 @@ def is_same(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
 
 def digest(value: Any) -> str:
     """Equal for equal samples, in any process. Of an object that we do not know it takes only the type."""
+    if hasattr(value, "num_nodes") and hasattr(value, "to_dict"):  # A graph.
+        value = value.to_dict()
     if isinstance(value, torch.Tensor):
         value = value.detach().to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy()
     if isinstance(value, np.ndarray) and value.dtype != object:
@@ -28,3 +30,13 @@ def digest(value: Any) -> str:
     else:
         content = "".join([type(value).__name__, *(digest(field) for _, field in fields_of(value))]).encode()
     return hashlib.blake2b(content, digest_size=8).hexdigest()
+
+
+def is_large(value: object) -> bool:
+    """Too large to keep a copy of, only to see whether it changes."""
+    return isinstance(value, torch.Tensor) and value.numel() > 2**20 and not value.is_inference()
+
+
+def write_mark(value: Any) -> tuple[int, int]:
+    """It changes when a tensor is replaced or written to, except through `.data`."""
+    return id(value), value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0

@@ -28,14 +28,8 @@ class Report:
     """Each names a cause and its fix."""
     not_checked: list[str]
     """Each names a probe that could not run, and why."""
-
-    @property
-    def ok(self) -> bool:
-        """Whether nothing was found, and the module could at least be trained."""
-        return not self.findings and not any(text.startswith(_TRAINING) for text in self.not_checked)
-
-
-_TRAINING = "a few training steps"
+    ok: bool
+    """Whether nothing was found, the module could be trained, and no probe failed with an exception."""
 
 
 def check(module: Module, data: Any, **fit_options: Any) -> Report:
@@ -57,26 +51,28 @@ def check(module: Module, data: Any, **fit_options: Any) -> Report:
         return splitting.compare_halves(ready, batches().train, data) if trial.has_optimizers else ()
 
     probes: dict[str, Callable[[], Iterable[str]]] = {
-        _TRAINING: trial.train,
+        "a few training steps": trial.train,
         "every parameter gets a gradient": trial.idle_parameters,
         "a checkpoint has all that training changes": trial.lost_state,
         "validation changes nothing": trial.validation_changes,
         "a batch equals its halves": halves,
         "the data's state_dict resumes it": lambda: samples.resumes(data),
     }
-    report, table = Report([], []), PrettyTable(["check", "result"], align="l", max_width=80)
+    findings, not_checked, has_failed = list[str](), list[str](), False
+    table = PrettyTable(["check", "result"], align="l", max_width=80)
     for name, probe in probes.items():
         try:
             with _quietly():
                 found = list(probe())
-            report.findings.extend(found)
+            findings.extend(found)
             table.add_row([name, "\n".join(found) or "ok"])
         except Exception as error:  # noqa: BLE001  # The user's code may raise anything, and the other probes go on.
             reason = str(error) if isinstance(error, NotChecked) else f"{type(error).__name__}: {error}"
-            report.not_checked.append(f"{name}: {reason}")
+            has_failed |= probe == trial.train or not isinstance(error, NotChecked)
+            not_checked.append(f"{name}: {reason}")
             table.add_row([name, f"not checked: {reason}"])
     print(table)
-    return report
+    return Report(findings, not_checked, ok=not (findings or has_failed))
 
 
 def _copy(module: Module) -> Module:

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -26,24 +27,26 @@ class NotChecked(Exception):
 class Batches(NamedTuple):
     train: list[Any]
     val: list[Any]
+    datamodule: LightningDataModule | None  # A copy.
 
 
 def first_batches(data: Any) -> Batches:
-    train, val = _loaders(data)
-    return Batches(_read(train, "max_size_cycle"), [] if val is None else _read(val, "sequential"))
+    train, val, own = _loaders(data)
+    return Batches(_read(train, "max_size_cycle"), [] if val is None else _read(val, "sequential"), own)
 
 
-def _loaders(data: Any) -> tuple[Any, Any]:
+def _loaders(data: Any) -> tuple[Any, Any, LightningDataModule | None]:
     if isinstance(data, DataModule):
         own = copy.copy(data)
         own.datasets = {split: [*map(_spare, several(d))] or _spare(d) for split, d in data.datasets.items()}
         own.trainer, own.num_workers, own.batch_size = None, 0, 8 if data.batch_size == "auto" else data.batch_size
-        return own.train_dataloader(), None if data.datasets["val"] is None else own.val_dataloader()
+        return own.train_dataloader(), None if data.datasets["val"] is None else own.val_dataloader(), own
     if isinstance(data, LightningDataModule):
         own = copy.deepcopy(data)  # type: ignore[assignment]
+        vars(own)["prepare_data"] = lambda: None  # It would write to the disk.
         own.setup("fit")
-        return own.train_dataloader(), own.val_dataloader() if is_overridden("val_dataloader", own) else None
-    return data, None
+        return own.train_dataloader(), own.val_dataloader() if is_overridden("val_dataloader", own) else None, own
+    return data, None, None
 
 
 def _read(loaders: Any, mode: Any) -> list[Any]:
@@ -51,7 +54,7 @@ def _read(loaders: Any, mode: Any) -> list[Any]:
     generators = {generator: generator.get_state() for generator in rng.generators_of(*combined.flattened)}
     combined.flattened = list(map(_spare, combined.flattened))
     try:
-        return [batch for batch, _, _ in itertools.islice(combined, _BATCHES)]
+        return [copy.deepcopy(batch) for batch, _, _ in itertools.islice(combined, _BATCHES)]
     finally:
         for generator, state in generators.items():
             generator.set_state(state)
@@ -75,7 +78,7 @@ def resumes(data: Any) -> Iterator[str]:
         return  # A resume reads it again from the epoch's start, or by index.
     first, second = _spare(source), _spare(source)
     items = iter(first)
-    before = _digests(items, 0, min(_READ_BEFORE, len(source) // 2) if hasattr(source, "__len__") else _READ_BEFORE)
+    before = _digests(items, 0, min(_READ_BEFORE, (sized_len(source) or 2 * _READ_BEFORE) // 2))
     state = copy.deepcopy(first.state_dict())
     expected = _digests(items, len(before), _READ_AFTER)
     second.load_state_dict(state)

@@ -1,11 +1,13 @@
 """Whether a batch gives the gradient of its two halves, weighed by their `num_items`."""
 
+import copy
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import IterableDataset, default_collate
 
 from fulmen._support import batch as batches
@@ -21,25 +23,30 @@ from fulmen.engine.recording.user_log import UserLog
 from fulmen.module import Module
 
 _TOLERANCE = 1e-3  # Of the gradient's norm. float32 rounds far below it.
+_MEAN = "Return a mean, and as 'num_items' what it divides by: samples, tokens, or the sum of their class weights."
 
 
 def compare_halves(module: Module, train: Sequence[Any], data: object) -> Iterator[str]:
     if any(parameter.element_size() < 4 for parameter in module.parameters()):
         module.float()
-    norms = {n: layer for n, layer in module.named_modules() if "BatchNorm" in type(layer).__name__ and layer.training}
-    for layer in module.modules():  # Dropout is off. cuDNN's recurrent layers have a backward only in training.
-        layer.training = isinstance(layer, nn.RNNBase)
-        if isinstance(layer, nn.RNNBase):
-            layer.dropout = 0
+    norms = {name: layer for name, layer in module.named_modules() if isinstance(layer, _BatchNorm) and layer.training}
     gradient, splits = _Gradient(module), _splits(train, data)
-    if _distance(gradient(splits[0][0], seed=1)[0], gradient(splits[0][0], seed=2)[0]) > _TOLERANCE / 10:
-        raise NotChecked("forward draws random numbers outside dropout layers, so halves cannot be compared")
+    # Dropout is turned off layer by layer; if that leaves some, by eval mode.
+    for is_off in (lambda layer: isinstance(layer, _BatchNorm) or "Dropout" in type(layer).__name__, lambda _: True):
+        for layer in module.modules():
+            layer.training &= not is_off(layer) or isinstance(layer, nn.RNNBase)  # cuDNN's have no backward otherwise.
+            if isinstance(layer, nn.RNNBase | nn.MultiheadAttention):
+                layer.dropout = 0
+        if _distance(*(gradient(splits[0][0], seed).vector for seed in (1, 2))) < _TOLERANCE / 10:
+            break
+    else:
+        if not all(1.7 * abs(gradient(b).loss + gradient(c).loss) / 2 < abs(gradient(a).loss) for a, b, c in splits):
+            raise NotChecked("forward draws random numbers outside dropout layers, so halves cannot be compared")
+        yield f"The loss is not a mean over num_items: it grows with the batch, as a sum does. {_MEAN}"
+        return
     moved, residual = max(_compare(gradient, *split) for split in splits)
     if moved > _TOLERANCE and residual < moved / 20:
-        yield (
-            f"The loss is not a mean over num_items: splitting a batch moves its gradient by {moved:.1%}. Return a "
-            "mean, and as 'num_items' how many samples or tokens it is over."
-        )
+        yield (f"The loss is not a mean over num_items: splitting a batch moves its gradient by {moved:.1%}. {_MEAN}")
     elif moved > _TOLERANCE:
         yield (
             f"Samples see each other, as in a contrastive loss, or the loss has terms with different denominators: "
@@ -58,6 +65,8 @@ def compare_halves(module: Module, train: Sequence[Any], data: object) -> Iterat
 def _splits(train: Sequence[Any], data: object) -> list[list[Any]]:
     """Each is a batch and its halves."""
     try:
+        if batches.is_time_major(train[0], getattr(data, "batch_size", None)):
+            raise ValueError("the batch has its samples on the second axis")
         sizes = list(map(batches.splittable_size, train))
         splits = [
             [batch, *(batches.slice_batch(batch, size, rows) for rows in (slice(size // 2), slice(size // 2, size)))]
@@ -65,13 +74,22 @@ def _splits(train: Sequence[Any], data: object) -> list[list[Any]]:
             if size >= min(4, max(sizes)) > 1
         ]
     except ValueError as error:
-        if not isinstance(data, DataModule) or isinstance(dataset := data.datasets["train"], IterableDataset):
-            raise NotChecked(str(error).removeprefix("micro_batch_size: ")) from error
-        rows = [sample_at(dataset, index % len(dataset)) for index in range(8)]
-        splits = [list(map(data.collate_fn or default_collate, (rows, rows[:4], rows[4:])))]
+        dataset: Any = data.datasets["train"] if isinstance(data, DataModule) else getattr(data, "dataset", None)
+        if dataset is None or isinstance(dataset, IterableDataset) or not getattr(data, "batch_size", None):
+            raise NotChecked(
+                "the batch cannot be split, and there are no samples to collate its halves from"
+            ) from error
+        rows = copy.deepcopy([sample_at(dataset, index % len(dataset)) for index in range(8)])
+        splits = [list(map(getattr(data, "collate_fn", None) or default_collate, (rows, rows[:4], rows[4:])))]
     if not splits:
         raise NotChecked("a batch of one sample has no halves")
     return splits
+
+
+class _Result(NamedTuple):
+    vector: Tensor  # The gradient of the batch's losses.
+    items: float
+    loss: float
 
 
 class _Gradient:
@@ -82,28 +100,26 @@ class _Gradient:
         self._buffers = Rollback(module)
         self._buffers.remember()
 
-    def __call__(self, batch: Any, seed: int = 0) -> tuple[Tensor, float]:
-        """Of the batch's losses, as one vector; and its `num_items`."""
-
+    def __call__(self, batch: Any, seed: int = 0) -> _Result:
         def backward(output: StepOutput, *_: object) -> None:
             if output.num_items and (losses := [loss for loss in output.losses.values() if loss.requires_grad]):
                 torch.autograd.backward(losses)
 
         self.module.zero_grad()
         rng.seed_all(seed)
-        batch = move_data_to_device(batches.copied(batch), self.module.device)
-        items = self._batcher.run(batch, Learner([], backward, list)).num_items
+        batch = move_data_to_device(copy.deepcopy(batch), self.module.device)
+        output = self._batcher.run(batch, Learner([], backward, list))
         self._buffers.restore()
         parts = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in self.parameters]
         vector = torch.cat([(torch.view_as_real(g) if g.is_complex() else g).flatten().cpu() for g in parts])
         if not vector.isfinite().all():
             raise NotChecked("the gradient is not finite")
-        return vector, items
+        return _Result(vector, output.num_items, sum(map(float, output.losses.values())))
 
 
 def _compare(gradient: _Gradient, batch: Any, *halves: Any) -> tuple[float, float]:
     """How far the halves' weighted mean is from the batch's gradient, and how far the best of any weights is."""
-    whole, ((first, count), (second, other)) = gradient(batch)[0], map(gradient, halves)
+    whole, ((first, count, _), (second, other, _)) = gradient(batch)[0], map(gradient, halves)
     moved = _distance(whole, (first * count + second * other) / (count + other or 1))
     basis = torch.stack([first, second]).double()
     weights = torch.linalg.pinv(basis @ basis.T) @ (basis @ whole.double())

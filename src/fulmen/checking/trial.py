@@ -1,10 +1,13 @@
 """A few real steps on a copy, a checkpoint in memory, a resume from it, and a validation."""
 
 import copy
+import functools
 import io
 import itertools
+import math
 import pickle
 import random
+import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,12 +15,13 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins import CheckpointIO, Precision
 from torch import nn
 from torchmetrics import Metric
 
 from fulmen._support import messages
-from fulmen._support.batch import copied, fields_of
+from fulmen._support.batch import fields_of
 from fulmen._support.compare import digest
 from fulmen._support.names import listing, uncompiled
 from fulmen.callbacks import EMA
@@ -27,9 +31,9 @@ from fulmen.module import Module
 from fulmen.run.trainer import as_list
 
 _STEPS = 6
-_QUIET: dict[str, Any] = dict.fromkeys(
-    ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-)
+_PASSED_ON = ("accelerator", "precision", "gradient_clip_val", "max_epochs")
+_FLAGS: dict[str, Any] = {"devices": 1, "max_steps": 10**6, "inference_mode": False}
+_FLAGS |= dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 
 class Trial(Callback):
@@ -42,38 +46,41 @@ class Trial(Callback):
         self._io = _InMemory()
         self._trained: Module | None = None
         self.has_optimizers = False
+        self._own_names: set[str] = set()
         self._with_gradient: set[str] = set()
         self._snapshots: list[dict[str, str]] = []  # After the first step, after the last, and after the resume.
 
     def _trainer(self) -> Trainer:
-        """The user's callbacks stay out, as they may write files. An EMA decides what is frozen."""
+        """The user's callbacks and loggers stay out, as they may write files. An EMA decides what is frozen."""
         flags = self._flags
         callbacks = [copy.deepcopy(one) for one in as_list(flags.get("callbacks")) if type(one) is EMA]
         plugins = [copy.deepcopy(one) for one in as_list(flags.get("plugins")) if isinstance(one, Precision)]
-        given: dict[str, Any] = {
-            name: flags[name] for name in ("accelerator", "precision", "gradient_clip_val") if name in flags
-        }
-        return Trainer(
-            callbacks=[*callbacks, self],
-            plugins=[*plugins, self._io],
-            devices=1,
-            max_steps=10**6,
-            inference_mode=False,
-            **given | _QUIET,
+        given = {name: flags[name] for name in _PASSED_ON if name in flags}
+        trainer = Trainer(
+            callbacks=[*callbacks, self], plugins=[*plugins, self._io], logger=DummyLogger(), **given | _FLAGS
         )
+        vars(trainer)["datamodule"] = self._batches().datamodule
+        return trainer
+
+    def _module(self) -> Module:
+        module = self._copy_module()
+        callbacks = [one for one in as_list(module.configure_callbacks()) if type(one) is EMA]
+        module.configure_callbacks = functools.partial(list, callbacks)  # type: ignore[method-assign]
+        module.on_nonfinite = "skip"
+        return module
 
     def train(self) -> Iterator[str]:
         """Whatever a run would warn of, such as a network in eval mode or a loss that is not finite."""
-        module = self._copy_module()
-        module.on_nonfinite = "skip"
+        module = self._module()
+        self._own_names = set(_snapshot(module))
         with messages.captured() as warnings:
             self._trainer().fit(module, _Repeated(self._batches().train))
         self._trained, self.has_optimizers = module, bool(module.trainer.optimizers)
-        yield from (warning for warning in warnings if "is skipped" not in warning)
+        yield from (warning for warning in warnings if not re.search("is skipped|the warmup of", warning))
         if module.skipped_updates:
             yield (
-                f"{module.skipped_updates} of {_STEPS} updates have a loss or gradient that is not finite. Look for "
-                "NaN in the data, and at the learning rate; Trainer(detect_anomaly=True) finds the operation."
+                f"{module.skipped_updates} of {module.global_step} updates have a loss or gradient that is not finite. "
+                "Look for NaN in the data, and at the learning rate; Trainer(detect_anomaly=True) finds the operation."
             )
         if names := [name for name, weight in module.named_parameters() if not weight.isfinite().all()]:
             yield f"These weights are not finite: {listing(names)}. Look at how they are initialised or loaded."
@@ -82,14 +89,15 @@ class Trial(Callback):
         self._with_gradient |= {name for name, parameter in module.named_parameters() if parameter.grad is not None}
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
-        if not self._snapshots or trainer.global_step == _STEPS:
+        done = trainer.fit_loop.total_batch_idx + 1
+        if done in (1, _STEPS):
             self._snapshots.append(_snapshot(module))
-        if trainer.global_step == _STEPS:
+        if done == _STEPS:
             trainer.save_checkpoint("in memory", weights_only=False)
             trainer.should_stop = True
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
-        if trainer.global_step == _STEPS:  # This is the resumed run.
+        if trainer.fit_loop.total_batch_idx == _STEPS:  # This is the resumed run.
             self._snapshots.append(_snapshot(module))
             trainer.should_stop = True
 
@@ -111,20 +119,23 @@ class Trial(Callback):
         trainable = [
             name for name, parameter in module.named_parameters(with_callbacks=False) if parameter.requires_grad
         ]
-        # A transformers model has parts that its task leaves out, such as a pooler. It counts as one.
-        models = [f"{name}." for name, part in module.named_modules() if hasattr(part, "save_pretrained")]
-        used = tuple(model for model in models if any(name.startswith(model) for name in self._with_gradient))
-        idle = [uncompiled(name) for name in trainable if name not in self._with_gradient and not name.startswith(used)]
+        idle = [name for name in trainable if name not in self._with_gradient]
+        for prefix, model in module.named_modules():  # A transformers model has parts that its task leaves out.
+            inside = (
+                [name for name in idle if name.startswith(f"{prefix}.")] if hasattr(model, "save_pretrained") else []
+            )
+            if inside and 2 * len(inside) < sum(name.startswith(f"{prefix}.") for name in trainable):
+                idle = [name for name in idle if name not in inside]
         if idle and self.has_optimizers:
             yield (
-                f"These parameters got no gradient in {_STEPS} steps: {listing(idle)}. Look for a .detach() or a "
-                "layer that forward does not call; or freeze them with requires_grad_(False)."
+                f"These parameters got no gradient in {_STEPS} steps: {listing(map(uncompiled, idle))}. Look for a "
+                ".detach() or a layer that forward does not call; or freeze them with requires_grad_(False)."
             )
 
     def lost_state(self) -> Iterator[str]:
         self._require_trained()
         try:
-            self._trainer().fit(self._copy_module(), _Repeated(self._batches().train), ckpt_path="in memory")
+            self._trainer().fit(self._module(), _Repeated(self._batches().train), ckpt_path="in memory")
         except pickle.UnpicklingError:
             yield "The checkpoint holds objects that weights_only refuses. Save only tensors and plain values in it."
             return
@@ -137,13 +148,20 @@ class Trial(Callback):
 
     def validation_changes(self) -> Iterator[str]:
         module, batches = self._require_trained(), self._batches()
-        before = _weights(module)
-        self._trainer().validate(module, _Repeated(batches.val or batches.train, once=True), verbose=False)
-        if changed := [name for name, value in _weights(module).items() if value != before.get(name)]:
+        before = self._state(module)
+        (metrics,) = self._trainer().validate(module, _Repeated(batches.val or batches.train, once=True), verbose=False)
+        if changed := [name for name, value in self._state(module).items() if value != before.get(name)]:
             yield (
                 f"Validation changes {listing(changed)}, so the run depends on how often it validates. In forward, "
                 "change weights and buffers only if stage == 'fit'."
             )
+        losses = [name for name, value in metrics.items() if "loss" in name and not math.isfinite(value)]
+        if losses and not module.skipped_updates:
+            yield f"Validation gives a {losses[0]} that is not finite. Look for NaN in its data."
+
+    def _state(self, module: Module) -> dict[str, str]:
+        """Without attributes that forward has added, which are taken for caches."""
+        return _weights(module) | {name: value for name, value in _snapshot(module).items() if name in self._own_names}
 
 
 class _Repeated:
@@ -155,7 +173,7 @@ class _Repeated:
         return self.count
 
     def __iter__(self) -> Iterator[Any]:
-        return map(copied, itertools.islice(itertools.cycle(self.batches), self.count))
+        return map(copy.deepcopy, itertools.islice(itertools.cycle(self.batches), self.count))
 
 
 class _InMemory(CheckpointIO):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torchmetrics import Metric
@@ -18,6 +19,10 @@ from fulmen.checkpoint.weights import is_callback_owned
 
 Parallelize = Callable[[Any, DeviceMesh], object]
 WORKING_DIR = "system.working_dir"
+_NOT_THE_USERS = {
+    *vars(LightningModule()),
+    *("optim", "micro_batch_size", "on_nonfinite", "moves_batches_plainly", "task_id", "validated_task_id"),
+}
 
 
 class ModuleBase(lightning.QuickTransfer):
@@ -33,6 +38,10 @@ class ModuleBase(lightning.QuickTransfer):
     _references: Mapping[str, str] = {}  # For hparams from the environment: what is stored in their place.
     _has_own_weights = False  # Whether it has trained, or been loaded.
     _moves_keywords = True
+
+    def _own_attributes(self) -> dict[str, Any]:
+        """Those that its user has set, other than networks and parameters."""
+        return {name: value for name, value in vars(self).items() if name[0] != "_" and name not in _NOT_THE_USERS}
 
     def _loose_attributes(self) -> dict[str, Tensor | nn.Module]:
         """Tensors and networks among the keywords that torch does not know of, as they are in no torch container."""

@@ -99,7 +99,7 @@ class Engine:
 
     def train_on(self, batch: Any, batch_idx: int) -> dict[str, Any]:
         assert self.training is not None
-        self.is_filler = self._is_filler(batch_idx, 0)
+        self._begin_batch("fit", batch, batch_idx, 0)
         return for_lightning(self.training.train_on(batch, batch_idx, self.is_filler).state)
 
     # Evaluation
@@ -124,16 +124,20 @@ class Engine:
         evaluation = self._evaluation or self.begin_evaluation(stage)  # `lr_find` runs without our callbacks.
         evaluation.begin_batch(loader)
         if self._watches_buffers and lightning.is_validating_in_fit(self.module.trainer):
-            self._watches_buffers, self._watched_buffers = False, Rollback(self.module)
+            self._watches_buffers, self._watched_buffers = False, Rollback(self.module, spares_constants=True)
             self._watched_buffers.remember()
-        self.is_filler = self._is_filler(batch_idx, loader or 0)
+        self._begin_batch(stage, batch, batch_idx, loader or 0)
         output = self._batchers[stage].run(batch, is_filler=self.is_filler)
         evaluation.record(output)
         return output.state
 
     def finish_evaluation(self) -> None:
         watched, self._watched_buffers = self._watched_buffers, None
-        if watched and (changed := watched.changed()) and (names := self.module.state_dict().keys() & changed):
+        if (
+            watched
+            and (changed := watched.changed())
+            and (names := {*self.module.state_dict(), *self.module._keywords} & {*changed})
+        ):
             messages.warn(
                 f"Validation changes {listing(sorted(names))}, so the run depends on how often it validates. In "
                 "forward, change buffers only if stage == 'fit'."
@@ -142,16 +146,19 @@ class Engine:
             self._evaluation.finish(self.module.trainer, self.ranks, self.user_log.names)
 
     def predict(self, batch: Any, batch_idx: int, loader: int) -> dict[str, Any]:
-        self.is_filler = self._is_filler(batch_idx, loader)
+        self._begin_batch("predict", batch, batch_idx, loader)
         state = self._batchers["predict"].run(batch, is_filler=self.is_filler).state
         return without_rows(state) if self.is_filler else state
 
-    def _is_filler(self, batch_idx: int, loader_idx: int) -> bool:
-        if self.ranks.size == 1:
-            return False
+    def _begin_batch(self, stage: str, batch: Any, batch_idx: int, loader_idx: int) -> None:
+        self.is_filler = False
+        if self.ranks.size == 1 and batch_idx:
+            return
         loaders = lightning.loaders_of(self.module.trainer)
         loader = loaders[loader_idx] if loader_idx < len(loaders) else None
-        return isinstance(loader, ResumableLoader) and loader.filler_index == batch_idx
+        self.is_filler = isinstance(loader, ResumableLoader) and loader.filler_index == batch_idx
+        if batch_idx == 0:
+            self._batchers[stage].begin_loader(batch, loader, self.ranks)
 
     # Checkpoints
 

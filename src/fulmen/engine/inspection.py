@@ -23,6 +23,7 @@ from fulmen.engine.optimization.gradients import sparse_weights
 from fulmen.engine.optimization.guard import running_statistics
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
 
+_BATCHES_TO_WATCH = 20
 _TAKE_SPARSE_GRADIENTS = (torch.optim.SGD, torch.optim.SparseAdam, torch.optim.Adagrad)
 
 
@@ -38,6 +39,8 @@ class Inspector:
         self.ranks = ranks
         self._is_first_batch = self._is_first_update = self._is_new_epoch = False
         self._may_end_apart = False
+        self._in_eval_mode: dict[str, list[Tensor]] = {}
+        self._batches_to_watch = 0
         check_optimizers(module.trainer, module, optimizers)
 
     def at_start(self) -> None:
@@ -69,11 +72,24 @@ class Inspector:
             return
         findings = list(late_parameters(self.module, self.optimizers, self.unowned))
         if self._is_first_batch and self.optimizers:
-            findings += [*networks_in_eval_mode(self.module), *narrow_parameters(self.optimizers)]
+            findings += narrow_parameters(self.optimizers)
+            self._in_eval_mode, self._batches_to_watch = _trainable_in_eval_mode(self.module), _BATCHES_TO_WATCH
             self._tell_limits()
         self._is_first_batch = self._is_new_epoch = False
         for finding in findings:
             messages.warn_once(finding)
+
+    def after_backward(self) -> None:
+        """A teacher under `no_grad` is rightly in eval mode, and only a gradient tells it from a student."""
+        if not (self._in_eval_mode and self._batches_to_watch):
+            return
+        self._batches_to_watch -= 1
+        for name, parameters in self._in_eval_mode.items():
+            if any(parameter.grad is not None for parameter in parameters):
+                messages.warn_once(
+                    f"{name} is trained in eval mode, so its dropout and gradient checkpointing are off. "
+                    f"from_pretrained leaves a model that way. Call {name}.train() before fit."
+                )
 
     def _tell_limits(self) -> None:
         """Those of the promises that this run meets. They are no mistakes, so they are no warnings."""
@@ -118,23 +134,22 @@ def padded_samples(trainer: Trainer) -> Iterator[str]:
             )
 
 
-def networks_in_eval_mode(module: nn.Module) -> Iterator[str]:
-    """A frozen teacher has nothing to train, and a frozen BatchNorm no dropout, so neither is named."""
+def _trainable_in_eval_mode(module: nn.Module) -> dict[str, list[Tensor]]:
+    """By network. A frozen BatchNorm has no dropout, so it is not among them."""
+    found: dict[str, list[Tensor]] = {}
     for name, network in module.named_children():
-        asleep = (part for part in network.modules() if not part.training and _has_trainable(part))
-        if not is_callback_owned(name) and any(any(map(_differs_in_eval_mode, part.modules())) for part in asleep):
-            yield (
-                f"{name} is trained in eval mode, so its dropout and gradient checkpointing are off. from_pretrained "
-                f"leaves a model that way. Call {name}.train() before fit."
-            )
-
-
-def _has_trainable(network: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in network.parameters())
+        parts = [
+            part for part in network.modules() if not part.training and any(map(_differs_in_eval_mode, part.modules()))
+        ]
+        if trainable := {parameter for part in parts for parameter in part.parameters() if parameter.requires_grad}:
+            found[name] = list(trainable)
+    return {name: parameters for name, parameters in found.items() if not is_callback_owned(name)}
 
 
 def _differs_in_eval_mode(layer: nn.Module) -> bool:
-    has_dropout = "Dropout" in type(layer).__name__ and bool(getattr(layer, "p", 0))
+    has_dropout = bool(
+        getattr(layer, "p", 0) if "Dropout" in type(layer).__name__ else isinstance(layer, nn.RNNBase) and layer.dropout
+    )
     return not layer.training and (has_dropout or hasattr(layer, "gradient_checkpointing"))
 
 

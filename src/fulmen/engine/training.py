@@ -151,6 +151,7 @@ class Training:
             lambda learner: self._batcher.run(data, learner if learns else None, is_filler=is_filler),
             update_follows=due is not None,
         )
+        self._inspector.after_backward()
         if due is not None:
             self._update(due, self.batch)
         if ends_epoch:

@@ -32,7 +32,7 @@ def differences(saved: Any, now: Any, path: str) -> Iterator[str]:
     if isinstance(saved, Mapping) and isinstance(now, Mapping):
         for key in {**saved, **now}:
             yield from differences(saved.get(key), now.get(key), f"{path}.{key}")
-    elif saved != now:
+    elif saved != now and repr(saved) != repr(now):  # NaN is not equal to itself.
         yield f"{path} was {saved!r} and is now {now!r}"
 
 

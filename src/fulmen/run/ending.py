@@ -57,9 +57,22 @@ def take_up_finished(
         changes += [f"{name} is {limits[name]}, and the run has done {done}"] * (limits[name] < done)
     if changes:
         messages.warn(f"The finished run had another recipe: {'; '.join(changes)}. A new one needs a new run_dir.")
+    if {name.partition(".")[0] for name in checkpoint["state_dict"]} - set(dir(module)):
+        _build_late_layers(trainer, module, data[0])
     lightning.restore_finished_run(trainer, module, checkpoint)
     if isinstance(data[0], LightningDataModule) and (state := checkpoint.get(type(data[0]).__qualname__)):
         data[0].load_state_dict(state)
+
+
+def _build_late_layers(trainer: Trainer, module: Module, data: object) -> None:
+    """Those that Lightning would have had the module build before training."""
+    module.trainer = trainer
+    if isinstance(data, LightningDataModule):
+        vars(trainer)["datamodule"], data.trainer = data, trainer
+        data.setup("fit")
+    module.setup("fit")
+    module.trainer = None  # So that nothing is sharded.
+    module.configure_model()
 
 
 def final_record(options: Options, known: Record) -> Record:

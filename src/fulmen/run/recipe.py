@@ -1,31 +1,24 @@
 """A run's recipe: all that decides its weights and that fulmen can see, as plain values."""
 
-import ast
-import functools
 import inspect
 import re
-import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
-from lightning.pytorch import LightningDataModule, Trainer
-from lightning.pytorch.callbacks import BaseFinetuning
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
-from torch import Tensor, nn
 
 from fulmen import callbacks
 from fulmen._support import config, environment, lightning
-from fulmen._support.compare import digest
-from fulmen._support.names import uncompiled
 from fulmen.checkpoint import format as checkpoint_format
-from fulmen.checkpoint.weights import CALLBACK_OWNED
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import several
 from fulmen.engine.base import WORKING_DIR
 from fulmen.module import Module
 from fulmen.optim.settings import differences, settings_of
 from fulmen.optim.spec import parse_optim
+from fulmen.run.description import describe, name_of
 from fulmen.run.options import Options
 from fulmen.run.record import Record
 
@@ -34,6 +27,8 @@ _FLAGS = (
     *("limit_train_batches", "limit_val_batches", "val_check_interval", "check_val_every_n_epoch"),
     "reload_dataloaders_every_n_epochs",
 )
+_NO_PART = re.compile(r"(\w+_)?workers|max_(epochs|steps|time)|(num_)?epochs|run_dir")
+_CODE = ("forward", "configure_optimizers")
 _STEERING = {  # Our callbacks that change the weights, and the attributes that hold their settings.
     callbacks.EMA: ("source", "target", "_decay"),
     callbacks.Unfreeze: ("_patterns", "epoch", "step"),
@@ -47,7 +42,6 @@ _STEERING = {  # Our callbacks that change the weights, and the attributes that 
 def recipe_of(module: Module, trainer: Trainer, train: object, val: object, options: Options) -> dict[str, Any]:
     """Taken before the run changes any of it."""
     hparams = environment.replaced(config.plain(dict(module.hparams)), module._references)
-    keywords = {name: _describe(value) for name in module._keywords if (value := vars(module).get(name)) is not None}
     used = list(lightning.callbacks_of(trainer))
     if trainer.state.fn is None:  # A finished run, for which Lightning has not asked the module for its own.
         own = inspect.unwrap(type(module).configure_callbacks)(module)
@@ -55,17 +49,26 @@ def recipe_of(module: Module, trainer: Trainer, train: object, val: object, opti
     return config.plain(
         {
             "optim": {entry.name: settings_of(entry) for entry in parse_optim(module.optim)},
-            "hparams": {name: value for name, value in hparams.items() if name != WORKING_DIR},
-            "config": options.config,
+            "hparams": _without_the_machines({name: value for name, value in hparams.items() if name != WORKING_DIR}),
+            "config": _without_the_machines(config.plain(options.config)),
             "monitor": options.monitor,
-            "data": _data(train, val),
-            "Trainer": {name: getattr(trainer, name) for name in _FLAGS},
+            "data": _data(train, None if isinstance(val, LightningModule) else val),
+            "Trainer": {name: getattr(trainer, name, None) for name in _FLAGS},
             "callbacks": sorted(filter(None, map(_settings_of_callback, used))),
-            "module": {"micro_batch_size": module.micro_batch_size, "on_nonfinite": module.on_nonfinite, **keywords},
-            "networks": _networks(module, used),
-            "forward": _source_of(module._forward_function or type(module).forward),
+            **describe(module),
         }
     )
+
+
+def _without_the_machines(settings: Any) -> Any:
+    """Paths, workers and limits, which people keep in their configs too."""
+    if not isinstance(settings, dict):
+        return settings
+    return {
+        name: _without_the_machines(value)
+        for name, value in settings.items()
+        if not (_NO_PART.fullmatch(str(name)) or (isinstance(value, str) and value.startswith(("/", "./", "../", "~"))))
+    }
 
 
 def changes_since(checkpoint: Mapping[str, Any], recipe: Mapping[str, Any], *, with_optim: bool) -> list[str]:
@@ -80,10 +83,10 @@ def changes_since(checkpoint: Mapping[str, Any], recipe: Mapping[str, Any], *, w
             now = {name: now[name] for name in before}
         if section == "optim" and before.keys() == now.keys() == {"default"}:
             before, now = before["default"], now["default"]
-        if section != "forward":
+        if section not in _CODE:
             found += differences(before, now, section)
         elif None not in (before, now) and before != now:
-            found.append("forward's code has changed")
+            found.append(f"{section}'s code has changed")
     return sorted(found)
 
 
@@ -93,19 +96,10 @@ def _recorded_at_format_1(checkpoint: Mapping[str, Any], record: Record) -> dict
     saved = {"config": record.config, "Trainer": record.flags, "hparams": hparams, "monitor": record.monitor}
     if all(one["settings"] for one in optimizers):
         saved["optim"] = {one["name"]: one["settings"] for one in optimizers}
+    saved |= {name: _without_the_machines(saved[name]) for name in ("config", "hparams")}
     return saved | {
         "data": {"batch_size": size} if (size := checkpoint.get("DataModule", {}).get("batch_size")) else {}
     }
-
-
-def _describe(value: object) -> object:
-    """A text may be a path or a secret, and a tensor may change in training."""
-    if isinstance(value, Tensor):
-        return f"a tensor of shape {list(value.shape)}"
-    is_numbers = isinstance(value, list | tuple) and all(isinstance(item, int | float) for item in value)
-    if isinstance(value, str) and "/" not in value:
-        return f"a text with hash {digest(value)[:6]}"
-    return value if isinstance(value, int | float) or is_numbers else getattr(value, "__name__", type(value).__name__)
 
 
 def _data(train: object, val: object) -> dict[str, Any]:
@@ -117,10 +111,18 @@ def _data(train: object, val: object) -> dict[str, Any]:
         }
         settings = {name: getattr(train, name) for name in ("steps_per_epoch", "shuffle", "drop_last", "seed_samples")}
         batch_size = "auto" if "batch_size" in train._automatic else train.batch_size
-        return {"samples": sizes, "batch_size": batch_size, "seed": train.seed, **settings}
+        return {
+            "samples": sizes,
+            "batch_size": batch_size,
+            "seed": train.seed,
+            "collate_fn": name_of(train.collate_fn),
+            **settings,
+        }
     if isinstance(train, LightningDataModule):
         numbers = {name: value for name, value in train.hparams.items() if isinstance(value, int | float)}
-        return {"type": type(train).__name__, **{n: value for n, value in numbers.items() if "worker" not in n}}
+        return _without_the_machines(
+            {"type": type(train).__name__, "batch_size": vars(train).get("batch_size"), **numbers}
+        )
     given = {"train": train, "val": val}
     return {split: list(map(_loader, _flattened(loaders))) for split, loaders in given.items() if loaders is not None}
 
@@ -130,11 +132,13 @@ def _flattened(loaders: Any) -> list[Any]:
 
 
 def _loader(loader: object) -> dict[str, Any]:
-    sampler = getattr(loader, "sampler", None)
+    sampler, batcher = getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)
+    batcher = loader if batcher is None else batcher
     return {
         "samples": sized_len(getattr(loader, "dataset", loader)),
         "sampler": None if sampler is None else type(sampler).__name__,
-        **{name: getattr(loader, name, None) for name in ("batch_size", "drop_last")},
+        "collate_fn": name_of(getattr(loader, "collate_fn", None)),
+        **{name: getattr(batcher, name, None) for name in ("batch_size", "drop_last")},
     }
 
 
@@ -144,46 +148,3 @@ def _settings_of_callback(callback: object) -> str | None:
             values = [getattr(callback, name) for name in names]
             return f"{kind.__name__}({', '.join(map(str, values))})"
     return None
-
-
-def _networks(module: Module, used: Sequence[object]) -> dict[str, str]:
-    """What a run itself does to a network (compiling, sharding, freezing by a callback) must not show."""
-    freezers = callbacks.EMA | callbacks.Unfreeze | BaseFinetuning
-    sees_frozen = not any(isinstance(callback, freezers) for callback in used)
-    described = {}
-    for name, network in module.named_children():
-        if name not in (*CALLBACK_OWNED, "metrics"):
-            parameters = [
-                (uncompiled(n), list(p.shape), sees_frozen and p.requires_grad)
-                for n, p in network.named_parameters()
-                if not nn.parameter.is_lazy(p)
-            ]
-            layers = [_layer(layer) for layer in network.modules() if not hasattr(layer, "_orig_mod")]
-            count = sum(p.numel() for p in network.parameters() if not nn.parameter.is_lazy(p))
-            described[name] = f"{count:,} parameters, structure {digest(repr((parameters, layers)))[:6]}"
-    return described
-
-
-def _layer(layer: nn.Module) -> str:
-    kind = re.sub(r"SyncBatchNorm|BatchNorm\dd", "BatchNorm", type(layer).__name__.removeprefix("FSDP"))
-    # Others' `extra_repr` may show values that training changes.
-    return kind + (
-        layer.extra_repr()
-        if type(layer).extra_repr.__module__.startswith("torch.nn.modules") and "device" not in layer.extra_repr()
-        else ""
-    )
-
-
-def _source_of(forward: Any) -> str | None:
-    """A hash that its name, comments, docstring and layout do not change. None if there is no source to read."""
-    while isinstance(forward, functools.partial):
-        forward = forward.func
-    function = forward if inspect.isroutine(forward) else getattr(type(forward), "forward", type(forward).__call__)
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-    except (OSError, TypeError, SyntaxError):
-        return None
-    if not isinstance(tree, ast.FunctionDef):  # A lambda's line has the code around it too.
-        lambdas = [node for node in ast.walk(tree) if isinstance(node, ast.Lambda)]
-        return digest(ast.unparse(lambdas[0])) if len(lambdas) == 1 else None
-    return digest([ast.unparse(statement) for statement in tree.body[ast.get_docstring(tree) is not None :]])

@@ -23,6 +23,7 @@ from fulmen.module import Module
 from fulmen.optim.settings import settings_of
 from fulmen.run import recipe, reports, retention
 from fulmen.run.checkpointer import RunCheckpointer
+from fulmen.run.description import note_end_of_run
 from fulmen.run.metrics_file import rewind_loggers
 from fulmen.run.options import Options
 from fulmen.run.record import Record
@@ -172,6 +173,8 @@ class RunSetup(Callback):
 
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         if stage == "fit":
+            if self._recipe and isinstance(module, Module):
+                note_end_of_run(module, self._recipe)
             trainer.ckpt_path = None  # Or a later `test` would load the checkpoint that this run began from.
             if self._lock:
                 self._lock.release()

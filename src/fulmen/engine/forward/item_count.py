@@ -20,6 +20,8 @@ _PAIRINGS = (("shift_labels", False), ("labels", True), ("labels", False), ("inp
 class ItemCounter:
     def __init__(self, has_several_loaders: Callable[[], bool] = bool) -> None:
         self._has_several_loaders = has_several_loaders
+        self.matters = True  # Not where the only batch is the whole of the data.
+        self.is_time_major = False
         self._inspected = 0
         self._pairing: tuple[str, bool] | None = None
         self._has_warned = False
@@ -29,9 +31,10 @@ class ItemCounter:
         is_from_transformers = hasattr(returned, "to_tuple") and isinstance(returned.get("logits"), Tensor)
         if is_from_transformers and isinstance(batch, Mapping) and not self._has_warned:
             return self._tokens(returned["loss"], returned["logits"], batch)
-        if self._inspected < _BATCHES_TO_INSPECT and not self._has_warned:
+        if self._inspected < _BATCHES_TO_INSPECT and self.matters and not self._has_warned:
             self._inspected += 1
-            if doubt := _has_ignored_labels(batch) or batches.doubt_about(batch, self._has_several_loaders()):
+            layout = "The batch has its samples on the second axis" if self.is_time_major else None
+            if doubt := layout or _has_ignored_labels(batch) or batches.doubt_about(batch, self._has_several_loaders()):
                 self._warn(f"{doubt}, and it is weighed as {1 if size is None else size}")
         return None
 
@@ -55,7 +58,7 @@ class ItemCounter:
             self._pairing = fitting[0]
         if fitting:
             return _valid(batch[fitting[0][0]], fitting[0][1])
-        if logits.ndim == 3:
+        if logits.ndim == 3 and any(key in batch for key, _ in _PAIRINGS):
             self._warn(
                 "The model's loss is not a plain cross-entropy of its logits, and a batch is weighed by its rows"
             )

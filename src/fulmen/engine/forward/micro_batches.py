@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
@@ -58,6 +59,13 @@ class MicroBatcher:
         self._has_tried_splitting = False
         self._rollback: Rollback | None = None
 
+    def begin_loader(self, first_batch: Any, loader: object, ranks: Ranks) -> None:
+        """A loader's first batch is a full one, unless it is the only one."""
+        is_only = sized_len(loader) == 1
+        self._counter.matters = not is_only or ranks.size > 1
+        samples = getattr(loader, "batch_size", None)
+        self._counter.is_time_major = not is_only and samples != 1 and batches.is_time_major(first_batch, samples)
+
     def run(self, batch: Any, learner: Learner | None = None, *, is_filler: bool = False) -> StepOutput:
         """The batch's output, without a graph. A filler keeps a rank in step, and counts for nothing."""
         if self.size is None and not (self.recovers or is_filler):
@@ -93,6 +101,11 @@ class MicroBatcher:
         return [(batches.slice_batch(batch, size, rows), rows.stop - rows.start) for rows in spans]
 
     def _splittable_size(self, batch: Any) -> int:
+        if self._counter.is_time_major:
+            raise ValueError(
+                "micro_batch_size: the batch has its samples on the second axis, so splitting the first would cut "
+                "the sequences. Use batch_first=True, or a smaller batch_size with accumulate_grad_batches."
+            )
         sizes = {batches.size_of(field) for _, field in batches.fields_of(batch)} if self.has_several_loaders else ()
         if len(sizes) > 1 and max(size or 0 for size in sizes) > (self.size or 1):
             counts = listing(sorted(size or 0 for size in sizes))

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from fulmen._support.compare import is_same
+from fulmen._support.compare import is_large, is_same, write_mark
 from fulmen._support.metric_states import metric_state, set_metric_state
+from fulmen.engine.base import ModuleBase
 
 
 def metrics_in_use(module: nn.Module, stage: str) -> dict[str, Metric]:
@@ -21,46 +22,70 @@ def metrics_in_use(module: nn.Module, stage: str) -> dict[str, Metric]:
 
 
 class Rollback:
-    """Remembers the buffers of a network, or of its `layers` by name, and the states of some metrics."""
+    """Remembers a network's buffers and its own tensor attributes, and the states of some metrics."""
 
     def __init__(
-        self, network: nn.Module, metrics: Iterable[Metric] = (), layers: Callable[[str], bool] = lambda _: True
+        self,
+        network: nn.Module,
+        metrics: Iterable[Metric] = (),
+        layers: Callable[[str], bool] = lambda _: True,
+        *,
+        spares_constants: bool = False,
     ) -> None:
+        """`layers` chooses them by name. `spares_constants`: a large tensor is copied only once it has changed."""
         # `_buffers` also has those that are None so far, which `named_buffers` leaves out.
-        self._places = {
+        self._places: dict[str, tuple[dict[str, Any], str]] = {
             f"{prefix}.{name}".removeprefix("."): (layer._buffers, name)
             for prefix, layer in network.named_modules()
             for name in layer._buffers
             if layers(prefix)
         }
+        for name, value in network._own_attributes().items() if isinstance(network, ModuleBase) else ():
+            if isinstance(value, Tensor) and not value.requires_grad:
+                self._places[name] = (vars(network), name)
+        self._constants = {
+            key: (place, write_mark(tensor))
+            for key, place in self._places.items()
+            if spares_constants and is_large(tensor := place[0][place[1]])
+        }
+        self._places = {key: place for key, place in self._places.items() if key not in self._constants}
         self._metrics = list(metrics)
-        self._buffers: dict[str, Tensor] = {}
+        self._buffers: dict[str, Any] = {}
         self._layout: list[tuple[int, torch.Size]] = []
         self._metric_states: list[dict[str, Any]] = []
+        self._tensors: tuple[list[Tensor], list[Tensor]] = ([], [])
         self.copies: dict[str, Tensor] = {}
 
+    def _written_constants(self) -> list[str]:
+        return [key for key, ((table, name), mark) in self._constants.items() if write_mark(table.get(name)) != mark]
+
     def remember(self) -> None:
-        if not (self._places or self._metrics):
+        if not (self._places or self._metrics or self._constants):
             return
-        buffers = {key: found for key, (table, name) in self._places.items() if (found := table.get(name)) is not None}
-        layout = [(id(buffer), buffer.shape) for buffer in buffers.values()]
+        for key in self._written_constants():
+            self._places[key] = self._constants.pop(key)[0]
+        self._buffers = {key: table.get(name) for key, (table, name) in self._places.items()}
+        tensors = {key: value for key, value in self._buffers.items() if isinstance(value, Tensor)}
+        layout = [(id(tensor), tensor.shape) for tensor in tensors.values()]
         if layout != self._layout:  # Forward may assign new ones.
-            self._buffers, self._layout = buffers, layout
-            self.copies = {key: buffer.detach().clone() for key, buffer in buffers.items()}
-        elif buffers:
+            self._layout, self.copies = layout, {key: tensor.detach().clone() for key, tensor in tensors.items()}
+            self._tensors = (list(self.copies.values()), list(tensors.values()))  # Alive, so their ids stay theirs.
+        elif tensors:
             with torch.no_grad():
-                torch._foreach_copy_(list(self.copies.values()), list(buffers.values()))
+                torch._foreach_copy_(*self._tensors)
         self._metric_states = [metric_state(metric) for metric in self._metrics]
 
     def changed(self) -> list[str]:
-        return [
-            key for key, (table, name) in self._places.items() if not is_same(table.get(name), self.copies.get(key))
+        now = {key: table.get(name) for key, (table, name) in self._places.items()}
+        differing = [
+            key for key, value in now.items() if isinstance(value, Tensor) and not is_same(value, self.copies.get(key))
         ]
+        return differing + self._written_constants()
 
     def restore(self) -> None:
         for key, (table, name) in self._places.items():
             buffer = table[name] = self._buffers.get(key)
-            if buffer is None:
+            if not isinstance(buffer, Tensor):
                 continue
             copy = self.copies[key]
             if buffer.shape != copy.shape or buffer.layout != torch.strided:

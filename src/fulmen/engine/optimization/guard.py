@@ -18,7 +18,7 @@ class NonFiniteGuard:
         self.skipped = 0
         self._in_a_row = 0
         self._statistics = list(running_statistics(network))
-        self._buffers = Rollback(network, layers=lambda name: not is_callback_owned(name))
+        self._buffers = Rollback(network, layers=lambda name: not is_callback_owned(name), spares_constants=True)
         self._buffers.remember()
 
     def begin_window(self, may_be_skipped: bool) -> None:

@@ -1,7 +1,7 @@
 """What training changes in a module and its state dict lacks. Each rank saves its own.
 
-That is: buffers that are not persistent, tensors and frozen networks given as keywords, attributes that have a
-`state_dict`, and ordinary buffers where ranks do not share them.
+That is: buffers that are not persistent, frozen networks in plain containers, attributes that are tensors or numbers
+or have a `state_dict`, and ordinary buffers where ranks do not share them.
 """
 
 from collections.abc import Iterator, MutableMapping
@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 
 from fulmen._support import messages
-from fulmen._support.compare import is_same
+from fulmen._support.compare import is_large, is_same, write_mark
 from fulmen._support.names import uncompiled
 from fulmen._support.sharding import is_sharded
 from fulmen.checkpoint.snapshot import is_loadable, loadable_settings, on_cpu
@@ -32,7 +32,10 @@ class ExtraState:
         trainer, wrapper = module.trainer, module.trainer.strategy.model
         shares_buffers = isinstance(wrapper, DistributedDataParallel) and wrapper.broadcast_buffers
         self._has_own_buffers = trainer.global_rank > 0 and not shares_buffers
-        self._at_start = on_cpu({name: table[key] for name, table, key in self._places()}, frozen=True)
+        self._attributes = {n: v for n, v in module._own_attributes().items() if type(v) in (Tensor, int, float, bool)}
+        found = {name: table[key] for name, table, key in self._places()}
+        self._marks = {name: write_mark(tensor) for name, tensor in found.items() if is_large(tensor)}
+        self._at_start = on_cpu({name: found[name] for name in found.keys() - self._marks.keys()}, frozen=True)
 
     def _places(self) -> Iterator[tuple[str, MutableMapping[str, Any], str]]:
         """Each tensor's name, and the dict and key that hold it."""
@@ -43,10 +46,16 @@ class ExtraState:
                     is_left_out = root_name or self._has_own_buffers or key in layer._non_persistent_buffers_set
                     if is_left_out and not is_sharded(buffer):
                         yield uncompiled(f"{prefix}.{key}".removeprefix(".")), layer._buffers, key
-        yield from ((name, vars(self.module), name) for name in self.module._keywords if self._is_tensor(name))
+        yield from (
+            (name, vars(self.module), name) for name in self._attributes if type(vars(self.module).get(name)) is Tensor
+        )
 
-    def _is_tensor(self, name: str) -> bool:
-        return isinstance(vars(self.module).get(name), Tensor)
+    def _has_changed(self, name: str, tensor: Tensor | None) -> bool:
+        return (
+            write_mark(tensor) != self._marks[name]
+            if name in self._marks
+            else not is_same(tensor, self._at_start.get(name))
+        )
 
     def _objects(self) -> dict[str, Any]:
         optimizers = self.module.trainer.optimizers
@@ -61,7 +70,7 @@ class ExtraState:
         tensors = {
             name: None if table[key] is None else table[key].detach()
             for name, table, key in self._places()
-            if not is_same(table[key], self._at_start.get(name))
+            if self._has_changed(name, table[key])
         }
         objects = {}
         for name, value in self._objects().items():
@@ -72,10 +81,15 @@ class ExtraState:
                     f"{name}.state_dict() holds more than tensors and plain values, so no checkpoint has it, and it "
                     "starts again at a resume. Save what it needs in on_save_checkpoint."
                 )
-        return {"extra": {"tensors": tensors, "objects": objects}}
+        now = {name: vars(self.module).get(name) for name in self._attributes}
+        numbers = {
+            n: v for n, v in now.items() if type(v) in (int, float, bool) and repr(v) != repr(self._attributes[n])
+        }
+        return {"extra": {"tensors": tensors, "objects": objects, "numbers": numbers}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        saved = state.get("extra", {"tensors": {}, "objects": {}})
+        saved = state.get("extra", {"tensors": {}, "objects": {}, "numbers": {}})
+        vars(self.module).update({name: value for name, value in saved["numbers"].items() if name in self._attributes})
         for name, table, key in list(self._places()):
             if name not in saved["tensors"]:
                 continue
