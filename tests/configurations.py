@@ -94,9 +94,10 @@ def draw(seed):
 
 def forward(self, batch, stage):
     x, y = (torch.cat(pair) for pair in zip(*batch.values(), strict=True)) if isinstance(batch, dict) else batch
-    features = self.body(x - self.centre)
+    features = (self.body(x) - self.centre) * self.spread
     if stage == "fit":
-        self.centre = 0.9 * self.centre + 0.1 * x.mean(0)
+        self.centre = 0.9 * self.centre + 0.1 * x[:, :3].mean(0)
+        self.spread = 0.9 * self.spread + 0.1 * x.abs().mean()
     logits = self.head(features)
     loss = F.cross_entropy(logits, y) * (torch.nan if stage == "fit" and self.global_step == self.nan_at else 1)
     return {"loss": loss, "preds": logits, "target": y, "features": features.float(), "num_items": len(y)}
@@ -150,7 +151,8 @@ def run(config, run_dir, stop=None):
     module = fulmen.Module(
         forward=forward, body=body, head=nn.Linear(3, 3), optim=OPTIMS[config["optim"]], metrics=metrics, **settings
     )
-    module.register_buffer("centre", torch.zeros(4), persistent=False)
+    module.register_buffer("centre", torch.zeros(3), persistent=False)
+    module.register_buffer("spread", torch.ones(()))
     names = config["callbacks"]
     callbacks = [CALLBACKS[name]() for name in names] + ([Stop(*stop)] if stop else [])
     flags = {

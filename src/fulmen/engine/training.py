@@ -65,7 +65,8 @@ class Training:
         self.has_started = False
         self._batchers, self._batcher = batchers, batchers["fit"]
         self.shown = ShownValues(module)
-        self._parts = (self.monitors, self.random_state, batchers, callback_log, self.shown, ExtraState(module))
+        extra = ExtraState(module, self._is_between_updates)
+        self._parts = (self.monitors, self.random_state, batchers, callback_log, self.shown, extra)
         self._hooks = LoopHooks(self.trainer)
         self._reducer = reducer_for(module, self.ranks, self._hooks)
         self._unowned = unowned_parameters(module, optimizers)
@@ -90,6 +91,9 @@ class Training:
 
     def _scheduler_configs(self) -> list[LRSchedulerConfig]:
         return self.trainer.lr_scheduler_configs
+
+    def _is_between_updates(self) -> bool:
+        return self.loop.updater.accumulator.batches_pending > 0
 
     def add_loop(self, loop: OptimizationLoop) -> None:
         self._loops.append(loop)
@@ -320,6 +324,10 @@ class Training:
                 "run bit for bit."
             )
         self.load_loop(self.loop, state)
+        if self._is_between_updates():
+            self._reducer.keep_buffers()
+        else:  # A sanity check may have used up the wrapper's first broadcast.
+            self._reducer.share_buffers()
 
     def load_loop(self, loop: OptimizationLoop, state: dict[str, Any]) -> None:
         if changes := loop.load_state_dict(state, self.position, self.settings.keep_config):

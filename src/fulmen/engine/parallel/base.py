@@ -66,6 +66,9 @@ class Reducer:
     def share_buffers(self) -> None:
         """Give every rank the first one's buffers, such as BatchNorm's statistics."""
 
+    def keep_buffers(self) -> None:
+        """Leave every rank its own until the next update or validation."""
+
     def close(self) -> None:
         """Remove whatever was attached to the parameters."""
 

@@ -115,6 +115,9 @@ class DDPReducer(ModuleReducer):
         """At the next forward. Under manual optimization the wrapper would never do it again."""
         self.wrapper.require_forward_param_sync = True
 
+    def keep_buffers(self) -> None:
+        self.wrapper.require_forward_param_sync = False
+
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()

@@ -1,10 +1,10 @@
 """What training changes in a module and its state dict lacks. Each rank saves its own.
 
 That is: buffers that are not persistent, frozen networks in plain containers, attributes that are tensors or numbers
-or have a `state_dict`, and ordinary buffers where ranks do not share them.
+or have a `state_dict`, and ordinary buffers where ranks do not share them. DDP does after each update.
 """
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 import torch
@@ -27,23 +27,25 @@ _SAVED_ELSEWHERE = (nn.Module, type, LightningDataModule, DataLoader, Dataset, L
 
 
 class ExtraState:
-    def __init__(self, module: ModuleBase) -> None:
+    def __init__(self, module: ModuleBase, is_between_updates: Callable[[], bool]) -> None:
         self.module = module
+        self._is_between_updates = is_between_updates
         trainer, wrapper = module.trainer, module.trainer.strategy.model
-        shares_buffers = isinstance(wrapper, DistributedDataParallel) and wrapper.broadcast_buffers
-        self._has_own_buffers = trainer.global_rank > 0 and not shares_buffers
+        self._shares_buffers = isinstance(wrapper, DistributedDataParallel) and wrapper.broadcast_buffers
+        self._is_first_rank = trainer.is_global_zero
         self._attributes = {n: v for n, v in module._own_attributes().items() if type(v) in (Tensor, int, float, bool)}
         found = {name: table[key] for name, table, key in self._places()}
         self._marks = {name: write_mark(tensor) for name, tensor in found.items() if is_large(tensor)}
         self._at_start = on_cpu({name: found[name] for name in found.keys() - self._marks.keys()}, frozen=True)
 
-    def _places(self) -> Iterator[tuple[str, MutableMapping[str, Any], str]]:
-        """Each tensor's name, and the dict and key that hold it."""
+    def _places(self, *, as_first_rank: bool = False) -> Iterator[tuple[str, MutableMapping[str, Any], str]]:
+        """Each tensor's name, and the dict and key that hold it. The state dict has the first rank's buffers."""
+        has_own_buffers = not (as_first_rank or self._is_first_rank)
         loose = self.module._loose_attributes()
         for root_name, root in [("", self.module), *((n, v) for n, v in loose.items() if isinstance(v, nn.Module))]:
             for prefix, layer in root.named_modules(prefix=root_name):
                 for key, buffer in layer._buffers.items() if not is_callback_owned(prefix) else ():
-                    is_left_out = root_name or self._has_own_buffers or key in layer._non_persistent_buffers_set
+                    is_left_out = root_name or has_own_buffers or key in layer._non_persistent_buffers_set
                     if is_left_out and not is_sharded(buffer):
                         yield uncompiled(f"{prefix}.{key}".removeprefix(".")), layer._buffers, key
         yield from (
@@ -69,7 +71,7 @@ class ExtraState:
     def state_dict(self) -> dict[str, Any]:
         tensors = {
             name: None if table[key] is None else table[key].detach()
-            for name, table, key in self._places()
+            for name, table, key in self._places(as_first_rank=self._shares_buffers and not self._is_between_updates())
             if self._has_changed(name, table[key])
         }
         objects = {}
