@@ -89,6 +89,27 @@ def test_a_buffer_of_each_ranks_own(shares):
     assert ["net.hidden" in text and "broadcast_buffers=False" in text for text in warnings] == [True] * 3 * shares
 
 
+class SaveAfterThirdBatch(lightning.Callback):
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        if index == 2:
+            trainer.save_checkpoint("between.ckpt")
+
+
+def resumed_between_updates(persistent):
+    ends = []
+    for callbacks, path in (([SaveAfterThirdBatch()], None), ([], "between.ckpt")):
+        module, flags = carrying(4, persistent), {"max_epochs": 1, "accumulate_grad_batches": 2, **flags_for("ddp")}
+        trainer(callbacks=callbacks, **flags).fit(module, loader(batches([4] * 4, rank())), ckpt_path=path)
+        ends.append(module.state_dict())
+    return ends
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+def test_between_two_updates_every_rank_keeps_its_buffers(persistent):
+    for whole, resumed in on_ranks(resumed_between_updates, persistent):
+        assert_same(resumed, whole, exactly=True)
+
+
 def test_an_attribute_with_a_state_dict_resumes():
     from diffusers.training_utils import EMAModel
 
