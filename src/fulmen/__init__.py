@@ -5,6 +5,7 @@ from fulmen.checking.check import check
 from fulmen.checkpoint.writer import CheckpointWriter
 from fulmen.continual.updater import ModelUpdater
 from fulmen.data.datamodule import DataModule
+from fulmen.engine.forward.global_loss import GlobalLoss
 from fulmen.module import Module
 from fulmen.run.ending import Result
 from fulmen.run.fit import fit
@@ -15,6 +16,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CheckpointWriter",
     "DataModule",
+    "GlobalLoss",
     "ModelUpdater",
     "Module",
     "Result",

@@ -19,19 +19,22 @@ from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint.owned import CallbackModules
 from fulmen.engine.base import WORKING_DIR, ModuleBase, Parallelize
 from fulmen.engine.engine import Engine, training_of
+from fulmen.engine.forward import phases
 from fulmen.engine.forward.output import check_signature
 from fulmen.engine.optimization.guard import POLICIES
 from fulmen.engine.wiring import hooks, keywords
 from fulmen.optim.spec import parse_optim
 
 _OMITTED: Any = object()
+_Forward = Callable[[Any, Any, str], Mapping[str, Any]]
 
 
 class Module(ModuleBase):
     """A forward function and an optimizer config, trained exactly under the stock Trainer.
 
     Args:
-        forward: A callable `(self, batch, stage)` that returns a dict, with "loss" in stage "fit".
+        forward: A callable `(self, batch, stage)` that returns a dict, with "loss" in stage "fit". Or phases:
+            `{optimizer's name: callable}`, run in that order, each followed by its optimizer's step.
         optim: An optimizer form, one entry, or `{name: entry}`. Omitted: AdamW with a cosine schedule.
             None: nothing is trained.
         metrics: torchmetrics by stage, updated with the "preds" and "target" that forward returns.
@@ -52,7 +55,7 @@ class Module(ModuleBase):
     def __init__(
         self,
         *,
-        forward: Callable[[Any, Any, str], Mapping[str, Any]] | None = None,
+        forward: _Forward | Mapping[str, _Forward] | None = None,
         optim: Any = _OMITTED,
         metrics: Any = None,
         hparams: Any = None,
@@ -65,7 +68,10 @@ class Module(ModuleBase):
         self.automatic_optimization = False
         self._engine = Engine(self)
         self._compile_options: dict[str, Any] | None = None
-        self._forward_function = forward
+        self._forward_function: Any = forward
+        if isinstance(forward, Mapping) and forward:
+            self._forward_function = {str(name): function for name, function in forward.items()}
+            self._phases = tuple(self._forward_function)
         self._parallelize = parallelize
         self.micro_batch_size = micro_batch_size
         self.on_nonfinite = on_nonfinite
@@ -125,6 +131,8 @@ class Module(ModuleBase):
     def forward(self, batch: Any, stage: str = "predict") -> Any:
         if self._forward_function is None:
             raise ValueError("This Module has no forward. Pass forward=..., or define it in a subclass.")
+        if self._phases:
+            return phases.call_phases(self._forward_function, self, batch, stage)
         return self._forward_function(self, batch, stage)
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
@@ -220,7 +228,11 @@ class Module(ModuleBase):
         self._compile_options = options
         is_injected = type(self).forward is Module.forward and self._forward_function is not None
         function: Any = self._forward_function if is_injected else type(self).forward
-        vars(self)["forward"] = functools.partial(torch.compile(function, **options), self)
+        if isinstance(function, dict):
+            compiled = {name: torch.compile(phase, **options) for name, phase in function.items()}
+            vars(self)["forward"] = functools.partial(phases.call_phases, compiled, self)
+        else:
+            vars(self)["forward"] = functools.partial(torch.compile(function, **options), self)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
@@ -276,13 +288,17 @@ class Module(ModuleBase):
 
     def _check_settings(self) -> None:
         """When the module is built, and again before each run, since a subclass may set them in between."""
-        if self._forward_function is not None:
+        for name in self._phases:
+            check_signature(self._forward_function[name], f"forward.{name}")
+        if self._forward_function is not None and not self._phases:
             check_signature(self._forward_function)
         if type(self).forward is not Module.forward:
             check_signature(type(self).forward)
         if self._parallelize is not None and not callable(self._parallelize):
             raise ValueError(f"parallelize: expected a callable (module, mesh), got {self._parallelize!r}.")
-        parse_optim(self.optim)
+        entries = parse_optim(self.optim)
+        if "optim" in vars(self):  # Otherwise a subclass may still set it.
+            phases.check_names(self._phases, [entry.name for entry in entries])
         size = self.micro_batch_size
         self.micro_batch_size = None if config.is_none(size) else config.count_or_auto(size, "micro_batch_size")
         self.on_nonfinite = config.choice(self.on_nonfinite, "on_nonfinite", POLICIES)

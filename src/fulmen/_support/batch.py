@@ -1,5 +1,6 @@
 """The size of a batch of any type, slices of it, and results joined again."""
 
+import contextlib
 import copy
 import dataclasses
 import enum
@@ -218,6 +219,17 @@ def copied(value: Any) -> Any:
     return (
         value.detach().clone() if isinstance(value, torch.Tensor) else _rebuild(value, lambda _, field: copied(field))
     )
+
+
+def duplicate(batch: Any) -> Any:
+    """A batch that stays as it is when forward writes to this one. What cannot be copied is shared."""
+    if isinstance(batch, torch.Tensor):
+        return batch.detach().clone().requires_grad_(batch.requires_grad)
+    with contextlib.suppress(TypeError, RuntimeError):
+        if list(fields_of(batch)):
+            return _rebuild(batch, lambda _, field: duplicate(field))
+        return copy.deepcopy(batch) if isinstance(batch, np.ndarray) or _holds_samples(batch) else batch
+    return batch
 
 
 def without_rows(value: Any) -> Any:

@@ -249,6 +249,19 @@ def reopen_train_loader(trainer: Trainer, skip: int = 0) -> None:
     fetcher.fetched -= skip  # The loop adds the batches done again.
 
 
+def training_batches(trainer: Trainer) -> Iterator[Any]:
+    """A new pass over the training loaders, apart from the loop's own."""
+    combined = trainer.fit_loop._combined_loader
+    assert combined is not None
+    return (batch for batch, _, _ in CombinedLoader(combined.iterables, mode_of(combined)))
+
+
+def transfer_batch(trainer: Trainer, batch: Any) -> Any:
+    """What the training loop does to a batch before any hook of the step sees it."""
+    batch = trainer.lightning_module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), 0)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+
+
 def resume_within_epoch(trainer: Trainer, batches_done: int, *, ends_window: bool, validate_first: bool) -> None:
     """Where validation is due, Lightning's first iteration after a restart trains nothing: it validates or not."""
     loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher

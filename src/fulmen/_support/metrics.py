@@ -72,6 +72,9 @@ class StageMetrics(nn.Module):
         for _, metric in self.items():
             metric.reset()
 
+    def input_keys(self) -> set[str]:
+        return {key for keys in self.inputs.values() for key in keys}
+
     def note_counts(self) -> None:
         """Called before forward, to see afterwards which ones it updated itself."""
         self._counts = {name: count_updates(metric) for name, metric in self.items()}

@@ -69,6 +69,12 @@ class Ranks:
             dist.all_gather_object(values, value, group=self._group)
         return values
 
+    def all_gather_tensor(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        """Every rank's tensor, of one shape, on its device."""
+        found = [torch.empty_like(tensor) for _ in range(self.size)]
+        dist.all_gather(found, tensor, group=self._group if tensor.is_cpu else None)
+        return found
+
     def copy_from_first(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
             dense = tensor.detach().contiguous()

@@ -143,7 +143,7 @@ class EMA(Callback):
 
     def on_after_update(self, context: Context, update: Update) -> None:
         module = context.module
-        if update.status != "applied" or self._optimizers.isdisjoint(update.optimizers):
+        if self._optimizers.isdisjoint(update.stepped):
             return
         if self.target is None and not self._pairs:
             tensors = _tensors_of(self._network(module, self.source), self.source)

@@ -61,7 +61,8 @@ class RestoreBest(Callback):
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         score = Context(module).read_monitor(self.monitor)
         if score is not None and BestScore(self.best_score).update(score, self._mode_in_use):
-            self._best = {"score": score, "metrics": scalar_metrics(trainer), "weights": whole_weights(module)}
+            with Context(module).evaluation_weights():
+                self._best = {"score": score, "metrics": scalar_metrics(trainer), "weights": whole_weights(module)}
             self._best |= {"step": trainer.global_step, "monitor": self.monitor, "mode": self._mode_in_use}
 
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:

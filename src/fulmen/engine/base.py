@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torchmetrics import Metric
 
-from fulmen._support import lightning
+from fulmen._support import lightning, rng
 from fulmen._support.batch import fields_of
 from fulmen._support.metrics import Metrics
 from fulmen.checkpoint.owned import CallbackModules
@@ -38,6 +38,17 @@ class ModuleBase(lightning.QuickTransfer):
     _references: Mapping[str, str] = {}  # For hparams from the environment: what is stored in their place.
     _has_own_weights = False  # Whether it has trained, or been loaded.
     _moves_keywords = True
+    _phases: tuple[str, ...] = ()  # If forward is a dict.
+    _phase: str | None = None  # The one that the engine is running.
+    _transfer_random: dict[str, Any] | None = None
+    _notes_transfer_random = False
+
+    def _on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
+        if self.moves_batches_plainly:
+            return batch
+        if self._notes_transfer_random:  # A resume must repeat what the hooks draw for a held batch.
+            vars(self)["_transfer_random"] = rng.capture(self.device)
+        return super()._on_before_batch_transfer(batch, dataloader_idx)
 
     def _own_attributes(self) -> dict[str, Any]:
         """Those that its user has set, other than networks and parameters."""

@@ -1,7 +1,7 @@
 """The surface that callbacks are written against, the built-in ones too. `fulmen.callbacks` exports it."""
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import ClassVar, TypeVar
 
@@ -115,6 +115,11 @@ class Context:
     def request_checkpoint(self) -> None:
         """Ask for a checkpoint at the end of this update, validation or epoch. One rank's request holds for all."""
         training_of(self.module).request_checkpoint()
+
+    def evaluation_weights(self) -> AbstractContextManager[None]:
+        """Inside this context, a schedule-free optimizer's parameters have the weights that validation uses."""
+        training = self._engine.training
+        return training.evaluation_weights.applied() if training else nullcontext()
 
     def during_evaluation(self, manager: AbstractContextManager[object]) -> None:
         """Enter a context manager now, and leave it before any callback hears that this evaluation has ended.

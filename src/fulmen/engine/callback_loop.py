@@ -23,6 +23,7 @@ from fulmen.engine.parallel.base import Reducer
 from fulmen.engine.recording.train_log import TrainLog
 from fulmen.engine.resume import per_rank
 from fulmen.engine.resume.optimizer_states import match_states
+from fulmen.optim.optimizers import has_modes
 from fulmen.optim.spec import Entry
 
 
@@ -31,6 +32,11 @@ class CallbackLoop:
         training = training_of(module)
         trainer, ranks, configs = training.trainer, training.ranks, list[LRSchedulerConfig]()
         optimizers = build_optimizers(network, [entry])
+        if optimizers[0].takes_closure or has_modes(optimizers[0].optimizer):
+            raise ValueError(
+                f"{entry.optimizer.path}: a callback's optimizer cannot take a closure, or have train() and eval(), "
+                f"as {type(optimizers[0].optimizer).__name__} here does. Use one such as AdamW or SGD."
+            )
         accumulator = Accumulator(optimizers, Reducer(network, ranks), normalizes=False)
         schedules = LRSchedules(module, optimizers, training.run_length, lambda: configs)
         updater = Updater(trainer, accumulator, CallbackGuard(entry.name, network), schedules, LoopHooks(), None)

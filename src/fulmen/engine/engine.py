@@ -17,6 +17,7 @@ from fulmen._support.sharding import local_part
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint import weights
 from fulmen.data.resumable import ResumableLoader
+from fulmen.engine.algorithms.evaluation import evaluate
 from fulmen.engine.base import ModuleBase
 from fulmen.engine.forward.micro_batches import MicroBatchers
 from fulmen.engine.forward.output import for_lightning
@@ -100,7 +101,8 @@ class Engine:
     def train_on(self, batch: Any, batch_idx: int) -> dict[str, Any]:
         assert self.training is not None
         self._begin_batch("fit", batch, batch_idx, 0)
-        return for_lightning(self.training.train_on(batch, batch_idx, self.is_filler).state)
+        state = self.training.train_on(batch, batch_idx, self.is_filler).state
+        return for_lightning(state, keeps_none=self.training.runner.holds_batches)
 
     # Evaluation
 
@@ -127,7 +129,7 @@ class Engine:
             self._watches_buffers, self._watched_buffers = False, Rollback(self.module, spares_constants=True)
             self._watched_buffers.remember()
         self._begin_batch(stage, batch, batch_idx, loader or 0)
-        output = self._batchers[stage].run(batch, is_filler=self.is_filler)
+        output = evaluate(self._batchers[stage], self.ranks, batch, batch_idx, self.is_filler)
         evaluation.record(output)
         return output.state
 
@@ -147,7 +149,7 @@ class Engine:
 
     def predict(self, batch: Any, batch_idx: int, loader: int) -> dict[str, Any]:
         self._begin_batch("predict", batch, batch_idx, loader)
-        state = self._batchers["predict"].run(batch, is_filler=self.is_filler).state
+        state = evaluate(self._batchers["predict"], self.ranks, batch, batch_idx, self.is_filler).state
         return without_rows(state) if self.is_filler else state
 
     def _begin_batch(self, stage: str, batch: Any, batch_idx: int, loader_idx: int) -> None:
@@ -170,6 +172,8 @@ class Engine:
             part["training"] = training.state_dict()
             if training.position:
                 training.position.write_into(checkpoint["loops"]["fit_loop"])
+        if training and training.trainer is trainer:
+            training.evaluation_weights.save_into(checkpoint, part if "training" in part else {})
         if trainer and fsdp_checkpoints.is_sharding(trainer):
             for managed in training.optimizers if training else ():
                 if managed.starts_without_state and not managed.steps_completed:

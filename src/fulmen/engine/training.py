@@ -10,6 +10,9 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 from fulmen._support import lightning, messages
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.data.batching import BatchLoader
+from fulmen.engine.algorithms.evaluation import evaluate
+from fulmen.engine.algorithms.runner import WindowRunner
+from fulmen.engine.algorithms.support import check_support
 from fulmen.engine.base import ModuleBase
 from fulmen.engine.forward.micro_batches import MicroBatchers
 from fulmen.engine.forward.output import StepOutput
@@ -17,6 +20,7 @@ from fulmen.engine.inspection import Inspector
 from fulmen.engine.optimization import table
 from fulmen.engine.optimization.accumulator import Accumulator
 from fulmen.engine.optimization.assembly import unowned_parameters
+from fulmen.engine.optimization.evaluation_weights import EvaluationWeights
 from fulmen.engine.optimization.guard import NonFiniteGuard
 from fulmen.engine.optimization.hooks import LoopHooks
 from fulmen.engine.optimization.loop import Forward, OptimizationLoop
@@ -30,7 +34,16 @@ from fulmen.engine.recording.monitor import MonitorTracker
 from fulmen.engine.recording.train_log import TrainLog
 from fulmen.engine.resume import per_rank
 from fulmen.engine.resume.extra_state import ExtraState
-from fulmen.engine.resume.position import Position, go_to, is_last_batch, resumable_loader, set_epoch, training_loaders
+from fulmen.engine.resume.held_window import HeldWindow
+from fulmen.engine.resume.position import (
+    Position,
+    go_to,
+    is_last_batch,
+    prepare_loader,
+    resumable_loader,
+    set_epoch,
+    training_loaders,
+)
 from fulmen.engine.resume.random_state import RandomState
 from fulmen.engine.resume.shown_values import ShownValues
 
@@ -74,6 +87,8 @@ class Training:
         self._logged_early: set[str] = set()  # By the latest validation, before its callbacks.
         self._clock: lightning.ValidationClock | None = None
         self._inspector = Inspector(module, optimizers, self._unowned, self.ranks)
+        check_support(module, optimizers)
+        self.evaluation_weights = EvaluationWeights(module, optimizers)
         self._build_loop()  # A tuner may train before `start`.
 
     def _build_loop(self) -> None:
@@ -87,7 +102,13 @@ class Training:
         log = TrainLog(trainer, self.ranks, module.metrics.of("fit"), names, taken=taken)
         self.loop = OptimizationLoop(Updater(trainer, accumulator, guard, schedules, self._hooks, trainer.scaler), log)
         self._loops = [self.loop]
+        self.runner = WindowRunner(self.loop, self._batcher, self._inspector.after_backward)
+        self._held_window = HeldWindow(self.runner)
+        self._note_transfers(True)
         self.batch = self.result = None
+
+    def _note_transfers(self, is_needed: bool) -> None:
+        vars(self.module).update(_notes_transfer_random=is_needed, _transfer_random=None)
 
     def _scheduler_configs(self) -> list[LRSchedulerConfig]:
         return self.trainer.lr_scheduler_configs
@@ -116,6 +137,7 @@ class Training:
                     self.loop.schedules.resume(managed, {})
         else:
             self.loop.schedules.start(None)
+        self.evaluation_weights.start(checkpoint_format.own_part(checkpoint or {}))
         self.has_started = True
         if self.settings.run_dir and isinstance(loader := resumable_loader(self.trainer), BatchLoader):
             self.random_state.keep_from_hooks(loader.batching.seed)  # A plain loader's batches are seeded one by one.
@@ -150,21 +172,25 @@ class Training:
         self.batch = BatchInfo(
             step, batch_idx + 1, ends_epoch, due is not None and lightning.logs_at(trainer, step + 1)
         )
-        learns = not lightning.skips_backward(trainer)
-        output = loop.run_batch(
-            lambda learner: self._batcher.run(data, learner if learns else None, is_filler=is_filler),
-            update_follows=due is not None,
-        )
-        self._inspector.after_backward()
+        output = None
+        if self._learns():
+            self.runner.run_batch(data, batch_idx, is_filler, ends_window=due is not None)
+        else:
+            output = loop.run_batch(
+                lambda _: evaluate(self._batcher, self.ranks, data, batch_idx, is_filler), update_follows=False
+            )
         if due is not None:
             self._update(due, self.batch)
         if ends_epoch:
             loop.schedules.after_epoch(trainer.current_epoch + 1)
-        assert output is not None
-        return output
+        return output or self.runner.last_output()
+
+    def _learns(self) -> bool:
+        return bool(self.optimizers) and not lightning.skips_backward(self.trainer)
 
     def _update(self, due: Sequence[ManagedOptimizer], batch: BatchInfo) -> None:
-        self.result = self.loop.finish_window(due, batch, (self._wants_checkpoint, self.settings.sync_payload()))
+        finish = self.runner.finish if self._learns() else self.loop.finish_window
+        self.result = finish(due, batch, (self._wants_checkpoint, self.settings.sync_payload()))
         for parameter in self._unowned:
             parameter.grad = None
         lightning.count_global_step(self.trainer)
@@ -200,6 +226,10 @@ class Training:
         elif self.result:
             self._inspector.after_update()
             self._reducer.after_update()
+            if self.runner.holds_batches:
+                self._held_window.after_update(self.position)
+            if not self.module.moves_batches_plainly:
+                self._note_transfers(self.runner.holds_batches)
 
     def _close_windows(self, position: Position) -> None:
         """For an epoch that ends unannounced, as when a loader overstates its length."""
@@ -207,6 +237,7 @@ class Training:
         if self.loop.has_open_window():
             self.batch = batch = batch._replace(is_logging_step=lightning.logs_at(self.trainer, step + 1))
             self._update(self.optimizers, batch)
+            self._held_window.after_update(position)
             position.awaits_validation = True  # Any that has come saw earlier weights.
         for loop in self._loops:
             if loop is not self.loop and loop.has_open_window():
@@ -302,7 +333,7 @@ class Training:
             "position": position and dataclasses.asdict(position),
             "data": loader.position_after(position.batches_done) if loader is not None and position else None,
         }
-        for part in (self.loop, self.run_length, *self._parts):
+        for part in (self.loop, self.run_length, self._held_window, *self._parts):
             state |= part.state_dict()
         return per_rank.gather(state, self.ranks)
 
@@ -315,7 +346,15 @@ class Training:
         if state["position"]:
             self.position = Position(**{"all_have_epoch": False, **state["position"]})
             self._batchers.user_log.is_epoch_partial = not self.position.epoch_is_closed
-            changes += go_to(self.trainer, self.position, state["data"], self.run_length.first_epoch)
+            changes += prepare_loader(self.trainer, self.position, state["data"], self.run_length.first_epoch)
+        if not self._held_window.load_state_dict(state, self.position, is_same_split=not changes):
+            self.settings.report_change(
+                "The checkpoint is from between two updates, and the batches since the last one cannot be read "
+                "again as they were. Later phases, closures and a GlobalLoss leave them out of this one update. "
+                "Save at updates, or resume on the same ranks with fulmen.fit or fulmen.DataModule."
+            )
+        if self.position:
+            go_to(self.trainer, self.position, state["data"])
         if changes:
             is_exact = getattr(resumable_loader(self.trainer), "seeks_by_sample", False)
             place = "the same sample" if is_exact else "about the same place, so this epoch may repeat or skip samples"
@@ -338,3 +377,4 @@ class Training:
 
     def close(self) -> None:
         self._reducer.close()
+        self._note_transfers(False)

@@ -10,7 +10,7 @@ from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from fulmen._support import config
 from fulmen._support.names import unknown
-from fulmen.optim.forms import Form, name_of, parse_argument
+from fulmen.optim.forms import Form, keyword_parameters, name_of, parse_argument
 from fulmen.optim.groups import Group, divide, is_bias_or_norm
 from fulmen.optim.lars import LARS
 from fulmen.optim.selector import SELECTOR_KEYS, Candidate
@@ -51,6 +51,21 @@ def create_optimizer(params: Iterable[Any], config: Any) -> Optimizer:
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+def has_modes(optimizer: Optimizer) -> bool:
+    """Whether it has other weights for evaluation, as schedule-free optimizers do."""
+    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+
+
+def counters_of(optimizer: Optimizer) -> set[str]:
+    """Keys of its groups that are no arguments. Schedule-free optimizers count their steps there."""
+    return optimizer.defaults.keys() - keyword_parameters(type(optimizer)).keys() if has_modes(optimizer) else set()
 
 
 def _parse(form: Any) -> Form:

@@ -20,6 +20,7 @@ def settings_of(entry: Entry) -> dict[str, Any]:
             "groups": {group.name: {"lr_scale": group.lr_scale, **group.overrides} for group in entry.groups},
             "layer_decay": entry.layer_decay and entry.layer_decay.rate,
             **{key: getattr(entry, key) for key in _TIMING},
+            **({} if entry.closure is None else {"closure": entry.closure}),
         }
     )
 

@@ -32,7 +32,7 @@ SCHEDULERS = Kind(
 )
 _ENTRY_KEYS = (
     *("optimizer", "scheduler", "interval", "scheduler_frequency", "monitor", "frequency"),
-    *("gradient_clip_val", "gradient_clip_algorithm", "groups", "layer_decay", *SELECTOR_KEYS),
+    *("gradient_clip_val", "gradient_clip_algorithm", "groups", "layer_decay", "closure", *SELECTOR_KEYS),
 )
 
 
@@ -71,6 +71,8 @@ class Entry:
     gradient_clip_algorithm: str | None = None
     groups: tuple[GroupSpec, ...] = field(default=())
     layer_decay: LayerDecay | None = None
+    closure: bool | None = None  # None: if the optimizer needs one.
+    names_scheduler: bool = True  # Otherwise it has the default one.
 
 
 def parse_optim(optim: Any, path: str = "optim") -> list[Entry]:
@@ -198,6 +200,8 @@ def _parse_entry(name: str, given: Any, path: str, optimizer: Form | None = None
         gradient_clip_algorithm=read("gradient_clip_algorithm", config.choice, None, ("norm", "value")),
         groups=read("groups", _parse_groups, ()),
         layer_decay=read("layer_decay", _parse_layer_decay, None),
+        closure=read("closure", config.flag, None),
+        names_scheduler="scheduler" in given,
     )
 
 

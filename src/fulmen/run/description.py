@@ -95,6 +95,9 @@ def _layer(layer: nn.Module) -> tuple[object, ...]:
 
 def _code(function: Any) -> str | None:
     """A hash that its name, comments, docstring and layout do not change. None if there is no source to read."""
+    if isinstance(function, dict):
+        phases = {name: _code(phase) for name, phase in function.items()}
+        return None if None in phases.values() else digest(list(phases.items()))
     bound: list[object] = []
     while isinstance(function, functools.partial):
         function, bound = function.func, [*bound, *function.args, *function.keywords.values()]

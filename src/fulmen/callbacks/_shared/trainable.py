@@ -69,6 +69,8 @@ class TrainableCallback(ScoringCallback):
             return None
         size = size_of(dict(returned)) or size_of(read.batch) if isinstance(returned, Mapping) else None
         output = read_output(returned, size, optimizers=learner and learner.optimizers)
+        if output.global_loss:
+            raise ValueError(f"{self}: a callback's forward cannot return a GlobalLoss. Return a mean over its batch.")
         if output.losses:  # It has one, named or not.
             output = StepOutput(output.state, {None: next(iter(output.losses.values()))}, output.num_items)
         if learner:

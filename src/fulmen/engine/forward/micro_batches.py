@@ -1,16 +1,16 @@
 """Running forward on a batch: whole, or in micro-batches that shrink when memory runs out."""
 
+import contextlib
 import numbers
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from lightning.fabric.utilities.data import sized_len
-from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from fulmen._support import batch as batches
-from fulmen._support import messages
+from fulmen._support import lightning, messages
 from fulmen._support.memory import is_out_of_memory, release_memory
 from fulmen._support.names import listing
 from fulmen._support.ranks import Ranks
@@ -25,15 +25,25 @@ from fulmen.engine.recording.user_log import UserLog
 class Learner(NamedTuple):
     """What training adds to a forward pass."""
 
-    optimizers: Collection[str]
+    optimizers: Collection[str] | None  # None: no loss is needed.
     backward: Callable[[StepOutput, int, bool], None]  # (output, micro-batches in the batch, is the final one)
     parameters: Callable[[], list[Tensor]]
+    before: Callable[[bool], None] | None = None  # Before each forward: (is the final one)
+    restart: Callable[[Any], Any] | None = None  # When memory has run out: gives the batch to try again.
 
 
-class _MicroBatch(NamedTuple):
+class MicroBatch(NamedTuple):
     batch: Any
     size: int | None
     is_weightless: bool  # Run only to keep this rank in step with the others.
+    rows: tuple[int, int] | None = None  # Of its batch. None: all.
+
+
+def rows_of(batch: Any, rows: tuple[int, int] | None) -> Any:
+    return batch if rows is None else batches.slice_batch(batch, batches.splittable_size(batch), slice(*rows))
+
+
+_NO_MICRO_BATCH = MicroBatch(None, None, False)
 
 
 class MicroBatcher:
@@ -41,7 +51,7 @@ class MicroBatcher:
 
     def __init__(
         self,
-        module: LightningModule,
+        module: ModuleBase,
         stage: str,
         setting: int | str | None,
         user_log: UserLog,
@@ -55,6 +65,8 @@ class MicroBatcher:
         self.user_log = user_log
         self.lockstep = lockstep
         self.has_several_loaders = False  # Each field of a batch is then one loader's batch.
+        self.global_phases: set[str | None] = set()  # Those that have returned a GlobalLoss. None is the only one.
+        self.current = _NO_MICRO_BATCH  # While a learner is called.
         self._counter = ItemCounter(lambda: self.has_several_loaders)
         self._has_tried_splitting = False
         self._rollback: Rollback | None = None
@@ -66,24 +78,37 @@ class MicroBatcher:
         samples = getattr(loader, "batch_size", None)
         self._counter.is_time_major = not is_only and samples != 1 and batches.is_time_major(first_batch, samples)
 
+    def in_phase(self, phase: str | None) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if phase is None else lightning.overriding(self.module, _phase=phase)
+
+    def named(self, output: StepOutput) -> StepOutput:
+        """A phase's loss goes by the phase's name."""
+        if (phase := self.module._phase) is None:
+            return output
+        if output.losses.keys() - {None}:
+            raise ValueError(f"forward.{phase}: a phase has one loss. To record its parts, return them under 'log'.")
+        losses: dict[str | None, Tensor] = {phase: output.losses[None]} if output.losses else {}
+        state = output.state | {"loss": {phase: losses.get(phase)}} if "loss" in output.state else output.state
+        return output._replace(state=state, losses=losses)
+
     def run(self, batch: Any, learner: Learner | None = None, *, is_filler: bool = False) -> StepOutput:
         """The batch's output, without a graph. A filler keeps a rank in step, and counts for nothing."""
         if self.size is None and not (self.recovers or is_filler):
-            return self._run_one(_MicroBatch(batch, batches.size_of(batch), False), learner, 1, True)
+            return self.run_one(MicroBatch(batch, batches.size_of(batch), False), learner, 1, True)
         if self.recovers:
             return self._run_until_it_fits(batch, learner, is_filler)
         return self._run_split(batch, learner, is_filler)
 
     def _run_split(self, batch: Any, learner: Learner | None, is_filler: bool) -> StepOutput:
-        parts = [_MicroBatch(part, size, is_filler) for part, size in self._split(batch)]
+        parts = self._split(batch, is_filler)
         if self.lockstep and self.size:
             parts += [parts[-1]._replace(is_weightless=True)] * (max(self.lockstep.exchange(len(parts))) - len(parts))
         if len(parts) == 1 and not (self.recovers or is_filler):
-            return self._run_one(parts[0], learner, 1, True)
+            return self.run_one(parts[0], learner, 1, True)
         outputs, calls = [], []
         for number, part in enumerate(parts, start=1):
             with self.user_log.held_back() as logged:
-                output = self._run_one(part, learner, len(parts), number == len(parts) and not self.recovers)
+                output = self.run_one(part, learner, len(parts), number == len(parts) and not self.recovers)
             if not part.is_weightless or number == 1:
                 outputs.append(output)
                 calls.append((logged, 0 if part.is_weightless else part.size or 1))
@@ -91,14 +116,14 @@ class MicroBatcher:
         self.user_log.release(self.module, calls)
         return joined
 
-    def _split(self, batch: Any) -> list[tuple[Any, int | None]]:
+    def _split(self, batch: Any, is_filler: bool) -> list[MicroBatch]:
         if self.size is None:
-            return [(batch, batches.size_of(batch))]
+            return [MicroBatch(batch, batches.size_of(batch), is_filler)]
         size = self._splittable_size(batch)
         if size <= self.size:
-            return [(batch, size)]
-        spans = [slice(start, min(size, start + self.size)) for start in range(0, size, self.size)]
-        return [(batches.slice_batch(batch, size, rows), rows.stop - rows.start) for rows in spans]
+            return [MicroBatch(batch, size, is_filler)]
+        spans = [(start, min(size, start + self.size)) for start in range(0, size, self.size)]
+        return [MicroBatch(batches.slice_batch(batch, size, slice(a, b)), b - a, is_filler, (a, b)) for a, b in spans]
 
     def _splittable_size(self, batch: Any) -> int:
         if self._counter.is_time_major:
@@ -123,8 +148,10 @@ class MicroBatcher:
         except ValueError as error:
             messages.warn_once(f"micro_batch_size='auto' will not help if memory runs out. {error}", topic="auto")
 
-    def _run_one(self, part: _MicroBatch, learner: Learner | None, count: int, is_final: bool) -> StepOutput:
-        batch, size, is_weightless = part
+    def run_one(self, part: MicroBatch, learner: Learner | None, count: int, is_final: bool) -> StepOutput:
+        batch, size, is_weightless, _ = self.current = part
+        if learner and learner.before:
+            learner.before(is_final)
         if is_weightless:
             self.rollback.remember()
         self.user_log.batch_size = size
@@ -138,9 +165,11 @@ class MicroBatcher:
         if is_uncounted and (found := self._counter.count(returned, batch, size)) is not None:
             output = StepOutput({**output.state, "num_items": int(found)}, output.losses, int(found))
         if is_weightless:
-            output = StepOutput({**output.state, "num_items": 0}, output.losses, 0)
+            output = output._replace(state={**output.state, "num_items": 0}, num_items=0)
+        output = self.named(output)
         if learner:
             learner.backward(output, count, is_final)
+        self.current = _NO_MICRO_BATCH
         if is_weightless:
             self.rollback.restore()
         return without_graph(output)
@@ -152,38 +181,34 @@ class MicroBatcher:
         return self._rollback
 
     def _run_until_it_fits(self, batch: Any, learner: Learner | None, is_filler: bool) -> StepOutput:
-        # A failed backward leaves partial sums, so earlier gradients wait elsewhere until this batch is done.
-        parameters = learner.parameters() if learner else []
-        earlier = [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]
         size_before = self.size
         if not self._has_tried_splitting:
             self._try_splitting(batch)
         self.rollback.remember()
-        try:
+        with gradients_apart(learner.parameters() if learner else []) as drop_gradients:
             while True:
-                for parameter, _ in earlier:
-                    parameter.grad = None
                 try:
                     output = self._run_split(batch, learner, is_filler)
                     break
                 except (RuntimeError, MemoryError) as error:
                     if not is_out_of_memory(error):
                         raise
-                    for parameter in parameters:
-                        parameter.grad = None
+                    drop_gradients()
                     self.rollback.restore()
-                    self._halve(batch, error)
+                    self.halve(batch, error)
+                batch = learner.restart(batch) if learner and learner.restart else batch
                 release_memory()
-        finally:
-            _add_back(earlier)
         if self.size != size_before:
-            messages.info_from_this_rank(
-                f"Memory ran out in stage {self.stage!r} on rank {self.module.global_rank}; "
-                f"it goes on with micro-batches of {self.size}."
-            )
+            self.tell_size()
         return output
 
-    def _halve(self, batch: Any, error: BaseException) -> None:
+    def tell_size(self) -> None:
+        messages.info_from_this_rank(
+            f"Memory ran out in stage {self.stage!r} on rank {self.module.global_rank}; "
+            f"it goes on with micro-batches of {self.size}."
+        )
+
+    def halve(self, batch: Any, error: BaseException) -> None:
         failed = min(self._splittable_size(batch), self.size or float("inf"))
         if failed <= 1:
             error.add_note(
@@ -222,12 +247,24 @@ class MicroBatchers(dict[str, MicroBatcher]):
                 self[stage].size = size
 
 
-def _add_back(earlier: Sequence[tuple[Tensor, Tensor]]) -> None:
-    both = [(old, parameter.grad) for parameter, old in earlier if parameter.grad is not None]
-    if both:
-        torch._foreach_add_([old for old, _ in both], [new for _, new in both])
-    for parameter, old in earlier:
-        parameter.grad = old
+@contextlib.contextmanager
+def gradients_apart(parameters: Sequence[Tensor]) -> Iterator[Callable[[], None]]:
+    """A failed backward leaves partial sums, so earlier gradients wait elsewhere. It gives a way to drop new ones."""
+    earlier = [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]
+
+    def drop() -> None:
+        for parameter in parameters:
+            parameter.grad = None
+
+    for parameter, _ in earlier:
+        parameter.grad = None
+    try:
+        yield drop
+    finally:
+        if both := [(old, parameter.grad) for parameter, old in earlier if parameter.grad is not None]:
+            torch._foreach_add_([old for old, _ in both], [new for _, new in both])
+        for parameter, old in earlier:
+            parameter.grad = old
 
 
 def _join_counts(

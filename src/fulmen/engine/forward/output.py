@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fulmen._support.batch import detached
 from fulmen._support.names import did_you_mean, listing
+from fulmen.engine.forward.global_loss import GlobalLoss
 
 
 class StepOutput(NamedTuple):
@@ -19,6 +20,8 @@ class StepOutput(NamedTuple):
     losses: dict[str | None, Tensor]  # By optimizer name; None is the loss for all of them.
     num_items: float
     parts: "tuple[StepOutput, ...]" = ()  # Those of the micro-batches that it was joined from.
+    terms: "tuple[StepOutput, ...]" = ()  # Logged in its place, each with its own count: phases, a GlobalLoss.
+    global_loss: GlobalLoss | None = None  # Only beside the graph.
 
     def states(self) -> list[dict[str, Any]]:
         """What metrics are updated with."""
@@ -37,9 +40,16 @@ class NamedLosses(dict):
         return dict(self)
 
 
-def check_signature(forward: object) -> None:
+class _UnknownLoss:
+    """Lightning fails on a "loss" of None, and passes on what `detach` returns."""
+
+    def detach(self) -> None:
+        return None
+
+
+def check_signature(forward: object, path: str = "forward") -> None:
     if not callable(forward):
-        raise ValueError(f"forward: expected a callable (self, batch, stage), got {type(forward).__name__}.")
+        raise ValueError(f"{path}: expected a callable (self, batch, stage), got {type(forward).__name__}.")
     signature = inspect.signature(getattr(forward, "forward", forward))
     names = list(signature.parameters)
     try:
@@ -49,7 +59,7 @@ def check_signature(forward: object) -> None:
         fits = False
     if not fits:
         raise ValueError(
-            f"forward: must take (self, batch, stage), but takes ({', '.join(names)}). "
+            f"{path}: must take (self, batch, stage), but takes ({', '.join(names)}). "
             "A network goes under a keyword of its own, such as net=..., and forward calls self.net."
         )
 
@@ -64,6 +74,9 @@ def read_output(returned: object, size: int | None, *, optimizers: Collection[st
         hint = f" Is {near[0]!r} meant to be it?" if near else " To train nothing, pass optim=None."
         raise ValueError(f"forward returned no 'loss' in stage 'fit', only: {listing(state)}.{hint}")
     loss = state.get("loss")
+    if isinstance(loss, GlobalLoss):
+        _check_log(state.get("log", {}))
+        return StepOutput(state | {"loss": None}, {}, _count_items(state.get("num_items"), size), global_loss=loss)
     if isinstance(loss, Tensor) or not isinstance(loss, Mapping):
         losses: dict[str | None, Tensor] = {} if loss is None else {None: _scalar(loss, "loss")}
     else:
@@ -84,9 +97,19 @@ def without_graph(output: StepOutput) -> StepOutput:
     return StepOutput(state, {name: loss.detach() for name, loss in output.losses.items()}, output.num_items)
 
 
-def for_lightning(state: dict[str, Any]) -> dict[str, Any]:
+def with_result(output: StepOutput, result: StepOutput) -> StepOutput:
+    """A batch's output, with what its GlobalLoss's function has returned."""
+    state = output.state | {"loss": result.state["loss"]}
+    if "log" in result.state:
+        state["log"] = {**state.get("log", {}), **result.state["log"]}
+    return output._replace(state=state, losses=result.losses, terms=(output, result))
+
+
+def for_lightning(state: dict[str, Any], *, keeps_none: bool = False) -> dict[str, Any]:
     loss = state.get("loss")
-    if loss is None:
+    if loss is None and keeps_none:
+        state["loss"] = _UnknownLoss()
+    elif loss is None:
         state.pop("loss", None)
     elif not isinstance(loss, Tensor):
         state["loss"] = NamedLosses(loss)
@@ -94,6 +117,11 @@ def for_lightning(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _scalar(loss: object, path: str) -> Tensor:
+    if isinstance(loss, GlobalLoss):
+        raise ValueError(
+            f"{path}: a GlobalLoss must be forward's whole loss. For one optimizer's alone, use phases: "
+            "forward={name: function}."
+        )
     if not isinstance(loss, Tensor):
         raise ValueError(f"{path}: expected a scalar tensor, got {type(loss).__name__}. Leave out any .item().")
     if loss.ndim == 0:

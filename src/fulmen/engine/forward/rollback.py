@@ -1,6 +1,6 @@
 """Undoing what a forward pass left in buffers and metrics."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -82,15 +82,29 @@ class Rollback:
         ]
         return differing + self._written_constants()
 
-    def restore(self) -> None:
-        for key, (table, name) in self._places.items():
+    def stop_sparing(self) -> None:
+        """The large tensors are remembered as they are now, and from now on."""
+        for key, (place, _) in self._constants.items():
+            self._places[key], self._buffers[key] = place, place[0][place[1]]
+            self.copies[key], self._layout = self._buffers[key].detach().clone(), []
+        self._constants = {}
+
+    def load(self, copies: Mapping[str, Tensor]) -> None:
+        """Remember these values in place of the present ones."""
+        for key, saved in copies.items():
+            if key in self.copies and self.copies[key].shape == saved.shape:
+                self.copies[key].copy_(saved)
+
+    def restore(self, *, only_metrics: bool = False) -> None:
+        for key, (table, name) in () if only_metrics else self._places.items():
             buffer = table[name] = self._buffers.get(key)
             if not isinstance(buffer, Tensor):
                 continue
             copy = self.copies[key]
             if buffer.shape != copy.shape or buffer.layout != torch.strided:
                 table[name] = copy.clone()
-            elif not torch.equal(buffer, copy):  # A constant may be an expanded view, which cannot be written to.
-                buffer.detach().copy_(copy)
+            # A constant may be an expanded view, which cannot be written to. Asking would wait for the device.
+            elif (buffer.is_contiguous() and not buffer.is_inference()) or not torch.equal(buffer, copy):
+                buffer.data.copy_(copy)  # Unseen by autograd, as a graph that is still needed may have saved it.
         for metric, state in zip(self._metrics, self._metric_states, strict=True):
             set_metric_state(metric, state)

@@ -5,7 +5,8 @@ same update, provided all ranks share it. The last update's item count keeps the
 matters in fp16, and is exact when batches are equal.
 """
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -50,8 +51,10 @@ class Accumulator:
     def count(self, output: StepOutput | None) -> None:
         """Called once a batch is through, so that a try that ran out of memory counts for nothing."""
         self.batches_pending += 1
-        if output is None:
-            return
+        if output is not None:
+            self.count_items(output)
+
+    def count_items(self, output: StepOutput) -> None:
         for name in self.pending_items:
             self.pending_items[name] += output.items_behind(name)
         for part in output.parts or (output,):
@@ -76,6 +79,27 @@ class Accumulator:
                 )
             losses.setdefault(id(loss), (loss, []))[1].extend(trainable)
         return list(losses.values())
+
+    def inputs_for(self, phase: str | None) -> list[Tensor] | None:
+        """The parameters that a phase's loss may reach. None: all."""
+        if phase is None or len(self.optimizers) == 1:
+            return None
+        return [
+            p for managed in self.optimizers if managed.name == phase for p in managed.parameters if p.requires_grad
+        ]
+
+    def weight_of(self, items: float) -> float:
+        assert self.loss_normalizer is not None
+        return items / self.loss_normalizer
+
+    @contextlib.contextmanager
+    def reduced_by(self, factor: float) -> Iterator[None]:
+        """Gradients that are begun and averaged inside are smaller on the way, and have the same mean."""
+        normalizer, self.loss_normalizer = self.loss_normalizer, factor * (self.loss_normalizer or 1)
+        try:
+            yield
+        finally:
+            self.loss_normalizer = normalizer
 
     def mean_factor(self, items_on_all_ranks: float) -> float:
         """What turns a pending gradient, averaged over ranks, into the weighted mean."""

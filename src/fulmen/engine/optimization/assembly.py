@@ -1,19 +1,18 @@
 """Managed optimizers from the `optim` config, or from those that a subclass built itself."""
 
-import inspect
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from fulmen._support import lightning, messages
 from fulmen._support.names import listing, unknown
 from fulmen.checkpoint.weights import CALLBACK_OWNED
 from fulmen.engine.optimization.gradients import sparse_weights
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
-from fulmen.optim.optimizers import build_optimizer
+from fulmen.optim.optimizers import build_optimizer, has_modes
 from fulmen.optim.schedulers import is_plateau
 from fulmen.optim.selection import assign, list_candidates
 from fulmen.optim.spec import Entry
@@ -30,6 +29,8 @@ def build_optimizers(network: nn.Module, entries: Sequence[Entry]) -> list[Manag
     optimizers = []
     for entry, share in zip(entries, shares, strict=True):
         optimizer = build_optimizer(entry, share, dense=not any(id(c.parameter) in sparse for c in share))
+        if has_modes(optimizer) and not entry.names_scheduler:
+            entry = dataclasses.replace(entry, scheduler=None)
         optimizers.append(ManagedOptimizer(entry.name, optimizer, network, entry))
     return optimizers
 
@@ -44,8 +45,6 @@ def adopt(
         known.get(id(one)) or ManagedOptimizer("default" if len(given) == 1 else f"optimizer_{index}", one, module)
         for index, one in enumerate(given)
     ]
-    for managed in optimizers:
-        _refuse_closures(managed)
     _refuse_shared_parameters(optimizers)
     parts = returned if isinstance(returned, list | tuple) else [returned]
     monitors = {id(part["optimizer"]): part.get("monitor") for part in parts if isinstance(part, Mapping)}
@@ -78,17 +77,6 @@ def _own_scheduler(given: Any, monitors: Mapping[int, str | None]) -> LRSchedule
     config.reduce_on_plateau = config.reduce_on_plateau or is_plateau(config.scheduler)
     config.monitor = config.monitor or monitors.get(id(config.scheduler.optimizer)) or "val_loss"
     return config
-
-
-def _refuse_closures(managed: ManagedOptimizer) -> None:
-    optimizer: Optimizer = managed.optimizer
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if closure is not None and closure.default is closure.empty:
-        raise ValueError(
-            f"{managed.entry.optimizer.path if managed.entry else 'configure_optimizers'}: {type(optimizer).__name__} "
-            "evaluates the loss again within a step, which accumulated gradients cannot offer. "
-            "Use a plain LightningModule for it."
-        )
 
 
 def _refuse_shared_parameters(optimizers: Sequence[ManagedOptimizer]) -> None:

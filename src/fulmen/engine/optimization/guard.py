@@ -57,13 +57,7 @@ class NonFiniteGuard:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.skipped, self._in_a_row = state["skipped"], state["in_a_row"]
-        copies = self._buffers.copies
-        for name, saved in [
-            *zip(self._statistics, state["statistics"], strict=False),
-            *state.get("buffers", {}).items(),
-        ]:
-            if name in copies and copies[name].shape == saved.shape:
-                copies[name].copy_(saved)
+        self._buffers.load(dict(zip(self._statistics, state["statistics"], strict=False)) | state.get("buffers", {}))
 
 
 class CallbackGuard(NonFiniteGuard):

@@ -14,7 +14,7 @@ from fulmen.engine.forward.micro_batches import Learner
 from fulmen.engine.forward.output import StepOutput
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.optimization.timing import BatchInfo, UpdateSchedule
-from fulmen.engine.optimization.updater import Updater, UpdateResult
+from fulmen.engine.optimization.updater import StepWithClosure, Updater, UpdateResult
 from fulmen.engine.recording.train_log import TrainLog
 from fulmen.engine.resume.position import Position
 
@@ -29,7 +29,7 @@ class OptimizationLoop:
         self.trainer, self.accumulator, self.reducer = updater.trainer, updater.accumulator, updater.reducer
         self.guard, self.schedules, self.optimizers = updater.guard, updater.schedules, self.accumulator.optimizers
         names = [managed.name for managed in self.optimizers]
-        self._learner = Learner(names, self._backward, self._parameters) if names else None
+        self._learner = Learner(names, self.backward, self.parameters) if names else None
         self._device_type = self.trainer.strategy.root_device.type
         self._update_follows = False
 
@@ -38,7 +38,7 @@ class OptimizationLoop:
         indices = UpdateSchedule.of(self.trainer, self.optimizers).due(batches_done, ends_epoch)
         return None if indices is None else [self.optimizers[index] for index in indices]
 
-    def run_batch(self, forward: Forward, *, update_follows: bool) -> StepOutput | None:
+    def run_batch(self, forward: Forward, *, update_follows: bool, updates_metrics: bool = True) -> StepOutput | None:
         """Forward and backward. Weights, optimizers and schedules stay as they are."""
         self._update_follows = update_follows
         self.updater.hooks.refresh()
@@ -49,13 +49,32 @@ class OptimizationLoop:
         output = forward(self._learner)
         self.accumulator.count(output)
         if output is not None:
-            with self._full_precision():
-                self.log.record(output)
+            with self.full_precision():
+                self.log.record(output, updates_metrics=updates_metrics)
         return output
 
+    def add_term(self, output: StepOutput) -> None:
+        """Count and log a loss of the whole window, whose gradient is in place."""
+        self.accumulator.count_items(output)
+        self.log.record(output, updates_metrics=False)
+
     def finish_window(self, due: Sequence[ManagedOptimizer], batch: BatchInfo, payload: object = None) -> UpdateResult:
-        with self._full_precision():
-            result = self.updater.finish(due, batch, self.log, payload)
+        return self.end_update([self.step(due, batch, payload)], batch)
+
+    def step(
+        self,
+        due: Sequence[ManagedOptimizer],
+        batch: BatchInfo,
+        payload: object,
+        closure: StepWithClosure | None = None,
+        is_idle: bool = False,
+    ) -> UpdateResult:
+        """The first half of `finish_window`, which comes once for each phase."""
+        with self.full_precision():
+            return self.updater.step(due, batch, self.log, payload, closure, is_idle)
+
+    def end_update(self, phases: Sequence[UpdateResult], batch: BatchInfo) -> UpdateResult:
+        result = self.updater.end_update(phases)
         if batch.is_logging_step:
             self.log.write_row(result.rows, self.gauges())
         return result
@@ -74,15 +93,15 @@ class OptimizationLoop:
             values["skipped_updates"] = self.guard.skipped
         return values
 
-    def _backward(self, output: StepOutput, micro_batches: int, is_final: bool) -> None:
-        with self._full_precision():
+    def backward(self, output: StepOutput, micro_batches: int, is_final: bool) -> None:
+        with self.full_precision():
             window = self.trainer.accumulate_grad_batches
             self.accumulator.backward(output, micro_batches, window, is_last=is_final and self._update_follows)
 
-    def _parameters(self) -> list[Tensor]:
+    def parameters(self) -> list[Tensor]:
         return [parameter for managed in self.optimizers for parameter in managed.parameters]
 
-    def _full_precision(self) -> contextlib.AbstractContextManager[object]:
+    def full_precision(self) -> contextlib.AbstractContextManager[object]:
         """Lightning runs the whole step under autocast, which would change backward too."""
         if torch.is_autocast_enabled(self._device_type):
             return torch.autocast(self._device_type, enabled=False)

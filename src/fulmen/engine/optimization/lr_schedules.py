@@ -14,6 +14,7 @@ from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.optimization.timing import RunLength
 from fulmen.engine.recording.monitor import MonitorTracker
 from fulmen.engine.resume.position import Position
+from fulmen.optim.optimizers import counters_of
 from fulmen.optim.schedulers import build_scheduler, carry_plateau, is_plateau
 from fulmen.optim.warmup import Warmup, set_lr
 
@@ -160,9 +161,9 @@ class LRSchedules:
         groups, saved, loaded = managed.optimizer.param_groups, record.get("schedule"), managed.group_settings()
         if keep_config:
             for group, settings in zip(groups, managed.configured, strict=False):
-                parameters = group["params"]
+                kept = {key: group[key] for key in ("params", *counters_of(managed.optimizer)) if key in group}
                 group.clear()
-                group.update(settings, params=parameters)
+                group.update(settings, **kept)
         elif saved is None and record.get("settings"):
             return  # A constant learning rate, loaded with the optimizer.
         for group, lr in zip(groups, managed.base_lrs, strict=False):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fulmen._support.names import uncompiled
-from fulmen.optim.optimizers import parameters_of
+from fulmen.optim.optimizers import needs_closure, parameters_of
 from fulmen.optim.settings import differences, settings_of, with_saved_timing
 from fulmen.optim.spec import Entry
 
@@ -23,6 +23,17 @@ class ManagedOptimizer:
         self.entry = entry
         self.configured = self.group_settings()  # As built, before a checkpoint's are loaded.
         self.starts_without_state = not optimizer.state
+        self.takes_closure = needs_closure(optimizer) if entry is None or entry.closure is None else entry.closure
+        # A wrapper, as for sharpness-aware minimization, often leaves the inner optimizer's state out of its own.
+        self._inner = {
+            key: inner
+            for key, inner in vars(optimizer).items()
+            if isinstance(inner, Optimizer) and type(optimizer).state_dict is Optimizer.state_dict
+            if inner.state is not optimizer.state
+        }
+        self._shares_groups = {
+            key for key, inner in self._inner.items() if inner.param_groups is optimizer.param_groups
+        }
         self.reset()
 
     def reset(self) -> None:
@@ -87,12 +98,18 @@ class ManagedOptimizer:
             "times_due": self.times_due,
             "steps_completed": self.steps_completed,
             "times_idle": self.times_idle,
+            **({"inner": {key: inner.state_dict() for key, inner in self._inner.items()}} if self._inner else {}),
         }
 
     def load_state_dict(self, state: Mapping[str, Any], keep_config: bool) -> list[str]:
         """Unless `keep_config`, the saved settings replace this run's. Returns those that differed."""
         self.times_due, self.steps_completed = state["times_due"], state["steps_completed"]
         self.last_lrs, self.times_idle = state["last_rates"], state.get("times_idle", 0)
+        for key, inner in self._inner.items():
+            if key in state.get("inner", {}):
+                inner.load_state_dict(state["inner"][key])
+            if key in self._shares_groups:  # Loading has given each its own.
+                inner.param_groups = self.optimizer.param_groups
         if keep_config or not (self.entry and state["settings"]):
             return []
         changes = list(differences(state["settings"], settings_of(self.entry), self.entry.selector.path))

@@ -1,8 +1,8 @@
 """The result of finishing a window, as callbacks see it."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from torch import Tensor
@@ -29,6 +29,14 @@ class Update:
     _losses: Mapping[str | None, tuple[float | Tensor, float]] = field(repr=False)
     _norms: Mapping[str, tuple[float | Tensor, float]] = field(repr=False)
     _skip_reasons: list[str] | None = field(default=None, repr=False)  # None: it is too late to skip.
+    _stepped: tuple[str, ...] | None = field(default=None, repr=False)
+
+    @property
+    def stepped(self) -> tuple[str, ...]:
+        """The optimizers that have stepped. With phases, earlier ones may have although a later one was dropped."""
+        if self._stepped is not None:
+            return self._stepped
+        return self.optimizers if self.status == "applied" and self._skip_reasons is None else ()
 
     @property
     def loss(self) -> float | dict[str, float] | None:
@@ -50,3 +58,15 @@ class Update:
         if self._skip_reasons is None:
             raise RuntimeError("update.skip: this update is over. Call it in on_before_update.")
         self._skip_reasons.append(str(reason))
+
+
+def joined(phases: Sequence[Update]) -> Update:
+    """The phases that ran, as one update. Only the last can have been dropped."""
+    return replace(
+        phases[-1],
+        optimizers=tuple(name for phase in phases for name in phase.optimizers),
+        num_items=max(phase.num_items for phase in phases),
+        _losses={name: loss for phase in phases for name, loss in phase._losses.items()},
+        _norms={name: norm for phase in phases for name, norm in phase._norms.items()},
+        _stepped=tuple(name for phase in phases for name in phase.stepped),
+    )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,15 +17,20 @@ from fulmen.engine.optimization.hooks import LoopHooks
 from fulmen.engine.optimization.lr_schedules import LRSchedules
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.optimization.timing import BatchInfo
-from fulmen.engine.optimization.update import Update
+from fulmen.engine.optimization.update import Update, joined
 from fulmen.engine.recording.means import Totals
 from fulmen.engine.recording.train_log import TrainLog
+
+# Steps an optimizer, given the first evaluation's loss. It returns what was not finite, if the step is taken back.
+StepWithClosure = Callable[[ManagedOptimizer, float], str | None]
 
 
 class UpdateResult(NamedTuple):
     update: Update
     rows: Sequence[Totals]  # By rank: the sums since the last logged row, on a logging step.
     sync_payloads: Sequence[Any]  # By rank.
+    items: Sequence[float]  # By due optimizer, over all ranks.
+    scale: Tensor | None  # fp16's, if there was a gradient to unscale.
 
 
 class _Report(NamedTuple):
@@ -69,10 +74,19 @@ class Updater:
         self.applied = 0  # Updates in which some optimizer stepped.
         self.loss_scale: float | None = None  # At the latest update.
 
-    def finish(self, due: Sequence[ManagedOptimizer], batch: BatchInfo, log: TrainLog, payload: object) -> UpdateResult:
-        """Step the due optimizers. `payload` rides along to the other ranks."""
-        accumulator, ranks, is_read = self.accumulator, self.reducer.ranks, self.hooks.reads_updates
-        everything = [p for managed in accumulator.optimizers for p in managed.parameters] if ranks.size > 1 else []
+    def step(
+        self,
+        due: Sequence[ManagedOptimizer],
+        batch: BatchInfo,
+        log: TrainLog,
+        payload: object,
+        closure: StepWithClosure | None,
+        is_idle: bool,
+    ) -> UpdateResult:
+        """Step the due optimizers. `payload` rides along to the other ranks. `is_idle`: none has a new gradient."""
+        accumulator, ranks, is_read = self.accumulator, self.reducer.ranks, bool(self.hooks.reads_updates or closure)
+        is_shared = ranks.size > 1 and not is_idle
+        everything = [p for managed in accumulator.optimizers for p in managed.parameters] if is_shared else []
         unused = self.reducer.average_gradients(everything) if everything else []
         scale = self._unscale(due)
         is_checked = bool(accumulator.optimizers) and (self.guard.policy != "ignore" or scale is not None)
@@ -113,13 +127,32 @@ class Updater:
         if not (all(map(math.isfinite, on_host.values())) and (loss_is_finite or self.guard.policy == "ignore")):
             update = self._reject(update, due, loss_is_finite)
         elif steps:
-            update = self._apply(update, steps)
+            update = self._apply(update, steps, closure)
         if update.status == "applied" and len(steps) < len(due):
             for managed in (managed for managed in due if managed.name not in update.optimizers):
                 managed.times_idle += 1
                 self.schedules.after_step(managed, is_idle=True)
-        self._prepare_next(due, items, scale)
-        return UpdateResult(update, rows, payloads)
+        accumulator.clear(due)
+        accumulator.begin_window(())
+        return UpdateResult(update, rows, payloads, items, scale)
+
+    def end_update(self, phases: Sequence[UpdateResult]) -> UpdateResult:
+        """What happens once, however many phases have stepped."""
+        result = phases[0]
+        if len(phases) > 1:
+            scale = next((phase.scale for phase in phases if phase.scale is not None), None)
+            items = [count for phase in phases for count in phase.items]
+            result = phases[-1]._replace(update=joined([phase.update for phase in phases]), items=items, scale=scale)
+        if result.update.stepped:
+            self.applied += 1
+            if result.update.status == "applied":
+                self.guard.accept()
+        if self.scaler is not None and (scale := result.scale) is not None:
+            self.scaler.update()
+            if len(result.items) < len(self.accumulator.optimizers):
+                self.accumulator.rescale_pending(self.scaler.scale(torch.ones_like(scale)) / scale)
+        self.accumulator.begin_window(result.items)
+        return result
 
     def _unscale(self, due: Sequence[ManagedOptimizer]) -> Tensor | None:
         """Returns the scale, if there was anything to unscale."""
@@ -150,7 +183,7 @@ class Updater:
             self.loss_scale = values.pop()
         return dict(zip(norms, values, strict=True)), log.loss_is_finite()
 
-    def _apply(self, update: Update, steps: list[_Step]) -> Update:
+    def _apply(self, update: Update, steps: list[_Step], closure: StepWithClosure | None) -> Update:
         for step in steps:
             gradients.multiply(step.gradients, step.factor)
         # Every hook comes before any step, so each sees all gradients and all weights of this update.
@@ -166,19 +199,23 @@ class Updater:
                 hook(dataclasses.replace(update, _skip_reasons=reasons))
             if reasons := [reason for theirs in self.reducer.ranks.exchange(reasons) for reason in theirs]:
                 return self._skip(update, "; ".join(dict.fromkeys(reasons)))
+        if closure:  # It must find the other optimizers' weights where their gradients were taken.
+            steps = sorted(steps, key=lambda step: not step.managed.takes_closure)
         for managed, values, factor, norm in steps:
             if may_have_changed:
                 values = gradients.local_gradients(managed.parameters)
-            self._clip(managed, values, None if may_have_changed or factor != 1 else norm)
-            managed.optimizer.step()
+            self.clip(managed, values, None if may_have_changed or factor != 1 else norm)
+            if not (closure and managed.takes_closure):
+                managed.optimizer.step()
+            elif problem := closure(managed, _loss_of(update, managed)):
+                self.guard.reject(update.step, problem)
+                return dataclasses.replace(update, status="skipped")
             managed.steps_completed += 1
             self.schedules.after_step(managed)
             self.hooks.call("on_before_zero_grad", managed.optimizer)
-        self.applied += 1
-        self.guard.accept()
         return update
 
-    def _clip(self, managed: ManagedOptimizer, values: list[Tensor], norm: Tensor | None) -> None:
+    def clip(self, managed: ManagedOptimizer, values: list[Tensor], norm: Tensor | None) -> None:
         limit, algorithm = managed.clipping(self.trainer)
         if values and limit > 0 and algorithm == "norm":
             norm = self.reducer.norm(managed.parameters, values) if norm is None else norm
@@ -203,16 +240,14 @@ class Updater:
         self.guard.reject(update.step, "gradient" if loss_is_finite else "loss")
         return dataclasses.replace(update, status="skipped")
 
-    def _prepare_next(self, due: Sequence[ManagedOptimizer], items: Sequence[float], scale: Tensor | None) -> None:
-        self.accumulator.clear(due)
-        if self.scaler is not None and scale is not None:
-            self.scaler.update()
-            if len(due) < len(self.accumulator.optimizers):
-                self.accumulator.rescale_pending(self.scaler.scale(torch.ones_like(scale)) / scale)
-        self.accumulator.begin_window(items)
-
     def state_dict(self) -> dict[str, Any]:
         return {"applied": self.applied, "loss_scale": self.loss_scale}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.applied, self.loss_scale = state["applied"], state["loss_scale"]
+
+
+def _loss_of(update: Update, managed: ManagedOptimizer) -> float:
+    loss = update.loss
+    assert loss is not None
+    return loss[managed.name] if isinstance(loss, dict) else loss

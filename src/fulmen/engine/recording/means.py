@@ -24,7 +24,9 @@ class Means:
 
     def record(self, output: StepOutput, prefix: str) -> None:
         """A batch's losses and `log` entries, under names that begin with `prefix`."""
-        if not output.num_items:
+        for term in output.terms:
+            self.record(term, prefix)
+        if output.terms or not output.num_items:
             return
         values: dict[str, Any] = {loss_name(prefix, name): loss for name, loss in output.losses.items()}
         for name, value in output.state.get("log", {}).items():

@@ -45,10 +45,22 @@ class TrainLog:
         if self.metrics is not None:
             self.metrics.note_counts()
 
-    def record(self, output: StepOutput) -> None:
+    def record(self, output: StepOutput, *, updates_metrics: bool = True) -> None:
         self._window.record(output, self.prefix)
         if self.metrics is not None:
-            self.metrics.update_from(output.states())
+            self.metrics.update_from(output.states() if updates_metrics else [])
+
+    def metric_inputs(self, output: StepOutput) -> dict[str, Any]:
+        """What `update_metrics` needs of a phase's state, once the later phases have added theirs."""
+        if self.metrics is None or not output.num_items:
+            return {}
+        return {key: value if key in self.metrics.input_keys() else None for key, value in output.state.items()}
+
+    def update_metrics(self, inputs: dict[str, Any], *, is_whole: bool) -> None:
+        """Unless `is_whole`, a phase was dropped, and a metric that needs it passes over the batch."""
+        if self.metrics is not None and inputs:
+            self.metrics.note_counts()
+            self.metrics.update_from([inputs if is_whole else dict.fromkeys(self.metrics.input_keys()) | inputs])
 
     def fetch(self, also: Sequence[Tensor]) -> list[float]:
         """Bring the window's sums to the host and return the values of `also`, in one wait for the device."""

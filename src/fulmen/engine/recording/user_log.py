@@ -36,11 +36,11 @@ class UserLog:
 
     @contextlib.contextmanager
     def held_back(self) -> Iterator[Calls]:
-        self.held = {}
+        outer, self.held = self.held, {}
         try:
             yield self.held
         finally:
-            self.held = None
+            self.held = outer
 
     def release(self, module: LightningModule, parts: Sequence[tuple[Calls, int]]) -> None:
         """Log once per name. `parts` has each micro-batch's calls and its size."""

@@ -9,7 +9,10 @@ from fulmen.checkpoint.snapshot import on_cpu
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.recording.means import Means
 
-_PER_RANK = ("random", "data", "items", "window_items", "gradients", "log", "metrics", "micro_batch_sizes", "extra")
+_PER_RANK = (
+    *("random", "data", "items", "window_items", "gradients"),
+    *("log", "metrics", "micro_batch_sizes", "extra", "window"),
+)
 
 
 def gather(state: Mapping[str, Any], ranks: Ranks) -> dict[str, Any]:

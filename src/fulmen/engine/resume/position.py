@@ -72,28 +72,37 @@ def resumable_loader(trainer: Trainer) -> ResumableLoader | None:
     return loader if isinstance(loader, ResumableLoader) else None
 
 
-def go_to(trainer: Trainer, position: Position, in_data: dict[str, Any] | None, first_epoch: int) -> list[str]:
-    """Called as training starts. Returns what has changed about the data; `batches_done` is adjusted to it."""
+def prepare_loader(trainer: Trainer, position: Position, in_data: dict[str, Any] | None, first_epoch: int) -> list[str]:
+    """Called as training starts. Returns what has changed about the data."""
     changes, every = [], trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
-    if every and (since := (trainer.current_epoch - first_epoch) % every) and not _restores_itself(trainer):
+    if every and (since := (trainer.current_epoch - first_epoch) % every) and not restores_itself(trainer):
         lightning.reload_as_of(trainer, trainer.current_epoch - since)
     loader = resumable_loader(trainer) if in_data is not None else None
-    has_batches_left = not (position.epoch_is_closed or position.is_last_batch)
     if loader is not None and in_data is not None:
         if in_data["global_size"] != loader.global_size:
             changes.append(f"batches of {in_data['global_size']} over all ranks and now has {loader.global_size}")
         if in_data["sample_count"] != loader.sample_count:
             changes.append(f"{in_data['sample_count']} samples and now has {loader.sample_count}")
+    if not position.epoch_is_closed:
+        set_epoch(trainer, everywhere=position.all_have_epoch)
+    return changes
+
+
+def go_to(trainer: Trainer, position: Position, in_data: dict[str, Any] | None) -> None:
+    """After `prepare_loader`. If the batches have another size now, `batches_done` is adjusted to it."""
+    loader = resumable_loader(trainer) if in_data is not None else None
+    has_batches_left = not (position.epoch_is_closed or position.is_last_batch)
+    if loader is not None and in_data is not None:
         batches_done = loader.seek(in_data, is_mid_epoch=has_batches_left)
         if has_batches_left:
             position.batches_done = batches_done
     if position.epoch_is_closed:
         lightning.resume_at_epoch_start(trainer)
-        return changes
-    set_epoch(trainer, everywhere=position.all_have_epoch)
+        return
+    set_epoch(trainer, everywhere=position.all_have_epoch)  # A loader's own state may have had another.
     if has_batches_left and loader is not None:
         lightning.reopen_train_loader(trainer)
-    elif has_batches_left and not _restores_itself(trainer):
+    elif has_batches_left and not restores_itself(trainer):
         lightning.reopen_train_loader(trainer, skip=position.batches_done)
         messages.warn(
             f"Resuming after batch {position.batches_done} of an epoch, with a loader that cannot return to its "
@@ -104,10 +113,9 @@ def go_to(trainer: Trainer, position: Position, in_data: dict[str, Any] | None, 
     lightning.resume_within_epoch(
         trainer, position.batches_done, ends_window=ends_window, validate_first=position.awaits_validation
     )
-    return changes
 
 
-def _restores_itself(trainer: Trainer) -> bool:
+def restores_itself(trainer: Trainer) -> bool:
     """Lightning has given such loaders their state."""
     loaders = lightning.loaders_of(trainer)
     return all(hasattr(loader, "load_state_dict") and not isinstance(loader, ResumableLoader) for loader in loaders)

@@ -64,6 +64,8 @@ class Driver(Callback):
 
     def on_exception(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
         self.engine.until_evaluation_ends.close()
+        if self.engine.training:
+            self.engine.training.evaluation_weights.eval()
         self.engine.until_run_ends.close()
         for loader in (*lightning.fit_loaders(trainer), *lightning.loaders_of(trainer)):
             if isinstance(loader, ResumableLoader):
@@ -102,6 +104,7 @@ class Driver(Callback):
         training_of(module).end_epoch()
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        training_of(module).evaluation_weights.eval()
         training_of(module).random_state.refresh()
         training_of(module).random_state.set_aside()  # For a checkpoint saved after `fit`.
 
@@ -109,6 +112,7 @@ class Driver(Callback):
         self.engine.begin_evaluation("validate")
         if lightning.is_validating_in_fit(trainer):
             training_of(module).begin_validation()
+            self.engine.until_evaluation_ends.enter_context(training_of(module).evaluation_weights.applied())
         self.engine.isolate_evaluation()
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

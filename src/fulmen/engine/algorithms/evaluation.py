@@ -1,0 +1,45 @@
+"""A batch that nothing learns from. Each phase runs once, and a `GlobalLoss` spans this batch on all ranks."""
+
+from typing import Any
+
+from fulmen._support.batch import duplicate
+from fulmen._support.ranks import Ranks
+from fulmen.engine.algorithms.arguments import read_arguments
+from fulmen.engine.algorithms.whole_batch import WholeBatch
+from fulmen.engine.forward.global_loss import GlobalLoss
+from fulmen.engine.forward.micro_batches import Learner, MicroBatcher
+from fulmen.engine.forward.output import StepOutput, with_result
+from fulmen.engine.forward.phases import merged
+
+
+def evaluate(batcher: MicroBatcher, ranks: Ranks, batch: Any, index: int, is_filler: bool) -> StepOutput:
+    outputs = []
+    for phase in batcher.module._phases or (None,):
+        with batcher.in_phase(phase):
+            outputs.append(_run(batcher, ranks, duplicate(batch) if phase else batch, index, is_filler))
+    return merged(outputs)
+
+
+def _run(batcher: MicroBatcher, ranks: Ranks, batch: Any, index: int, is_filler: bool) -> StepOutput:
+    if batcher.stage == "predict":
+        return batcher.run(batch, is_filler=is_filler)
+    parts, losses = [], list[GlobalLoss]()
+
+    def note(output: StepOutput, *_: object) -> None:
+        if (loss := output.global_loss) is not None:
+            part = batcher.current
+            parts.append(read_arguments(loss, part.batch, 0, part.size, output.num_items, part.is_weightless))
+            losses[:] = [loss]
+
+    def restart(batch: Any) -> Any:
+        parts.clear()
+        return batch
+
+    output = batcher.run(batch, Learner(None, note, list, restart=restart), is_filler=is_filler)
+    if not (parts or batcher.module._phase in batcher.global_phases):
+        return output
+    batcher.global_phases.add(batcher.module._phase)
+    whole = WholeBatch(parts, batcher.module, ranks)
+    if not whole.num_items:
+        return output
+    return with_result(output, batcher.named(whole.evaluate(losses[0] if losses else None, index)))

@@ -1,0 +1,104 @@
+"""The batches since the last update, held so that forward can run on them again."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from fulmen._support import rng
+from fulmen._support.batch import duplicate
+from fulmen.engine.algorithms.arguments import Arguments
+from fulmen.engine.forward.global_loss import GlobalLoss
+from fulmen.engine.forward.micro_batches import Learner, MicroBatch, MicroBatcher, rows_of
+from fulmen.engine.forward.output import StepOutput
+from fulmen.engine.forward.rollback import Rollback, metrics_in_use
+
+
+@dataclasses.dataclass(eq=False)
+class HeldBatch:
+    index: int  # In its epoch.
+    batch: Any
+    is_filler: bool
+    transfer_random: dict[str, Any] | None = None  # From before the user's transfer hooks, which may draw.
+    metric_inputs: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of the phases so far.
+
+
+@dataclasses.dataclass(eq=False)
+class Piece:
+    """One forward pass of the current phase, and what it began with."""
+
+    held: HeldBatch
+    part: MicroBatch  # Without its batch.
+    random: dict[str, Any] | None = None  # None: it was not recorded, so it keeps its graph.
+    numbers: dict[str, Any] = dataclasses.field(default_factory=dict)  # The module's attributes that are numbers.
+    arguments: Arguments | None = None  # If it returned a GlobalLoss.
+    loss: GlobalLoss | None = None  # While its graph is alive.
+
+
+class Window:
+    def __init__(self, batcher: MicroBatcher) -> None:
+        self.batcher, self.module = batcher, batcher.module
+        self.batches: list[HeldBatch] = []
+        self.pieces: list[Piece] = []
+        self.start: Rollback | None = None  # The buffers before the first recorded piece.
+        self._has_start = False
+        self._ends: list[Rollback] = []  # Spare ones, as building them takes a while.
+
+    def hold(self, held: HeldBatch) -> None:
+        """Before forward, which may write to the batch."""
+        if held not in self.batches[-1:]:
+            held.batch = duplicate(held.batch)
+            self.batches.append(held)
+
+    def record(self, held: HeldBatch, part: MicroBatch, *, is_a_guess: bool = False) -> None:
+        """Called before a forward pass that may have to be repeated. For a mere guess, large buffers are spared."""
+        if not self._has_start:
+            self.remember_start(spares_constants=is_a_guess)
+        numbers = {n: v for n, v in self.module._own_attributes().items() if type(v) in (int, float, bool)}
+        self.pieces.append(Piece(held, part._replace(batch=None), rng.capture(self.module.device), numbers))
+
+    def remember_start(self, *, spares_constants: bool = False) -> Rollback:
+        self.start = self.start or Rollback(self.module, spares_constants=spares_constants)
+        self.start.remember()
+        self._has_start = True
+        return self.start
+
+    def forget_pieces(self) -> None:
+        self.pieces, self._has_start = [], False
+
+    def clear(self) -> None:
+        self.batches = []
+        self.forget_pieces()
+
+    @contextlib.contextmanager
+    def as_in_forward(self) -> Iterator[None]:
+        torch.clear_autocast_cache()  # It may have casts of weights that have changed since.
+        with torch.enable_grad(), self.module.trainer.precision_plugin.forward_context():
+            yield
+
+    @contextlib.contextmanager
+    def again(self, *, keeps_buffers: bool = False) -> Iterator[None]:
+        """Inside, the module is as the first piece found it. Buffers, metrics, logs and draws keep no trace."""
+        module = self.module
+        end = self._ends.pop() if self._ends else Rollback(module, metrics_in_use(module, "fit").values())
+        numbers = {name: vars(module)[name] for piece in self.pieces for name in piece.numbers}
+        end.remember()
+        if self.start and self._has_start:
+            self.start.restore()
+        try:
+            with rng.set_aside(module.device), self.batcher.user_log.held_back(), self.as_in_forward():
+                yield
+        finally:
+            end.restore(only_metrics=keeps_buffers)
+            vars(module).update({} if keeps_buffers else numbers)
+            self._ends.append(end)
+
+    def replay(self, piece: Piece, backward: Callable[[StepOutput], None]) -> StepOutput:
+        """One piece, inside `again`. `backward` gets its output with the graph."""
+        assert piece.random is not None
+        vars(self.module).update(piece.numbers)
+        part = piece.part._replace(batch=duplicate(rows_of(piece.held.batch, piece.part.rows)))
+        rng.restore(piece.random, self.module.device)
+        return self.batcher.run_one(part, Learner(None, lambda output, *_: backward(output), list), 1, False)

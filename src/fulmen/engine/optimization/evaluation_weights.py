@@ -1,0 +1,63 @@
+"""Optimizers with `train()` and `eval()`, such as schedule-free ones, which keep two sets of weights.
+
+Their own way back from the evaluation weights is arithmetic, and rounds. So training's are kept aside instead.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from fulmen._support.names import uncompiled
+from fulmen.engine.optimization.optimizer import ManagedOptimizer
+from fulmen.optim.optimizers import has_modes
+
+
+class EvaluationWeights:
+    def __init__(self, module: nn.Module, optimizers: Sequence[ManagedOptimizer]) -> None:
+        self.module = module
+        self.optimizers: list[Any] = [managed for managed in optimizers if has_modes(managed.optimizer)]
+        self._is_training = False
+        self._aside: dict[Tensor, Tensor] = {}  # Training's weights, while the others are in place.
+
+    def train(self, weights: Mapping[Tensor, Tensor] | None = None) -> None:
+        for managed in self.optimizers:
+            managed.optimizer.train()
+        for parameter, value in (weights or self._aside).items():
+            parameter.detach().copy_(value)
+        self._is_training, self._aside = True, {}
+
+    def eval(self) -> None:
+        for managed in self.optimizers if self._is_training else ():
+            self._aside |= {p: p.detach().to("cpu", copy=True) for p in managed.parameters}
+            managed.optimizer.eval()
+        self._is_training = False
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        was_training = self._is_training
+        self.eval()
+        try:
+            yield
+        finally:
+            if was_training:
+                self.train()
+
+    def save_into(self, checkpoint: dict[str, Any], part: dict[str, Any]) -> None:
+        """Whoever loads the checkpoint's weights gets those for evaluation. Only a resume needs training's."""
+        if not self.optimizers:
+            return
+        with self.applied():
+            copies = {parameter: parameter.detach().to("cpu", copy=True) for parameter in self._aside}
+            for name, parameter in self.module.named_parameters(remove_duplicate=False):
+                if parameter in copies and name in checkpoint["state_dict"]:
+                    checkpoint["state_dict"][name] = copies[parameter]
+            part["training_weights"] = {name: self._aside[p] for name, p in self._named().items() if p in self._aside}
+
+    def start(self, part: Mapping[str, Any]) -> None:
+        saved = part.get("training_weights", {})
+        self.train({parameter: saved[name] for name, parameter in self._named().items() if name in saved})
+
+    def _named(self) -> dict[str, Tensor]:
+        return {uncompiled(name): parameter for name, parameter in self.module.named_parameters()}
