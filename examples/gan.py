@@ -1,4 +1,4 @@
-"""A GAN on Fashion-MNIST. Each batch names the one loss it trains, so the two networks take turns."""
+"""A GAN on Fashion-MNIST. On each batch the critic steps, and then the generator against the new critic."""
 
 import fashion_data
 import torch
@@ -12,12 +12,19 @@ import fulmen
 NOISE = 64
 
 
-def forward(self, batch, stage):
+def generate(self, count):
+    return self.generator(torch.randn(count, NOISE, device=self.device))
+
+
+def critic_forward(self, batch, stage):
     real = batch[0].flatten(1)
-    fake = self.generator(torch.randn(len(real), NOISE, device=real.device))
-    if self.global_step % 2:
-        return {"loss": {"generator": F.softplus(-self.critic(fake)).mean()}}
-    return {"loss": {"critic": (F.softplus(-self.critic(real)) + F.softplus(self.critic(fake.detach()))).mean()}}
+    with torch.no_grad():
+        fake = generate(self, len(real))
+    return {"loss": (F.softplus(-self.critic(real)) + F.softplus(self.critic(fake))).mean()}
+
+
+def generator_forward(self, batch, stage):
+    return {"loss": F.softplus(-self.critic(generate(self, len(batch[0])))).mean()}
 
 
 def main():
@@ -31,11 +38,12 @@ def main():
         nn.Linear(784, 512), nn.LeakyReLU(0.2), nn.Linear(512, 256), nn.LeakyReLU(0.2), nn.Linear(256, 1)
     )
     adam = {"optimizer": {"type": "Adam", "lr": 5e-4, "betas": [0.5, 0.999]}, "scheduler": None}
-    optim = {name: {**adam, "modules": name} for name in ("generator", "critic")}
-    module = fulmen.Module(forward=forward, generator=generator, critic=critic, optim=optim)
+    phases = {"critic": critic_forward, "generator": generator_forward}
+    optim = {name: {**adam, "modules": name} for name in phases}
+    module = fulmen.Module(forward=phases, generator=generator, critic=critic, optim=optim)
 
     data = fulmen.DataModule(TensorDataset(*fashion_data.load(args, "train")), batch_size=128, drop_last=True)
-    options = {"max_epochs": 1 if args.quick else 20, "devices": args.devices}
+    options = {"max_epochs": 1 if args.quick else 10, "devices": args.devices}
     result = fulmen.fit(
         module, data, run_dir=args.out, seed=0, callbacks=[fulmen.callbacks.EMA("generator", decay=0.99)], **options
     )

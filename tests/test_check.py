@@ -59,7 +59,18 @@ MISTAKES = {
     ),
     "contrastive": (
         lambda: with_loss(lambda x, _: F.cross_entropy(x @ x.T, torch.arange(len(x)))),
-        r"see each other, as in a contrastive.* \d+\.\d%",
+        r"see each other, as in a contrastive.* \d+\.\d%.* Return fulmen.GlobalLoss",
+    ),
+    "before a GlobalLoss": (
+        lambda: with_loss(lambda x, _: fulmen.GlobalLoss(torch.var, x / x.std(0).mean().sqrt())),
+        r"see each other before the GlobalLoss",
+    ),
+    "in a phase": (
+        lambda: classifier(
+            forward={"a": classify, "b": lambda self, batch, stage: {"loss": self.net(batch[0]).square().sum()}},
+            optim={"a": {"modules": "net.0"}, "b": {}},
+        ),
+        "In phase b: The loss is not a mean",
     ),
     "BatchNorm": (
         lambda: classifier(net=nn.Sequential(nn.BatchNorm1d(4), mlp())),

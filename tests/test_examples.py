@@ -65,8 +65,13 @@ def test_fashion_mnist_on_one_rank_and_two(clothes):
     assert one == pytest.approx(two, abs=0.005) and one > 0.3
 
 
-def test_simclr(clothes):
-    found = figures("simclr.py", *clothes, lines=2)
+def test_the_equation_is_solved():
+    assert figures("equation.py")[0] < 0.005
+
+
+@pytest.mark.parametrize(("ranks", "options"), [(1, ()), (2, ("--devices", 2, "--micro-batch-size", 32))])
+def test_simclr(clothes, ranks, options):
+    found = figures("simclr.py", *clothes, *options, ranks=ranks, lines=2)
     assert len(found) == 6 and found[:3] != found[3:]
 
 

@@ -163,7 +163,6 @@ def test_what_callbacks_own_is_not_trained_and_not_needed_for_loading():
         ({"metrics": {"val": MulticlassAccuracy(3)}}, "metrics.val: unknown stage. Did you mean 'validate'"),
         ({"metrics": {"test": {"acc": MulticlassAccuracy}}}, "metrics.test.acc: expected a torchmetrics Metric"),
         ({"metrics": {"fit": (MulticlassAccuracy(3), "p", "t")}}, "needs 'p' from forward, which returned: loss"),
-        ({"optim": "LBFGS"}, "optim: LBFGS evaluates the loss again"),
     ],
 )
 def test_bad_keywords_are_refused_before_the_first_update(keywords, message):

@@ -29,6 +29,7 @@ METHODS = {
         "read_monitor",
         "request_checkpoint",
         "during_evaluation",
+        "evaluation_weights",
     ],
     "Update": ["skip"],
     "Listener": ["vote", "final_metrics", "reset", "state_dict", "load_state_dict"],

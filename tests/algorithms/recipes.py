@@ -1,6 +1,7 @@
 """Algorithms, each written twice: for fulmen, and as a plain PyTorch step on one large batch."""
 
 import functools
+import inspect
 from dataclasses import dataclass, field
 
 import schedulefree
@@ -47,6 +48,7 @@ def critic_loss(nets, batch, step):
     return F.softplus(-nets.first(batch["x"])).mean() + F.softplus(nets.first(fake)).mean()
 
 
+@torch.enable_grad()
 def penalized_critic_loss(nets, batch, step):
     mixed = (0.3 * batch["x"] + 0.7 * nets.second(batch["z"]).detach()).requires_grad_()
     (slope,) = torch.autograd.grad(nets.first(mixed).sum(), mixed, create_graph=True)
@@ -188,7 +190,7 @@ def _switch(optimizers, mode):
 
 
 def _loss(function, nets, batch, step, whole):
-    return function(nets, batch, step, *[whole][: function.__code__.co_argcount - 3])
+    return function(nets, batch, step, *[whole][: len(inspect.signature(function).parameters) - 3])
 
 
 def _forward(function, self, batch, stage):

@@ -11,11 +11,13 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import IterableDataset, default_collate
 
 from fulmen._support import batch as batches
-from fulmen._support import rng
+from fulmen._support import lightning, rng
 from fulmen._support.names import listing
 from fulmen.checking.samples import NotChecked
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import sample_at
+from fulmen.engine.algorithms.arguments import loss_with_graph
+from fulmen.engine.forward.global_loss import GlobalLoss
 from fulmen.engine.forward.micro_batches import Learner, MicroBatcher
 from fulmen.engine.forward.output import StepOutput
 from fulmen.engine.forward.rollback import Rollback
@@ -29,6 +31,15 @@ _MEAN = "Return a mean, and as 'num_items' what it divides by: samples, tokens, 
 def compare_halves(module: Module, train: Sequence[Any], data: object) -> Iterator[str]:
     if any(parameter.element_size() < 4 for parameter in module.parameters()):
         module.float()
+    modes = {layer: layer.training for layer in module.modules()}
+    for phase in module._phases or (None,):
+        with lightning.overriding(module, _phase=phase):
+            yield from (f"In phase {phase}: " * bool(phase) + found for found in _findings(module, train, data))
+        for layer, mode in modes.items():
+            layer.training = mode
+
+
+def _findings(module: Module, train: Sequence[Any], data: object) -> Iterator[str]:
     norms = {name: layer for name, layer in module.named_modules() if isinstance(layer, _BatchNorm) and layer.training}
     gradient, splits = _Gradient(module), _splits(train, data)
     # Dropout is turned off layer by layer; if that leaves some, by eval mode.
@@ -37,7 +48,7 @@ def compare_halves(module: Module, train: Sequence[Any], data: object) -> Iterat
             layer.training &= not is_off(layer) or isinstance(layer, nn.RNNBase)  # cuDNN's have no backward otherwise.
             if isinstance(layer, nn.RNNBase | nn.MultiheadAttention):
                 layer.dropout = 0
-        if _distance(*(gradient(splits[0][0], seed).vector for seed in (1, 2))) < _TOLERANCE / 10:
+        if _distance(*(gradient(splits[0][0], seed=seed).vector for seed in (1, 2))) < _TOLERANCE / 10:
             break
     else:
         if not all(1.7 * abs(gradient(b).loss + gradient(c).loss) / 2 < abs(gradient(a).loss) for a, b, c in splits):
@@ -45,13 +56,18 @@ def compare_halves(module: Module, train: Sequence[Any], data: object) -> Iterat
         yield f"The loss is not a mean over num_items: it grows with the batch, as a sum does. {_MEAN}"
         return
     moved, residual = max(_compare(gradient, *split) for split in splits)
-    if moved > _TOLERANCE and residual < moved / 20:
+    if moved > _TOLERANCE and gradient.is_global:
+        yield (
+            f"Samples see each other before the GlobalLoss: splitting a batch moves its gradient by {moved:.1%}. "
+            "Pass it one row per sample, and take means over the batch inside its function."
+        )
+    elif moved > _TOLERANCE and residual < moved / 20:
         yield (f"The loss is not a mean over num_items: splitting a batch moves its gradient by {moved:.1%}. {_MEAN}")
     elif moved > _TOLERANCE:
         yield (
             f"Samples see each other, as in a contrastive loss, or the loss has terms with different denominators: "
             f"splitting a batch moves its gradient by {moved:.1%}. Accumulation, micro-batches and ranks each change "
-            "the result; keep the batch whole, and its size fixed."
+            "the result. Return fulmen.GlobalLoss(function, *tensors) as the loss, whose function gets all samples."
         )
     for layer in norms.values():
         layer.training = True
@@ -99,19 +115,27 @@ class _Gradient:
         self._batcher = MicroBatcher(module, "fit", None, UserLog(), None)
         self._buffers = Rollback(module)
         self._buffers.remember()
+        self.is_global = False
 
-    def __call__(self, batch: Any, seed: int = 0) -> _Result:
+    def __call__(self, *parts: Any, seed: int = 0) -> _Result:
+        """Of one batch, or of several that a GlobalLoss joins."""
+        waiting: list[GlobalLoss] = []
+
         def backward(output: StepOutput, *_: object) -> None:
+            waiting.extend(filter(None, [output.global_loss]))
             if output.num_items and (losses := [loss for loss in output.losses.values() if loss.requires_grad]):
                 torch.autograd.backward(losses)
 
         self.module.zero_grad()
         rng.seed_all(seed)
-        batch = move_data_to_device(copy.deepcopy(batch), self.module.device)
-        output = self._batcher.run(batch, Learner([], backward, list))
+        for batch in move_data_to_device(copy.deepcopy(parts), self.module.device):
+            output = self._batcher.run(batch, Learner([], backward, list))
+        if waiting:
+            self.is_global = True
+            loss_with_graph(waiting).backward()
         self._buffers.restore()
-        parts = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in self.parameters]
-        vector = torch.cat([(torch.view_as_real(g) if g.is_complex() else g).flatten().cpu() for g in parts])
+        found = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in self.parameters]
+        vector = torch.cat([(torch.view_as_real(g) if g.is_complex() else g).flatten().cpu() for g in found])
         if not vector.isfinite().all():
             raise NotChecked("the gradient is not finite")
         return _Result(vector, output.num_items, sum(map(float, output.losses.values())))
@@ -119,6 +143,8 @@ class _Gradient:
 
 def _compare(gradient: _Gradient, batch: Any, *halves: Any) -> tuple[float, float]:
     """How far the halves' weighted mean is from the batch's gradient, and how far the best of any weights is."""
+    if gradient.is_global:
+        return (_distance(gradient(batch).vector, gradient(*halves).vector),) * 2
     whole, ((first, count, _), (second, other, _)) = gradient(batch)[0], map(gradient, halves)
     moved = _distance(whole, (first * count + second * other) / (count + other or 1))
     basis = torch.stack([first, second]).double()

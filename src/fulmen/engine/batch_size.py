@@ -17,8 +17,10 @@ from torch.utils.data import IterableDataset, default_collate
 from torchmetrics import Metric
 
 from fulmen._support import memory, messages, rng
+from fulmen._support.batch import duplicate
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import sample_at
+from fulmen.engine.algorithms.arguments import loss_with_graph
 from fulmen.engine.base import ModuleBase
 from fulmen.engine.engine import engine_of
 from fulmen.engine.forward.micro_batches import Learner, MicroBatcher
@@ -27,6 +29,7 @@ from fulmen.engine.forward.rollback import Rollback
 from fulmen.engine.optimization.assembly import build_optimizers
 from fulmen.engine.parallel.base import has_collective_layers
 from fulmen.engine.recording.user_log import UserLog
+from fulmen.optim.optimizers import has_modes
 from fulmen.optim.spec import parse_optim
 
 _HEADROOM = 0.8
@@ -118,11 +121,12 @@ def _trial(
     batcher = MicroBatcher(module, "fit" if is_training else "predict", setting, UserLog(), None)
 
     def backward(output: StepOutput, *_: object) -> None:
-        if losses := [loss for loss in output.losses.values() if loss.requires_grad]:
+        found = [loss_with_graph([output.global_loss])] if output.global_loss else output.losses.values()
+        if losses := [loss for loss in found if loss.requires_grad]:
             torch.autograd.backward(losses)
 
     with _left_as_found(module, data.first_dataset(), device), torch.set_grad_enabled(is_training):
-        optimizers = _spare_optimizers(module) if is_training else []
+        optimizers = _spare_optimizers(module) if is_training else {}
         learner = Learner([], backward, list) if optimizers else None
         if not is_training:
             module.eval()
@@ -132,10 +136,11 @@ def _trial(
             batch = move_data_to_device(precision.convert_input(batch), device)
             # The first step makes the optimizer's state, and every later one has to fit beside it.
             for _ in range(1 if all(optimizer.state for optimizer in optimizers) else 2):
-                with precision.forward_context(), engine_of(module).user_log.held_back():
-                    batcher.run(batch, learner)
-                for optimizer in optimizers:
-                    optimizer.step()
+                for phase in module._phases or (None,):
+                    with precision.forward_context(), engine_of(module).user_log.held_back(), batcher.in_phase(phase):
+                        batcher.run(duplicate(batch) if phase else batch, learner)
+                for optimizer, takes_closure in optimizers.items():
+                    optimizer.step(lambda: 0.0) if takes_closure else optimizer.step()
 
         yield step
     memory.release_memory()
@@ -147,14 +152,18 @@ def _samples(dataset: Any, count: int) -> list[Any]:
     return [sample_at(dataset, index * len(dataset) // count) for index in range(count)]
 
 
-def _spare_optimizers(module: ModuleBase) -> list[Optimizer]:
-    """Of the run's own kinds where those are known by now, at a learning rate of 0."""
+def _spare_optimizers(module: ModuleBase) -> dict[Optimizer, bool]:
+    """Of the run's own kinds where those are known by now, at a learning rate of 0. True: it takes a closure."""
     training = engine_of(module).training
     if training is not None and training.trainer.state.status == "running":
         shared = {id(parameter): parameter for parameter in module.parameters()}
-        optimizers = [copy.deepcopy(managed.optimizer, dict(shared)) for managed in training.optimizers]
+        optimizers = {copy.deepcopy(m.optimizer, dict(shared)): m.takes_closure for m in training.optimizers}
     else:
-        optimizers = [managed.optimizer for managed in build_optimizers(module, parse_optim(module.optim))]
+        optimizers = {m.optimizer: m.takes_closure for m in build_optimizers(module, parse_optim(module.optim))}
+    for optimizer in (one for one in optimizers if isinstance(one, torch.optim.LBFGS)):
+        optimizer.param_groups[0]["line_search_fn"] = None  # It divides by the step's length.
+    for optimizer in filter(has_modes, optimizers):
+        optimizer.train()  # type: ignore[attr-defined]
     for group in (group for optimizer in optimizers for group in optimizer.param_groups):
         group["lr"] = group.get("lr") and group["lr"] * 0
     return optimizers

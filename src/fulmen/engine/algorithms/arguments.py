@@ -4,10 +4,11 @@ import contextlib
 import functools
 import inspect
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 
@@ -39,6 +40,13 @@ def call_with(loss: GlobalLoss, tensors: Sequence[Tensor]) -> object:
     """Call the function with other tensors in the places of its own."""
     others = iter(tensors)
     return loss._function(*tree_map_only(Tensor, lambda _: next(others), loss._args))
+
+
+def loss_with_graph(losses: Sequence[GlobalLoss]) -> Tensor:
+    """For trials on one rank: the function's loss on the joined arguments, which all keep their graphs."""
+    columns = zip(*map(tensors_of, losses), strict=True)
+    returned: Any = call_with(losses[-1], [torch.cat(column) if column[0].ndim else column[-1] for column in columns])
+    return returned["loss"] if isinstance(returned, Mapping) else returned
 
 
 def read_arguments(

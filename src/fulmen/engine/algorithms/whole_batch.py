@@ -131,7 +131,15 @@ class WholeBatch:
 
     def _call(self, loss: GlobalLoss) -> StepOutput:
         first_node = torch.autograd._get_sequence_nr()
-        returned = call_with(loss, [tensor.clone() for tensor in self.tensors])  # It may write to them.
+        try:
+            returned = call_with(loss, [tensor.clone() for tensor in self.tensors])  # It may write to them.
+        except RuntimeError as error:
+            if "DTensor" not in str(error):
+                raise
+            raise ValueError(
+                "GlobalLoss: under FSDP2 the function may call the module's networks, but cannot read a sharded "
+                "weight itself. Put the weight in a network of its own, or pass a scalar as an argument."
+            ) from error
         state = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
         if "loss" not in state or state.keys() - {"loss", "log"}:
             raise ValueError(f"GlobalLoss: the function's dict has {listing(state)}. It takes 'loss' and 'log'.")
