@@ -12,7 +12,7 @@ from paired import arguments, hardware, ratio, silence
 from scaling import compare, in_new_processes
 from tabulate import tabulate
 from torch import nn
-from workloads import WORKLOADS, Workload, convolutional, rows, transformer
+from workloads import WORKLOADS, Workload, transformer
 
 import fulmen
 from fulmen._support.memory import PeakTracker
@@ -56,9 +56,9 @@ def on_rank(rank, port, rounds):
 
 
 def peak_megabytes(count, micro_batch_size, device):
-    net, data = convolutional().to(device), torch.utils.data.DataLoader([rows(count, 1, 28, 28)()] * 2, batch_size=None)
+    net, data = encoder().to(device), torch.utils.data.DataLoader([sentences(count)()] * 2, batch_size=None)
     with PeakTracker() as tracker:
-        loops.with_fulmen(WORKLOADS["conv"], net, data, {"forward": whole_batch, "micro_batch_size": micro_batch_size})
+        loops.with_fulmen(TIMED[0], net, data, {"forward": whole_batch, "micro_batch_size": micro_batch_size})
     return tracker.peak / 2**20
 
 
@@ -73,8 +73,8 @@ def main():
         ["1 on each of two CPU ranks", *in_new_processes(on_rank, [(n, port, args.rounds) for n in (0, 1)])[0]]
     )
     print(tabulate(table, ["time / ordinary", *(one.title for one in TIMED)], tablefmt="github", floatfmt=".2f"), "\n")
-    table = [[count, *(peak_megabytes(64 * count, size, args.device) for size in (64, None))] for count in (2, 8, 32)]
-    print(tabulate(table, ["micro-batches of 64", "peak, MB", "in one pass"], tablefmt="github", floatfmt=".0f"))
+    table = [[count, *(peak_megabytes(8 * count, size, args.device) for size in (8, None))] for count in (2, 8, 32)]
+    print(tabulate(table, ["micro-batches of 8", "peak, MB", "in one pass"], tablefmt="github", floatfmt=".0f"))
     print(f"\n{hardware(args.device)}; median of {args.rounds} paired rounds")
 
 

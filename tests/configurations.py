@@ -26,6 +26,7 @@ from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC
 
 import fulmen
 from fulmen import callbacks as cb
+from tests.algorithms.recipes import SAM
 from tests.helpers import fp16, mlp
 from tests.processes import flags_for, on_ranks
 from tests.run.stops import FLAGS, Augmented, AugmentedStream, SeekingStream
@@ -52,7 +53,7 @@ CALLBACKS = {
     "spikes": lambda: cb.SkipSpikes(4, sigma=0.5),
     "unfreeze": lambda: cb.Unfreeze("body", step=2),
     "norms": cb.GradientNorm,
-    "best": lambda: cb.RestoreBest("train_loss"),
+    "best": cb.RestoreBest,
     "drawing": lambda: Drawing(),
 }
 DATA = ["module", "steps per epoch", "stream", "seeking stream", "loader", "sampler", "two loaders", "iterable loader"]
@@ -89,6 +90,7 @@ def draw(seed):
             (choose.choice(["signal", "crash"]), choose.choice(["train", "train", "validation"]), choose.randint(1, 6))
             for _ in range(choose.randint(1, 3))
         ],
+        "algorithm": choose.choice([None] * 4 + list(ALGORITHMS)[: 2 if strategy == "fsdp" else None]),
     }
 
 
@@ -101,6 +103,26 @@ def forward(self, batch, stage):
     logits = self.head(features)
     loss = F.cross_entropy(logits, y) * (torch.nan if stage == "fit" and self.global_step == self.nan_at else 1)
     return {"loss": loss, "preds": logits, "target": y, "features": features.float(), "num_items": len(y)}
+
+
+def global_forward(self, batch, stage):
+    def loss(logits, y):
+        is_spoiled = stage == "fit" and self.global_step == self.nan_at
+        return F.cross_entropy(logits - logits.mean(0), y) * (torch.nan if is_spoiled else 1)
+
+    state = forward(self, batch, stage)
+    return state | {"loss": fulmen.GlobalLoss(loss, state["preds"].float(), state["target"])}
+
+
+ALGORITHMS = {
+    "global loss": {"forward": global_forward},
+    "phases": {
+        "forward": {"head": forward, "rest": global_forward},
+        "optim": {"head": {"modules": "head", "optimizer": "RMSprop"}, "rest": {"frequency": 2}},
+    },
+    "closure": {"optim": {"type": SAM, "lr": 0.1, "momentum": 0.9}},
+    "schedule-free": {"optim": {"type": "schedulefree.AdamWScheduleFree", "lr": 0.02}},
+}
 
 
 def data_of(config):
@@ -148,13 +170,14 @@ def run(config, run_dir, stop=None):
         {"fit": {"acc": MulticlassAccuracy(3)}, "validate": {"auc": MulticlassAUROC(3)}},
     )
     settings = {name: config[name] for name in ("micro_batch_size", "nan_at")}
-    module = fulmen.Module(
-        forward=forward, body=body, head=nn.Linear(3, 3), optim=OPTIMS[config["optim"]], metrics=metrics, **settings
-    )
+    settings |= {"forward": forward, "optim": OPTIMS[config["optim"]], **ALGORITHMS.get(config["algorithm"], {})}
+    module = fulmen.Module(body=body, head=nn.Linear(3, 3), metrics=metrics, **settings)
     module.register_buffer("centre", torch.zeros(3), persistent=False)
     module.register_buffer("spread", torch.ones(()))
     names = config["callbacks"]
-    callbacks = [CALLBACKS[name]() for name in names] + ([Stop(*stop)] if stop else [])
+    suffix = "_head" * (config["algorithm"] == "phases")
+    callbacks = [cb.RestoreBest(f"train_loss{suffix}") if name == "best" else CALLBACKS[name]() for name in names]
+    callbacks += [Stop(*stop)] if stop else []
     flags = {
         **FLAGS,
         **config["limit"],
@@ -173,7 +196,7 @@ def run(config, run_dir, stop=None):
     monitor = ("train_loss" if config["validation"] is None else "val_loss") if config["monitors"] else None
     options = {
         "seed": 1,
-        "monitor": monitor,
+        "monitor": monitor and monitor + suffix,
         "save_every": config["save_every"],
         "accumulate_grad_batches": config["accumulation"],
     }

@@ -125,7 +125,9 @@ class PlainOptimizer:
 
     def step(self):
         waiting, self.waiting = self.waiting, []
-        if not waiting:
+        if not waiting:  # A schedule that must end with the run moves all the same.
+            has_length = self.entry["scheduler"]["type"] not in ("ExponentialLR", "ConstantLR")
+            self.ticks += self.entry["interval"] == "step" and has_length
             return
         for index, parameter in enumerate(self.parameters):
             parameter.grad = sum(tokens * found[index] for tokens, found in waiting) / sum(n for n, _ in waiting)

@@ -67,6 +67,7 @@ class Module(ModuleBase):
         super().__init__()
         self.automatic_optimization = False
         self._engine = Engine(self)
+        self._is_from_cli = lightning.is_cli_building()
         self._compile_options: dict[str, Any] | None = None
         self._forward_function: Any = forward
         if isinstance(forward, Mapping) and forward:

@@ -123,12 +123,13 @@ def test_metrics_logs_buffers_and_callbacks_see_each_sample_once():
         return {"loss": a.var(), "log": {"rows": len(a)}}
 
     (nets := networks()).register_buffer("count", torch.tensor(0))
-    sizes, outputs, rows = [], [], Rows()
-    module = module_of(forward, nets, metrics={"fit": {"seen": SumMetric()}}, calls=0, micro_batch_size=4)
+    sizes, outputs, rows, metrics = [], [], Rows(), {"seen": SumMetric(), "labels": (SumMetric(), "target")}
+    module = module_of(forward, nets, metrics={"fit": metrics}, calls=0, micro_batch_size=4)
     watch = lightning.pytorch.callbacks.LambdaCallback(on_train_batch_end=lambda *args: outputs.append(args[2]))
     train(module, DATA, 2, logger=rows, log_every_n_steps=1, callbacks=[watch])
     logged = module.trainer.callback_metrics
     assert (logged["train_seen"], logged["size"], nets.count, module.calls) == (23, 23, 23, 8)
+    assert logged["train_labels"] == joined(DATA)["y"].sum()
     assert sizes == rows.column("train_rows") == [9, 9, 5]
     assert rows.column("train_x") == pytest.approx(
         [joined(window)["x"].mean().item() for window in windows_of(DATA, 2)]

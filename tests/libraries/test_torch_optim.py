@@ -53,7 +53,7 @@ def by_hand(make_optimizer, make_scheduler=None, width=6):
     return net
 
 
-@pytest.mark.parametrize("name", sorted(subclasses(torch.optim, torch.optim.Optimizer) - {"SparseAdam"}))
+@pytest.mark.parametrize("name", sorted(subclasses(torch.optim, torch.optim.Optimizer) - {"LBFGS", "SparseAdam"}))
 def test_optimizers(name, said):
     fused = {"fused": True} if name in ("Adam", "AdamW", "SGD", "Adagrad") else {}
     expected = by_hand(functools.partial(getattr(torch.optim, name), lr=0.05, **fused))

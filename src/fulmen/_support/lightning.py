@@ -15,6 +15,7 @@ import torch
 from lightning.fabric.utilities.cloud_io import _load
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
+from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
 from lightning.pytorch.core.optimizer import _configure_optimizers
 from lightning.pytorch.loops.evaluation_loop import RestartStage
 from lightning.pytorch.plugins.environments import ClusterEnvironment
@@ -143,6 +144,11 @@ def record_hparams(module: LightningModule, hparams: Mapping[str, Any], hide: Ca
     module.hparams.update(hparams)
     module._hparams_initial = AttributeDict(hide(dict(module.hparams)))  # type: ignore[assignment]
     module._log_hyperparams = True
+
+
+def is_cli_building() -> bool:
+    """Whether LightningCLI is calling a module's `__init__`. Nothing public says so."""
+    return _given_hyperparameters.get() is not None
 
 
 def read_checkpoint(source: Any, map_location: Any, weights_only: bool | None) -> dict[str, Any]:

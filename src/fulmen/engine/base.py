@@ -38,6 +38,7 @@ class ModuleBase(lightning.QuickTransfer):
     _references: Mapping[str, str] = {}  # For hparams from the environment: what is stored in their place.
     _has_own_weights = False  # Whether it has trained, or been loaded.
     _moves_keywords = True
+    _is_from_cli = False
     _phases: tuple[str, ...] = ()  # If forward is a dict.
     _phase: str | None = None  # The one that the engine is running.
     _transfer_random: dict[str, Any] | None = None

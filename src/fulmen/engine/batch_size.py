@@ -160,12 +160,11 @@ def _spare_optimizers(module: ModuleBase) -> dict[Optimizer, bool]:
         optimizers = {copy.deepcopy(m.optimizer, dict(shared)): m.takes_closure for m in training.optimizers}
     else:
         optimizers = {m.optimizer: m.takes_closure for m in build_optimizers(module, parse_optim(module.optim))}
-    for optimizer in (one for one in optimizers if isinstance(one, torch.optim.LBFGS)):
-        optimizer.param_groups[0]["line_search_fn"] = None  # It divides by the step's length.
     for optimizer in filter(has_modes, optimizers):
         optimizer.train()  # type: ignore[attr-defined]
     for group in (group for optimizer in optimizers for group in optimizer.param_groups):
         group["lr"] = group.get("lr") and group["lr"] * 0
+        group.update({"line_search_fn": None} if "line_search_fn" in group else {})  # It divides by the step's length.
     return optimizers
 
 

@@ -1,6 +1,5 @@
 """Mistakes in a module that would train on in silence. Each finding names a cause and its fix."""
 
-import inspect
 import math
 from collections.abc import Iterator, Sequence
 
@@ -194,7 +193,7 @@ def check_optimizers(trainer: Trainer, module: nn.Module, optimizers: Sequence[M
     sparse = {id(weight) for weight in sparse_weights(module) if weight.requires_grad and uses.count(id(weight)) == 1}
     for managed in optimizers:
         kind = type(managed.optimizer)
-        is_torchs = inspect.getmodule(kind).__name__.startswith("torch.optim")  # type: ignore[union-attr]
+        is_torchs = kind.__module__.startswith("torch.optim")
         if is_torchs and kind not in _TAKE_SPARSE_GRADIENTS and sparse.intersection(map(id, managed.parameters)):
             raise ValueError(
                 f"optim: {kind.__name__} takes no sparse gradients, and an embedding has sparse=True. Turn that off, "

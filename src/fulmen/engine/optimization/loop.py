@@ -56,6 +56,7 @@ class OptimizationLoop:
     def add_term(self, output: StepOutput) -> None:
         """Count and log a loss of the whole window, whose gradient is in place."""
         self.accumulator.count_items(output)
+        self.log.begin_batch()
         self.log.record(output, updates_metrics=False)
 
     def finish_window(self, due: Sequence[ManagedOptimizer], batch: BatchInfo, payload: object = None) -> UpdateResult:

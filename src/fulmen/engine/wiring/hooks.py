@@ -6,7 +6,6 @@ result, or must come after every callback and after the user's own code.
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -102,7 +101,7 @@ def on_save_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> 
         part, references = checkpoint[checkpoint_format.KEY], engine.module._references
         checkpoint["hyper_parameters"] = environment.replaced(config.plain(checkpoint["hyper_parameters"]), references)
         part["from_environment"] = sorted(references.values())
-        if "lightning.pytorch.cli" in sys.modules:  # LightningCLI takes every key for an argument of `__init__`.
+        if engine.module._is_from_cli:  # LightningCLI takes every key for an argument of `__init__`.
             part["working_dir"] = checkpoint["hyper_parameters"].pop(WORKING_DIR, None)
         checkpoint.pop("hparams_type", None)
     for key in {"optimizer_states", "lr_schedulers", checkpoint_format.KEY} & checkpoint.keys():
