@@ -69,7 +69,7 @@ class Module(ModuleBase):
         self._engine = Engine(self)
         self._is_from_cli = lightning.is_cli_building()
         self._compile_options: dict[str, Any] | None = None
-        self._forward_function: Any = forward
+        self._forward_function = forward
         if isinstance(forward, Mapping) and forward:
             self._forward_function = {str(name): function for name, function in forward.items()}
             self._phases = tuple(self._forward_function)
@@ -191,7 +191,11 @@ class Module(ModuleBase):
                 f"This epoch's mean of self.log({name!r}) covers only the batches since the resume. Return the value "
                 "under 'log' in forward's state, whose means resume whole."
             )
-        if lightning.can_log(self) and not self._engine.user_log.hold(name, value, args, kwargs):
+        if not lightning.can_log(self):
+            return
+        if kwargs.get("add_dataloader_idx", True) and (own := self._engine.name_of_set()):
+            name, kwargs = f"{name}/{own}", {**kwargs, "add_dataloader_idx": False}
+        if not self._engine.user_log.hold(name, value, args, kwargs):
             super().log(name, value, *args, **self._engine.user_log.weighed(kwargs))
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:

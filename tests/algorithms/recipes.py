@@ -157,8 +157,8 @@ class Recipe:
     def can_be_sharded(self):
         return all(optimizer is MOMENTUM for optimizer in self.optimizers)
 
-    def module(self, nets=None, **keywords):
-        forward = {name: functools.partial(_forward, loss) for name, loss in self.losses.items()}
+    def module(self, nets=None, wrap=functools.partial, **keywords):
+        forward = {name: wrap(functools.partial(_forward, loss)) for name, loss in self.losses.items()}
         optim = {
             name: {"optimizer": optimizer, "scheduler": None, **({"modules": f"nets.{name}"} if name else {})}
             for name, optimizer in zip(self.losses, self.optimizers, strict=False)

@@ -313,6 +313,33 @@ def test_forward_may_change_its_kind_of_loss():
     assert_same(train(recipe.module(micro_batch_size=2), data, 2), recipe.by_hand(windows_of(data, 2)))
 
 
+def unless_small(nets, batch, step, whole):
+    return clip(nets, batch, step, whole) if len(batch["x"]) > 1 else None
+
+
+def run_with_gaps(data):
+    module, run = Recipe({"": unless_small}).module(), trainer(max_epochs=1, **processes.flags_for("ddp"))
+    run.fit(module, own_batches(data), own_batches(data[1:]))
+    return module.nets.state_dict(), run.callback_metrics["val_loss"]
+
+
+def test_the_first_one_may_come_late_and_on_one_rank_alone():
+    data = draw_data([[1, 1], [4, 1], [3, 5]])
+    first, second = processes.on_ranks(run_with_gaps, data)
+    assert_same(first, second, exactly=True)
+    assert_same(first[0], CLIP.by_hand([[data[1][:1]], [data[2]]]))
+
+
+def captured_inside(self, batch, stage):
+    kept = {"labels": batch["y"]}
+    return {"loss": GlobalLoss(lambda a: F.cross_entropy(a, kept["labels"]), self.nets.first(batch["x"]))}
+
+
+def captured_on_self(self, batch, stage):
+    self.centre = batch["x"].mean()
+    return {"loss": GlobalLoss(lambda a: (a - self.centre).square().mean(), self.nets.first(batch["x"]))}
+
+
 def captured(self, batch, stage):
     scale = self.nets.scale.exp()
     return {"loss": GlobalLoss(lambda a: (a * scale).var(), self.nets.first(batch["x"]))}
@@ -339,6 +366,9 @@ BAD = {
     ),
     "uses a tensor that forward has computed from parameters": captured,
     "'labels', which the function captures, differs": captured_labels,
+    "'kept.labels', which the function captures": captured_inside,
+    "'self.centre', which the function captures": captured_on_self,
+    "'itself.weight', which": of_features(lambda a: GlobalLoss(nn.CrossEntropyLoss(a.detach()[0].exp()), a, a.abs())),
     "depends on no trainable parameter": of_features(lambda a: GlobalLoss(torch.var, a.detach())),
     "the first argument is the function": of_features(lambda a: GlobalLoss(a.var())),
     "has no value until the whole batch is there": of_features(lambda a: a.mean() + GlobalLoss(torch.var, a)),

@@ -1,3 +1,4 @@
+import functools
 import re
 
 import lightning
@@ -20,6 +21,7 @@ from tests.algorithms.recipes import (
     train,
     windows_of,
 )
+from tests.algorithms.test_any_split import SaveAt
 from tests.helpers import Rates, Rows, assert_same, fp16, sgd, trainer
 
 DATA = draw_data([[5], [4], [6], [3], [5]])
@@ -151,6 +153,62 @@ def test_a_phase_may_write_to_its_batch():
 
     module = Recipe(GAN.losses | {"first": careless}).module()
     assert_same(train(module, draw_data([[5]] * 4), 2), GAN.by_hand(windows_of(draw_data([[5]] * 4), 2)))
+
+
+def toggling(name):
+    def loss(nets, batch, step):
+        for other in GAN.losses:
+            nets[other].requires_grad_(other == name)
+        return GAN.losses[name](nets, batch, step)
+
+    return loss
+
+
+def run_toggling(data):
+    (module := Recipe({name: toggling(name) for name in GAN.losses}).module()).nets.first.requires_grad_(False)
+    return train(module, data, **processes.flags_for("ddp"))
+
+
+def test_phases_may_freeze_and_unfreeze_under_ddp():
+    data = draw_data([[5, 2]] * 3)
+    assert_same(processes.on_ranks(run_toggling, data), [GAN.by_hand(windows_of(data, 1)).state_dict()] * 2)
+
+
+@pytest.mark.parametrize(("window", "size", "warnings"), [(1, None, 0), (2, None, 1), (1, 2, 1)])
+def test_a_tensor_that_is_handed_over_is_named_if_the_update_is_split(window, size, warnings, said):
+    def first(self, batch, stage):
+        self.fake = self.nets.second(batch["z"]).detach()
+        return critic(self, batch, stage)
+
+    def second(self, batch, stage):
+        return {"loss": self.nets.second(self.fake).mean()}
+
+    train(gan(forward={"first": first, "second": second}, micro_batch_size=size), DATA, window)
+    assert ["Phase first sets self.fake" in text for text in said["WARNING"]] == [True] * warnings
+
+
+class Ramp(lightning.Callback):
+    def on_train_batch_start(self, trainer, module, batch, index):
+        module.number = 1.0 + index
+        module.tensor.fill_(1 / (2 + index))
+
+
+def ramped(function, self, batch, stage):
+    return function(self, batch | {"z": batch["z"] * self.number * self.tensor.clone()}, stage)
+
+
+@pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before")
+@pytest.mark.parametrize("name", ["gan", "sam", "global phases"])
+def test_every_batch_keeps_what_a_hook_has_set_for_it(name):
+    scaled = [[batch | {"z": batch["z"] * (1 + index) / (2 + index)}] for index, (batch,) in enumerate(DATA)]
+    for callbacks, path in (([Ramp(), SaveAt(1)], None), ([Ramp()], "saved.ckpt")):
+        module = RECIPES[name].module(wrap=lambda function: functools.partial(ramped, function), micro_batch_size=3)
+        module.number = 0.0
+        module.register_buffer("tensor", torch.zeros(()).double())
+        trainer(max_epochs=1, accumulate_grad_batches=3, callbacks=callbacks).fit(
+            module, own_batches(DATA), ckpt_path=path
+        )
+        assert_same(module.nets, RECIPES[name].by_hand(windows_of(scaled, 3)))
 
 
 class Overstated(torch.utils.data.IterableDataset):

@@ -3,6 +3,7 @@ import functools
 import pytest
 import schedulefree
 import torch
+from lightning.pytorch.tuner import Tuner
 from safetensors.torch import load_file
 
 import fulmen
@@ -56,6 +57,25 @@ def test_restore_best_and_a_save_of_weights_alone_take_them():
     run.fit(module, own_batches(DATA), own_batches(DATA))
     assert_same(module.nets, by_hand(KINDS[0], 1), exactly=True)
     assert_same(nets_of(torch.load("2.ckpt")["state_dict"]), by_hand(KINDS[0], 3), exactly=True)
+
+
+def test_a_finished_run_has_the_same_recipe(said):
+    for _ in range(2):
+        fulmen.fit(module_of({"type": KINDS[0], "lr": 0.05}), own_batches(DATA), run_dir="run", max_epochs=1, **QUIET)
+    assert said["WARNING"] == []
+
+
+def test_a_search_for_the_learning_rate_leaves_no_trace():
+    module, run = module_of({"type": KINDS[0], "lr": 0.05}), trainer(max_epochs=2)
+    Tuner(run).lr_find(module, own_batches(DATA), num_training=8, update_attr=False)
+    run.fit(module, own_batches(DATA))
+    assert_same(module.nets, by_hand(KINDS[0], 2), exactly=True)
+
+
+def test_the_variant_with_a_closure_gets_no_schedule_either():
+    rates = Rates()
+    train(module_of({"type": schedulefree.AdamWScheduleFreeClosure, "lr": 0.04}), DATA, callbacks=[rates])
+    assert rates.seen == [[0.04] * 4]
 
 
 def test_a_named_schedule_is_kept():

@@ -14,6 +14,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from fulmen._support import messages
+from fulmen._support.batch_types import batch_type_of
 
 _ARRAYS = (torch.Tensor, np.ndarray)
 
@@ -22,8 +23,8 @@ def size_of(batch: Any) -> int | None:
     """The length of the first axis, or None where there is none."""
     if isinstance(batch, _ARRAYS):
         return batch.shape[0] if batch.ndim else None
-    if isinstance(batch, PackedSequence) or hasattr(batch, "num_graphs"):
-        return _own_count(batch)
+    if (count := _own_count(batch)) is not None:
+        return count
     arrays = [field for _, field in fields_of(batch) if isinstance(field, _ARRAYS) and field.ndim]
     if not arrays:
         return next(iter(_possible_sizes(batch) or _first_sizes(batch)), None)
@@ -35,8 +36,8 @@ def size_of(batch: Any) -> int | None:
     return size
 
 
-def _own_count(batch: Any) -> int:
-    return int(batch.batch_sizes[0]) if isinstance(batch, PackedSequence) else batch.num_graphs
+def _own_count(batch: Any) -> int | None:
+    return int(kind.size(batch)) if (kind := batch_type_of(batch)) else getattr(batch, "num_graphs", None)
 
 
 def doubt_about(batch: Any, has_several_loaders: bool = False) -> str | None:
@@ -44,9 +45,12 @@ def doubt_about(batch: Any, has_several_loaders: bool = False) -> str | None:
     size = size_of(batch)
     if hasattr(batch, "num_graphs"):
         rows = size_of(getattr(batch, "y", None))
-        return None if rows == size else f"The batch has {size} graphs, and no y with one row for each"
+        is_clear = rows == size or (rows is None and batch_type_of(batch))
+        return None if is_clear else f"The batch has {size} graphs, and no y with one row for each"
     if isinstance(batch, PackedSequence):
         return f"The batch has {size} sequences of {len(batch.data)} steps in all"
+    if batch_type_of(batch):
+        return None
     if size is None:
         return f"The batch, a {type(batch).__name__}, has no first axis" if _holds_samples(batch) else None
     sizes = [size_of(field) for _, field in fields_of(batch)]
@@ -100,8 +104,8 @@ def _possible_sizes(value: Any) -> list[int] | None:
     """
     if isinstance(value, _ARRAYS):
         return [value.shape[0]] if value.ndim else None
-    if isinstance(value, PackedSequence) or hasattr(value, "num_graphs"):
-        return [_own_count(value)]
+    if (count := _own_count(value)) is not None:
+        return [count]
     if _is_plain_sequence(value) and value:
         return [*_sizes_as_fields(value), *[len(value)] * _are_alike(value)]
     return _common_sizes(value)
@@ -147,10 +151,14 @@ def slice_batch(batch: Any, size: int, rows: slice, path: str = "batch", among_s
         if batch.ndim and batch.shape[0] != size:
             raise _cannot_split(f"{path} has {batch.shape[0]} rows", size)
         return batch[rows] if batch.ndim else batch
-    if isinstance(batch, PackedSequence) or (not list(fields_of(batch)) and _holds_samples(batch)):
+    if kind := batch_type_of(batch):
+        if kind.size(batch) != size:
+            raise _cannot_split(f"{path} has {kind.size(batch)} samples", size)
+        return kind.split(batch, *rows.indices(size)[:2])
+    if not list(fields_of(batch)) and _holds_samples(batch):
         raise ValueError(
-            f"micro_batch_size: {path} is a {type(batch).__name__}, which cannot be split by sample. Use tensors, "
-            "lists and dicts, or a smaller batch_size with accumulate_grad_batches."
+            f"micro_batch_size: {path} is a {type(batch).__name__}, which cannot be split by sample. Say how with "
+            "fulmen.register_batch_type, or use a smaller batch_size with accumulate_grad_batches."
         )
     if _is_plain_sequence(batch) and batch:
         if len(batch) == size and path != "batch" and not among_samples and size in _sizes_as_fields(batch):

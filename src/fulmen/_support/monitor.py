@@ -47,12 +47,12 @@ def parse_mode(given: object, path: str) -> str | None:
 
 def infer_mode(module: nn.Module, monitor: str) -> str | None:
     """The mode of a declared metric that says which way is better, "min" for a loss, and otherwise None."""
-    name = monitor.partition("/dataloader_idx_")[0]
     for prefix, group in _declared(module):
         for key, metric in group.items():
-            if metric.higher_is_better is not None and re.fullmatch(rf"{prefix}_{re.escape(key)}(_\d+)?", name):
+            is_named = re.fullmatch(rf"{prefix}_{re.escape(key)}(_\d+)?(/.*)?", monitor)
+            if metric.higher_is_better is not None and is_named:
                 return "max" if metric.higher_is_better else "min"
-    return "min" if "loss" in re.split(r"[\W_]+", name.lower()) else None
+    return "min" if "loss" in re.split(r"[\W_]+", monitor.lower()) else None
 
 
 def require_mode(module: nn.Module, monitor: str, mode: str | None) -> str:

@@ -69,6 +69,12 @@ class Ranks:
             dist.all_gather_object(values, value, group=self._group)
         return values
 
+    def broadcast(self, value: T, source: int) -> T:
+        """One rank's value, however large."""
+        values = [value]
+        dist.broadcast_object_list(values, src=source, group=self._group)
+        return values[0]
+
     def all_gather_tensor(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         """Every rank's tensor, of one shape, on its device."""
         found = [torch.empty_like(tensor) for _ in range(self.size)]

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,12 @@ from torch.utils.data import Sampler
 def derive_seed(*parts: object) -> int:
     """A 64-bit seed that depends on the parts alone, in any process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
+
+
+def derive_seeds(seed: int, places: Iterable[int]) -> list[int]:
+    """`derive_seed(seed, place)` for each place, in half the time."""
+    text, hashed = b"(%d, %%d)" % seed, hashlib.blake2b
+    return [int.from_bytes(hashed(text % place, digest_size=8).digest()) for place in places]
 
 
 def permutation(size: int, *seed_parts: object) -> torch.Tensor:

@@ -1,20 +1,26 @@
 """Predictions to files: each sample once, in data set order, in bounded memory."""
 
+import json
 import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from fulmen._support import config, files, lightning
+from fulmen._support.names import listing
 from fulmen._support.ranks import Ranks
 from fulmen.callbacks._shared.reader import Reader
 from fulmen.engine.callback import Callback, Context
 
+Columns = dict[str, Any]  # Tensors, and NumPy arrays of texts.
 _PLACE = " place"  # Sorts the samples: the index in the data set where it is known, else the order of arrival.
 _MOST_ROWS_IN_A_BATCH = 2**24
 _FILE = re.compile(r"predictions(-loader\d+)?-\d+\.safetensors")
@@ -26,7 +32,8 @@ class PredictionWriter(Callback):
     With several loaders the names begin with `predictions-loader<i>`.
 
     Args:
-        keys: Of the state, or of a mapping batch. Each has one row per sample.
+        keys: Of the state, or of the batch. Each has one row per sample, or is a list with a text for each. Texts
+            go in a file's metadata, as a JSON list.
         folder: Made if it is not there.
         rows_per_file: Also bounds the memory that writing takes.
     """
@@ -56,19 +63,25 @@ class PredictionWriter(Callback):
         dataloader_idx: int = 0,
     ) -> None:
         read, spill = Reader("PredictionWriter", state, batch), self._spills[dataloader_idx]
-        if Context(module).is_filler or (found := read.rows(*self.keys)) is None:
+        if Context(module).is_filler or (columns := self._columns(read)) is None:
             return
+        count = len(columns[self.keys[0]])
         indices = lightning.predicted_indices(lightning.loaders_of(trainer)[dataloader_idx], batch_idx)
         first = (batch_idx * trainer.world_size + trainer.global_rank) * _MOST_ROWS_IN_A_BATCH
-        places = first + torch.arange(len(found[0])) if indices is None else torch.tensor(indices)
-        if len(places) != len(found[0]):
-            raise read.error(f"needs one row per sample in {self.keys[0]!r}, and the batch has {len(places)}.")
-        columns = {key: tensor.cpu() for key, tensor in zip(self.keys, found, strict=True)}
+        places = first + torch.arange(count) if indices is None else torch.tensor(indices)
+        if any(len(column) != len(places) for column in columns.values()):
+            raise read.error(f"needs one row per sample in {listing(self.keys)}, and the batch has {len(places)}.")
         shapes = {key: list(column.shape[1:]) for key, column in columns.items()}
         if spill.shapes not in (None, shapes):
             raise read.error(f"earlier rows had the shapes {spill.shapes}. Pad all batches to the same shape.")
         spill.shapes = shapes
         spill.add({**columns, _PLACE: places})
+
+    def _columns(self, read: Reader) -> Columns | None:
+        texts = {key: np.array(value, dtype=object) for key in self.keys if _is_texts(value := read(key))}
+        keys = [key for key in self.keys if key not in texts]
+        found = read.rows(*keys)
+        return None if found is None else {key: rows.cpu() for key, rows in zip(keys, found, strict=True)} | texts
 
     def on_predict_end(self, trainer: Trainer, module: LightningModule) -> None:
         ranks, written = Ranks(trainer.world_size), set()
@@ -96,7 +109,7 @@ class PredictionWriter(Callback):
                 rows = order[torch.searchsorted(found, wanted)]  # The first of each: a sampler may pad with repeats.
                 written.add(path := self.folder / f"{stem}-{number:05}.safetensors")
                 with files.replacing(path) as partial:
-                    save_file({key: column[rows].contiguous() for key, column in columns.items()}, partial)
+                    _save(_picked(columns, rows), partial)
         return written
 
 
@@ -108,10 +121,10 @@ class _Spill:
         self.rows_per_file = rows_per_file
         self.shapes: dict[str, list[int]] | None = None
         self.places: list[Tensor] = []  # Per file.
-        self._waiting: list[dict[str, Tensor]] = []
+        self._waiting: list[Columns] = []
         self._rows = 0
 
-    def add(self, columns: dict[str, Tensor]) -> None:
+    def add(self, columns: Columns) -> None:
         self._waiting.append(columns)
         self._rows += len(columns[_PLACE])
         if self._rows >= self.rows_per_file:
@@ -120,17 +133,40 @@ class _Spill:
     def flush(self) -> None:
         if self._rows:
             columns = _joined(self._waiting)
-            save_file(columns, Path(self.scratch.name, str(len(self.places))))
+            _save(columns, Path(self.scratch.name, str(len(self.places))))
             self.places.append(columns[_PLACE])
         self._waiting, self._rows = [], 0
 
-    def rows_between(self, first: Tensor, last: Tensor) -> list[dict[str, Tensor]]:
+    def rows_between(self, first: Tensor, last: Tensor) -> list[Columns]:
         return [
-            {key: column[wanted] for key, column in load_file(Path(self.scratch.name, str(number))).items()}
+            _picked(_load(Path(self.scratch.name, str(number))), wanted)
             for number, places in enumerate(self.places)
             if (wanted := (first <= places) & (places <= last)).any()
         ]
 
 
-def _joined(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    return {key: torch.cat([part[key] for part in parts]).contiguous() for key in parts[0]}
+def _is_texts(value: object) -> bool:
+    return (
+        isinstance(value, list | tuple | np.ndarray) and len(value) > 0 and all(isinstance(one, str) for one in value)
+    )
+
+
+def _joined(parts: list[Columns]) -> Columns:
+    joins: Any = {key: torch.cat if isinstance(column, Tensor) else np.concatenate for key, column in parts[0].items()}
+    return {key: join([part[key] for part in parts]) for key, join in joins.items()}
+
+
+def _picked(columns: Columns, rows: Tensor) -> Columns:
+    return {key: column[rows if isinstance(column, Tensor) else rows.numpy()] for key, column in columns.items()}
+
+
+def _save(columns: Columns, path: Path) -> None:
+    tensors = {key: column.contiguous() for key, column in columns.items() if isinstance(column, Tensor)}
+    texts = {key: json.dumps(list(column)) for key, column in columns.items() if key not in tensors}
+    save_file(tensors, path, metadata=texts or None)
+
+
+def _load(path: Path) -> Columns:
+    with safe_open(path, "pt") as file:
+        texts = {key: np.array(json.loads(text), dtype=object) for key, text in (file.metadata() or {}).items()}
+    return load_file(path) | texts

@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset
 from fulmen._support import rng
 from fulmen._support.compare import digest
 from fulmen.data.datamodule import DataModule
-from fulmen.data.datasets import can_seek, several
+from fulmen.data.datasets import can_seek, datasets_in
 
 _BATCHES = 3
 _READ_BEFORE, _READ_AFTER = 5, 60
@@ -38,7 +38,9 @@ def first_batches(data: Any) -> Batches:
 def _loaders(data: Any) -> tuple[Any, Any, LightningDataModule | None]:
     if isinstance(data, DataModule):
         own = copy.copy(data)
-        own.datasets = {split: [*map(_spare, several(d))] or _spare(d) for split, d in data.datasets.items()}
+        own.datasets = {split: _spares(datasets_in(given, split)) for split, given in data.datasets.items()}
+        shared = {id(data.datasets["train"]): data.datasets["train"]}
+        own.sampler, own.batch_sampler = copy.deepcopy((data.sampler, data.batch_sampler), shared)
         own.trainer, own.num_workers, own.batch_size = None, 0, 8 if data.batch_size == "auto" else data.batch_size
         return own.train_dataloader(), None if data.datasets["val"] is None else own.val_dataloader(), own
     if isinstance(data, LightningDataModule):
@@ -58,6 +60,12 @@ def _read(loaders: Any, mode: Any) -> list[Any]:
     finally:
         for generator, state in generators.items():
             generator.set_state(state)
+
+
+def _spares(datasets: dict[str | int | None, Any]) -> Any:
+    """In the form that they were given in."""
+    spares = {key: _spare(dataset) for key, dataset in datasets.items()}
+    return list(spares.values()) if 0 in spares else spares.get(None, spares or None)
 
 
 def _spare(source: Any) -> Any:

@@ -8,18 +8,17 @@ from torch.utils.data import IterableDataset
 from fulmen._support import messages, rng
 from fulmen._support.compare import digest
 from fulmen._support.ranks import Ranks
+from fulmen.data.batching import ADVICE
 from fulmen.data.datasets import sample_at
-
-ADVICE = (
-    "DataModule gives each rank its share, so ranks must hold the same data, or part of it is never seen. Leave out "
-    "split_dataset_by_node and any other sharding, and seed whatever makes or splits the data."
-)
+from fulmen.data.mixture import Mixture
 
 
 def check_same_data(dataset: Any, split: str, ranks: Ranks) -> None:
     """A collective. Differing samples alone may be harmless, as with made-up data, and get a warning."""
     if ranks.size == 1:
         return
+    for name, source in dataset.sources.items() if isinstance(dataset, Mixture) else ():
+        check_same_data(source, f"Mixture.{name}", ranks)
     is_hugging_face = type(dataset).__module__.startswith("datasets.")
     size, samples = sized_len(dataset), None
     if size and not isinstance(dataset, IterableDataset):

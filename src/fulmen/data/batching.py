@@ -1,6 +1,7 @@
 """How samples become this rank's batches. The same for a dataset and a stream."""
 
 import contextlib
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,9 +13,13 @@ from torch.utils.data import DataLoader, default_collate
 
 from fulmen._support import messages, rng
 from fulmen._support.ranks import Ranks
-from fulmen.data.agreement import ADVICE
 from fulmen.data.resumable import ResumableLoader
 from fulmen.data.worker_signals import outlast_signals
+
+ADVICE = (
+    "DataModule gives each rank its share, so ranks must hold the same data, or part of it is never seen. Leave out "
+    "split_dataset_by_node and any other sharding, and seed whatever makes or splits the data."
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Batching:
     pin_memory: bool = False
     rank: int = 0
     replicas: int = 1
+    is_training: bool = False
 
     @property
     def global_size(self) -> int:
@@ -53,6 +59,16 @@ class Batching:
         return (self.collate_fn or default_collate)(samples)
 
 
+@dataclass(frozen=True)
+class ReadyBatch:
+    """The `collate_fn` of batches of one item, which is a batch already."""
+
+    convert: Callable[[Any], Any]
+
+    def __call__(self, items: list[Any]) -> Any:
+        return self.convert(items[0])
+
+
 class LoadedBatch(NamedTuple):
     batch: Any
     is_filler: bool
@@ -64,6 +80,7 @@ class BatchLoader(ResumableLoader):
     """What `fulmen.DataModule` gives to Lightning."""
 
     seeks_by_sample = True
+    kind = "indexed data"  # Loaders of one kind understand each other's positions.
 
     def __init__(self, dataset: Any, batching: Batching, current_epoch: Callable[[], int]) -> None:
         self.dataset = dataset
@@ -73,11 +90,13 @@ class BatchLoader(ResumableLoader):
         self.current_epoch = current_epoch
         self._randomness = rng.HostApart() if batching.seed_samples else contextlib.nullcontext()
         self.positions: deque[tuple[int, dict[str, Any]]] = deque(maxlen=2)  # Lightning reads one ahead at most.
-        self._sought: tuple[int, dict[str, Any]] | None = None
+        self.awaits_position: Callable[[], bool] = bool  # Lightning reads ahead before a resumed run has sought.
+        self._sought: tuple[int, dict[str, Any] | None] | None = None
+        self._endless: Iterator[LoadedBatch] | None = None  # If it runs on from one epoch into the next.
 
     @property
-    def batch_size(self) -> int:
-        return self.batching.batch_size
+    def batch_size(self) -> int | None:
+        return None if isinstance(self.batching.collate_fn, ReadyBatch) else self.batching.batch_size
 
     @property
     def num_workers(self) -> int:
@@ -90,13 +109,23 @@ class BatchLoader(ResumableLoader):
     def _batches_behind(self, position: dict[str, Any]) -> int:
         raise NotImplementedError
 
+    def _batches_per_epoch(self) -> int | None:
+        """None: until the data ends."""
+        return self.batching.steps_per_epoch
+
+    def _adapted(self, position: dict[str, Any]) -> dict[str, Any]:
+        """A checkpoint's position, for data that may have changed since."""
+        return position
+
     def __iter__(self) -> Iterator[Any]:
         sought, self._sought = self._sought, None
+        if sought is None and self.awaits_position():
+            return
         index, after = sought or (0, self.positions[-1][1] if self.positions else None)
-        self.filler_index = None
+        self.first_filler, last = math.inf, self._batches_per_epoch()
         with self._randomness:
-            source = self._open(self.current_epoch(), after, is_mid_epoch=index > 0)
-        while index != self.batching.steps_per_epoch:
+            source = self._endless or self._open(self.current_epoch(), after, is_mid_epoch=index > 0)
+        while index != last:
             with self._randomness:
                 loaded = next(source, None)
             if loaded is None:
@@ -104,23 +133,38 @@ class BatchLoader(ResumableLoader):
             if loaded.digest and len(set(Ranks.joined().exchange(loaded.digest))) > 1:
                 messages.warn_once(f"A stream gives each rank other samples. {ADVICE}", topic=ADVICE)
             if loaded.is_filler:
-                self.filler_index = index
+                self.first_filler = min(index, self.first_filler)
             index += 1
             self.positions.append((index, loaded.position))
             yield loaded.batch
 
     def position_after(self, batches_done: int) -> dict[str, Any]:
         position = dict(self.positions).get(batches_done, self.positions[-1][1])
-        return {**position, "batches": batches_done, "global_size": self.global_size, "sample_count": self.sample_count}
+        sizes = {"batches": batches_done, "global_size": self.global_size, "sample_count": self.sample_count}
+        return {"kind": self.kind, **position, **sizes}
 
     def seek(self, position: dict[str, Any], *, is_mid_epoch: bool) -> int:
-        done = position["batches"] if is_mid_epoch else 0
+        done, self._endless = position["batches"] if is_mid_epoch else 0, None
+        if (kind := _kind_of(position)) != self.kind:
+            messages.warn_once(f"The run had {kind} and now has {self.kind}, so its data starts from the beginning.")
+            self._sought = (done, None)
+            self.positions.append((done, {**position, "kind": kind}))
+            return done
+        position = self._adapted(position)
         is_changed = (position["global_size"], position["sample_count"]) != (self.global_size, self.sample_count)
         if is_mid_epoch and is_changed and not self.batching.steps_per_epoch:
             done = max(1, self._batches_behind(position))
         self._sought = (done, position)
         self.positions.append((done if is_mid_epoch else position["batches"], position))
         return done
+
+    def close(self) -> None:
+        self._endless = None
+
+    def _in_one_worker(self, reader: Iterable[LoadedBatch]) -> Iterator[LoadedBatch]:
+        """Or here, if there are no workers."""
+        workers = min(1, self.num_workers)
+        return iter(self._in_workers(reader, workers) if workers or self.batching.pin_memory else reader)
 
     def _in_workers(self, source: Any, workers: int, sampler: Iterable[Any] | None = None) -> DataLoader:
         """`source` gives whole batches. Its own generator keeps the loader from drawing on training's."""
@@ -130,11 +174,17 @@ class BatchLoader(ResumableLoader):
             sampler=sampler,
             collate_fn=_unchanged,
             num_workers=workers,
-            persistent_workers=sampler is not None,
+            persistent_workers=workers > 0 and sampler is not None,
             pin_memory=self.batching.pin_memory,
             worker_init_fn=outlast_signals,
             generator=torch.Generator().manual_seed(rng.derive_seed(self.batching.seed, self.batching.rank)),
         )
+
+
+def _kind_of(position: dict[str, Any]) -> str:
+    """Format 1 does not say."""
+    unsaid = "a stream" if "state" in position else "a loader" if "loader" in position else BatchLoader.kind
+    return position.get("kind", unsaid)
 
 
 def _unchanged(loaded: Any) -> Any:

@@ -1,20 +1,26 @@
 """Datasets in, loaders out: the same batches whatever the workers and ranks, from any point of a run."""
 
+import dataclasses
 import inspect
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Never
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningDataModule
-from torch.utils.data import IterableDataset
+from torch.utils.data import default_convert
 
 from fulmen._support import config, messages, rng
 from fulmen._support.names import unknown
 from fulmen._support.ranks import Ranks
 from fulmen.data.agreement import check_same_data
-from fulmen.data.batching import Batching, BatchLoader
-from fulmen.data.datasets import check_dataset, several
+from fulmen.data.batching import Batching, BatchLoader, ReadyBatch
+from fulmen.data.datasets import check_dataset, datasets_in, several
 from fulmen.data.indexed import IndexedLoader
+from fulmen.data.lanes import LaneLoader
+from fulmen.data.loaders import has_one_reader, loader_for
+from fulmen.data.mixture import Mixture
+from fulmen.data.sampled import SampledLoader, SamplerPasses, check_samplers
 from fulmen.data.streamed import StreamLoader
 from fulmen.data.workers import time_workers
 
@@ -23,8 +29,9 @@ class DataModule(LightningDataModule):
     """Loaders that resume exactly and count every evaluation sample once, on any number of ranks.
 
     Args:
-        train, val, test, predict: Datasets, each optional. The last three may be lists of datasets.
-        batch_size: Per device, or "auto" for the largest that fits.
+        train, val, test, predict: Datasets, each optional. The last three may be lists of datasets, and `val` and
+            `test` dicts of them by name.
+        batch_size: Per device, or "auto" for the largest that fits. None: each item is a batch already.
         num_workers: Per device, or "auto" for the fastest.
         max_batch_size: The most that "auto" may choose.
         steps_per_epoch: Batches in an epoch. The data then runs on from one epoch into the next, endlessly.
@@ -32,6 +39,8 @@ class DataModule(LightningDataModule):
         collate_fn: Makes a batch of a list of samples. Default: torch's.
         seed: For order and per-sample randomness. None takes the run's.
         seed_samples: Seed torch, Python and NumPy for each sample. Turn it off for data with no randomness.
+        sampler, batch_sampler: One of torch's kind, over the whole training set. It replaces `shuffle`.
+        eval_batch_size, eval_collate_fn: For validation, test and predict. Default: training's.
     """
 
     def __init__(
@@ -41,7 +50,7 @@ class DataModule(LightningDataModule):
         test: Any = None,
         predict: Any = None,
         *,
-        batch_size: int | str = 32,
+        batch_size: int | str | None = 32,
         num_workers: int | str = 0,
         max_batch_size: int | None = None,
         steps_per_epoch: int | None = None,
@@ -50,6 +59,10 @@ class DataModule(LightningDataModule):
         collate_fn: Callable[[list[Any]], Any] | None = None,
         seed: int | None = None,
         seed_samples: bool = True,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Iterable[Any]] | None = None,
+        eval_batch_size: int | None = None,
+        eval_collate_fn: Callable[[list[Any]], Any] | None = None,
         **misspelt: Never,
     ) -> None:
         super().__init__()
@@ -57,11 +70,13 @@ class DataModule(LightningDataModule):
             raise unknown(name, "option", name, list(inspect.signature(DataModule).parameters)[:-1])
         self.datasets = {"train": train, "val": val, "test": test, "predict": predict}
         for split, given in self.datasets.items():
-            for dataset in () if given is None else several(given) or [given]:
-                check_dataset(dataset, split)
+            for key, dataset in datasets_in(given, split).items():
+                check_dataset(dataset, f"{split}.{key}" if isinstance(key, str) else split)
+                if isinstance(dataset, Mixture) and split != "train":
+                    raise ValueError(f"{split}: a Mixture repeats and omits samples. Pass its sources as a dict.")
         if several(train):
             raise ValueError("train: expected one dataset. Join several with torch.utils.data.ConcatDataset.")
-        self.batch_size: Any = config.count_or_auto(batch_size, "batch_size")
+        self.batch_size: Any = None if config.is_none(batch_size) else config.count_or_auto(batch_size, "batch_size")
         self.num_workers: Any = config.count_or_auto(num_workers, "num_workers", minimum=0)
         self.max_batch_size = config.optional_count(max_batch_size, "max_batch_size")
         self.steps_per_epoch = config.optional_count(steps_per_epoch, "steps_per_epoch")
@@ -69,12 +84,20 @@ class DataModule(LightningDataModule):
         self.collate_fn = collate_fn
         self.seed = config.optional_count(seed, "seed", minimum=0)
         self.seed_samples = config.flag(seed_samples, "seed_samples")
+        self.sampler, self.batch_sampler = sampler, batch_sampler
+        self.eval_batch_size = config.optional_count(eval_batch_size, "eval_batch_size")
+        self.eval_collate_fn = eval_collate_fn
+        check_samplers(train, sampler, batch_sampler, self.batch_size)
+        if isinstance(train, Mixture) and not (self.steps_per_epoch or sized_len(train)):
+            raise ValueError("steps_per_epoch: a Mixture with a stream or Shards never ends, so it needs one.")
         if isinstance(self.batch_size, int) and self.batch_size > (self.max_batch_size or self.batch_size):
             raise ValueError(f"batch_size: {self.batch_size} is above max_batch_size={self.max_batch_size}.")
         self._automatic = {name for name in ("batch_size", "num_workers") if getattr(self, name) == "auto"}
         self._compared: set[str] = set()  # The splits that the ranks have compared.
         self._seed_in_use: int | None = None
         self._positions: deque[Any] = deque()  # Those of the latest training loader.
+        self._sampler_passes: SamplerPasses | None = None
+        self._awaits_position = False  # From a checkpoint's load until training starts.
         self._find_batch_size: Callable[[DataModule], int] | None = None  # A Module lends it for a run.
         if val is None:
             self.val_dataloader = None  # type: ignore[assignment]  # How Lightning learns that there is none.
@@ -103,10 +126,10 @@ class DataModule(LightningDataModule):
 
     def first_dataset(self) -> Any:
         """The one to tune on."""
-        given = next((given for given in self.datasets.values() if given is not None), None)
-        if given is None:
-            raise ValueError("The DataModule has no dataset.")
-        return (several(given) or [given])[0]
+        for split, given in self.datasets.items():
+            for dataset in datasets_in(given, split).values():
+                return dataset
+        raise ValueError("The DataModule has no dataset.")
 
     def require(self, split: str) -> Any:
         if self.datasets[split] is None:
@@ -114,13 +137,16 @@ class DataModule(LightningDataModule):
         return self.datasets[split]
 
     def _loaders(self, split: str) -> Any:
-        given = self.require(split)
+        datasets = datasets_in(self.require(split), split)
         self._settle()
         if self.trainer and self.trainer.distributed_sampler_kwargs and split not in self._compared:
             self._compared.add(split)
-            for dataset in several(given) or [given]:
+            for dataset in datasets.values():
                 check_same_data(dataset, split, Ranks(self.trainer.world_size))
-        return [self._loader(dataset, split) for dataset in several(given)] or self._loader(given, split)
+        loaders = {key: self._loader(dataset, split) for key, dataset in datasets.items()}
+        for key, loader in loaders.items():
+            loader.name = key if isinstance(key, str) else None
+        return loaders[None] if None in loaders else list(loaders.values())
 
     def _settle(self) -> None:
         """Everything that ranks must agree on. It waits until now because the model must be on its device."""
@@ -132,7 +158,7 @@ class DataModule(LightningDataModule):
                 raise ValueError("batch_size='auto' needs a Trainer running a fulmen.Module, or find_batch_size.")
             self.batch_size = min(ranks.exchange(self._find_batch_size(self)))
         if self.num_workers == "auto":
-            batching = Batching(self.batch_size, 0, True, False, self.collate_fn, self.seed_samples)
+            batching = dataclasses.replace(self._batching("train", workers=0), rank=0, replicas=1, pin_memory=False)
             here = self.trainer.num_devices if self.trainer else 1
             found = time_workers(self.first_dataset(), batching, ranks_on_this_node=here, seconds=20)
             self.num_workers = max(ranks.exchange(found))
@@ -140,39 +166,66 @@ class DataModule(LightningDataModule):
     def _loader(self, dataset: Any, split: str) -> BatchLoader:
         return self._loader_of(dataset, self._batching(split), split)
 
-    def _batching(self, split: str) -> Batching:
+    def _batching(self, split: str, workers: int | None = None) -> Batching:
         trainer, is_train = self.trainer, split == "train"
         share = (trainer and trainer.distributed_sampler_kwargs) or {"rank": 0, "num_replicas": 1}
+        size = self.batch_size if is_train else self.eval_batch_size or self.batch_size
+        collate = self.collate_fn if is_train else self.eval_collate_fn or self.collate_fn
         return Batching(
-            self.batch_size,
+            size or 1,
             rng.derive_seed(self._seed_in_use, split),
             shuffle=is_train and self.shuffle,
             drop_last=is_train and self.drop_last,
-            collate_fn=self.collate_fn,
+            collate_fn=collate if size else ReadyBatch(collate or default_convert),
             seed_samples=self.seed_samples,
             steps_per_epoch=self.steps_per_epoch if is_train else None,
-            num_workers=self.num_workers,
+            num_workers=self.num_workers if workers is None else workers,
             pin_memory=trainer is not None and trainer.strategy.root_device.type == "cuda",
             rank=share["rank"],
             replicas=share["num_replicas"],
+            is_training=is_train,
         )
 
     def _loader_of(self, dataset: Any, batching: Batching, split: str) -> BatchLoader:
         trainer, is_train = self.trainer, split == "train"
-        is_stream = isinstance(dataset, IterableDataset)
-        if is_stream and self.num_workers > 1:
-            messages.warn_once("A stream has one order, so one worker reads it, whatever num_workers is.")
-        if not (is_stream or batching.steps_per_epoch or batching.batches_in(len(dataset))):
-            raise ValueError(
-                f"train: its {len(dataset)} samples do not fill one batch of {batching.global_size}, and drop_last "
-                "would drop them all. Lower batch_size, or set drop_last=False."
+        if has_one_reader(dataset) and self.num_workers > 1:
+            messages.warn_once(
+                "A stream has one order, so one worker reads it, whatever num_workers is. See fulmen.Shards."
             )
-        kind = StreamLoader if is_stream else IndexedLoader
-        loader = kind(dataset, batching, lambda: trainer.current_epoch if trainer and is_train else 0)
+
+        def epoch() -> int:
+            return trainer.current_epoch if trainer and is_train else 0
+
+        if is_train and (passes := self._passes_of_sampler(batching.seed)):
+            batching = dataclasses.replace(batching, batch_size=1) if passes.gives_batches else batching
+            loader: BatchLoader = SampledLoader(dataset, batching, epoch, passes)
+        else:
+            loader = loader_for(dataset, batching, epoch)
+        if sized_len(loader) == 0 and not isinstance(loader, StreamLoader):
+            raise ValueError(
+                f"train: its {loader.sample_count} samples do not fill one batch of {batching.global_size}, and "
+                "drop_last would drop them all. Lower batch_size, or set drop_last=False."
+            )
+        if is_train and isinstance(loader, IndexedLoader) and loader.fetcher.forgoes_batches:
+            messages.info(
+                "train: samples are fetched one by one, so that each has its own seed. If they draw no random numbers, "
+                "DataModule(seed_samples=False) fetches a batch at once, which is faster."
+            )
+        if is_train and isinstance(loader, LaneLoader):
+            loader.awaits_position = lambda: self._awaits_position
         if is_train and trainer and trainer.current_epoch:  # Lightning may ask for a new loader each epoch.
             loader.positions.extend(self._positions)
         self._positions = loader.positions if is_train else self._positions
         return loader
+
+    def _passes_of_sampler(self, seed: int) -> SamplerPasses | None:
+        """They outlive a loader, as they know how often the sampler has been read."""
+        sampler, kept = self.batch_sampler if self.sampler is None else self.sampler, self._sampler_passes
+        if sampler is None:
+            return None
+        if not (kept and kept.sampler is sampler and (kept.seed, kept.length) == (seed, sized_len(sampler))):
+            self._sampler_passes = SamplerPasses(sampler, seed, gives_batches=self.sampler is None)
+        return self._sampler_passes
 
 
 def begin_run(data: DataModule, find_batch_size: Callable[[DataModule], int], *, is_fresh: bool) -> None:
@@ -182,4 +235,4 @@ def begin_run(data: DataModule, find_batch_size: Callable[[DataModule], int], *,
 
 
 def end_run(data: DataModule) -> None:
-    data._find_batch_size = None
+    data._find_batch_size, data._awaits_position = None, False

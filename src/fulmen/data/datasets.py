@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from lightning.fabric.utilities.data import sized_len
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
@@ -16,20 +17,29 @@ def several(given: object) -> list[Any]:
     return list(given) if all(isinstance(item, Dataset) or hasattr(item, "__getitems__") for item in given) else []
 
 
+def datasets_in(given: Any, split: str) -> dict[str | int | None, Any]:
+    """By name or by number. None is the key of an only one."""
+    if split in ("val", "test") and isinstance(given, dict) and given and _is_dict_of_datasets(given):
+        return {str(name): dataset for name, dataset in given.items()}
+    return {} if given is None else dict(enumerate(several(given))) or {None: given}
+
+
+def _is_dict_of_datasets(given: object) -> bool:
+    return isinstance(given, dict) and 0 not in given and type(given).__getitem__.__qualname__.startswith(_DICTS)
+
+
 def check_dataset(dataset: object, split: str) -> None:
     if isinstance(dataset, DataLoader):
         raise ValueError(f"{split}: expected a dataset, got a DataLoader. Pass its .dataset.")
     if isinstance(dataset, str | bytes | Path):
         raise ValueError(f"{split}: expected a dataset, got {dataset!r}. Load it first.")
-    if isinstance(dataset, dict) and 0 not in dataset and type(dataset).__getitem__.__qualname__.startswith(_DICTS):
-        raise ValueError(
-            f"{split}: expected a dataset, got a dict. Pass one of its values; several for evaluation go in a list."
-        )
+    if _is_dict_of_datasets(dataset):
+        raise ValueError(f"{split}: expected a dataset, got a dict. Pass one of its values, or use it as val.")
     refuse_columns(dataset, split)
     has_indices = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
     if not (isinstance(dataset, IterableDataset) or (isinstance(dataset, Sized) and has_indices)):
         raise ValueError(f"{split}: expected an IterableDataset, or a dataset with a length and indices.")
-    if isinstance(dataset, Sized) and len(dataset) == 0:
+    if sized_len(dataset) == 0:
         raise ValueError(f"{split}: the dataset is empty. Check its path or its split.")
 
 

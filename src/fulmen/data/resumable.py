@@ -1,5 +1,6 @@
 """What the engine needs of a loader to resume it exactly, and to leave its filler batches out."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +12,8 @@ class ResumableLoader(ABC):
     global_size: int  # Samples in a batch over all ranks; 0 where that is unknown.
     sample_count: int | None  # In the dataset.
     seeks_by_sample = False  # Whether its position means the same on other ranks, and in other batches.
-    filler_index: int | None = None  # The batch that this rank has only to keep in step with the others.
+    first_filler = math.inf  # From this batch of the epoch on, this rank only keeps in step with the others.
+    name: str | None = None  # Of a validation or test set.
 
     @abstractmethod
     def __iter__(self) -> Iterator[Any]: ...

@@ -67,28 +67,18 @@ class _Reader(IterableDataset):
 
 
 class StreamLoader(BatchLoader):
-    _endless: Iterator[LoadedBatch] | None = None
+    kind = "a stream"
 
     def __len__(self) -> int:
         if not (self.batching.steps_per_epoch or isinstance(self.dataset, Sized)):
             raise TypeError("The stream has no length.")
         return self.batching.steps_per_epoch or self.batching.batches_in(len(self.dataset))
 
-    def close(self) -> None:
-        self._endless = None
-
-    def seek(self, position: dict[str, Any], *, is_mid_epoch: bool) -> int:
-        self.close()
-        return super().seek(position, is_mid_epoch=is_mid_epoch)
-
     def _open(self, epoch: int, after: dict[str, Any] | None, is_mid_epoch: bool) -> Iterator[LoadedBatch]:
-        if self._endless:
-            return self._endless
         if not (after and (is_mid_epoch or self.batching.steps_per_epoch)):
             is_later_epoch = after is not None and after["pass"] < epoch
             after = {"pass": epoch, "samples": 0, "state": after["state"] if after and is_later_epoch else None}
-        reader = _Reader(self.dataset, self.batching, after)
-        source = iter(self._in_workers(reader, 1) if self.batching.num_workers else reader)
+        source = self._in_one_worker(_Reader(self.dataset, self.batching, after))
         self._endless = source if self.batching.steps_per_epoch else None
         return source
 

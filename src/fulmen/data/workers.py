@@ -8,18 +8,17 @@ import time
 from typing import Any
 
 from prettytable import PrettyTable
-from torch.utils.data import IterableDataset
 
 from fulmen._support import messages, rng
-from fulmen.data.batching import Batching
-from fulmen.data.indexed import IndexedLoader
+from fulmen.data.batching import Batching, BatchLoader
+from fulmen.data.loaders import has_one_reader, loader_for
 
 _WORTH_A_PROCESS = 1.15  # More workers must be this much faster.
 _MOST_BATCHES = 200
 
 
 def time_workers(dataset: Any, batching: Batching, *, ranks_on_this_node: int, seconds: float) -> int:
-    if isinstance(dataset, IterableDataset):
+    if has_one_reader(dataset):
         messages.info("num_workers: a stream is not timed, since reading it may use it up. Using 0.")
         return 0
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
@@ -32,7 +31,7 @@ def time_workers(dataset: Any, batching: Batching, *, ranks_on_this_node: int, s
             break
         endless = dataclasses.replace(batching, num_workers=workers, steps_per_epoch=10**9)
         with rng.set_aside():
-            speed = _samples_a_second(IndexedLoader(dataset, endless, lambda: 0), seconds / len(candidates))
+            speed = _samples_a_second(loader_for(dataset, endless, lambda: 0), seconds / len(candidates))
         table.add_row([workers, f"{speed:,.0f}"])
         if speed > best_speed * _WORTH_A_PROCESS:
             best, best_speed = workers, speed
@@ -42,7 +41,7 @@ def time_workers(dataset: Any, batching: Batching, *, ranks_on_this_node: int, s
     return best
 
 
-def _samples_a_second(loader: IndexedLoader, seconds: float) -> float:
+def _samples_a_second(loader: BatchLoader, seconds: float) -> float:
     batches, round_size = iter(loader), max(1, loader.num_workers)
     for _ in range(round_size):  # Starting workers is paid once in a run, so it is not timed.
         next(batches)
@@ -53,4 +52,4 @@ def _samples_a_second(loader: IndexedLoader, seconds: float) -> float:
         # Workers deliver side by side, so only whole rounds give their true speed.
         if count % round_size == 0 and (elapsed >= seconds / 2 or count >= _MOST_BATCHES):
             break
-    return count * loader.batch_size / elapsed
+    return count * loader.batching.batch_size / elapsed

@@ -33,6 +33,7 @@ class ModuleBase(lightning.QuickTransfer):
     callbacks_modules: CallbackModules
     callbacks_metrics: nn.ModuleDict
     _parallelize: Parallelize | None
+    _forward_function: Any
     _check_settings: Callable[[], None]
     _keywords: tuple[str, ...] = ()  # The names of the attributes that it was built with.
     _references: Mapping[str, str] = {}  # For hparams from the environment: what is stored in their place.

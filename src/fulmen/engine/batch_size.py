@@ -4,10 +4,11 @@ import contextlib
 import copy
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.utilities import move_data_to_device
@@ -64,9 +65,9 @@ def search_batch_size(module: ModuleBase, data: DataModule, trainer: Trainer | N
 
 def _largest_allowed(data: DataModule, trainer: Trainer | None, is_training: bool) -> int:
     dataset, limits = data.first_dataset(), [data.max_batch_size] if data.max_batch_size else []
-    if isinstance(dataset, Sized):
+    if size := sized_len(dataset):
         batches_per_update = trainer.world_size * trainer.accumulate_grad_batches if trainer else 1
-        limits.append(len(dataset) // (100 * batches_per_update) if is_training else len(dataset))
+        limits.append(size // (100 * batches_per_update) if is_training else size)
     if not limits:
         raise ValueError("batch_size: 'auto' on a stream of unknown length needs max_batch_size.")
     return max(1, min(limits))

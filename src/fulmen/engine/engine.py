@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import nn
@@ -16,6 +17,7 @@ from fulmen._support.ranks import Ranks
 from fulmen._support.sharding import local_part
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint import weights
+from fulmen.data.datamodule import DataModule
 from fulmen.data.resumable import ResumableLoader
 from fulmen.engine.algorithms.evaluation import evaluate
 from fulmen.engine.base import ModuleBase
@@ -28,6 +30,7 @@ from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.parallel import fsdp, fsdp_checkpoints
 from fulmen.engine.recording.callback_log import CallbackLog
 from fulmen.engine.recording.evaluation import Evaluation
+from fulmen.engine.recording.publish import set_name
 from fulmen.engine.recording.user_log import UserLog
 from fulmen.engine.resume.optimizer_states import match_states
 from fulmen.engine.training import RunSettings, Training
@@ -90,6 +93,8 @@ class Engine:
         checkpoint, self._checkpoint = self._checkpoint, None
         training = training_of(self.module)
         training.start(checkpoint)
+        if isinstance(data := lightning.datamodule_of(self.module.trainer), DataModule):
+            data._awaits_position = False
         self.module._has_own_weights = True
         if not training.optimizers:  # Nothing is trained, so BatchNorm must not move, nor dropout blur what probes see.
             networks = [child for name, child in self.module.named_children() if not weights.is_callback_owned(name)]
@@ -109,6 +114,11 @@ class Engine:
     def begin_evaluation(self, stage: str) -> Evaluation:
         for finding in padded_samples(self.module.trainer) if self.ranks.size > 1 else ():
             messages.warn_once(finding)
+        loaders = lightning.loaders_of(self.module.trainer) if self.ranks.size > 1 else []
+        lengths = self.ranks.exchange([isinstance(one, ResumableLoader) or sized_len(one) for one in loaders])
+        self._batchers[stage].ranks_are_in_step = bool(loaders) and all(
+            one == lengths[0] and all(one) for one in lengths
+        )
         self._evaluation = Evaluation(stage, self.module.metrics.of(stage))
         return self._evaluation
 
@@ -132,6 +142,11 @@ class Engine:
         output = evaluate(self._batchers[stage], self.ranks, batch, batch_idx, self.is_filler)
         evaluation.record(output)
         return output.state
+
+    def name_of_set(self) -> str | None:
+        """That of the validation or test set whose forward is running."""
+        evaluation = self._evaluation if self.user_log.is_in_forward else None
+        return set_name(self.module.trainer, evaluation.loader) if evaluation else None
 
     def finish_evaluation(self) -> None:
         watched, self._watched_buffers = self._watched_buffers, None
@@ -158,7 +173,7 @@ class Engine:
             return
         loaders = lightning.loaders_of(self.module.trainer)
         loader = loaders[loader_idx] if loader_idx < len(loaders) else None
-        self.is_filler = isinstance(loader, ResumableLoader) and loader.filler_index == batch_idx
+        self.is_filler = isinstance(loader, ResumableLoader) and batch_idx >= loader.first_filler
         if batch_idx == 0:
             self._batchers[stage].begin_loader(batch, loader, self.ranks)
 
@@ -187,6 +202,9 @@ class Engine:
         checkpoint["state_dict"] = weights.fitted_to(module, saved, strict=module.strict_loading)
         if trainer is not None and trainer.state.fn == "fit":
             self._checkpoint = checkpoint
+            saved_run, data = checkpoint_format.own_part(checkpoint).get("training"), lightning.datamodule_of(trainer)
+            if isinstance(data, DataModule):
+                data._awaits_position = bool(saved_run and saved_run["position"] and saved_run["ranks"][0]["data"])
         if trainer is not None and fsdp_checkpoints.is_sharding(trainer):  # There, the optimizers exist already.
             weights.load_weights(module, checkpoint["state_dict"], strict=module.strict_loading)
             if self._checkpoint:

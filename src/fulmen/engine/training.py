@@ -165,6 +165,8 @@ class Training:
                 "Join both losses in forward."
             )
         self.is_mid_batch = True
+        if not self.has_started:  # A tuner.
+            self.evaluation_weights.train()
         self._inspector.before_batch()
         self.random_state.before_step()
         step, ends_epoch = trainer.global_step, is_last_batch(trainer, batch_idx)

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
@@ -10,10 +11,13 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
 from fulmen import callbacks
-from fulmen._support import config, environment, lightning
+from fulmen._support import config, environment, lightning, rng
+from fulmen._support.compare import digest
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.data.datamodule import DataModule
-from fulmen.data.datasets import several
+from fulmen.data.datasets import datasets_in, is_array
+from fulmen.data.mixture import Mixture
+from fulmen.data.shards import Shards
 from fulmen.engine.base import WORKING_DIR
 from fulmen.module import Module
 from fulmen.optim.settings import differences, settings_of
@@ -105,7 +109,7 @@ def _recorded_at_format_1(checkpoint: Mapping[str, Any], record: Record) -> dict
 def _data(train: object, val: object) -> dict[str, Any]:
     if isinstance(train, DataModule):
         sizes = {
-            split: [sized_len(dataset) for dataset in several(given) or [given]]
+            split: list(map(sized_len, datasets_in(given, split).values()))
             for split in ("train", "val")
             if (given := train.datasets[split]) is not None
         }
@@ -117,6 +121,8 @@ def _data(train: object, val: object) -> dict[str, Any]:
             "seed": train.seed,
             "collate_fn": name_of(train.collate_fn),
             **settings,
+            **{name: _sampler(getattr(train, name)) for name in ("sampler", "batch_sampler")},
+            "sources": _sources(train.datasets["train"]),
         }
     if isinstance(train, LightningDataModule):
         numbers = {name: value for name, value in train.hparams.items() if isinstance(value, int | float)}
@@ -125,6 +131,25 @@ def _data(train: object, val: object) -> dict[str, Any]:
         )
     given = {"train": train, "val": val}
     return {split: list(map(_loader, _flattened(loaders))) for split, loaders in given.items() if loaders is not None}
+
+
+def _sampler(sampler: object) -> str | None:
+    parts = rng.samplers_of(SimpleNamespace(sampler=sampler))
+    values = [getattr(part, "__dict__", {}).items() for part in parts]
+    settings = [
+        f"{name}={digest(value)[:6] if is_array(value) else value}"
+        for pairs in values
+        for name, value in pairs
+        if (isinstance(value, int | float) or is_array(value)) and name[0] != "_" and "epoch" not in name
+    ]
+    return None if sampler is None else f"{type(sampler).__name__}({', '.join(settings)})"
+
+
+def _sources(dataset: object) -> object:
+    if isinstance(dataset, Mixture):
+        sources = dataset.sources.items()
+        return {name: [dataset.weights[name], _sources(one) or sized_len(one)] for name, one in sources}
+    return f"{dataset.identity}, buffer {dataset.shuffle_buffer}" if isinstance(dataset, Shards) else None
 
 
 def _flattened(loaders: Any) -> list[Any]:

@@ -159,6 +159,9 @@ class RunSetup(Callback):
         if self._notes:
             messages.warn(" ".join(self._notes))
         optim = {managed.name: settings_of(managed.entry) for managed in optimizers if managed.entry}
+        for managed in optimizers:  # A finished run builds none, and cannot know that one needs no default schedule.
+            if managed.entry and not managed.entry.names_scheduler and managed.name in self._recipe["optim"]:
+                optim[managed.name]["scheduler"] = self._recipe["optim"][managed.name]["scheduler"]
         record.begin_stretch(
             self._recipe | ({"optim": optim} if optim else {}), trainer.global_step, trainer.world_size
         )

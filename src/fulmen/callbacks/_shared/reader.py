@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen._support.batch import copied
+from fulmen._support.batch import copied, fields_of
 from fulmen._support.names import did_you_mean, listing
 
 
 class Reader:
-    """`read(key)` gives the state's value, or else a mapping batch's, without its graph."""
+    """`read(key)` gives the state's value, or else the batch's, without its graph."""
 
     def __init__(self, who: str, state: object, batch: object) -> None:
         self.who = who
         self.batch = batch
         self._state: Mapping[str, Any] = state if isinstance(state, Mapping) else {}
-        self._batch: Mapping[str, Any] = batch if isinstance(batch, Mapping) else {}
+        self._batch: Mapping[str, Any] = batch if isinstance(batch, Mapping) else _named_fields(batch)
 
     def __call__(self, key: str) -> Any:
         """A copy, which a layer may change in place."""
@@ -45,6 +45,14 @@ class Reader:
     def error(self, problem: str) -> ValueError:
         in_batch = f" The batch has: {_described(self._batch)}." if self._batch else ""
         return ValueError(f"{self.who}: {problem} The state has: {_described(self._state)}.{in_batch}")
+
+
+def _named_fields(batch: Any) -> dict[str, Any]:
+    """Of a graph, a dataclass, a named tuple, or another object."""
+    if hasattr(batch, "to_dict"):
+        return batch.to_dict()
+    fields = dict(fields_of(batch)) or getattr(batch, "__dict__", {})
+    return {name: value for name, value in fields.items() if isinstance(name, str)}
 
 
 def _described(values: Mapping[str, Any]) -> str:

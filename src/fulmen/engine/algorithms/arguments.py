@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +16,11 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tre
 
 from fulmen._support.batch import fields_of
 from fulmen._support.compare import digest
+from fulmen.engine.base import ModuleBase
 from fulmen.engine.forward.global_loss import GlobalLoss
+from fulmen.engine.forward.phases import code_of
 
+_MOST_MEMBERS = 32  # Of a captured container.
 _COMPARED = 4096  # Elements of a captured tensor, which may be a large constant.
 
 
@@ -71,10 +76,10 @@ def read_arguments(
 def _captured(function: Any, batch: object) -> dict[str, str]:
     """Only one micro-batch's function runs, so what it has taken from its surroundings must not differ."""
     traits = {}
-    for name, value in _surroundings(function):
-        if value is batch or (isinstance(value, Tensor | np.ndarray | numbers.Number) and not _is_weight(value)):
-            traits[f"{name!r}, which the function captures,"] = _described(value)
-    code = getattr(getattr(function, "func", function), "__code__", None)
+    code = code_of(function)
+    for name, captured in _surroundings(function):
+        for path, value in [(name, batch)] if captured is batch else _values_in(captured, name, code):
+            traits[f"{path!r}, which the function captures,"] = _described(value)
     where = type(function).__name__ if code is None else f"{code.co_name} of line {code.co_firstlineno}"
     return {"the function": where, **traits}
 
@@ -84,7 +89,9 @@ def _surroundings(function: Any) -> Iterator[tuple[str, object]]:
         yield from ((f"args[{index}]", value) for index, value in enumerate(function.args))
         yield from function.keywords.items()
         function = function.func
-    if inspect.isfunction(function):
+    if not inspect.isfunction(function):
+        yield "itself", getattr(function, "__self__", function)
+    else:
         code, defaults = function.__code__, function.__defaults__ or ()
         yield from zip(reversed(code.co_varnames[: code.co_argcount]), reversed(defaults), strict=False)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -92,8 +99,19 @@ def _surroundings(function: Any) -> Iterator[tuple[str, object]]:
                 yield name, cell.cell_contents
 
 
-def _is_weight(value: object) -> bool:
-    return isinstance(value, nn.Parameter)
+def _values_in(value: object, path: str, code: CodeType | None) -> Iterator[tuple[str, object]]:
+    """Arrays and numbers. Not weights or the model's buffers, nor the numbers in a list, which may be a log."""
+    members = fields_of(value)
+    if isinstance(value, ModuleBase):
+        members = [item for item in value._own_attributes().items() if code and item[0] in code.co_names]
+        members = [item for item in members if isinstance(item[1], Tensor)]
+    elif isinstance(value, nn.Module):  # Perhaps a criterion that forward has built.
+        members = value.named_buffers(recurse=False) if isinstance(value, nn.modules.loss._Loss) else ()
+    elif isinstance(value, Tensor | np.ndarray | numbers.Number) and not isinstance(value, nn.Parameter):
+        yield path, value
+    for key, member in itertools.islice(members, _MOST_MEMBERS):
+        if not (isinstance(value, list) and isinstance(member, numbers.Number)):
+            yield from _values_in(member, f"{path}.{key}", code)
 
 
 def _described(value: Any) -> str:

@@ -36,9 +36,14 @@ def _run(batcher: MicroBatcher, ranks: Ranks, batch: Any, index: int, is_filler:
         return batch
 
     output = batcher.run(batch, Learner(None, note, list, restart=restart), is_filler=is_filler)
-    if not (parts or batcher.module._phase in batcher.global_phases):
+    phase, is_global = batcher.module._phase, bool(parts)
+    if batcher.ranks_are_in_step and phase not in batcher.phases_with_loss:  # One rank's forward may give None.
+        are_global, have_loss = zip(*ranks.exchange((is_global, is_global or bool(output.losses))), strict=True)
+        batcher.phases_with_loss.update([phase] * any(have_loss))
+        is_global = any(are_global)
+    if not (is_global or phase in batcher.global_phases):
         return output
-    batcher.global_phases.add(batcher.module._phase)
+    batcher.global_phases.add(phase)
     whole = WholeBatch(parts, batcher.module, ranks)
     if not whole.num_items:
         return output

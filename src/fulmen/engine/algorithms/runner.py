@@ -4,7 +4,9 @@ The first phase runs as its batches arrive. When the window ends, each phase in 
 steps, and the next one runs on the held batches. A run with one forward, no closure and no `GlobalLoss` holds nothing.
 """
 
+import contextlib
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,11 +18,13 @@ from fulmen.engine.algorithms.gradient_cache import GradientCache
 from fulmen.engine.algorithms.window import HeldBatch, Piece, Window
 from fulmen.engine.forward.micro_batches import Learner, MicroBatcher, gradients_apart
 from fulmen.engine.forward.output import StepOutput, with_result
-from fulmen.engine.forward.phases import merged
+from fulmen.engine.forward.phases import merged, watching_handovers
 from fulmen.engine.optimization.loop import OptimizationLoop
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.optimization.timing import BatchInfo
 from fulmen.engine.optimization.updater import UpdateResult
+
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 class WindowRunner:
@@ -34,6 +38,7 @@ class WindowRunner:
         names = [managed.name for managed in loop.optimizers if managed.takes_closure]
         self._closure_phases = {name if self.module._phases else None for name in names}
         self._unseen = set(self.phases)  # Whether they return a GlobalLoss is not known yet.
+        self._kinds_seen: dict[str | None, set[bool]] = {}  # For those that have run: True is a GlobalLoss.
         learner = Learner([managed.name for managed in loop.optimizers], self._backward, loop.parameters)
         self._learner = learner._replace(before=self._before_forward, restart=self._restart)
         self._held = HeldBatch(0, None, False)
@@ -51,22 +56,27 @@ class WindowRunner:
             self.window.hold(held)
         with self.batcher.in_phase(self.phases[0]):
             self._outputs = [self._run(held, batch, ends_window)]
-        if not ends_window and self.window.pieces:
+        if not ends_window and self.window.batches:
             self._cache.drop_graphs()
+            self.window.end_batch()
         return self._outputs[0]
 
     def _run(self, held: HeldBatch, batch: Any, ends_window: bool) -> StepOutput:
         self._held, self._ends_window, log = held, ends_window, self.loop.log
-        output = self.loop.run_batch(
-            lambda _: self.batcher.run(batch, self._learner, is_filler=held.is_filler),
-            update_follows=ends_window,
-            updates_metrics=not self.module._phases,
-        )
+        with watching_handovers(self.module, self._is_split) if self.module._phases else _NO_CONTEXT:
+            output = self.loop.run_batch(
+                lambda _: self.batcher.run(batch, self._learner, is_filler=held.is_filler),
+                update_follows=ends_window,
+                updates_metrics=not self.module._phases,
+            )
         assert output is not None
         if self.module._phases:
             held.metric_inputs |= log.metric_inputs(output)
         self._held = HeldBatch(0, None, False)
         return output
+
+    def _is_split(self) -> bool:
+        return len(self.window.batches) > 1 or (size_of(self._held.batch) or 0) > (self.batcher.size or math.inf)
 
     # Around each micro-batch's forward
 
@@ -89,20 +99,26 @@ class WindowRunner:
     def _backward(self, output: StepOutput, micro_batches: int, is_final: bool) -> None:
         phase, is_global = self.module._phase, output.global_loss is not None
         if phase in self._unseen:
-            self._look_at(phase, any(self.ranks.exchange(is_global)))
+            is_first = phase not in self._kinds_seen
+            self._kinds_seen.setdefault(phase, set()).update([is_global] * bool(is_global or output.losses))
+            if is_first:
+                self._settle_kind(phase)
         if is_global and not self._is_recorded:
             self.window.pieces.append(Piece(self._held, self.batcher.current._replace(batch=None)))
         if is_global:
             self.batcher.global_phases.add(phase)
             self._cache.note(self.window.pieces[-1], output)
         # DDP may begin to average only if no other collective comes before the update.
-        is_next = self.ranks.size == 1 or (phase is None and not self.batcher.global_phases)
+        is_next = self.ranks.size == 1 or (phase is None and not (self.batcher.global_phases or self._unseen))
         self.loop.backward(output, micro_batches, is_final and is_next)
 
-    def _look_at(self, phase: str | None, is_global: bool) -> None:
-        """At a phase's first forward, which was recorded just in case."""
+    def _settle_kind(self, phase: str | None) -> None:
+        """A collective, after a phase's first forward, and then at each update until some rank has had a loss."""
+        kinds = set[bool]().union(*self.ranks.exchange(self._kinds_seen.get(phase, set())))
+        if not kinds:
+            return
         self._unseen.discard(phase)
-        if is_global:
+        if True in kinds:
             self.batcher.global_phases.add(phase)
         if phase in self.batcher.global_phases or phase in self._closure_phases:
             if self.window.start:
@@ -121,7 +137,10 @@ class WindowRunner:
     # The window's end
 
     def finish(self, due: Sequence[ManagedOptimizer], batch: BatchInfo, payload: object = None) -> UpdateResult:
+        if None in self._unseen:
+            self._settle_kind(None)
         if not self.holds_batches:
+            self.window.clear()
             self._before_step()
             return self.loop.finish_window(due, batch, payload)
         results: list[UpdateResult] = []
@@ -144,12 +163,14 @@ class WindowRunner:
 
     def _run_held_batches(self) -> None:
         with self.window.as_in_forward():
-            outputs = [
-                self._run(held, duplicate(held.batch), held is self.window.batches[-1]) for held in self.window.batches
-            ]
-        self._outputs += outputs[-1:]
+            for held in self.window.batches:
+                self.window.repeat_hooks(held)
+                output = self._run(held, duplicate(held.batch), held is self.window.batches[-1])
+                self._outputs += [output] * (held is self.window.batches[-1])
 
     def _step(self, phase: str | None, due: Sequence[ManagedOptimizer], batch: BatchInfo, payload: object) -> Any:
+        if phase is not None and phase in self._unseen:
+            self._settle_kind(phase)
         if phase in self.batcher.global_phases and (result := self._global_backward()):
             self.loop.add_term(result)
             self._outputs[-1:] = [with_result(output, result) for output in self._outputs[-1:]]

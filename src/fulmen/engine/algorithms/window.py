@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fulmen._support import rng
-from fulmen._support.batch import duplicate
+from fulmen._support.batch import copied, duplicate
+from fulmen._support.compare import write_mark
 from fulmen.engine.algorithms.arguments import Arguments
 from fulmen.engine.forward.global_loss import GlobalLoss
 from fulmen.engine.forward.micro_batches import Learner, MicroBatch, MicroBatcher, rows_of
@@ -23,6 +25,7 @@ class HeldBatch:
     is_filler: bool
     transfer_random: dict[str, Any] | None = None  # From before the user's transfer hooks, which may draw.
     metric_inputs: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of the phases so far.
+    scalars: dict[str, Any] = dataclasses.field(default_factory=dict)  # The module's, as the batch found them.
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,13 +47,38 @@ class Window:
         self.pieces: list[Piece] = []
         self.start: Rollback | None = None  # The buffers before the first recorded piece.
         self._has_start = False
+        self.set_by_hooks: set[str] = set()  # The module's scalars that have changed between the window's batches.
+        self._marks: dict[str, object] = {}
         self._ends: list[Rollback] = []  # Spare ones, as building them takes a while.
 
     def hold(self, held: HeldBatch) -> None:
         """Before forward, which may write to the batch."""
         if held not in self.batches[-1:]:
             held.batch = duplicate(held.batch)
+            held.scalars = copied(self._scalars())
+            self.note_hooks()
             self.batches.append(held)
+
+    def _scalars(self) -> dict[str, Any]:
+        found = (self.module._own_attributes() | self.module._buffers).items()
+        return {n: v for n, v in found if type(v) in (int, float, bool) or (isinstance(v, Tensor) and v.numel() == 1)}
+
+    def end_batch(self) -> None:
+        self._marks = {n: write_mark(v) if isinstance(v, Tensor) else v for n, v in self._scalars().items()}
+
+    def note_hooks(self) -> None:
+        """Whatever has changed since `end_batch` is their work, such as a weight that ramps up."""
+        if self.batches:
+            before = self._marks
+            self.end_batch()
+            self.set_by_hooks |= {name for name, mark in self._marks.items() if mark != before.get(name)}
+
+    def repeat_hooks(self, held: HeldBatch) -> None:
+        for name in self.set_by_hooks & held.scalars.keys():
+            if isinstance(now := getattr(self.module, name), Tensor):
+                now.data.copy_(held.scalars[name])
+            else:
+                vars(self.module)[name] = held.scalars[name]
 
     def record(self, held: HeldBatch, part: MicroBatch, *, is_a_guess: bool = False) -> None:
         """Called before a forward pass that may have to be repeated. For a mere guess, large buffers are spared."""
@@ -69,7 +97,7 @@ class Window:
         self.pieces, self._has_start = [], False
 
     def clear(self) -> None:
-        self.batches = []
+        self.batches, self.set_by_hooks = [], set()
         self.forget_pieces()
 
     @contextlib.contextmanager
@@ -98,6 +126,8 @@ class Window:
     def replay(self, piece: Piece, backward: Callable[[StepOutput], None]) -> StepOutput:
         """One piece, inside `again`. `backward` gets its output with the graph."""
         assert piece.random is not None
+        if not piece.part.rows or not piece.part.rows[0]:
+            self.repeat_hooks(piece.held)
         vars(self.module).update(piece.numbers)
         part = piece.part._replace(batch=duplicate(rows_of(piece.held.batch, piece.part.rows)))
         rng.restore(piece.random, self.module.device)

@@ -66,6 +66,8 @@ class MicroBatcher:
         self.lockstep = lockstep
         self.has_several_loaders = False  # Each field of a batch is then one loader's batch.
         self.global_phases: set[str | None] = set()  # Those that have returned a GlobalLoss. None is the only one.
+        self.phases_with_loss: set[str | None] = set()  # In evaluation, on any rank.
+        self.ranks_are_in_step = False  # In evaluation: there are several, with as many batches each.
         self.current = _NO_MICRO_BATCH  # While a learner is called.
         self._counter = ItemCounter(lambda: self.has_several_loaders)
         self._has_tried_splitting = False

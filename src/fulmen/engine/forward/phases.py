@@ -1,10 +1,15 @@
 """A forward that is a dict of functions, one for each optimizer."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from types import CodeType
 from typing import Any
+
+from torch import Tensor
 
 from fulmen._support import messages
 from fulmen._support.batch import duplicate
+from fulmen._support.compare import write_mark
 from fulmen._support.names import did_you_mean, listing
 from fulmen.engine.base import ModuleBase
 from fulmen.engine.forward.output import StepOutput
@@ -32,6 +37,29 @@ def call_phases(functions: Mapping[str, Callable[..., Any]], module: ModuleBase,
     states = {name: dict(function(module, duplicate(batch), stage)) for name, function in functions.items()}
     losses = {name: state["loss"] for name, state in states.items() if "loss" in state}
     return _merged_states(list(states.values())) | ({"loss": losses} if losses else {})
+
+
+def code_of(function: object) -> CodeType | None:
+    return getattr(getattr(function, "func", function), "__code__", None)
+
+
+@contextlib.contextmanager
+def watching_handovers(module: ModuleBase, is_split: Callable[[], bool]) -> Iterator[None]:
+    """Around a phase's forward. A tensor that it leaves on the module for a later phase is only its last part's."""
+    later = module._phases[module._phases.index(module._phase or "") + 1 :]
+    names = {name for phase in later if (code := code_of(module._forward_function[phase])) for name in code.co_names}
+
+    def marks() -> dict[str, tuple[int, int]]:
+        found = {name: vars(module).get(name, module._buffers.get(name)) for name in names}
+        return {name: write_mark(value) for name, value in found.items() if isinstance(value, Tensor) and value.ndim}
+
+    before = marks()
+    yield
+    if (written := sorted(name for name, mark in marks().items() if mark != before.get(name))) and is_split():
+        messages.warn_once(
+            f"Phase {module._phase} sets self.{written[0]}, and a later phase uses it. With accumulation or "
+            "micro-batches that phase finds only the last part's value, for every part. Compute it there again."
+        )
 
 
 def merged(outputs: Sequence[StepOutput]) -> StepOutput:

@@ -29,7 +29,7 @@ def build_optimizers(network: nn.Module, entries: Sequence[Entry]) -> list[Manag
     optimizers = []
     for entry, share in zip(entries, shares, strict=True):
         optimizer = build_optimizer(entry, share, dense=not any(id(c.parameter) in sparse for c in share))
-        if has_modes(optimizer) and not entry.names_scheduler:
+        if (has_modes(optimizer) or "ScheduleFree" in type(optimizer).__name__) and not entry.names_scheduler:
             entry = dataclasses.replace(entry, scheduler=None)
         optimizers.append(ManagedOptimizer(entry.name, optimizer, network, entry))
     return optimizers

@@ -81,5 +81,6 @@ class ModuleReducer(Reducer):
         self.module = module
 
     def backward(self, loss: Tensor, weight: float, only: list[Tensor] | None, *, retain: bool, is_last: bool) -> None:
+        self.note_trainable()  # Forward may have unfrozen some.
         options = {} if only is None and not retain else {"inputs": only, "retain_graph": retain}
         self.module.manual_backward(loss if weight == 1 else loss * weight, **options)

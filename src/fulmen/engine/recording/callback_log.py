@@ -24,12 +24,13 @@ class CallbackLog:
         is_tensor = isinstance(value, Tensor)
         kept = torch.as_tensor(value, dtype=None if is_tensor else torch.float64).detach().reshape(()).clone()
         (self._evaluation.setdefault(loader, {}) if trainer.evaluating else self._training)[name] = kept
-        trainer.callback_metrics[with_loader(name, loader)] = kept
+        trainer.callback_metrics[with_loader(trainer, name, loader)] = kept
 
     def flush(self, trainer: Trainer) -> None:
         """Send the current stage's waiting values to the loggers."""
         if trainer.evaluating:
-            values = {with_loader(n, loader): v for loader, found in self._evaluation.items() for n, v in found.items()}
+            found = self._evaluation.items()
+            values = {with_loader(trainer, name, loader): v for loader, own in found for name, v in own.items()}
             self._evaluation = {}
         else:
             values, self._training = self._training, {}

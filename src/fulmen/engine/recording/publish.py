@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from fulmen._support import lightning
+from fulmen.data.resumable import ResumableLoader
 
 
 def publish(trainer: Trainer, values: Mapping[str, float], taken: Collection[str] = ()) -> dict[str, torch.Tensor]:
@@ -27,11 +28,21 @@ def publish_evaluation(
     """The same at the end of a pass, which also returns them and logs them. None is the only loader."""
     results = []
     for loader in in_order(by_loader):
-        results.append(publish(trainer, {with_loader(n, loader): v for n, v in by_loader[loader].items()}, taken))
+        values = {with_loader(trainer, name, loader): value for name, value in by_loader[loader].items()}
+        results.append(publish(trainer, values, taken))
     lightning.add_evaluation_results(trainer, results)
 
 
-def with_loader(name: str, loader: int | None) -> str:
+def set_name(trainer: Trainer, loader: int | None) -> str | None:
+    """That of a validation or test set, if the DataModule was given a dict."""
+    loaders = lightning.loaders_of(trainer) if trainer.evaluating or trainer.sanity_checking else []
+    found = loaders[loader or 0] if len(loaders) == 1 or (loaders and loader is not None) else None
+    return found.name if isinstance(found, ResumableLoader) else None
+
+
+def with_loader(trainer: Trainer, name: str, loader: int | None) -> str:
+    if (loader is not None or name.startswith(("val_", "test_"))) and (own := set_name(trainer, loader)):
+        return f"{name}/{own}"
     return name if loader is None else f"{name}/dataloader_idx_{loader}"
 
 

@@ -42,7 +42,10 @@ class HeldWindow:
             for p in window.pieces
         ]
         buffers = dict(window.start.copies) if window.start and window.pieces else {}
-        return state | {"window": {"start": self._start, "batches": batches, "pieces": pieces, "buffers": buffers}}
+        window.note_hooks()
+        hooks = {"scalars": [held.scalars for held in window.batches], "set_by_hooks": sorted(window.set_by_hooks)}
+        saved = {"start": self._start, "batches": batches, "pieces": pieces, "buffers": buffers, **hooks}
+        return state | {"window": saved}
 
     def load_state_dict(self, state: dict[str, Any], position: Position | None, is_same_split: bool) -> bool:
         """Called before the loader goes to its place. False if the window's batches cannot be had again."""
@@ -55,7 +58,10 @@ class HeldWindow:
         if not all(self.runner.ranks.exchange(batches is not None)) or batches is None:
             self.runner.closures.checked.update(managed.name for managed in self.runner.loop.optimizers)
             return False
-        self.window.batches = list(batches.values())
+        self.window.batches, self.window.set_by_hooks = list(batches.values()), set(saved["set_by_hooks"])
+        self.window.end_batch()
+        for held, scalars in zip(self.window.batches, saved["scalars"], strict=True):
+            held.scalars = scalars
         for index, part, random, numbers, arguments in saved["pieces"]:
             given = arguments and Arguments(*move_data_to_device(arguments, self.runner.module.device))
             self.window.pieces.append(Piece(batches[index], MicroBatch(*part), random, numbers, given))

@@ -1,0 +1,54 @@
+"""What fulmen knows of Hugging Face's datasets. It never imports them itself."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+_PLAIN_FEATURES = ("Value", "ClassLabel", "Array2D", "Array3D", "Array4D", "Array5D")
+
+
+def is_alike_in_batches(dataset: Any) -> bool:
+    """Whether `dataset[indices]` has the rows that fetching them one by one gives."""
+    if type(dataset) is not getattr(sys.modules.get("datasets"), "Dataset", None):
+        return False
+    kind, names = dataset.format["type"], dataset.format["columns"]
+    if kind is None:
+        return True
+    # A transform may draw or pad. In an array, one missing value turns a whole column into floats.
+    return kind in ("torch", "numpy") and all(
+        _is_plain(dataset.features[name]) and not any(map(_has_nulls, dataset.data.column(name).chunks))
+        for name in names
+    )
+
+
+def _is_plain(feature: Any, is_in_list: bool = False) -> bool:
+    if hasattr(feature, "feature"):
+        return _is_plain(feature.feature, is_in_list=True)
+    is_text = "string" in str(getattr(feature, "dtype", ""))
+    is_number = str(getattr(feature, "dtype", "")).startswith(("int", "uint", "float", "bool"))
+    return type(feature).__name__ in _PLAIN_FEATURES and (is_number or (is_text and not is_in_list))
+
+
+def _has_nulls(array: Any) -> bool:
+    array = getattr(array, "storage", array)
+    return bool(array.null_count) or (hasattr(array, "values") and _has_nulls(array.values))
+
+
+def rows_of(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def is_stream(source: object) -> bool:
+    return isinstance(source, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+
+
+def files_of(value: Any) -> Iterator[str]:
+    """A stream's. It has no public list of them: they are the texts among its innermost reader's arguments."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from files_of(member)
+    else:
+        for name in ("_ex_iterable", "ex_iterable", "ex_iterables", "kwargs", "args"):
+            yield from files_of(getattr(value, "__dict__", {}).get(name, ()))
