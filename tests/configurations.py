@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from loguru import logger
 from safetensors.torch import load_file
 from torch import nn
-from torch.utils.data import DataLoader, SubsetRandomSampler
+from torch.utils.data import DataLoader, SubsetRandomSampler, WeightedRandomSampler
 from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC
 
 import fulmen
@@ -57,6 +57,31 @@ CALLBACKS = {
     "drawing": lambda: Drawing(),
 }
 DATA = ["module", "steps per epoch", "stream", "seeking stream", "loader", "sampler", "two loaders", "iterable loader"]
+UNSIZED = ("stream", "seeking stream", "iterable loader", "shards")
+
+
+def read_pairs(size):
+    """Every lane has an even number of samples, since BatchNorm refuses a batch of one."""
+    return (Augmented(size, size)[index] for index in range(size))
+
+
+def mixed(size, other):
+    return fulmen.Mixture({"rows": Augmented(size - 8), "other": other}, weights={"rows": 2, "other": 1})
+
+
+def shards(size):
+    return fulmen.Shards([size // 4 * 2, 6, 0, 4], read_pairs, shuffle_buffer=5)
+
+
+SOURCES = {
+    "weighted": lambda n: {"train": Augmented(n), "sampler": WeightedRandomSampler(range(1, n + 1), n)},
+    "tokens": lambda n: {"train": Augmented(n), "batch_sampler": fulmen.TokenBatches([2] * 8 + [4] * (n - 8), 16)},
+    "shards": lambda n: {"train": shards(n)},
+    "endless shards": lambda n: {"train": shards(n), "steps_per_epoch": 4},
+    "mixture": lambda n: {"train": mixed(n, Augmented(8, 2))},
+    "mixture with a stream": lambda n: {"train": mixed(n, AugmentedStream(6)), "steps_per_epoch": 5},
+    "mixture with shards": lambda n: {"train": mixed(n, shards(n)), "steps_per_epoch": 5},
+}
 
 
 class Drawing(lightning.Callback):
@@ -91,6 +116,7 @@ def draw(seed):
             for _ in range(choose.randint(1, 3))
         ],
         "algorithm": choose.choice([None] * 4 + list(ALGORITHMS)[: 2 if strategy == "fsdp" else None]),
+        "source": choose.choice([None] * 7 + list(SOURCES)),  # In place of "data".
     }
 
 
@@ -127,6 +153,9 @@ ALGORITHMS = {
 
 def data_of(config):
     size, kind, val = config["size"], config["data"], None if config["validation"] is None else Augmented(6, 1)
+    if config["source"]:
+        options = {"batch_size": 4, "drop_last": config["drop_last"], **SOURCES[config["source"]](size)}
+        return (fulmen.DataModule(val=val, **options),)
     loaders = {
         "loader": lambda: DataLoader(Augmented(size), 4, shuffle=True),
         "sampler": lambda: DataLoader(Augmented(size), 4, sampler=SubsetRandomSampler(range(size))),
@@ -185,7 +214,7 @@ def run(config, run_dir, stop=None):
         "log_every_n_steps": 2,
         "num_sanity_val_steps": 1,
     }
-    if "max_epochs" in flags and config["data"] in ("stream", "seeking stream", "iterable loader"):
+    if "max_epochs" in flags and (config["source"] or config["data"]) in UNSIZED:
         flags["max_steps"] = 30  # Schedules and ramps need a length.
     flags |= (
         {"plugins": fp16(init_scale=2.0**17, growth_interval=2)}

@@ -60,6 +60,19 @@ def test_digits_prints_the_same_figures_after_a_kill(tmp_path):
     assert figures("digits.py") == whole and whole[0] >= 0.97
 
 
+def test_pretraining_on_two_ranks_ends_with_the_same_weights_after_a_kill(tmp_path):
+    whole = processes.on_ranks(output_of, "pretrain.py", "--quick")[0].splitlines()[-2:]
+    Path("runs").rename("whole")
+    ranks = processes.start(output_of, "pretrain.py", "--quick", ranks=2, folder=tmp_path)
+    while ranks[0].is_alive() and not list(Path("runs").glob("*/checkpoints/*step=[69].ckpt")):
+        time.sleep(0.01)
+    for process in ranks:
+        process.kill()
+    assert processes.wait(ranks, tmp_path) == [-9, -9]
+    assert processes.on_ranks(output_of, "pretrain.py", "--quick")[0].splitlines()[-2:] == whole
+    assert whole[1].startswith("hash of the weights")
+
+
 def test_fashion_mnist_on_one_rank_and_two(clothes):
     one, two = (figures("fashion_mnist.py", *clothes, "--devices", ranks, ranks=ranks)[0] for ranks in (1, 2))
     assert one == pytest.approx(two, abs=0.005) and one > 0.3

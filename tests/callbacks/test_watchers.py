@@ -1,3 +1,4 @@
+import json
 import time
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors import safe_open
 from safetensors.torch import load_file
 from sklearn.neighbors import KNeighborsClassifier
 from torch import nn
@@ -258,3 +260,21 @@ def test_a_callback_that_leaves_a_run_takes_its_metrics_along():
     )
     found = fulmen.fit(model(), data(), run_dir="run", max_epochs=2, **FLAGS).metrics
     assert set(found) == {"train_loss", "train_loss_epoch", "val_loss", "lr_default"}
+
+
+def write_texts(ranks):
+    ids = [f"é|{index}\n" * (index % 3) for index in range(11)]
+    samples = [{"id": text, "x": torch.full((4,), float(index))} for index, text in enumerate(ids)]
+    module = fulmen.Module(forward=lambda self, batch, stage: {"first": batch["x"][:, 0]}, net=nn.Linear(1, 1))
+    writer = fulmen.callbacks.PredictionWriter(["id", "first"], "out", rows_per_file=4)
+    run = trainer(callbacks=[writer], **flags_for("ddp") if ranks > 1 else {})
+    run.predict(module, fulmen.DataModule(predict=samples, batch_size=5), return_predictions=False)
+    return ids
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_predictions_have_their_text_ids_beside_them(ranks):
+    ids = on_ranks(write_texts, ranks, ranks=ranks)[0]
+    files = [safe_open(path, "pt") for path in sorted(Path("out").iterdir())]
+    assert [text for file in files for text in json.loads(file.metadata()["id"])] == ids
+    assert torch.cat([file.get_tensor("first") for file in files]).tolist() == list(range(11))

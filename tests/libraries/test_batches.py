@@ -13,7 +13,8 @@ from torch_geometric.loader import DataLoader
 from torch_geometric.nn import GCNConv, global_mean_pool
 
 import fulmen
-from tests.helpers import assert_same, loader, sgd, trainer
+from tests.helpers import assert_same, batches, classifier, classify, loader, mlp, sgd, train_by_hand, trainer
+from tests.processes import on_ranks
 from tests.run.stops import FLAGS
 
 
@@ -60,7 +61,7 @@ def on_pictures(self, batch, stage):
 
 KINDS = {
     "graphs": (graphs, Batch.from_data_list, on_graphs, lambda: GCNConv(4, 3), None),
-    "packed": (sequences, packed, on_sequences, lambda: nn.GRU(4, 3), None),
+    "packed": (sequences, packed, on_sequences, lambda: nn.GRU(4, 3), 5),
     "detection": (pictures, as_lists, on_pictures, lambda: nn.Linear(3, 4), 3),
 }
 
@@ -81,6 +82,49 @@ def test_33_samples_in_batches_of_32_are_one_large_batch(kind, said):
     assert run.callback_metrics["val_loss"].item() == pytest.approx(
         forward(expected, collate(samples), "fit")["loss"].item()
     )
+    assert said["WARNING"] == []
+
+
+def graphs_in_micro_batches():
+    """In a process of its own, as a registration lasts."""
+    fulmen.register_batch_type(
+        Batch, size=len, split=lambda batch, start, stop: Batch.from_data_list(batch[start:stop])
+    )
+
+    def forward(self, batch, stage):
+        sizes.append(batch.num_graphs)
+        pooled = global_mean_pool(self.net(batch.x, batch.edge_index), batch.batch)
+        return {"loss": F.cross_entropy(pooled, batch.y), "pooled": pooled}
+
+    sizes, samples, head = [], graphs(), nn.Linear(3, 3)
+    module = fulmen.Module(forward=forward, net=GCNConv(4, 3), optim=sgd(), micro_batch_size=10)
+    expected, expected_head, whole = copy.deepcopy(module), copy.deepcopy(head), Batch.from_data_list(samples)
+    probe = fulmen.callbacks.OnlineProbe("probe", "pooled", "y", head, optim=sgd())
+    trainer(max_epochs=1, callbacks=[probe]).fit(module, fulmen.DataModule([whole], batch_size=None))
+    assert sizes == [10, 10, 10, 3]
+    state = forward(expected, whole, "fit")
+    (state["loss"] + F.cross_entropy(expected_head(state["pooled"].detach()), whole.y)).backward()
+    torch.optim.SGD([*expected.parameters(), *expected_head.parameters()], lr=0.1).step()
+    assert_same(module.net, expected.net)
+    assert_same(head, expected_head)
+
+
+def test_registered_graphs_split_into_micro_batches_and_a_probe_reads_their_labels():
+    on_ranks(graphs_in_micro_batches, ranks=1)  # It holds the assertions.
+
+
+def test_a_registered_type_counts_and_splits_inside_a_batch(said):
+    class Own:
+        def __init__(self, rows):
+            self.rows = rows
+
+    def forward(self, batch, stage):
+        return classify(self, (batch["own"].rows, batch["y"]), stage)
+
+    fulmen.register_batch_type(Own, size=lambda own: len(own.rows), split=lambda own, a, b: Own(own.rows[a:b]))
+    module, data = classifier(forward=forward, optim=sgd(), micro_batch_size=2), batches([5, 3])
+    trainer(max_epochs=1, accumulate_grad_batches=2).fit(module, loader([{"own": Own(x), "y": y} for x, y in data]))
+    assert_same(module.net, train_by_hand(mlp(), [data]))
     assert said["WARNING"] == []
 
 
@@ -126,7 +170,6 @@ def counted(self, batch, stage):
     [
         (lambda: (Images(4), [{"boxes": torch.ones(n, 4)} for n in range(4)]), r"batch\[0\] is a Images"),
         (lambda: Batch.from_data_list(graphs()), "batch is a DataBatch"),
-        (lambda: packed(sequences()), r"batch\[0\] is a PackedSequence"),
         (lambda: time_major(sequences()), r"batch\[1\] has 33 rows"),
         (
             lambda: {"a": [torch.ones(8, 4), torch.ones(8).long()], "b": [torch.ones(32, 4), torch.ones(32).long()]},

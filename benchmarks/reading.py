@@ -1,0 +1,111 @@
+"""How Shards scale with readers, what a resume costs, and how soon a very large dataset gives a batch."""
+
+import gzip
+import itertools
+import json
+import os
+import random
+import socket
+import statistics
+import tempfile
+import time
+import tracemalloc
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+from paired import arguments, hardware, in_turns, ratio, silence
+from scaling import in_new_processes
+from tabulate import tabulate
+
+import fulmen
+
+
+def write_corpus(folder, shards=16, documents=1000):
+    chance = random.Random(0)
+    for number in range(shards):
+        lines = (json.dumps({"text": " ".join(map(str, chance.choices(range(9999), k=800)))}) for _ in range(documents))
+        Path(folder, f"{number:02}.jsonl.gz").write_bytes(gzip.compress("\n".join(lines).encode(), 1))
+    return sorted(Path(folder).iterdir())
+
+
+def read(path):
+    with gzip.open(path, "rt") as file:
+        for line in file:
+            yield torch.tensor([int(word) for word in json.loads(line)["text"].split()])
+
+
+def loader_of(files, workers=0, ranks=1):
+    data = fulmen.DataModule(fulmen.Shards(files, read, shuffle_buffer=100), batch_size=64, num_workers=workers, seed=0)
+    if ranks > 1:  # All that a loader asks of a Trainer.
+        share, strategy = (
+            {"rank": dist.get_rank(), "num_replicas": ranks},
+            SimpleNamespace(root_device=torch.device("cpu")),
+        )
+        data.trainer = SimpleNamespace(
+            distributed_sampler_kwargs=share, world_size=ranks, current_epoch=0, strategy=strategy
+        )
+    return data.train_dataloader()
+
+
+def seconds_for_epoch(*options):
+    loader, started = loader_of(*options), time.perf_counter()
+    sum(1 for _ in loader)
+    return time.perf_counter() - started
+
+
+def on_rank(rank, port, files, rounds):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", rank=rank, world_size=2)
+
+    def alone():
+        seconds = seconds_for_epoch(files) if rank == 0 else 1
+        dist.barrier()
+        return seconds
+
+    return ratio(in_turns({1: alone, 2: partial(seconds_for_epoch, files, 0, 2)}, rounds), 1, 2)
+
+
+def seconds_to_resume(files, batches):
+    first, second = loader_of(files), loader_of(files)
+    sum(1 for _ in itertools.islice(first, batches))
+    started = time.perf_counter()
+    second.seek(first.position_after(batches), is_mid_epoch=True)
+    next(iter(second))
+    return time.perf_counter() - started
+
+
+def first_batch(size):
+    tracemalloc.start()
+    started = time.perf_counter()
+    next(iter(fulmen.DataModule(range(size), batch_size=128).train_dataloader()))
+    seconds, (_, peak) = time.perf_counter() - started, tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return [["a billion samples: seconds to the first batch", seconds], ["the same: Python's peak, MB", peak / 2**20]]
+
+
+def main():
+    args = arguments(__doc__, rounds=5).parse_args()
+    silence()
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder, socket.socket() as listener:
+        files = write_corpus(folder)
+        times = in_turns({count: partial(seconds_for_epoch, files, count) for count in (1, 2)}, args.rounds)
+        table = [["samples a second, one worker", 16_000 / statistics.median(times[1])]]
+        table.append(["two workers / one", ratio(times, 1, 2)])
+        listener.bind(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+        listener.close()
+        table.append(["two ranks / one", in_new_processes(on_rank, [(n, port, files, args.rounds) for n in (0, 1)])[0]])
+        # 500 batches are 4 shards in each of the 8 lanes, so both stand as far into a shard.
+        times = in_turns({count: partial(seconds_to_resume, files * 3, count) for count in (64, 564)}, 3)
+        table.append(["time of a resume after 32 used shards / after none", ratio(times, 564, 64)])
+    print(tabulate(table + first_batch(10**9), ["", "measured"], tablefmt="github", floatfmt=".2f"))
+    print(f"\n{hardware()}; median of {args.rounds} paired rounds")
+
+
+if __name__ == "__main__":
+    main()
