@@ -78,7 +78,7 @@ def pad(samples):
 
 MLP = WORKLOADS["mlp"].network
 JOBS = {
-    "class": Job("MLP, a Dataset class over tensors", MLP, Rows, 16_384, epochs=5),
+    "class": Job("MLP, a Dataset class over tensors", MLP, Rows, 16_384, epochs=3),
     "arrow": Job("MLP, a Hugging Face data set in torch format", MLP, arrow_rows, 4096, epochs=5),
     "images": Job(
         "3 convolutions, augmented images, 1 worker",

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from fulmen._support import batch_types
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -12,7 +13,8 @@ def blocks_of(page):
 
 
 @pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=lambda page: page.name)
-def test_the_code_of_a_page_runs_from_top_to_bottom(page):
+def test_the_code_of_a_page_runs_from_top_to_bottom(page, monkeypatch):
+    monkeypatch.setattr(batch_types, "_registered", dict(batch_types._registered))
     names = {"__name__": "page"}
     for block in blocks_of(page):
         exec(compile(block, page.name, "exec"), names)

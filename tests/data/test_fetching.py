@@ -100,6 +100,7 @@ def listed(samples):
 
 
 DRAWS = {"torch": lambda: torch.rand(()), "python": random.random, "numpy": np.random.randn}
+FIXED, ARRAY = datasets.List(datasets.Value("float16"), 3), datasets.Array2D((2, 3), "float32")
 RAGGED = [[1] * (n % 3) for n in range(SIZE)]
 DATA = {
     **{name: (lambda draw=draw: Drawing(draw), None) for name, draw in DRAWS.items()},
@@ -113,6 +114,10 @@ DATA = {
     "random collate": (lambda: Drawing(float), lambda samples: random.sample(samples, 3)),
     "subset": (lambda: Subset(Subset(TensorDataset(torch.arange(SIZE)), torch.arange(3, 300)), range(9, 99)), None),
     "arrow": (lambda: table().with_format("torch"), None),
+    "arrow, nested": (lambda: table(z=np.ones((SIZE, 2, 3), np.uint8), flag=[True] * SIZE).with_format("torch"), None),
+    "arrow, fixed": (lambda: table().cast_column("x", FIXED).with_format("torch"), None),
+    "arrow, arrays": (lambda: table(z=np.ones((SIZE, 2, 3))).cast_column("z", ARRAY).with_format("torch"), None),
+    "arrow, dtype": (lambda: table().with_format("torch", dtype=torch.float64), None),
     "arrow, numpy": (lambda: table().with_format("numpy"), None),
     "arrow, python": (table, None),
     "arrow, selected": (lambda: Subset(table().shuffle(0).with_format("torch", ["y"]), range(5, 99)), None),

@@ -99,16 +99,19 @@ def capture(device: torch.device | None = None) -> dict[str, Any]:
 
 def restore(state: dict[str, Any], device: torch.device | None = None) -> None:
     torch.set_rng_state(state["torch"].cpu())
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
+    (version, words, gauss), (name, keys, *rest) = state["python"], state["numpy"]
+    random.setstate((version, tuple(words.tolist()) if isinstance(words, torch.Tensor) else words, gauss))
+    of_numpy: Any = (name, keys.tolist() if isinstance(keys, torch.Tensor) else keys, *rest)
+    np.random.set_state(of_numpy)
     if device is not None and device.type != "cpu" and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type].cpu(), device)
 
 
 def loadable(state: dict[str, Any]) -> dict[str, Any]:
-    """The same state without the array that `weights_only` refuses. `restore` takes either."""
-    name, keys, *rest = state["numpy"]
-    return {**state, "numpy": (name, np.asarray(keys).tolist(), *rest)}
+    """The same state in tensors: `weights_only` refuses arrays, and long lists are slow. `restore` takes all."""
+    (version, words, gauss), (name, keys, *rest) = state["python"], state["numpy"]
+    words, keys = (torch.from_numpy(np.asarray(numbers).astype(np.int64)) for numbers in (words, keys))
+    return {**state, "python": (version, words, gauss), "numpy": (name, keys, *rest)}
 
 
 @contextlib.contextmanager

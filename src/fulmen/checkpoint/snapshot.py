@@ -34,6 +34,8 @@ def on_cpu(checkpoint: Any, *, frozen: bool = False) -> Any:
 
 
 def _map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if type(value) in _PLAIN:
+        return value
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, dict):
@@ -53,7 +55,7 @@ def loadable_settings(value: Any) -> Any:
         return {key: loadable_settings(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(loadable_settings, value))
-    return value if isinstance(value, dict) else config.unwrap(value)
+    return value if type(value) in _PLAIN or isinstance(value, dict | Tensor | None) else config.unwrap(value)
 
 
 def is_loadable(value: object) -> bool:

@@ -31,6 +31,8 @@ class Fetcher:
             self._subsets.append(self._table.indices)
             self._table = self._table.dataset
         self._is_arrow = hugging_face.is_alike_in_batches(self._table)
+        if self._is_arrow and hugging_face.TensorColumns.suits(self._table):
+            self._table = hugging_face.TensorColumns(self._table)
         self._is_tensors = type(self._table) is TensorDataset
         self._may_skip_seeding = batching.seed_samples and not (self._is_arrow or may_hide_draws(dataset))
         self._to_watch = _SAMPLES_TO_WATCH

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
+
 _PLAIN_FEATURES = ("Value", "ClassLabel", "Array2D", "Array3D", "Array4D", "Array5D")
 
 
@@ -32,6 +34,31 @@ def _is_plain(feature: Any, is_in_list: bool = False) -> bool:
 def _has_nulls(array: Any) -> bool:
     array = getattr(array, "storage", array)
     return bool(array.null_count) or (hasattr(array, "values") and _has_nulls(array.values))
+
+
+class TensorColumns:
+    """A dataset in torch format whose columns are all tensors. Its own formatting handles each row of a list alone."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset, self._tables, self._first = dataset, dataset.with_format("arrow"), dataset[0]
+
+    @staticmethod
+    def suits(dataset: Any) -> bool:
+        is_plain = dataset.format["type"] == "torch" and not dataset.format["format_kwargs"]
+        return is_plain and all(isinstance(value, torch.Tensor) for value in dataset[0].values())
+
+    def __getitem__(self, indices: list[int]) -> dict[str, Any]:
+        table, columns = self._tables[indices], {}
+        for name, first in self._first.items():
+            array = table.column(name).combine_chunks()
+            array = getattr(array, "storage", array)
+            for length in first.shape:
+                if (array.value_lengths().to_numpy() != length).any():
+                    return self.dataset[indices]
+                array = array.flatten()
+            values = torch.from_numpy(array.to_numpy(zero_copy_only=False, writable=True))
+            columns[name] = values.to(first.dtype).view(len(indices), *first.shape)
+        return columns
 
 
 def rows_of(columns: Mapping[str, Any]) -> list[dict[str, Any]]:

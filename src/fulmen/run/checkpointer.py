@@ -1,6 +1,5 @@
 """When a run saves, which weights are its best, and when it stops."""
 
-import dataclasses
 import math
 import time
 from datetime import timedelta
@@ -13,6 +12,7 @@ from fulmen._support import files, lightning, messages
 from fulmen._support.monitor import BestScore, require_mode
 from fulmen.checkpoint import folder, writer
 from fulmen.checkpoint import format as checkpoint_format
+from fulmen.checkpoint.snapshot import loadable_settings
 from fulmen.data.datamodule import DataModule
 from fulmen.engine.engine import engine_of, training_of
 from fulmen.engine.training import Training
@@ -35,6 +35,7 @@ class RunCheckpointer(Checkpoint):
         self._is_best = self._is_out_of_patience = self._is_validating = False
         self._mode: str | None = None
         self._saves = 0
+        self._on_disk: list[str] | None = None  # The names of checkpoints, from this fit's first save on.
         self._shared_batches: float = 0  # Of this validation, that every rank has.
         self._nan_at_start: set[str] = set()
         self._started = self._last_save = 0.0
@@ -75,7 +76,7 @@ class RunCheckpointer(Checkpoint):
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         training = training_of(module)
         self._is_best = self._is_out_of_patience = self._is_validating = self._stop.leaves_at_once = False
-        self._last_save = time.monotonic()
+        self._last_save, self._on_disk = time.monotonic(), None
         self._started = self._last_save - self.record.seconds
         self._nan_at_start = retention.names_with_nan(module, training.ranks)
         self._leave_if_signalled(training, saves=False)
@@ -166,7 +167,7 @@ class RunCheckpointer(Checkpoint):
                 self._save(training)
 
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint_format.part_to_fill(checkpoint)["run"] = dataclasses.asdict(self.record)
+        checkpoint_format.part_to_fill(checkpoint)["run"] = loadable_settings(vars(self.record))
 
     def _judge(self, training: Training) -> None:
         record, monitor = self.record, self.options.monitor
@@ -231,7 +232,7 @@ class RunCheckpointer(Checkpoint):
         self._is_best = False
         self._write(trainer, name)
         self._last_save = time.monotonic()
-        retention.remove_old(trainer, self.options, record)
+        self._on_disk = retention.remove_old(trainer, self.options, record, self._on_disk)
 
     def _write(self, trainer: Trainer, name: str) -> None:
         target = self.options.checkpoints / name

@@ -49,8 +49,12 @@ def protect_last_good(record: Record, spoilt: set[str]) -> None:
     record.has_nan = True
 
 
-def remove_old(trainer: Trainer, options: Options, record: Record) -> None:
-    """By what is there, so that a kill between a write and a removal leaves nothing for good."""
-    for path in folder.oldest_first(options.checkpoints) if record.keep_last and trainer.is_global_zero else ():
-        if path.name not in (*record.kept, *record.damaged, *record.protected, record.best_name):
-            trainer.strategy.remove_checkpoint(path)
+def remove_old(trainer: Trainer, options: Options, record: Record, on_disk: list[str] | None) -> list[str]:
+    """Returns the names that stay. The folder is listed only at first, for what a kill has left behind."""
+    if not (record.keep_last and trainer.is_global_zero):
+        return []
+    names = [path.name for path in folder.oldest_first(options.checkpoints)] if on_disk is None else on_disk
+    wanted = (*record.kept, *record.damaged, *record.protected, record.best_name)
+    for name in (name for name in names if name not in wanted):
+        trainer.strategy.remove_checkpoint(options.checkpoints / name)
+    return list(dict.fromkeys(name for name in (*names, *record.kept) if name in wanted))
