@@ -1,14 +1,13 @@
 """What a GlobalLoss costs in time and saves in memory, against an ordinary loss on the same micro-batches."""
 
 import os
-import socket
 from dataclasses import replace
 from functools import partial
 
 import loops
 import torch
 import torch.nn.functional as F
-from paired import arguments, hardware, ratio, silence
+from paired import arguments, free_port, hardware, ratio, silence
 from scaling import compare, in_new_processes
 from tabulate import tabulate
 from torch import nn
@@ -66,9 +65,7 @@ def main():
     args = arguments(__doc__, rounds=15).parse_args()
     silence()
     table = [[f"{count} micro-batch(es)", *time_ratios(count, args.device, args.rounds)] for count in (8, 1)]
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        port = listener.getsockname()[1]
+    port = free_port()
     table.append(
         ["1 on each of two CPU ranks", *in_new_processes(on_rank, [(n, port, args.rounds) for n in (0, 1)])[0]]
     )

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import platform
+import socket
 import statistics
 import time
 import warnings
@@ -27,6 +28,12 @@ def silence():
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore")
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
 
 
 def hardware(device="cpu"):

@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import random
-import socket
 import statistics
 import tempfile
 import time
@@ -16,7 +15,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
-from paired import arguments, hardware, in_turns, ratio, silence
+from paired import arguments, free_port, hardware, in_turns, ratio, silence
 from scaling import in_new_processes
 from tabulate import tabulate
 
@@ -61,12 +60,17 @@ def on_rank(rank, port, files, rounds):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", rank=rank, world_size=2)
 
-    def alone():
-        seconds = seconds_for_epoch(files) if rank == 0 else 1
+    def apart(own):
+        started = time.perf_counter()
+        if own:
+            seconds_for_epoch(own)
         dist.barrier()
-        return seconds
+        return time.perf_counter() - started
 
-    return ratio(in_turns({1: alone, 2: partial(seconds_for_epoch, files, 0, 2)}, rounds), 1, 2)
+    contenders = {"one": partial(apart, [] if rank else files), "apart": partial(apart, files[rank::2])}
+    times = in_turns({**contenders, "two": partial(seconds_for_epoch, files, 0, 2)}, rounds)
+    limit = ["two separate processes / one (this machine's limit)", ratio(times, "one", "apart")]
+    return [["two ranks / one", ratio(times, "one", "two")], limit]
 
 
 def seconds_to_resume(files, batches):
@@ -91,15 +95,13 @@ def main():
     args = arguments(__doc__, rounds=5).parse_args()
     silence()
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as folder, socket.socket() as listener:
+    with tempfile.TemporaryDirectory() as folder:
         files = write_corpus(folder)
         times = in_turns({count: partial(seconds_for_epoch, files, count) for count in (1, 2)}, args.rounds)
         table = [["samples a second, one worker", 16_000 / statistics.median(times[1])]]
         table.append(["two workers / one", ratio(times, 1, 2)])
-        listener.bind(("127.0.0.1", 0))
-        port = listener.getsockname()[1]
-        listener.close()
-        table.append(["two ranks / one", in_new_processes(on_rank, [(n, port, files, args.rounds) for n in (0, 1)])[0]])
+        port = free_port()
+        table += in_new_processes(on_rank, [(rank, port, files, args.rounds) for rank in (0, 1)])[0]
         # 500 batches are 4 shards in each of the 8 lanes, so both stand as far into a shard.
         times = in_turns({count: partial(seconds_to_resume, files * 3, count) for count in (64, 564)}, 3)
         table.append(["time of a resume after 32 used shards / after none", ratio(times, 564, 64)])

@@ -2,14 +2,13 @@
 
 import multiprocessing
 import os
-import socket
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 
 import loops
 import torch
-from paired import arguments, hardware, in_turns, ratio, silence, time_once
+from paired import arguments, free_port, hardware, in_turns, ratio, silence, time_once
 from tabulate import tabulate
 from workloads import WORKLOADS, mlp
 
@@ -54,9 +53,7 @@ def main():
         workload = replace(WORKLOADS["mlp"], accumulation=accumulation)
         times = compare({"fulmen": loops.with_fulmen, "auto": AUTO}, workload, args.device, args.rounds)
         rows.append([f'one process, accumulation {accumulation}: "auto" / none', ratio(times, "auto", "fulmen")])
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        port = listener.getsockname()[1]
+    port = free_port()
     times = in_new_processes(on_rank, [(rank, port, args.rounds) for rank in range(2)])[0]
     rows.append(['two CPU ranks, accumulation 4: "auto" / none', ratio(times, "auto", "fulmen")])
     rows.append(["two CPU ranks, accumulation 4: fulmen / Lightning", ratio(times, "fulmen", "Lightning")])

@@ -22,6 +22,7 @@ from loguru import logger
 from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler, WeightedRandomSampler
+from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC
 
 import fulmen
@@ -117,6 +118,8 @@ def draw(seed):
         ],
         "algorithm": choose.choice([None] * 4 + list(ALGORITHMS)[: 2 if strategy == "fsdp" else None]),
         "source": choose.choice([None] * 7 + list(SOURCES)),  # In place of "data".
+        "data_options": {},
+        "flags": {},
     }
 
 
@@ -128,7 +131,9 @@ def forward(self, batch, stage):
         self.spread = 0.9 * self.spread + 0.1 * x.abs().mean()
     logits = self.head(features)
     loss = F.cross_entropy(logits, y) * (torch.nan if stage == "fit" and self.global_step == self.nan_at else 1)
-    return {"loss": loss, "preds": logits, "target": y, "features": features.float(), "num_items": len(y)}
+    items = len(y) + 0.1 * int(y.sum()) * self.has_fractions
+    state = {"preds": logits, "target": y, "features": features.float(), "log": {"size": logits.norm()}}
+    return {"loss": loss, "num_items": items, **state}
 
 
 def global_forward(self, batch, stage):
@@ -152,10 +157,14 @@ ALGORITHMS = {
 
 
 def data_of(config):
-    size, kind, val = config["size"], config["data"], None if config["validation"] is None else Augmented(6, 1)
+    size, kind, val = (
+        config["size"],
+        config["data"],
+        None if config["validation"] is None else Augmented(config.get("val_size", 6), 1),
+    )
     if config["source"]:
         options = {"batch_size": 4, "drop_last": config["drop_last"], **SOURCES[config["source"]](size)}
-        return (fulmen.DataModule(val=val, **options),)
+        return (fulmen.DataModule(val=val, **options | config["data_options"]),)
     loaders = {
         "loader": lambda: DataLoader(Augmented(size), 4, shuffle=True),
         "sampler": lambda: DataLoader(Augmented(size), 4, sampler=SubsetRandomSampler(range(size))),
@@ -176,7 +185,7 @@ def data_of(config):
         "drop_last": config["drop_last"],
         "steps_per_epoch": 3 if kind == "steps per epoch" else None,
     }
-    return (fulmen.DataModule(train, val, **options),)
+    return (fulmen.DataModule(train, val, **options | config["data_options"]),)
 
 
 class Stop(lightning.Callback):
@@ -196,11 +205,16 @@ def run(config, run_dir, stop=None):
     torch.manual_seed(0)
     body, metrics = (
         nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.2), mlp()),
-        {"fit": {"acc": MulticlassAccuracy(3)}, "validate": {"auc": MulticlassAUROC(3)}},
+        {
+            "fit": {"acc": MulticlassAccuracy(3)},
+            "validate": {"auc": MulticlassAUROC(3), "mean": (MeanMetric(), "features")},
+        },
     )
     settings = {name: config[name] for name in ("micro_batch_size", "nan_at")}
     settings |= {"forward": forward, "optim": OPTIMS[config["optim"]], **ALGORITHMS.get(config["algorithm"], {})}
-    module = fulmen.Module(body=body, head=nn.Linear(3, 3), metrics=metrics, **settings)
+    module = fulmen.Module(
+        body=body, head=nn.Linear(3, 3), metrics=metrics, has_fractions=config.get("has_fractions", False), **settings
+    )
     module.register_buffer("centre", torch.zeros(3), persistent=False)
     module.register_buffer("spread", torch.ones(()))
     names = config["callbacks"]
@@ -229,7 +243,9 @@ def run(config, run_dir, stop=None):
         "save_every": config["save_every"],
         "accumulate_grad_batches": config["accumulation"],
     }
-    result = fulmen.fit(module, *data_of(config), run_dir=run_dir, callbacks=callbacks, **options, **flags)
+    result = fulmen.fit(
+        module, *data_of(config), run_dir=run_dir, callbacks=callbacks, **options, **flags | config["flags"]
+    )
     last = torch.load(result.last_path)
     return {
         "export": load_file(Path(run_dir, "model.safetensors")),

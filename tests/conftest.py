@@ -19,6 +19,7 @@ def isolated(tmp_path, monkeypatch):
     messages.begin_run()
     environment = dict(os.environ)
     yield
+    torch.use_deterministic_algorithms(False)  # A Trainer leaves it on.
     os.environ.clear()
     os.environ.update(environment)
 

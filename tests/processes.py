@@ -65,10 +65,10 @@ def wait(processes, folder, timeout=120):
             process.kill()
 
 
-def on_ranks(function, *args, ranks=2):
+def on_ranks(function, *args, ranks=2, timeout=120):
     """What `function(*args)` returns on each rank."""
     with tempfile.TemporaryDirectory() as folder:
-        codes = wait(start(function, *args, ranks=ranks, folder=folder), folder)
+        codes = wait(start(function, *args, ranks=ranks, folder=folder), folder, timeout)
         assert codes == [0] * ranks, codes
         return [torch.load(Path(folder) / f"{rank}.pt", weights_only=False) for rank in range(ranks)]
 

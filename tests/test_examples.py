@@ -2,9 +2,11 @@
 
 import gzip
 import importlib
+import itertools
 import os
 import re
 import runpy
+import signal
 import subprocess
 import sys
 import time
@@ -13,6 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import fulmen
 from tests import processes
@@ -73,9 +76,26 @@ def test_pretraining_on_two_ranks_ends_with_the_same_weights_after_a_kill(tmp_pa
     assert whole[1].startswith("hash of the weights")
 
 
-def test_fashion_mnist_on_one_rank_and_two(clothes):
-    one, two = (figures("fashion_mnist.py", *clothes, "--devices", ranks, ranks=ranks)[0] for ranks in (1, 2))
-    assert one == pytest.approx(two, abs=0.005) and one > 0.3
+def signalled_after(steps, *arguments):
+    def count(*_):
+        if next(counter) == steps:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    counter = itertools.count(1)
+    register_optimizer_step_post_hook(count)
+    with pytest.raises(SystemExit, match="143"):
+        output_of(*arguments)
+
+
+def test_fashion_mnist_prints_one_hash_on_any_ranks(clothes):
+    script = ("fashion_mnist.py", *clothes)
+    (whole,) = processes.on_ranks(output_of, *script, ranks=1)
+    Path("runs").rename("whole")
+    for ranks in (3, 1):
+        processes.on_ranks(signalled_after, 3, *script, "--devices", ranks, ranks=ranks)
+    accuracy, weights = processes.on_ranks(output_of, *script, "--devices", 2)[0].splitlines()[-2:]
+    assert [accuracy, weights] == whole.splitlines()[-2:]
+    assert float(accuracy.split()[-1]) > 0.3 and re.search(r"\b[0-9a-f]{16}\b", weights)
 
 
 def test_the_equation_is_solved():

@@ -22,6 +22,7 @@ from fulmen.engine.engine import Engine, training_of
 from fulmen.engine.forward import phases
 from fulmen.engine.forward.output import check_signature
 from fulmen.engine.optimization.guard import POLICIES
+from fulmen.engine.passes import conditions
 from fulmen.engine.wiring import hooks, keywords
 from fulmen.optim.spec import parse_optim
 
@@ -215,6 +216,8 @@ class Module(ModuleBase):
         """Lightning's, which would abort the process on shapes that differ between ranks."""
         engine, shapes = self._engine, list[list[int]]()
         apply_to_collection(data, Tensor, lambda tensor: shapes.append(list(tensor.shape)))
+        if engine.passes and engine.user_log.is_in_forward:
+            conditions.check_collective(engine.passes.passes, engine.ranks)
         everyone = engine.ranks.exchange((shapes, engine.is_filler and engine.user_log.is_in_forward and any(shapes)))
         if any(found != (shapes, False) for found in everyone):
             raise ValueError(

@@ -267,6 +267,8 @@ def join(parts: Sequence[Any], weights: Sequence[float], sizes: Sequence[int]) -
         return {key: join([part.get(key) for part in parts], weights, sizes) for key in keys}
     if _is_plain_sequence(first) and not _are_fields(parts, sizes):
         return type(first)(item for part in parts for item in part)
+    if batch_type_of(first) or (not list(fields_of(first)) and _holds_samples(first)):
+        return list(parts)  # Such as graphs, which only their own library can join.
     tables = [dict(fields_of(part)) for part in parts]
     return _rebuild(first, lambda key, _: join([table.get(key) for table in tables], weights, sizes))
 

@@ -184,6 +184,11 @@ def ddp_settings(strategy: DDPStrategy) -> dict[str, Any]:
     return {**strategy._ddp_kwargs, "model_averaging_period": strategy._model_averaging_period}
 
 
+def has_communication_hook(strategy: Strategy) -> bool:
+    """Given to the strategy, or registered with the wrapper."""
+    return bool(getattr(strategy, "_ddp_comm_hook", None) or getattr(strategy.model, "_comm_hooks", None))
+
+
 def logger_step(trainer: Trainer) -> int:
     """The loggers' x. It counts windows, and rises after a window's last `on_train_batch_end`."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped

@@ -29,6 +29,10 @@ def info_from_this_rank(text: str) -> None:
     logger.opt(depth=1).info(text)
 
 
+def warn_from_this_rank(text: str) -> None:
+    logger.opt(depth=1).warning(text)
+
+
 def warn_once(text: str, *, topic: str | None = None) -> None:
     """Once in a run, for this text or for all with this `topic`."""
     if (topic or text) not in _warned:

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from lightning.pytorch.utilities import move_data_to_device
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric
-from torchmetrics.utilities import dim_zero_cat
+from torchmetrics.utilities import dim_zero_cat, dim_zero_sum
 
 from fulmen._support.ranks import Ranks
+
+_LARGEST_SUM = 4096  # Elements.
 
 
 def parts_of(metric: Metric) -> list[Metric]:
@@ -52,6 +54,37 @@ def joined_states(metric: Metric, states: Sequence[dict[str, Any]]) -> dict[str,
         else:
             joined[name] = torch.stack(values) if reduce is None else reduce(torch.stack(values))  # type: ignore[operator]
     return {"state": joined or used[0]["state"], "updates": sum(state["updates"] for state in used)}
+
+
+class OrderFreeSums:
+    """Takes metrics' small floating-point sums after each update, and adds them in the same order on any ranks."""
+
+    def __init__(self) -> None:
+        self._terms: dict[tuple[int, str], list[Tensor]] = {}
+
+    def take(self, metrics: nn.Module) -> None:
+        for key, part in _float_sums(metrics):
+            self._terms.setdefault(key, []).append(getattr(part, key[1]))
+            setattr(part, key[1], torch.zeros_like(self._terms[key][-1]))
+
+    def put_back(self, metrics: nn.Module, ranks: Ranks) -> None:
+        """One rank gets the totals. A collective."""
+        mine = {key: move_data_to_device(terms, "cpu") for key, terms in self._terms.items()}
+        everyone = ranks.all_gather(mine)
+        for key, part in _float_sums(metrics):
+            if key in mine and next(rank for rank, theirs in enumerate(everyone) if key in theirs) == ranks.own:
+                terms = torch.broadcast_tensors(*(term for theirs in everyone for term in theirs.get(key, ())))
+                total = torch.stack(terms).double().sort(0).values.sum(0)
+                setattr(part, key[1], total.to(getattr(part, key[1])))
+
+
+def _float_sums(metrics: nn.Module) -> Iterator[tuple[tuple[int, str], Metric]]:
+    """Of metrics that have been updated, and whose states are all sums."""
+    for number, part in enumerate(metrics.modules()):
+        if isinstance(part, Metric) and part.update_count and set(part._reductions.values()) == {dim_zero_sum}:
+            for name, value in part.metric_state.items() if part._to_sync else ():
+                if isinstance(value, Tensor) and value.is_floating_point() and value.numel() <= _LARGEST_SUM:
+                    yield (number, name), part
 
 
 @contextlib.contextmanager

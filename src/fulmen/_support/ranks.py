@@ -1,5 +1,6 @@
 """Agreement between ranks. With one process, everything here returns at once."""
 
+import functools
 import pickle
 from collections.abc import Iterable
 from datetime import timedelta
@@ -30,6 +31,7 @@ class Ranks:
     def __init__(self, size: int, timeout: timedelta | None = None) -> None:
         """The `timeout` of a process group's first `Ranks` holds for all later ones."""
         self.size = size
+        self.own = dist.get_rank() if size > 1 and dist.group.WORLD else 0
         self._capacity = 1024
         self._group = _host_group(dist.group.WORLD, timeout) if size > 1 and dist.group.WORLD else None
 
@@ -54,6 +56,11 @@ class Ranks:
                 return [pickle.loads(row[_LENGTH_BYTES:]) for row in rows]
             self._capacity = 2 * needed
 
+    def mean(self, value: float) -> float:
+        """Equal values stay as they are, where three of them would be rounded."""
+        values = self.exchange(value)
+        return value if len(set(values)) == 1 else sum(values) / len(values)
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, however large, on rank 0. The others get an empty list."""
         if self.size == 1:
@@ -75,11 +82,33 @@ class Ranks:
         dist.broadcast_object_list(values, src=source, group=self._group)
         return values[0]
 
-    def all_gather_tensor(self, tensor: torch.Tensor) -> list[torch.Tensor]:
-        """Every rank's tensor, of one shape, on its device."""
-        found = [torch.empty_like(tensor) for _ in range(self.size)]
-        dist.all_gather(found, tensor, group=self._group if tensor.is_cpu else None)
+    def all_gather_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Every rank's tensor, of one shape, stacked on its device."""
+        found = tensor.new_empty(self.size, *tensor.shape)
+        dist.all_gather(list(found), tensor, group=self._group if tensor.is_cpu else None)
         return found
+
+    def all_to_all(self, tensor: torch.Tensor, counts: list[int]) -> torch.Tensor:
+        """`tensor[n]` has the rows for rank n. Returns the rows that all send to this one: `counts[n]` from each."""
+        _, count, width = tensor.shape
+        found, group = tensor.new_empty(sum(counts), width), self._group if tensor.is_cpu else None
+        dist.all_to_all_single(found, tensor.flatten(0, 1), counts, [count] * self.size, group=group)
+        return found
+
+    def copy_together(self, tensors: list[torch.Tensor], source: int) -> None:
+        """One rank's values, in one collective for each device. Autograd does not see the writes."""
+        for device in dict.fromkeys(tensor.device for tensor in tensors):
+            # The widest first, so that each begins at a multiple of its element's size.
+            alike = sorted((one.data for one in tensors if one.device == device), key=lambda one: -one.itemsize)
+            memory = torch.cat([one.reshape(-1).view(torch.uint8) for one in alike])
+            dist.broadcast(memory, src=source, group=self._group if memory.is_cpu else None)
+            pairs = zip(memory.split([one.nbytes for one in alike]), alike, strict=True)
+            torch._foreach_copy_(alike, [values.view(one.dtype).view(one.shape) for values, one in pairs])
+
+    @functools.cached_property
+    def alone(self) -> dist.ProcessGroup:
+        """A group of this rank only. All ranks must ask for it."""
+        return dist.new_subgroups(group_size=1, backend="gloo")[0]
 
     def copy_from_first(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():

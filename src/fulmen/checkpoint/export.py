@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import hashlib
 from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
@@ -39,8 +40,8 @@ def warn_of_averages(weights: Mapping[str, Any], source: object) -> None:
         )
 
 
-def export(weights: Mapping[str, Any], path: Path) -> None:
-    """A tied weight is written under each of its names, so that a strict `load_state_dict` takes the file."""
+def export(weights: Mapping[str, Any], path: Path) -> str:
+    """Returns a hash of what it wrote. A tied weight stands under each name, for a strict `load_state_dict`."""
     tensors, storages, left_out = {}, set(), []
     for name, tensor in weights.items():
         if is_callback_owned(name) or tensor is None:
@@ -57,6 +58,16 @@ def export(weights: Mapping[str, Any], path: Path) -> None:
         )
     with files.replacing(path) as partial:
         save_file(tensors, partial, metadata={"format": "pt"})
+    return hash_of(tensors)
+
+
+def hash_of(tensors: Mapping[str, torch.Tensor]) -> str:
+    """Of the names, types, shapes and bits."""
+    found = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        found.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        found.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return found.hexdigest()[:16]
 
 
 def _fits_the_format(tensor: torch.Tensor) -> bool:

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from fulmen._support import messages, rng
 from fulmen._support.ranks import Ranks
+from fulmen.data.passes import Passes
 from fulmen.data.resumable import ResumableLoader
 from fulmen.data.worker_signals import outlast_signals
 
@@ -36,19 +37,41 @@ class Batching:
     rank: int = 0
     replicas: int = 1
     is_training: bool = False
+    global_batch_size: int | None = None
+    pass_seed: int | None = None  # For forward's draws. None: no Module takes the passes, so they are joined.
 
     @property
     def global_size(self) -> int:
-        return self.batch_size * self.replicas
+        return self.global_batch_size or self.batch_size * self.replicas
+
+    @property
+    def passes(self) -> int:
+        """In a full batch, over all ranks. Without `global_batch_size` each rank has one."""
+        return -(-self.global_size // self.batch_size)
 
     def batches_in(self, samples: int) -> int:
         return samples // self.global_size if self.drop_last else -(-samples // self.global_size)
 
     def share_of(self, count: int) -> range:
-        """This rank's rows of a batch of `count` over all ranks. Empty only in a last batch."""
-        least, extra = divmod(count, self.replicas)
-        start = self.rank * least + min(self.rank, extra)
-        return range(start, start + least + (self.rank < extra))
+        """This rank's rows of a batch of `count` over all ranks. It may have none."""
+        if not self.global_batch_size:
+            return even_share(count, self.rank, self.replicas)
+        own = even_share(self.passes, self.rank, self.replicas)
+        return range(count)[own.start * self.batch_size : own.stop * self.batch_size]
+
+    def batch_of(self, items: list[Any], share: range, make: Callable[[list[Any], int], Any]) -> Any:
+        """This rank's batch, or its passes. `make` gets some of the `share`'s items, and how many came before them."""
+        if not self.global_batch_size:
+            return make(items, 0)
+        if not share:
+            return Passes([], [make(items, 0)])
+        size, starts = self.batch_size, range(0, len(items), self.batch_size)
+        batches = [make(items[start : start + size], start) for start in starts]
+        return Passes([(share.start + start) // size for start in starts], batches)
+
+    def collated(self, samples: list[Any], share: range, *place: Any) -> Any:
+        """The last part of `place` is that of the share's first sample."""
+        return self.batch_of(samples, share, lambda own, before: self.collate(own, *place[:-1], place[-1] + before))
 
     def seed_for(self, *place: object) -> None:
         if self.seed_samples:
@@ -57,6 +80,13 @@ class Batching:
     def collate(self, samples: list[Any], *place: object) -> Any:
         self.seed_for("collate", *place)
         return (self.collate_fn or default_collate)(samples)
+
+
+def even_share(count: int, rank: int, ranks: int) -> range:
+    """Earlier ranks get what is left over."""
+    least, extra = divmod(count, ranks)
+    start = rank * least + min(rank, extra)
+    return range(start, start + least + (rank < extra))
 
 
 @dataclass(frozen=True)
@@ -122,9 +152,9 @@ class BatchLoader(ResumableLoader):
         if sought is None and self.awaits_position():
             return
         index, after = sought or (0, self.positions[-1][1] if self.positions else None)
-        self.first_filler, last = math.inf, self._batches_per_epoch()
+        self.first_filler, last, epoch = math.inf, self._batches_per_epoch(), self.current_epoch()
         with self._randomness:
-            source = self._endless or self._open(self.current_epoch(), after, is_mid_epoch=index > 0)
+            source = self._endless or self._open(epoch, after, is_mid_epoch=index > 0)
         while index != last:
             with self._randomness:
                 loaded = next(source, None)
@@ -136,7 +166,14 @@ class BatchLoader(ResumableLoader):
                 self.first_filler = min(index, self.first_filler)
             index += 1
             self.positions.append((index, loaded.position))
-            yield loaded.batch
+            yield self._finished(loaded.batch, epoch, index) if self.batching.global_batch_size else loaded.batch
+
+    def _finished(self, passes: Passes, *place: int) -> Any:
+        batching = self.batching
+        if batching.pass_seed is None:
+            return passes.joined()
+        most = len(even_share(batching.passes, 0, batching.replicas))
+        return passes._replace(most=most, seed=rng.derive_seed(batching.pass_seed, *place))
 
     def position_after(self, batches_done: int) -> dict[str, Any]:
         position = dict(self.positions).get(batches_done, self.positions[-1][1])

@@ -20,6 +20,7 @@ from fulmen.data.indexed import IndexedLoader
 from fulmen.data.lanes import LaneLoader
 from fulmen.data.loaders import has_one_reader, loader_for
 from fulmen.data.mixture import Mixture
+from fulmen.data.passes import check_sizes
 from fulmen.data.sampled import SampledLoader, SamplerPasses, check_samplers
 from fulmen.data.streamed import StreamLoader
 from fulmen.data.workers import time_workers
@@ -41,6 +42,7 @@ class DataModule(LightningDataModule):
         seed_samples: Seed torch, Python and NumPy for each sample. Turn it off for data with no randomness.
         sampler, batch_sampler: One of torch's kind, over the whole training set. It replaces `shuffle`.
         eval_batch_size, eval_collate_fn: For validation, test and predict. Default: training's.
+        global_batch_size: The samples of every update, on any number of devices, in passes of `batch_size`.
     """
 
     def __init__(
@@ -63,6 +65,7 @@ class DataModule(LightningDataModule):
         batch_sampler: Iterable[Iterable[Any]] | None = None,
         eval_batch_size: int | None = None,
         eval_collate_fn: Callable[[list[Any]], Any] | None = None,
+        global_batch_size: int | None = None,
         **misspelt: Never,
     ) -> None:
         super().__init__()
@@ -88,6 +91,8 @@ class DataModule(LightningDataModule):
         self.eval_batch_size = config.optional_count(eval_batch_size, "eval_batch_size")
         self.eval_collate_fn = eval_collate_fn
         check_samplers(train, sampler, batch_sampler, self.batch_size)
+        self.global_batch_size = config.optional_count(global_batch_size, "global_batch_size")
+        check_sizes(self.global_batch_size, self.batch_size, batch_sampler)
         if isinstance(train, Mixture) and not (self.steps_per_epoch or sized_len(train)):
             raise ValueError("steps_per_epoch: a Mixture with a stream or Shards never ends, so it needs one.")
         if isinstance(self.batch_size, int) and self.batch_size > (self.max_batch_size or self.batch_size):
@@ -95,6 +100,7 @@ class DataModule(LightningDataModule):
         self._automatic = {name for name in ("batch_size", "num_workers") if getattr(self, name) == "auto"}
         self._compared: set[str] = set()  # The splits that the ranks have compared.
         self._seed_in_use: int | None = None
+        self._pass_seed: int | None = None  # For forward's draws: the run's seed, whatever the data's is.
         self._positions: deque[Any] = deque()  # Those of the latest training loader.
         self._sampler_passes: SamplerPasses | None = None
         self._awaits_position = False  # From a checkpoint's load until training starts.
@@ -115,10 +121,11 @@ class DataModule(LightningDataModule):
         return self._loaders("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"seed": self._seed_in_use, "batch_size": self.batch_size, "num_workers": self.num_workers}
+        state = {"seed": self._seed_in_use, "batch_size": self.batch_size, "num_workers": self.num_workers}
+        return state | ({"pass_seed": self._pass_seed} if self.global_batch_size else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._seed_in_use = state_dict["seed"]
+        self._seed_in_use, self._pass_seed = state_dict["seed"], state_dict.get("pass_seed")
         if None not in (self.seed, self._seed_in_use) and self.seed != self._seed_in_use:
             messages.warn(f"The data's seed was {self._seed_in_use}, and the resumed run keeps that one.")
         for name in self._automatic:
@@ -153,6 +160,15 @@ class DataModule(LightningDataModule):
         ranks = Ranks(self.trainer.world_size if self.trainer else 1)
         if self._seed_in_use is None:
             self._seed_in_use = ranks.exchange(rng.run_seed() if self.seed is None else self.seed)[0]
+        if self.global_batch_size and self._pass_seed is None:
+            self._pass_seed = ranks.exchange(rng.run_seed())[0]
+        if (
+            self.global_batch_size
+            and self.trainer
+            and self.trainer.state.status == "running"
+            and not self._has_module()
+        ):
+            raise ValueError("global_batch_size: only a fulmen.Module trains in passes. Use one, or leave it out.")
         if self.batch_size == "auto":
             if self._find_batch_size is None:
                 raise ValueError("batch_size='auto' needs a Trainer running a fulmen.Module, or find_batch_size.")
@@ -163,6 +179,10 @@ class DataModule(LightningDataModule):
             found = time_workers(self.first_dataset(), batching, ranks_on_this_node=here, seconds=20)
             self.num_workers = max(ranks.exchange(found))
 
+    def _has_module(self) -> bool:
+        """Whether a fulmen.Module is running on it."""
+        return self._find_batch_size is not None
+
     def _loader(self, dataset: Any, split: str) -> BatchLoader:
         return self._loader_of(dataset, self._batching(split), split)
 
@@ -171,6 +191,7 @@ class DataModule(LightningDataModule):
         share = (trainer and trainer.distributed_sampler_kwargs) or {"rank": 0, "num_replicas": 1}
         size = self.batch_size if is_train else self.eval_batch_size or self.batch_size
         collate = self.collate_fn if is_train else self.eval_collate_fn or self.collate_fn
+        in_passes = self.global_batch_size and split != "predict"
         return Batching(
             size or 1,
             rng.derive_seed(self._seed_in_use, split),
@@ -184,6 +205,8 @@ class DataModule(LightningDataModule):
             rank=share["rank"],
             replicas=share["num_replicas"],
             is_training=is_train,
+            global_batch_size=max(self.global_batch_size or 0, size) if in_passes else None,
+            pass_seed=(self._pass_seed if is_train else -1) if self._has_module() else None,
         )
 
     def _loader_of(self, dataset: Any, batching: Batching, split: str) -> BatchLoader:
@@ -231,7 +254,7 @@ class DataModule(LightningDataModule):
 def begin_run(data: DataModule, find_batch_size: Callable[[DataModule], int], *, is_fresh: bool) -> None:
     data._find_batch_size = find_batch_size
     if is_fresh:
-        data._seed_in_use = None  # That of an earlier run.
+        data._seed_in_use = data._pass_seed = None  # Those of an earlier run.
 
 
 def end_run(data: DataModule) -> None:

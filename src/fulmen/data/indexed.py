@@ -17,7 +17,7 @@ class Request(NamedTuple):
 
     first: int  # The first sample's place, which seeds it.
     indices: list[Any]
-    is_filler: bool
+    share: range  # Its rows of the batch over all ranks. Empty for a filler.
     position: dict[str, Any]
 
 
@@ -26,7 +26,11 @@ class _Batches(Dataset):
         self.fetcher = fetcher
 
     def __getitem__(self, request: Request) -> LoadedBatch:
-        return LoadedBatch(self.fetcher.batch(request.indices, request.first), request.is_filler, request.position)
+        first, indices, share, position = request
+        batch = self.fetcher.batching.batch_of(
+            indices, share, lambda own, before: self.fetcher.batch(own, first + before)
+        )
+        return LoadedBatch(batch, not share, position)
 
 
 class _Latest:
@@ -75,7 +79,7 @@ class IndexedLoader(BatchLoader):
             rows = share or range(min(2, size))  # Two, because BatchNorm refuses one.
             begin = first + rows.start if share else first - first % size
             indices = self._order.at(range(begin, begin + len(rows)))
-            yield Request(begin, indices, not share, {"samples": first + count, **kind})
+            yield Request(begin, indices, share, {"samples": first + count, **kind})
 
     def _adapted(self, position: dict[str, Any]) -> dict[str, Any]:
         size = len(self.dataset)

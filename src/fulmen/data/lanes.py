@@ -2,9 +2,11 @@
 
 The data is dealt to lanes, the lanes to ranks, and a rank's lanes to its workers. Each batch comes from one lane,
 and a rank's lanes take turns. Ranks tell each other where their lanes stand, so any number of them can resume.
+Under `global_batch_size` there is one lane for each pass.
 """
 
 import heapq
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,8 +14,9 @@ from torch.utils.data import IterableDataset
 
 from fulmen._support import messages
 from fulmen._support.ranks import Ranks
-from fulmen.data.batching import Batching, BatchLoader, LoadedBatch
+from fulmen.data.batching import Batching, BatchLoader, LoadedBatch, even_share
 from fulmen.data.mixture import Mixture, MixtureLane
+from fulmen.data.passes import Passes
 from fulmen.data.shards import Shards, ShardsLane
 
 _LANES_PER_RANK = (8, 12, 10, 6, 4, 9, 7, 5, 3, 2)  # By preference: workers divide even numbers better.
@@ -91,44 +94,61 @@ class LaneLoader(BatchLoader):
         if any(theirs != self._identities for theirs in self._ranks.exchange(self._identities)):
             raise ValueError("Shards: the ranks have different lists. Give each the whole list, sorted.")
         counts = [len(shards.items) for shards in shards_in(self.dataset).values()]
-        lanes = len(after["lanes"]) if after else count_lanes(counts, ranks)
-        if lanes < ranks:
-            messages.warn_once(f"Shards: the run began with {lanes} lanes, so {ranks - lanes} rank(s) get no data.")
+        batching, in_passes = self.batching, bool(self.batching.global_batch_size)
+        lanes = len(after["lanes"]) if after else batching.passes if in_passes else count_lanes(counts, ranks)
+        if in_passes and lanes != batching.passes:
+            messages.warn_once(
+                f"Shards: the run began with {lanes} lanes, and now has {batching.passes} passes. No sample is lost or "
+                "repeated, but their order now depends on the number of ranks."
+            )
+        if lanes < (readers := min(ranks, batching.passes)):
+            messages.warn_once(f"Shards: the run began with {lanes} lanes, so {readers - lanes} rank(s) get no data.")
         states = after["lanes"] if after and (is_mid_epoch or is_endless) else [{"batches": 0, "at": None}] * lanes
         batches = self._of_all_ranks(0 if is_endless else epoch, states)
         self._endless = batches if is_endless else None
         return batches
 
     def _of_all_ranks(self, epoch: int, states: list[Any]) -> Iterator[LoadedBatch]:
-        mine, short, total = self._of_this_rank(epoch, states), 0, 0
+        batching, mine, spare, short, total = self.batching, self._of_this_rank(epoch, states), None, 0, 0
         while True:
-            lane, loaded = next(mine, (None, None))
-            moves = self._ranks.exchange(loaded and (lane, loaded.position))
+            found = next(mine, [])
+            moves = self._ranks.exchange({lane: loaded.position for _, lane, loaded in found})
             if not any(moves):
                 break
-            moved, batch = dict(filter(None, moves)), loaded and loaded.batch
+            moved, batches = dict(ChainMap(*moves)), [loaded.batch for *_, loaded in found]
             states = [moved.get(lane, state) for lane, state in enumerate(states)]
-            if not all(moves):  # A filler must be the same after a resume, as its shape decides what the step draws.
-                spare = self._ranks.broadcast(batch, source=list(map(bool, moves)).index(True))
-                batch, short = batch if loaded else spare, short + 1
-            total += 1
-            yield LoadedBatch(batch, loaded is None, {"lanes": states, "shards": self._identities})
-        if self.batching.is_training and short > max(2, _FEW_SHORT_BATCHES * total):
+            # Outside passes, a filler's shape decides what its rank draws next, so a resume must get the same one.
+            if not all(moves) and (spare is None or not batching.global_batch_size):
+                spare = self._ranks.broadcast(batches[:1], source=list(map(bool, moves)).index(True))
+            short, total = short + (len(moved) < min(batching.passes, len(states))), total + 1
+            passes = Passes([number for number, *_ in found], batches or spare or [])
+            batch = passes if batching.global_batch_size else passes.batches[0]
+            yield LoadedBatch(batch, not found, {"lanes": states, "shards": self._identities})
+        if batching.is_training and short > max(2, _FEW_SHORT_BATCHES * total):
             messages.warn_once(
-                f"Shards: in {short} of this epoch's {total} batches some ranks had run out of data, so those updates "
+                f"Shards: in {short} of this epoch's {total} batches some lanes had run out of data, so those updates "
                 "were short. Use more shards, of like sizes, or steps_per_epoch.",
                 topic="short updates",
             )
 
-    def _of_this_rank(self, epoch: int, states: list[Any]) -> Iterator[tuple[int, LoadedBatch]]:
+    def _of_this_rank(self, epoch: int, states: list[Any]) -> Iterator[list[tuple[int, int, LoadedBatch]]]:
+        """For each batch, its passes: (number, lane, batch)."""
         batching = self.batching
-        lanes = range(batching.rank, len(states), batching.replicas)
+        passes = even_share(batching.passes, batching.rank, batching.replicas)
+        has_lane_per_pass = bool(batching.global_batch_size) and len(states) == batching.passes
+        readers = min(batching.replicas, batching.passes)
+        lanes = passes if has_lane_per_pass or not passes else range(batching.rank, len(states), readers)
         count = max(1, min(batching.num_workers, len(lanes)))
         # A loader for each worker: one for all would take from them in its own order, not in the lanes'.
-        readers = [_Reader(self.dataset, batching, epoch, states, lanes[worker::count]) for worker in range(count)]
-        sources, turns = list(map(self._in_one_worker, readers)), _turns(states, lanes)
+        groups = [lanes[worker::count] for worker in range(count) if lanes]
+        sources = [self._in_one_worker(_Reader(self.dataset, batching, epoch, states, group)) for group in groups]
+        turns, found, last = _turns(states, lanes), list[tuple[int, int, LoadedBatch]](), 0
         while turns:
             given, lane = heapq.heappop(turns)
             if not (loaded := next(sources[lanes.index(lane) % count])).is_filler:
                 heapq.heappush(turns, (given + 1, lane))
-                yield lane, loaded
+                found.append((lane if has_lane_per_pass else passes[len(found)], lane, loaded))
+                last = given
+            if found and (len(found) == len(passes) or not turns or (has_lane_per_pass and turns[0][0] > last)):
+                yield found
+                found = []

@@ -1,7 +1,7 @@
 """Batches of a `Mixture` without `Shards`. It is one sequence, and each rank keeps its rows of each batch."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -28,15 +28,19 @@ class _Reader(IterableDataset):
                 lane.take(count, ())
                 continue
             samples = lane.take(count, share) if share else lane.take(count, [0]) * 2  # BatchNorm refuses one.
-            batch = batching.collate(samples, first + share.start)
+            batch = batching.collated(samples, share, first + share.start)
             yield LoadedBatch(batch, not share, {"samples": done, "at": lane.state()})
 
 
 class MixedLoader(BatchLoader):
     kind = "a Mixture"
 
+    def __init__(self, mixture: Mixture, batching: Batching, current_epoch: Callable[[], int]) -> None:
+        super().__init__(mixture, batching, current_epoch)
+        self.mixture = vars(self).pop("dataset")  # Under that name, Lightning would warn that it has a length.
+
     def __len__(self) -> int:
-        return self.batching.steps_per_epoch or self.batching.batches_in(len(self.dataset))
+        return self.batching.steps_per_epoch or self.batching.batches_in(len(self.mixture))
 
     def _batches_per_epoch(self) -> int:
         return len(self)
@@ -44,11 +48,11 @@ class MixedLoader(BatchLoader):
     def _open(self, epoch: int, after: dict[str, Any] | None, is_mid_epoch: bool) -> Iterator[LoadedBatch]:
         workers = max(1, self.batching.num_workers) if self.sample_count else 1  # A stream cannot be passed over.
         start = after or {"samples": 0, "at": None}
-        readers = [_Reader(self.dataset, self.batching, start, worker, workers) for worker in range(workers)]
+        readers = [_Reader(self.mixture, self.batching, start, worker, workers) for worker in range(workers)]
         self._endless = map(next, itertools.cycle(list(map(self._in_one_worker, readers))))
         return self._endless
 
     def _batches_behind(self, position: dict[str, Any]) -> int:
         if self.batching.drop_last:
             return min(len(self) - 1, position["batches"] * position["global_size"] // self.global_size)
-        return len(self) - self.batching.batches_in(-position["samples"] % len(self.dataset))
+        return len(self) - self.batching.batches_in(-position["samples"] % len(self.mixture))

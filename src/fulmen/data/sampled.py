@@ -115,10 +115,10 @@ class SampledLoader(IndexedLoader):
                 return
             share = batching.share_of(len(taken))
             mine = taken[share.start : share.stop] or taken[:1] * 2  # Two, because BatchNorm refuses one.
-            (number, count, item), gives_batches = mine[0], self.passes.gives_batches
-            first = (number << 64) + count * (_MOST_ROWS if gives_batches else 1)
+            (number, count, _), gives_batches = taken[0], self.passes.gives_batches
+            first = (number << 64) + (count + share.start) * (_MOST_ROWS if gives_batches else 1)
             position = {"pass": taken[-1][0], "items": taken[-1][1] + 1}
-            yield Request(first, item if gives_batches else [index for *_, index in mine], not share, position)
+            yield Request(first, mine[0][2] if gives_batches else [index for *_, index in mine], share, position)
 
     def _items(self, number: int, start: int) -> Iterator[tuple[int, int, Any]]:
         """(pass, count in it, item)"""

@@ -33,7 +33,8 @@ class _Reader(IterableDataset):
             position = {"pass": self.number, "samples": self.read, "state": state}
             first = self.read - len(taken)
             to_compare = digest(taken) if batching.replicas > 1 and batching.seed_samples and not first else None
-            yield LoadedBatch(batching.collate(mine, self.number, first + share.start), not share, position, to_compare)
+            batch = batching.collated(mine, share, self.number, first + share.start)
+            yield LoadedBatch(batch, not share, position, to_compare)
 
     def _samples(self) -> Iterator[Any]:
         if self.state is not None:

@@ -16,6 +16,8 @@ from fulmen._support.batch import fields_of
 from fulmen._support.metrics import Metrics
 from fulmen.checkpoint.owned import CallbackModules
 from fulmen.checkpoint.weights import is_callback_owned
+from fulmen.data.passes import Passes
+from fulmen.engine.passes.delivery import Delivery
 
 Parallelize = Callable[[Any, DeviceMesh], object]
 WORKING_DIR = "system.working_dir"
@@ -46,11 +48,34 @@ class ModuleBase(lightning.QuickTransfer):
     _notes_transfer_random = False
 
     def _on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
-        if self.moves_batches_plainly:
+        if self.moves_batches_plainly or type(batch) is Passes:
             return batch
         if self._notes_transfer_random:  # A resume must repeat what the hooks draw for a held batch.
             vars(self)["_transfer_random"] = rng.capture(self.device)
         return super()._on_before_batch_transfer(batch, dataloader_idx)
+
+    def _apply_batch_transfer_handler(
+        self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
+    ) -> Any:
+        if type(batch) is not Passes:
+            return super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
+        moved = []
+        for number, one in zip(batch.indices or [0], batch.batches, strict=True):
+            if not self.moves_batches_plainly:
+                rng.seed_on(self.device, rng.derive_seed(batch.seed, "transfer", number))
+                one = super()._on_before_batch_transfer(one, dataloader_idx)
+            moved.append(super()._apply_batch_transfer_handler(one, device, dataloader_idx))
+        if not self.moves_batches_plainly:
+            rng.seed_on(self.device, rng.derive_seed(batch.seed, "hooks"))
+        delivery = vars(self)["_delivery"] = Delivery(batch._replace(batches=moved))
+        return delivery.joined
+
+    def _take_delivery(self) -> Delivery | None:
+        """The passes of the batch that was last moved, if it came in passes."""
+        return vars(self).pop("_delivery", None)
+
+    def _own_numbers(self) -> dict[str, Any]:
+        return {name: value for name, value in self._own_attributes().items() if type(value) in (int, float, bool)}
 
     def _own_attributes(self) -> dict[str, Any]:
         """Those that its user has set, other than networks and parameters."""

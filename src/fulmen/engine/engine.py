@@ -17,17 +17,20 @@ from fulmen._support.ranks import Ranks
 from fulmen._support.sharding import local_part
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint import weights
+from fulmen.data.batching import BatchLoader
 from fulmen.data.datamodule import DataModule
 from fulmen.data.resumable import ResumableLoader
-from fulmen.engine.algorithms.evaluation import evaluate
+from fulmen.engine.algorithms.evaluation import evaluate, evaluate_passes
 from fulmen.engine.base import ModuleBase
 from fulmen.engine.forward.micro_batches import MicroBatchers
-from fulmen.engine.forward.output import for_lightning
+from fulmen.engine.forward.output import StepOutput, for_lightning
 from fulmen.engine.forward.rollback import Rollback
 from fulmen.engine.inspection import padded_samples
 from fulmen.engine.optimization import assembly
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.parallel import fsdp, fsdp_checkpoints
+from fulmen.engine.parallel.base import has_collective_layers
+from fulmen.engine.passes.runner import PassRunner
 from fulmen.engine.recording.callback_log import CallbackLog
 from fulmen.engine.recording.evaluation import Evaluation
 from fulmen.engine.recording.publish import set_name
@@ -52,6 +55,8 @@ class Engine:
     def begin_run(self, ranks: Ranks, is_fit: bool) -> None:
         self.ranks, self.user_log, self.callback_log = ranks, UserLog(), CallbackLog()
         self.keeps_weights = False  # Whether those of a checkpoint that Lightning loads are passed over.
+        self.passes: PassRunner | None = None  # The current batch's, under `global_batch_size`.
+        self._in_lockstep: bool | None = None
         self._watched_buffers: Rollback | None = None
         self._watches_buffers = is_fit
         self._batchers = MicroBatchers(self.module, self.user_log, self.ranks)
@@ -106,7 +111,7 @@ class Engine:
     def train_on(self, batch: Any, batch_idx: int) -> dict[str, Any]:
         assert self.training is not None
         self._begin_batch("fit", batch, batch_idx, 0)
-        state = self.training.train_on(batch, batch_idx, self.is_filler).state
+        state = self.training.train_on(batch, batch_idx, self.is_filler, self.passes).state
         return for_lightning(state, keeps_none=self.training.runner.holds_batches)
 
     # Evaluation
@@ -134,14 +139,19 @@ class Engine:
 
     def evaluate(self, stage: str, batch: Any, batch_idx: int, loader: int | None) -> dict[str, Any]:
         evaluation = self._evaluation or self.begin_evaluation(stage)  # `lr_find` runs without our callbacks.
-        evaluation.begin_batch(loader)
         if self._watches_buffers and lightning.is_validating_in_fit(self.module.trainer):
             self._watches_buffers, self._watched_buffers = False, Rollback(self.module, spares_constants=True)
             self._watched_buffers.remember()
         self._begin_batch(stage, batch, batch_idx, loader or 0)
-        output = evaluate(self._batchers[stage], self.ranks, batch, batch_idx, self.is_filler)
-        evaluation.record(output)
-        return output.state
+        evaluation.begin_batch(loader, in_passes=self.passes is not None)
+
+        def record(forward: Callable[[], StepOutput]) -> StepOutput:
+            evaluation.record(output := forward())
+            return output
+
+        if self.passes:
+            return evaluate_passes(self._batchers[stage], self.passes, record, evaluation.record_means).state
+        return record(lambda: evaluate(self._batchers[stage], self.ranks, batch, batch_idx, self.is_filler)).state
 
     def name_of_set(self) -> str | None:
         """That of the validation or test set whose forward is running."""
@@ -168,12 +178,22 @@ class Engine:
         return without_rows(state) if self.is_filler else state
 
     def _begin_batch(self, stage: str, batch: Any, batch_idx: int, loader_idx: int) -> None:
-        self.is_filler = False
+        self.is_filler, self.passes = False, None
+        if delivery := self.module._take_delivery():
+            if self._in_lockstep is None:
+                self._in_lockstep = self.ranks.size > 1 and has_collective_layers(self.module)
+            passes = delivery.unpack(batch, in_lockstep=self._in_lockstep)
+            self.passes = PassRunner(self.module, self.user_log, self.ranks, passes, delivery.passes.seed)
+            batch = passes[0].batch
         if self.ranks.size == 1 and batch_idx:
             return
         loaders = lightning.loaders_of(self.module.trainer)
         loader = loaders[loader_idx] if loader_idx < len(loaders) else None
         self.is_filler = isinstance(loader, ResumableLoader) and batch_idx >= loader.first_filler
+        if delivery:
+            self.is_filler = not delivery.passes.indices
+        elif isinstance(loader, BatchLoader) and loader.batching.global_batch_size:
+            raise ValueError("global_batch_size: give the DataModule itself to fit or the Trainer, not its loaders.")
         if batch_idx == 0:
             self._batchers[stage].begin_loader(batch, loader, self.ranks)
 

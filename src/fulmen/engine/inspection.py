@@ -21,6 +21,7 @@ from fulmen.engine.base import ModuleBase
 from fulmen.engine.optimization.gradients import sparse_weights
 from fulmen.engine.optimization.guard import running_statistics
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
+from fulmen.engine.passes.conditions import PassPlan
 
 _BATCHES_TO_WATCH = 20
 _TAKE_SPARSE_GRADIENTS = (torch.optim.SGD, torch.optim.SparseAdam, torch.optim.Adagrad)
@@ -95,7 +96,8 @@ class Inspector:
         module, trainer = self.module, self.module.trainer
         kinds = {type(layer) for layer in _own_layers(module) if "BatchNorm" in type(layer).__name__ and layer.training}
         is_split = trainer.accumulate_grad_batches > 1 or isinstance(module.micro_batch_size, int)
-        if kinds and (is_split or (self.ranks.size > 1 and kinds != {nn.SyncBatchNorm})):
+        has_ranks = self.ranks.size > 1 and kinds != {nn.SyncBatchNorm} and not PassPlan.of(trainer)
+        if kinds and (is_split or has_ranks):
             messages.info(
                 "BatchNorm sees each part of an update alone, so the split matters. fulmen.check measures it."
             )

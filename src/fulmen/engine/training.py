@@ -1,7 +1,7 @@
 """One `fit`: the model's loop, the callbacks' loops, and where the run stands."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 from fulmen._support import lightning, messages
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.data.batching import BatchLoader
-from fulmen.engine.algorithms.evaluation import evaluate
+from fulmen.engine.algorithms.evaluation import evaluate, evaluate_passes
 from fulmen.engine.algorithms.runner import WindowRunner
 from fulmen.engine.algorithms.support import check_support
 from fulmen.engine.base import ModuleBase
@@ -28,7 +28,11 @@ from fulmen.engine.optimization.lr_schedules import LRSchedules
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.optimization.timing import BatchInfo, RunLength
 from fulmen.engine.optimization.updater import Updater, UpdateResult
-from fulmen.engine.parallel.strategies import reducer_for
+from fulmen.engine.parallel.strategies import in_order, reducer_for
+from fulmen.engine.passes import conditions
+from fulmen.engine.passes.buffers import PassBuffers
+from fulmen.engine.passes.conditions import PassPlan
+from fulmen.engine.passes.runner import PassRunner
 from fulmen.engine.recording.callback_log import CallbackLog
 from fulmen.engine.recording.monitor import MonitorTracker
 from fulmen.engine.recording.train_log import TrainLog
@@ -81,7 +85,10 @@ class Training:
         extra = ExtraState(module, self._is_between_updates)
         self._parts = (self.monitors, self.random_state, batchers, callback_log, self.shown, extra)
         self._hooks = LoopHooks(self.trainer)
-        self._reducer = reducer_for(module, self.ranks, self._hooks)
+        self.plan = plan = PassPlan.of(self.trainer)
+        self._reducer = in_order(reducer_for(module, self.ranks, self._hooks), optimizers, plan)
+        self._buffers = plan and PassBuffers(module, self.ranks, plan.passes)
+        self._has_split = False
         self._unowned = unowned_parameters(module, optimizers)
         self._validates = self._wants_checkpoint = self.is_mid_batch = self._epoch_has_batch = False
         self._logged_early: set[str] = set()  # By the latest validation, before its callbacks.
@@ -99,10 +106,10 @@ class Training:
         schedules = LRSchedules(module, optimizers, self.run_length, self._scheduler_configs)
         accumulator, guard = Accumulator(optimizers, self._reducer), NonFiniteGuard(module.on_nonfinite, module)
         names, taken = [managed.name for managed in optimizers], self._batchers.user_log.names
-        log = TrainLog(trainer, self.ranks, module.metrics.of("fit"), names, taken=taken)
+        log = TrainLog(trainer, self.ranks, module.metrics.of("fit"), names, taken=taken, in_passes=bool(self.plan))
         self.loop = OptimizationLoop(Updater(trainer, accumulator, guard, schedules, self._hooks, trainer.scaler), log)
         self._loops = [self.loop]
-        self.runner = WindowRunner(self.loop, self._batcher, self._inspector.after_backward)
+        self.runner = WindowRunner(self.loop, self._batcher, self._inspector.after_backward, self._buffers)
         self._held_window = HeldWindow(self.runner)
         self._note_transfers(True)
         self.batch = self.result = None
@@ -125,6 +132,8 @@ class Training:
         self._hooks.refresh()
         self._validates = lightning.has_validation_data(self.trainer)
         self._inspector.at_start()
+        if self.plan:
+            conditions.check_conditions(self.plan, self.module, self.ranks)
         self._batcher.has_several_loaders = len(training_loaders(self.trainer)) > 1
         self._clock = lightning.ValidationClock(self.trainer) if self.trainer.val_check_batch is None else None
         if saved := checkpoint_format.own_part(checkpoint or {}).get("training"):
@@ -140,7 +149,8 @@ class Training:
         self.evaluation_weights.start(checkpoint_format.own_part(checkpoint or {}))
         self.has_started = True
         if self.settings.run_dir and isinstance(loader := resumable_loader(self.trainer), BatchLoader):
-            self.random_state.keep_from_hooks(loader.batching.seed)  # A plain loader's batches are seeded one by one.
+            # A plain loader's batches are seeded one by one.
+            self.random_state.keep_from_hooks(loader.batching.seed, 0 if self.plan else self.trainer.global_rank)
             self.random_state.before_hooks("start")
         if not lightning.is_fast_dev_run(self.trainer):
             self.loop.schedules.warn_of_endless_warmups()
@@ -157,7 +167,7 @@ class Training:
         if self.random_state.guards_batches:
             self.random_state.before_hooks("batch start")
 
-    def train_on(self, data: Any, batch_idx: int, is_filler: bool) -> StepOutput:
+    def train_on(self, data: Any, batch_idx: int, is_filler: bool, passes: PassRunner | None) -> StepOutput:
         trainer, loop = self.trainer, self.loop
         if self.is_mid_batch:
             raise ValueError(
@@ -175,7 +185,9 @@ class Training:
             step, batch_idx + 1, ends_epoch, due is not None and lightning.logs_at(trainer, step + 1)
         )
         output = None
-        if self._learns():
+        if passes:
+            output = self._run_passes(passes)
+        elif self._learns():
             self.runner.run_batch(data, batch_idx, is_filler, ends_window=due is not None)
         else:
             output = loop.run_batch(
@@ -183,9 +195,26 @@ class Training:
             )
         if due is not None:
             self._update(due, self.batch)
+        if self._buffers:
+            self._buffers.share()
         if ends_epoch:
             loop.schedules.after_epoch(trainer.current_epoch + 1)
         return output or self.runner.last_output()
+
+    def _run_passes(self, passes: PassRunner) -> StepOutput | None:
+        conditions.refuse_accumulation(self.trainer)  # A callback may have set it since the start.
+        if not self._learns():
+
+            def record(forward: Callable[[], StepOutput]) -> Any:
+                return self.loop.run_batch(lambda _: forward(), update_follows=False)
+
+            return evaluate_passes(self._batcher, passes, record, self.loop.add_term, self._buffers)
+        self.runner.run_passes(passes)
+        if self._reducer.has_fixed_order and self._batcher.recovers and self._batcher.size and not self._has_split:
+            self._has_split, size = True, self._batcher.size
+            cause = f"micro_batch_size='auto' has split the passes on one rank. Set it to {size} for all."
+            messages.warn_from_this_rank(conditions.broken(cause))
+        return None
 
     def _learns(self) -> bool:
         return bool(self.optimizers) and not lightning.skips_backward(self.trainer)
@@ -197,12 +226,13 @@ class Training:
             parameter.grad = None
         lightning.count_global_step(self.trainer)
 
-    def train_beside(self, loop: OptimizationLoop, forward: Forward) -> None:
-        """The current batch, for a callback's loop. Its rows are logged on the model's logging steps."""
+    def train_beside(self, loop: OptimizationLoop, forwards: Iterable[Forward]) -> None:
+        """The current batch or its passes, for a callback's loop. Its rows are logged on the model's logging steps."""
         if (batch := self.batch) is None:
             return
         due = loop.due(batch.batches_done, batch.ends_epoch)
-        loop.run_batch(forward, update_follows=due is not None)
+        for forward in forwards:
+            loop.run_batch(forward, update_follows=due is not None)
         if due is not None:
             loop.finish_window(due, batch)
         elif batch.is_logging_step:
@@ -226,8 +256,9 @@ class Training:
                 "Put its code in forward(self, batch, stage)."
             )
         elif self.result:
-            self._inspector.after_update()
-            self._reducer.after_update()
+            if not self.plan:  # Passes have shared their buffers.
+                self._inspector.after_update()
+                self._reducer.after_update()
             if self.runner.holds_batches:
                 self._held_window.after_update(self.position)
             if not self.module.moves_batches_plainly:
@@ -335,16 +366,20 @@ class Training:
             "position": position and dataclasses.asdict(position),
             "data": loader.position_after(position.batches_done) if loader is not None and position else None,
         }
+        if self.plan:
+            state["passes"] = {"batch_size": self.plan.batch_size, **conditions.arithmetic_of(self.module.device)}
         for part in (self.loop, self.run_length, self._held_window, *self._parts):
             state |= part.state_dict()
         return per_rank.gather(state, self.ranks)
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        state = per_rank.scatter(saved, self.trainer.global_rank, self.ranks.size, self.optimizers)
+        state = per_rank.scatter(saved, self.loop.accumulator)
         for part in (self.run_length, *self._parts):
             part.load_state_dict(state)
         before, now = len(saved["ranks"]), self.ranks.size
         changes = [] if before == now else [f"{before} rank(s) and now has {now}"]
+        if self.plan and "passes" in state:
+            changes = conditions.changes_since(state, self.plan, self.module.device, self.settings.report_change)
         if state["position"]:
             self.position = Position(**{"all_have_epoch": False, **state["position"]})
             self._batchers.user_log.is_epoch_partial = not self.position.epoch_is_closed

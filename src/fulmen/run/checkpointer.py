@@ -185,8 +185,7 @@ class RunCheckpointer(Checkpoint):
         record, monitor = self.record, self.options.monitor
         if monitor and training.monitors.is_from_validation(monitor) and monitor in record.last_metrics:
             self._adopt_monitor()
-            scores = training.ranks.exchange(record.last_metrics[monitor])
-            record.last_score = sum(scores) / len(scores)
+            record.last_score = training.ranks.mean(record.last_metrics[monitor])
 
     def _run_ends_here(self, trainer: Trainer) -> bool:
         """Lightning would not resume at `max_steps` to do the validation that is still owed there."""

@@ -50,6 +50,7 @@ def take_up_finished(
     record = Record.of(checkpoint)
     changes = recipe.changes_since(checkpoint, recipe.recipe_of(module, trainer, *data, options), with_optim=True)
     now = {"seed": options.seed, "mode": options.mode, "devices": trainer.world_size}
+    now["devices"] = None if getattr(data[0], "global_batch_size", None) else now["devices"]
     devices = len(checkpoint_format.own_part(checkpoint)["training"]["ranks"])
     for name, before in {"seed": record.seed, "mode": record.mode, "devices": devices}.items():
         changes += differences(before, before if now[name] is None else now[name], name)
@@ -96,8 +97,7 @@ def finish(module: Module, trainer: Trainer, options: Options, record: Record, f
         weights = whole_weights(module, nn.Module.state_dict(module))
     if trainer.is_global_zero:
         reports.set_users_files_aside(options.run_dir, is_begun=True, names=["summary.md"])
-        export.export(weights, exported)
-        reports.write_summary(options.run_dir, record, stop_reason)
+        reports.write_summary(options.run_dir, record, stop_reason, export.export(weights, exported))
     return Result(metrics, best_path, last_path, stop_reason, trainer)
 
 

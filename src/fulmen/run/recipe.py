@@ -32,6 +32,7 @@ _FLAGS = (
     "reload_dataloaders_every_n_epochs",
 )
 _NO_PART = re.compile(r"(\w+_)?workers|max_(epochs|steps|time)|(num_)?epochs|run_dir")
+_OF_DATA = ("steps_per_epoch", "shuffle", "drop_last", "seed_samples", "global_batch_size")
 _CODE = ("forward", "configure_optimizers")
 _STEERING = {  # Our callbacks that change the weights, and the attributes that hold their settings.
     callbacks.EMA: ("source", "target", "_decay"),
@@ -113,7 +114,7 @@ def _data(train: object, val: object) -> dict[str, Any]:
             for split in ("train", "val")
             if (given := train.datasets[split]) is not None
         }
-        settings = {name: getattr(train, name) for name in ("steps_per_epoch", "shuffle", "drop_last", "seed_samples")}
+        settings = {name: getattr(train, name) for name in _OF_DATA}
         batch_size = "auto" if "batch_size" in train._automatic else train.batch_size
         return {
             "samples": sizes,

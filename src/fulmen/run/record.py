@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Timer
 from torch import Tensor
@@ -44,6 +45,7 @@ class Record:
     protected: list[str] = field(default_factory=list)  # Never deleted: an earlier monitor's best, the last good one.
     has_nan: bool = False
     own_rows: int = 0  # Of metrics.csv, if `self.log("step", ...)` has made its x useless.
+    threads: list[int] = field(default_factory=list)  # Per process: each count that the run has had.
 
     @classmethod
     def of(cls, checkpoint: Mapping[str, Any]) -> "Record":
@@ -55,6 +57,7 @@ class Record:
         return self.kept[-1] if is_last and self.kept else self.best_name
 
     def begin_stretch(self, recipe: dict[str, Any], step: int, devices: int) -> None:
+        self.threads = list(dict.fromkeys([*self.threads, torch.get_num_threads()]))
         stretch = {"from_step": step, "devices": devices, **recipe}
         if not self.recipes and self.kept:
             self.recipes = [{"from_step": 0, "config": self.config, "Trainer": self.flags}]

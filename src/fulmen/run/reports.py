@@ -71,7 +71,8 @@ def _literal(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if type(value) is str else value
 
 
-def write_summary(run_dir: Path, record: Record, stop_reason: str) -> None:
+def write_summary(run_dir: Path, record: Record, stop_reason: str, weights_hash: str) -> None:
+    threads = " then ".join(map(str, record.threads))
     facts: list[list[Any]] = [
         ["stopped because", _REASONS[stop_reason]],
         ["epochs", record.epochs_completed],
@@ -80,6 +81,7 @@ def write_summary(run_dir: Path, record: Record, stop_reason: str) -> None:
         ["training time", timedelta(seconds=round(record.seconds))],
         ["seed", record.seed],
         ["final weights", f"{record.best_name}, the best by {record.monitor}" if record.best_name else "the last"],
+        ["hash of the weights", f"{weights_hash} (threads per process: {threads})" if threads else weights_hash],
     ]
     moments = (
         {"best": record.best_metrics, "last": record.last_metrics}

@@ -1,6 +1,7 @@
 """A plain Trainer, wired to a run's folder."""
 
 import functools
+import os
 import sys
 from datetime import timedelta
 from importlib.util import find_spec
@@ -11,6 +12,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from fulmen._support import lightning, messages, rng
@@ -64,6 +66,7 @@ def build_run(options: Options, flags: dict[str, Any]) -> RunParts:
     """Writes nothing."""
     described = {name: value for name, value in flags.items() if isinstance(value, int | float | str | timedelta)}
     flags = {"default_root_dir": options.run_dir, "inference_mode": False, **flags}  # Its tensors cannot train later.
+    flags |= _from_launcher(flags)
     callbacks, plugins = as_list(flags.pop("callbacks", None)), as_list(flags.pop("plugins", None))
     wants_bar = sys.stdout.isatty() or "ipykernel" in sys.modules or any(isinstance(c, ProgressBar) for c in callbacks)
     if flags.get("enable_progress_bar") is None and not wants_bar:
@@ -84,6 +87,17 @@ def build_run(options: Options, flags: dict[str, Any]) -> RunParts:
         vars(trainer)["save_checkpoint"] = functools.partial(_save, trainer, options.sharded_checkpoints)
     checkpointer.limits = limits_of(trainer, options.patience)
     return RunParts(trainer, setup, checkpointer)
+
+
+def _from_launcher(flags: dict[str, Any]) -> dict[str, Any]:
+    """torchrun's devices and nodes, which change from one start of an elastic job to the next."""
+    wants_all = flags.get("devices", "auto") in ("auto", -1, "-1")
+    if not (TorchElasticEnvironment.detect() and "LOCAL_WORLD_SIZE" in os.environ):
+        return {"devices": "auto"} if wants_all else {}  # Lightning refuses -1 on the CPU.
+    here = int(os.environ["LOCAL_WORLD_SIZE"])
+    return {"num_nodes": flags.get("num_nodes", int(os.environ["WORLD_SIZE"]) // here)} | (
+        {"devices": here} if wants_all else {}
+    )
 
 
 def _save(trainer: Trainer, sharded: bool, *args: Any, **kwargs: Any) -> None:

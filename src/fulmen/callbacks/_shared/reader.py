@@ -13,8 +13,9 @@ from fulmen._support.names import did_you_mean, listing
 class Reader:
     """`read(key)` gives the state's value, or else the batch's, without its graph."""
 
-    def __init__(self, who: str, state: object, batch: object) -> None:
+    def __init__(self, who: str, state: object, batch: object, part: int = 0) -> None:
         self.who = who
+        self.part = part  # Which of an update's passes it reads, or else which rank's batch.
         self.batch = batch
         self._state: Mapping[str, Any] = state if isinstance(state, Mapping) else {}
         self._batch: Mapping[str, Any] = batch if isinstance(batch, Mapping) else _named_fields(batch)

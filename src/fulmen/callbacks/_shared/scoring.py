@@ -13,7 +13,9 @@ from fulmen._support.ranks import Ranks
 from fulmen.callbacks._shared.named import NamedCallback
 from fulmen.callbacks._shared.reader import Reader
 from fulmen.engine.callback import Context
+from fulmen.engine.callback_loop import parts_of_batch
 from fulmen.engine.forward.output import StepOutput
+from fulmen.engine.passes.conditions import PassPlan
 from fulmen.engine.recording.evaluation import Evaluation
 
 
@@ -48,6 +50,11 @@ class ScoringCallback(NamedCallback):
     def output_of(self, module: LightningModule, read: Reader, stage: str) -> StepOutput | None:
         raise NotImplementedError
 
+    def readers(self, module: LightningModule, state: object, batch: object) -> list[Reader | None]:
+        """One for the batch, or for each of its passes. None where there are no samples."""
+        parts = parts_of_batch(module, state, batch)
+        return [None if number is None else Reader(str(self), own, rows, number) for number, own, rows in parts]
+
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         super().setup(trainer, module, stage)
         for name in self.metrics:
@@ -73,10 +80,11 @@ class ScoringCallback(NamedCallback):
         dataloader_idx: int | None = None,
     ) -> None:
         assert self._evaluation is not None
-        self._evaluation.begin_batch(dataloader_idx)  # Lightning gives none for a single loader.
-        read = self.reader(module, state, batch)
-        if read and (output := self.output_of(module, read, "test" if trainer.testing else "validate")):
-            self._evaluation.record(output)
+        # Lightning gives no index for a single loader.
+        self._evaluation.begin_batch(dataloader_idx, in_passes=PassPlan.of(trainer) is not None)
+        for read in filter(None, self.readers(module, state, batch)):
+            if output := self.output_of(module, read, "test" if trainer.testing else "validate"):
+                self._evaluation.record(output)
 
     def on_validation_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         if self._evaluation and not trainer.sanity_checking:

@@ -1,6 +1,7 @@
 """The base of a callback that trains a network of its own."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -57,7 +58,7 @@ class TrainableCallback(ScoringCallback):
         self, module: LightningModule, read: Reader, stage: str, learner: Learner | None = None
     ) -> StepOutput | None:
         place = module.trainer.fit_loop.total_batch_idx if stage == "fit" else 0  # Every evaluation draws the same.
-        seed = rng.derive_seed(self.name, stage, module.global_rank, place)
+        seed = rng.derive_seed(self.name, stage, read.part, place)
         try:
             with rng.torch_apart(seed, module.device):
                 returned = self.forward(read, stage)
@@ -110,8 +111,12 @@ class TrainableCallback(ScoringCallback):
         self, trainer: Trainer, module: LightningModule, state: object, batch: object, *_: object
     ) -> None:
         assert self._loop is not None
-        read = self.reader(module, state, batch)
-        self._loop.train_on(lambda learner: self.output_of(module, read, "fit", learner) if read else None)
+
+        def forward(read: Reader | None, learner: Learner | None) -> StepOutput | None:
+            return self.output_of(module, read, "fit", learner) if read else None
+
+        readers = self.readers(module, state, batch)
+        self._loop.train_on([(read.part if read else None, functools.partial(forward, read)) for read in readers])
 
     def begin_evaluation(self, module: LightningModule, stage: str) -> None:
         super().begin_evaluation(module, stage)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 
@@ -98,16 +99,20 @@ class Closures:
                 outputs.append(window.replay(piece, functools.partial(backward, piece)))
             if has_global_loss:
                 outputs.append(self.cache.backward(is_last=True))
-        unused = self.reducer.average_gradients(everything) if ranks.size > 1 else []
+        unused = self.reducer.average_gradients(everything) if ranks.size > 1 or self.reducer.has_fixed_order else []
         terms = [(_loss_of(one, managed), one.num_items) for one in outputs if one and one.items_behind(managed.name)]
-        mine = (sum(float(loss) * items for loss, items in terms), sum(items for _, items in terms), unused)
+        mine = ([float(loss) * items for loss, items in terms], [items for _, items in terms], unused)
         totals, counts, all_unused = zip(*ranks.exchange(mine), strict=True)
+        total, count = (
+            sum(sorted(itertools.chain(*parts))) for parts in (totals, counts)
+        )  # In one order on any ranks.
         for index in set(unused).intersection(*all_unused):
             everything[index].grad = None
-        return sum(totals) / (sum(counts) or math.nan), sum(counts)
+        return total / (count or math.nan), count
 
     def _backward(self, managed: ManagedOptimizer, has_global_loss: bool, piece: Piece, output: StepOutput) -> None:
         self.cache.note(piece, output)
+        self.reducer.begin_pass(piece.held.pass_number)
         own = {managed.name: _loss_of(output, managed)} if {None, managed.name} & output.losses.keys() else {}
         is_last = piece is self.window.pieces[-1] and not has_global_loss
         with self.loop.full_precision():

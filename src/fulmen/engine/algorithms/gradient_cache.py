@@ -18,6 +18,7 @@ from fulmen.engine.algorithms.window import Piece, Window
 from fulmen.engine.forward.global_loss import GlobalLoss
 from fulmen.engine.forward.output import StepOutput, without_graph
 from fulmen.engine.optimization.loop import OptimizationLoop
+from fulmen.engine.parallel.base import ARGUMENTS, FUNCTION
 
 
 class _Inject(torch.autograd.Function):
@@ -57,7 +58,9 @@ class GradientCache:
         """
         module, accumulator = self.window.module, self.loop.accumulator
         pieces = [piece for piece in self.window.pieces if piece.arguments]
-        whole = WholeBatch([piece.arguments for piece in pieces if piece.arguments], module, self.loop.reducer.ranks)
+        reducer, parts = self.loop.reducer, [piece.arguments for piece in pieces if piece.arguments]
+        reducer.forget_global_loss()
+        whole = WholeBatch(parts, module, reducer.ranks, self.window.passes.seed if self.window.passes else None)
         if not whole.num_items:
             return None
         if module._phase not in self._inspected:
@@ -75,9 +78,12 @@ class GradientCache:
                 )
             if loss.requires_grad:
                 inputs = only if only is None else [*only, *(one for one in whole.tensors if one.requires_grad)]
-                self._backward(loss, accumulator.weight_of(whole.num_items / whole.callers), inputs, is_last=False)
+                reducer.begin_pass(0 if whole.has_first_rows else None, FUNCTION)
+                callers = 1 if reducer.has_fixed_order else whole.callers  # Those whose gradients count.
+                self._backward(loss, accumulator.weight_of(whole.num_items / callers), inputs, is_last=False)
             output = without_graph(output)
-            self._second_pass(dict(zip(pieces, whole.gradients(), strict=True)), loss.detach(), only, is_last)
+            gradients = whole.gradients(is_counted_once=reducer.has_fixed_order)
+            self._second_pass(dict(zip(pieces, gradients, strict=True)), loss.detach(), only, is_last)
         return output
 
     def _latest_loss(self, pieces: Sequence[Piece]) -> GlobalLoss | None:
@@ -107,6 +113,7 @@ class GradientCache:
             waiting.remove(piece)
             pairs = zip(tensors_of(loss), gradients[piece], strict=True)
             tensors, given = zip(*((t, g) for t, g in pairs if t.requires_grad and g is not None), strict=True)
+            self.loop.reducer.begin_pass(piece.held.pass_number, ARGUMENTS)
             with torch.enable_grad():
                 self._backward(_Inject.apply(value, given, *tensors), 1, only, is_last=is_last and not waiting)
             piece.loss = None
@@ -118,7 +125,9 @@ class GradientCache:
                 send(piece, output.global_loss)
 
         differences: list[tuple[str, Tensor]] = []
-        if (latest := self.window.pieces[-1]) in waiting and latest.loss:
+        latest = self.window.pieces[-1]
+        must_wait = self.loop.reducer.has_fixed_order and latest.part.rows  # For its pass's earlier micro-batches.
+        if latest in waiting and latest.loss and not must_wait:
             send(latest, latest.loss)
         if not waiting:
             return

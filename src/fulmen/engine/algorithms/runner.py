@@ -23,18 +23,27 @@ from fulmen.engine.optimization.loop import OptimizationLoop
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.optimization.timing import BatchInfo
 from fulmen.engine.optimization.updater import UpdateResult
+from fulmen.engine.passes.buffers import PassBuffers
+from fulmen.engine.passes.delivery import Pass
+from fulmen.engine.passes.runner import PassRunner
 
 _NO_CONTEXT = contextlib.nullcontext()
 
 
 class WindowRunner:
-    def __init__(self, loop: OptimizationLoop, batcher: MicroBatcher, before_step: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        loop: OptimizationLoop,
+        batcher: MicroBatcher,
+        before_step: Callable[[], None],
+        buffers: PassBuffers | None,
+    ) -> None:
         self.loop, self.batcher, self.module, self.ranks = loop, batcher, batcher.module, loop.reducer.ranks
         self.phases: Sequence[str | None] = self.module._phases or (None,)
         self.window = Window(batcher)
         self._cache = GradientCache(self.window, loop)
         self.closures = Closures(self.window, self._cache, loop)
-        self._before_step = before_step
+        self._before_step, self._buffers = before_step, buffers
         names = [managed.name for managed in loop.optimizers if managed.takes_closure]
         self._closure_phases = {name if self.module._phases else None for name in names}
         self._unseen = set(self.phases)  # Whether they return a GlobalLoss is not known yet.
@@ -60,6 +69,24 @@ class WindowRunner:
             self._cache.drop_graphs()
             self.window.end_batch()
         return self._outputs[0]
+
+    def run_passes(self, passes: PassRunner) -> None:
+        """The same for a whole window, whose batches are this rank's passes."""
+        self.window.passes, held = passes, [HeldBatch(*one) for one in passes.passes]
+        for one in held if self.module._phases else ():
+            self.window.hold(one)
+        with self.batcher.in_phase(self.phases[0]):
+            self._outputs = [self._run_passes(passes, held, is_first_phase=True)]
+        self.window.set_by_hooks.clear()  # None ran between the passes.
+
+    def _run_passes(self, passes: PassRunner, held: Sequence[HeldBatch], *, is_first_phase: bool) -> StepOutput:
+        def run(place: int, one: Pass) -> StepOutput:
+            self.loop.reducer.begin_pass(held[place].pass_number)
+            batch = one.batch if is_first_phase else duplicate(held[place].batch)
+            return self._run(held[place], batch, ends_window=place + 1 == len(held))
+
+        # Otherwise DDP may be in the middle of averaging.
+        return passes.run(run, self._buffers, shares_log=self.loop.reducer.has_fixed_order)
 
     def _run(self, held: HeldBatch, batch: Any, ends_window: bool) -> StepOutput:
         self._held, self._ends_window, log = held, ends_window, self.loop.log
@@ -163,6 +190,9 @@ class WindowRunner:
 
     def _run_held_batches(self) -> None:
         with self.window.as_in_forward():
+            if self.window.passes:
+                self._outputs.append(self._run_passes(self.window.passes, self.window.batches, is_first_phase=False))
+                return
             for held in self.window.batches:
                 self.window.repeat_hooks(held)
                 output = self._run(held, duplicate(held.batch), held is self.window.batches[-1])
@@ -171,6 +201,8 @@ class WindowRunner:
     def _step(self, phase: str | None, due: Sequence[ManagedOptimizer], batch: BatchInfo, payload: object) -> Any:
         if phase is not None and phase in self._unseen:
             self._settle_kind(phase)
+        if self._buffers and (phase is not None or phase in self.batcher.global_phases):
+            self._buffers.share()  # The function and later phases read them.
         if phase in self.batcher.global_phases and (result := self._global_backward()):
             self.loop.add_term(result)
             self._outputs[-1:] = [with_result(output, result) for output in self._outputs[-1:]]
@@ -182,13 +214,14 @@ class WindowRunner:
 
     def last_output(self) -> StepOutput:
         """That of the latest batch, with all that is known of it by now."""
-        outputs, self._outputs = self._outputs, []
+        outputs, self._outputs, self.window.passes = self._outputs, [], None
         output = merged(outputs)
         if self.module._phases:
             output.state["loss"] = {phase: output.losses.get(phase) for phase in self.phases}
         return output
 
     def _global_backward(self) -> StepOutput | None:
+        self.loop.reducer.begin_pass(None)
         if not self.batcher.recovers:
             return self._cache.backward(is_last=self.module._phase is None)
         attempt = functools.partial(self._cache.backward, is_last=False)
@@ -221,6 +254,8 @@ class WindowRunner:
                 vars(self.module).update(first.numbers)
                 rng.restore(first.random, self.module.device)
             window.forget_pieces()
+            if self._buffers:
+                self._buffers.is_shared = False
             for self._held in window.batches:
                 self.batcher.run(duplicate(self._held.batch), learner, is_filler=self._held.is_filler)
             return self._cache.backward(is_last=False)

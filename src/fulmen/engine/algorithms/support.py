@@ -10,6 +10,7 @@ from fulmen.engine.base import ModuleBase
 from fulmen.engine.forward.phases import check_names
 from fulmen.engine.optimization.guard import running_statistics
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
+from fulmen.engine.passes.conditions import PassPlan
 from fulmen.optim.optimizers import has_modes, needs_closure
 
 
@@ -30,6 +31,11 @@ def check_support(module: ModuleBase, optimizers: Sequence[ManagedOptimizer]) ->
             raise ValueError(
                 f"{path}.frequency: a closure runs the batches since the last update again, and another optimizer "
                 "steps in between. Give them one frequency, or use phases and return None as the loss to sit out."
+            )
+        if managed.takes_closure and managed.frequency > 1 and PassPlan.of(module.trainer):
+            raise ValueError(
+                f"{path}.frequency: with global_batch_size a closure runs one update's passes again, not those of "
+                "several. Leave the frequency out, and raise global_batch_size."
             )
         if has_modes(managed.optimizer) and running_statistics(module):
             messages.info(

@@ -36,21 +36,23 @@ class _Share(NamedTuple):
     traits: list[dict[str, str]]  # The distinct ones.
     forms: list[tuple[torch.Size, torch.dtype]]
     blocks: list[_Block]
-    num_items: float
+    num_items: list[float]  # By micro-batch.
     seed: int
 
 
 class WholeBatch:
     """Building one is a collective. `parts` are this rank's micro-batches, of which there may be none."""
 
-    def __init__(self, parts: Sequence[Arguments], module: LightningModule, ranks: Ranks) -> None:
-        self._parts, self._module, self._ranks = parts, module, ranks
+    def __init__(self, parts: Sequence[Arguments], module: LightningModule, ranks: Ranks, seed: int | None) -> None:
+        """`seed`: that of the update, if the parts are of its passes."""
+        self._parts, self._module, self._ranks, self._seed = parts, module, ranks, seed
         self._shares = ranks.exchange(self._share())
         _require_alike([traits for share in self._shares for traits in share.traits])
-        self.num_items = sum(share.num_items for share in self._shares)
+        self.num_items = sum(sorted(count for share in self._shares for count in share.num_items))
         self.callers = sum(bool(share.traits) for share in self._shares)  # Ranks that have the function.
         self.tensors: list[Tensor] = []
         self._blocks = sorted(block for share in self._shares for block in share.blocks)
+        self.has_first_rows = bool(self._blocks) and self._blocks[0].rank == module.global_rank
         if self.num_items:
             self._join()
 
@@ -64,7 +66,7 @@ class WholeBatch:
                 counts = [len(tensor) if tensor.ndim else 0 for tensor in part.tensors]
                 blocks.append(_Block(part.batch_index, self._module.global_rank, number, counts, part.size))
         forms = [(tensor.shape[1:], tensor.dtype) for part in self._parts[:1] for tensor in part.tensors]
-        return _Share(traits, forms, blocks, sum(part.num_items for part in self._parts), torch.initial_seed())
+        return _Share(traits, forms, blocks, [part.num_items for part in self._parts], torch.initial_seed())
 
     def _join(self) -> None:
         mine = [part.tensors for part in self._parts if not part.is_weightless]
@@ -74,7 +76,9 @@ class WholeBatch:
         self._rows = [rows[block.rank, block.number] for block in self._blocks]
         for index, own in enumerate(self._parts[-1].tensors if self._parts else ()):
             whole = torch.cat([tensors[index] for tensors in self._rows]).to(own.device) if own.ndim else own.clone()
-            self.tensors.append(whole.requires_grad_(any(part.need_gradients[index] for part in self._parts)))
+            self.tensors.append(
+                whole.contiguous().requires_grad_(any(part.need_gradients[index] for part in self._parts))
+            )
 
     def _gather(self, mine: list[list[Tensor]]) -> dict[tuple[int, int], list[Tensor]]:
         """All tensors in one collective, as bytes, padded to the rank with the most."""
@@ -120,13 +124,15 @@ class WholeBatch:
         output = None
         if loss is not None:
             with contextlib.ExitStack() as stack:
-                if self._ranks.size > 1:
+                if self._ranks.size > 1 or self._seed is not None:
                     stack.enter_context(rng.set_aside(self._module.device))
-                    rng.seed_on(self._module.device, rng.derive_seed(self._shares[0].seed, place))
+                    rng.seed_on(self._module.device, rng.derive_seed(self._seed or self._shares[0].seed, place))
                 output = self._call(loss)
         if self.callers < self._ranks.size:
             output = self._pass_on(output)
         assert output is not None
+        if self._seed is not None:  # One rank counts them all, as shares of the loss would be rounded.
+            return output._replace(num_items=self.num_items * self.has_first_rows)
         return output._replace(num_items=sum(part.num_items for part in self._parts))
 
     def _call(self, loss: GlobalLoss) -> StepOutput:
@@ -160,22 +166,24 @@ class WholeBatch:
             setattr(self._module.get_submodule(owner), key, buffer)
         return output or read_output(state, None, optimizers=None)
 
-    def gradients(self) -> list[list[Tensor | None]]:
+    def gradients(self, *, is_counted_once: bool) -> list[list[Tensor | None]]:
         """After the function's backward: for each of this rank's micro-batches, those of its tensors.
 
         Every caller has the whole gradient, and ranks are averaged. So that of rows, which only one rank has, is
-        multiplied; and that of a scalar goes to one micro-batch on each.
+        multiplied; and that of a scalar goes to one micro-batch on each. With `is_counted_once` ranks are added, and
+        a scalar's goes to the first micro-batch of all.
         """
         found: list[list[Tensor | None]] = [[None] * len(self.tensors) for _ in self._parts]
         for index, whole in enumerate(self.tensors):
             if whole.grad is None or not whole.ndim:
-                found[-1][index] = whole.grad
+                if not is_counted_once or self.has_first_rows:
+                    found[self._blocks[0].number if is_counted_once else -1][index] = whole.grad
                 continue
             for block, rows in zip(
                 self._blocks, whole.grad.split([b.counts[index] for b in self._blocks]), strict=True
             ):
                 if block.rank == self._module.global_rank:
-                    found[block.number][index] = rows * self.callers
+                    found[block.number][index] = rows * (1 if is_counted_once else self.callers)
         return found
 
 

@@ -16,16 +16,21 @@ from fulmen.engine.forward.global_loss import GlobalLoss
 from fulmen.engine.forward.micro_batches import Learner, MicroBatch, MicroBatcher, rows_of
 from fulmen.engine.forward.output import StepOutput
 from fulmen.engine.forward.rollback import Rollback, metrics_in_use
+from fulmen.engine.passes.runner import PassRunner
 
 
 @dataclasses.dataclass(eq=False)
 class HeldBatch:
-    index: int  # In its epoch.
+    index: int  # In its epoch; for a pass, in its update.
     batch: Any
     is_filler: bool
     transfer_random: dict[str, Any] | None = None  # From before the user's transfer hooks, which may draw.
     metric_inputs: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of the phases so far.
     scalars: dict[str, Any] = dataclasses.field(default_factory=dict)  # The module's, as the batch found them.
+
+    @property
+    def pass_number(self) -> int | None:
+        return None if self.is_filler else self.index
 
 
 @dataclasses.dataclass(eq=False)
@@ -45,6 +50,7 @@ class Window:
         self.batcher, self.module = batcher, batcher.module
         self.batches: list[HeldBatch] = []
         self.pieces: list[Piece] = []
+        self.passes: PassRunner | None = None  # If the batches are the passes of one update.
         self.start: Rollback | None = None  # The buffers before the first recorded piece.
         self._has_start = False
         self.set_by_hooks: set[str] = set()  # The module's scalars that have changed between the window's batches.
@@ -84,8 +90,8 @@ class Window:
         """Called before a forward pass that may have to be repeated. For a mere guess, large buffers are spared."""
         if not self._has_start:
             self.remember_start(spares_constants=is_a_guess)
-        numbers = {n: v for n, v in self.module._own_attributes().items() if type(v) in (int, float, bool)}
-        self.pieces.append(Piece(held, part._replace(batch=None), rng.capture(self.module.device), numbers))
+        random, numbers = rng.capture(self.module.device), self.module._own_numbers()
+        self.pieces.append(Piece(held, part._replace(batch=None), random, numbers))
 
     def remember_start(self, *, spares_constants: bool = False) -> Rollback:
         self.start = self.start or Rollback(self.module, spares_constants=spares_constants)
@@ -128,6 +134,8 @@ class Window:
         assert piece.random is not None
         if not piece.part.rows or not piece.part.rows[0]:
             self.repeat_hooks(piece.held)
+            if self.passes and self.start:
+                self.start.restore(keeps_resized=True)
         vars(self.module).update(piece.numbers)
         part = piece.part._replace(batch=duplicate(rows_of(piece.held.batch, piece.part.rows)))
         rng.restore(piece.random, self.module.device)

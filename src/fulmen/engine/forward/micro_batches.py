@@ -1,8 +1,7 @@
 """Running forward on a batch: whole, or in micro-batches that shrink when memory runs out."""
 
 import contextlib
-import numbers
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ from fulmen._support.names import listing
 from fulmen._support.ranks import Ranks
 from fulmen.engine.base import ModuleBase
 from fulmen.engine.forward.item_count import ItemCounter
+from fulmen.engine.forward.joining import join_outputs
 from fulmen.engine.forward.output import StepOutput, read_output, without_graph
 from fulmen.engine.forward.rollback import Rollback, metrics_in_use
 from fulmen.engine.parallel.base import has_collective_layers
@@ -114,7 +114,7 @@ class MicroBatcher:
             if not part.is_weightless or number == 1:
                 outputs.append(output)
                 calls.append((logged, 0 if part.is_weightless else part.size or 1))
-        joined = outputs[0] if len(outputs) == 1 else _join(outputs, [size for _, size in calls])
+        joined = outputs[0] if len(outputs) == 1 else join_outputs(outputs, [size for _, size in calls])
         self.user_log.release(self.module, calls)
         return joined
 
@@ -267,36 +267,3 @@ def gradients_apart(parameters: Sequence[Tensor]) -> Iterator[Callable[[], None]
             torch._foreach_add_([old for old, _ in both], [new for _, new in both])
         for parameter, old in earlier:
             parameter.grad = old
-
-
-def _join_counts(
-    joined: dict[str, Any], states: Sequence[Mapping[str, Any]], sizes: Sequence[int], path: str = ""
-) -> None:
-    """A whole number is probably a count, which must be added up; but it may be a constant."""
-    for key, first in states[0].items():
-        values = [state[key] for state in states if state.get(key) is not None]
-        if type(first) is dict:
-            _join_counts(joined[key], values, sizes, f"{path}{key}.")
-        elif key != "num_items" and values and all(map(_is_whole_number, values)):
-            is_count = len(set(map(int, values))) > 1 or list(map(int, values)) == list(sizes)
-            joined[key] = sum(values) if is_count else values[0]
-            messages.warn_once(
-                f"micro_batch_size: forward returns a whole number as {path + str(key)!r}. Where micro-batches give "
-                "different ones they are added up, and otherwise it is kept. Return a float to have it averaged, or "
-                "a tensor with one row per sample."
-            )
-
-
-def _is_whole_number(value: object) -> bool:
-    is_scalar_tensor = isinstance(value, Tensor) and not value.ndim and value.dtype in (torch.long, torch.int)
-    return is_scalar_tensor or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
-
-
-def _join(outputs: Sequence[StepOutput], sizes: Sequence[int]) -> StepOutput:
-    weights = [output.num_items for output in outputs]
-    state = batches.join([output.state for output in outputs], weights, sizes)
-    _join_counts(state, [output.state for output in outputs], sizes)
-    if "num_items" in state:
-        state["num_items"] = sum(weights)
-    losses = batches.join([output.losses for output in outputs], weights, sizes)
-    return StepOutput(state, losses, sum(weights), tuple(outputs))

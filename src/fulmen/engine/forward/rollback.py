@@ -9,6 +9,7 @@ from torchmetrics import Metric
 
 from fulmen._support.compare import is_large, is_same, write_mark
 from fulmen._support.metric_states import metric_state, set_metric_state
+from fulmen._support.sharding import is_sharded
 from fulmen.engine.base import ModuleBase
 
 
@@ -95,8 +96,23 @@ class Rollback:
             if key in self.copies and self.copies[key].shape == saved.shape:
                 self.copies[key].copy_(saved)
 
-    def restore(self, *, only_metrics: bool = False) -> None:
+    def has_places(self) -> bool:
+        return bool(self._places or self._constants)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The live ones that it follows and that can be written to."""
+        found = {key: table.get(name) for key, (table, name) in self._places.items()}
+        return {key: value for key, value in found.items() if _is_writable(value)}  # type: ignore[misc]
+
+    def is_resized(self, key: str) -> bool:
+        table, name = self._places.get(key) or self._constants[key][0]
+        return key not in self.copies or getattr(table.get(name), "shape", None) != self.copies[key].shape
+
+    def restore(self, *, only_metrics: bool = False, keeps_resized: bool = False) -> None:
+        """`keeps_resized` spares a cache, whose layer may keep its length in an attribute that is not put back."""
         for key, (table, name) in () if only_metrics else self._places.items():
+            if keeps_resized and self.is_resized(key):
+                continue
             buffer = table[name] = self._buffers.get(key)
             if not isinstance(buffer, Tensor):
                 continue
@@ -108,3 +124,9 @@ class Rollback:
                 buffer.data.copy_(copy)  # Unseen by autograd, as a graph that is still needed may have saved it.
         for metric, state in zip(self._metrics, self._metric_states, strict=True):
             set_metric_state(metric, state)
+
+
+def _is_writable(value: object) -> bool:
+    if not isinstance(value, Tensor) or is_sharded(value) or value.layout != torch.strided or value.is_inference():
+        return False
+    return value.numel() > 0 and (value.is_contiguous() or 0 not in value.stride())

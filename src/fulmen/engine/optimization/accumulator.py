@@ -35,10 +35,11 @@ class Accumulator:
         """For one of a batch's `micro_batches`, in a `window` of batches. `is_last`: the update follows at once."""
         items, ranks = output.num_items, self.reducer.ranks
         is_whole_update = is_last and micro_batches == ranks.size == 1 and not self.batches_pending
+        is_whole_update &= not self.reducer.has_fixed_order
         if is_whole_update and self.normalizes and items and not any(self.pending_items.values()):
             self.loss_normalizer = items  # A weight of 1, so the gradients need no scaling afterwards.
         elif self.loss_normalizer is None:
-            self.loss_normalizer = max(ranks.exchange(items * micro_batches * window)) or 1
+            self.loss_normalizer = self.reducer.first_normalizer(items * micro_batches * window) or 1
         if not items and not self.reducer.has_collective_layers:
             return
         losses, weight = self._losses(output), items / self.loss_normalizer
@@ -56,9 +57,13 @@ class Accumulator:
 
     def count_items(self, output: StepOutput) -> None:
         for name in self.pending_items:
-            self.pending_items[name] += output.items_behind(name)
+            self.pending_items[name] += self._summable(output.items_behind(name))
         for part in output.parts or (output,):
-            self.window_items += part.num_items if part.losses or not self.optimizers else 0
+            self.window_items += self._summable(part.num_items) if part.losses or not self.optimizers else 0
+
+    def _summable(self, items: float) -> float:
+        """Multiples of 2**-32 add up exactly, and so in any order."""
+        return items if type(items) is int or not self.reducer.has_fixed_order else round(items * 2**32) / 2**32
 
     def _losses(self, output: StepOutput) -> list[tuple[Tensor, list[Tensor] | None]]:
         """Each distinct loss, with the parameters it may reach (None: all)."""
@@ -104,7 +109,7 @@ class Accumulator:
     def mean_factor(self, items_on_all_ranks: float) -> float:
         """What turns a pending gradient, averaged over ranks, into the weighted mean."""
         assert self.loss_normalizer is not None
-        return self.loss_normalizer * self.reducer.ranks.size / items_on_all_ranks
+        return self.loss_normalizer * self.reducer.divisor / items_on_all_ranks
 
     def clear(self, optimizers: Iterable[ManagedOptimizer]) -> None:
         for managed in optimizers:
@@ -116,7 +121,7 @@ class Accumulator:
         """Called after an update, with the counts behind it."""
         self.batches_pending = self.window_items = 0
         if self.normalizes and (counts := [count for count in items_on_all_ranks if count]):
-            normalizer = min(counts) / self.reducer.ranks.size
+            normalizer = min(counts) / self.reducer.divisor
             if self.loss_normalizer is not None and normalizer != self.loss_normalizer:
                 self.rescale_pending(self.loss_normalizer / normalizer)
             self.loss_normalizer = normalizer
@@ -134,6 +139,7 @@ class Accumulator:
         }
         has_shards = any(is_sharded(parameter) for managed in self.optimizers for parameter in managed.parameters)
         return {
+            **({"is_summed": True} if self.reducer.has_fixed_order else {}),
             "unit": self.loss_normalizer,
             "batches_pending": self.batches_pending,
             "items": dict(self.pending_items),

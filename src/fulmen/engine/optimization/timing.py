@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 
 from fulmen._support.config import limit
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
+from fulmen.engine.passes.conditions import PassPlan
 from fulmen.engine.resume.position import Position
 
 
@@ -25,11 +26,14 @@ class BatchInfo(NamedTuple):
 class UpdateSchedule(NamedTuple):
     window: int  # Batches.
     frequencies: Sequence[int]  # In windows, per optimizer. Empty when nothing is trained.
+    always_updates: bool = False  # Also where no optimizer is due, as under `global_batch_size`.
 
     @classmethod
     def of(cls, trainer: Trainer, optimizers: Sequence[ManagedOptimizer]) -> "UpdateSchedule":
         """Made anew for each use, as a callback may change the accumulation."""
-        return cls(trainer.accumulate_grad_batches, [managed.frequency for managed in optimizers])
+        frequencies = [managed.frequency for managed in optimizers]
+        is_rare = min(frequencies, default=1) > 1
+        return cls(trainer.accumulate_grad_batches, frequencies, is_rare and PassPlan.of(trainer) is not None)
 
     def due(self, batches_done: int, ends_epoch: bool) -> list[int] | None:
         """The optimizers due after this many batches of an epoch. None: `global_step` stays."""
@@ -39,7 +43,7 @@ class UpdateSchedule(NamedTuple):
         if remainder:
             return None
         due = [index for index, frequency in enumerate(self.frequencies) if windows % frequency == 0]
-        return due if due or not self.frequencies else None
+        return due if due or not self.frequencies or self.always_updates else None
 
     def remaining(
         self, frequency: int, *, batches_per_epoch: float, batches_done: int, epochs: float, steps: float
@@ -66,7 +70,7 @@ class UpdateSchedule(NamedTuple):
 
     def _steps_in(self, windows: int) -> int:
         """How many of the first `windows` have some optimizer due, by inclusion and exclusion."""
-        distinct = {1} if min(self.frequencies, default=1) == 1 else set(self.frequencies)
+        distinct = {1} if min(self.frequencies, default=1) == 1 or self.always_updates else set(self.frequencies)
         return sum(
             (-1) ** (count + 1) * (windows // math.lcm(*some))
             for count in range(1, len(distinct) + 1)
@@ -94,7 +98,7 @@ class RunLength:
 
     def limits(self) -> list[float | None]:
         """What the schedules' lengths follow from."""
-        trainer, (window, frequencies) = self.trainer, UpdateSchedule.of(self.trainer, self.optimizers)
+        trainer, (window, frequencies, _) = self.trainer, UpdateSchedule.of(self.trainer, self.optimizers)
         return [trainer.max_epochs, trainer.max_steps, trainer.num_training_batches, window, *frequencies]
 
     def of_schedule(self, managed: ManagedOptimizer, position: Position | None) -> tuple[int, int | None]:

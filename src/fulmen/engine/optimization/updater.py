@@ -42,6 +42,7 @@ class _Report(NamedTuple):
     loss_is_finite: bool
     unused: list[int]
     row: Totals
+    terms: Totals  # Under `global_batch_size`: each pass's values, which the other totals then lack.
     sync_payload: object
 
 
@@ -85,7 +86,7 @@ class Updater:
     ) -> UpdateResult:
         """Step the due optimizers. `payload` rides along to the other ranks. `is_idle`: none has a new gradient."""
         accumulator, ranks, is_read = self.accumulator, self.reducer.ranks, bool(self.hooks.reads_updates or closure)
-        is_shared = ranks.size > 1 and not is_idle
+        is_shared = self.reducer.has_fixed_order or (ranks.size > 1 and not is_idle)
         everything = [p for managed in accumulator.optimizers for p in managed.parameters] if is_shared else []
         unused = self.reducer.average_gradients(everything) if everything else []
         scale = self._unscale(due)
@@ -93,18 +94,22 @@ class Updater:
         norms = self._norms(due) if is_checked or is_read else {}
         on_host, loss_is_finite = self._check(norms, scale, log) if is_checked else ({}, True)
 
+        terms = log.take_terms()
         losses = log.window_losses() if is_read else {}
         log.end_window(keep=loss_is_finite or self.guard.policy == "ignore")
         pending = [accumulator.pending_items[managed.name] for managed in due]
         row = log.row_totals() if batch.is_logging_step else {}
         reports = ranks.exchange(
-            _Report(pending, accumulator.window_items, losses, loss_is_finite, unused, row, payload)
+            _Report(pending, accumulator.window_items, losses, loss_is_finite, unused, row, terms, payload)
         )
         if unused:  # The wrapper left zeros there, on which weight decay and momentum would act.
             for index in set(unused).intersection(*(report.unused for report in reports)):
                 everything[index].grad = None
-        counts, window_items, all_losses, are_finite, _, rows, payloads = zip(*reports, strict=True)
+        counts, window_items, all_losses, are_finite, _, rows, all_terms, payloads = zip(*reports, strict=True)
         items, loss_is_finite = list(map(sum, zip(*counts, strict=True))), all(are_finite)
+        if any(all_terms):
+            whole, kept = log.add_terms(all_terms, keep=loss_is_finite or self.guard.policy == "ignore")
+            all_losses, rows = (whole,), (*rows, kept)
 
         steps = []
         for managed, count in zip(due, items, strict=True):

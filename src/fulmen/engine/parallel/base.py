@@ -10,6 +10,9 @@ from fulmen._support.ranks import Ranks
 from fulmen._support.sharding import is_sharded
 from fulmen.engine.optimization.gradients import norms_of
 
+# Where a pass's gradient comes from: its own loss, a GlobalLoss's function, or that function's arguments.
+FORWARD, FUNCTION, ARGUMENTS = range(3)
+
 
 def has_collective_layers(module: nn.Module) -> bool:
     """Whether layers communicate, so that other ranks wait for each forward and backward of this one."""
@@ -20,8 +23,11 @@ def has_collective_layers(module: nn.Module) -> bool:
 class Reducer:
     """For a network that no wrapper knows, such as a callback's. Its gradients are averaged at the update."""
 
+    has_fixed_order = False
+
     def __init__(self, network: nn.Module, ranks: Ranks) -> None:
         self.ranks = ranks
+        self.divisor = ranks.size  # Of the sum over ranks, in `average_gradients`.
         self.has_collective_layers = ranks.size > 1 and has_collective_layers(network)
         self._parameters = list(network.parameters())
         self._unwrapped = self._parameters if ranks.size > 1 else []  # Averaged here, not by DDP or FSDP2.
@@ -39,6 +45,16 @@ class Reducer:
         """
         inputs = only or [parameter for parameter in self._parameters if parameter.requires_grad]
         loss.backward(torch.full_like(loss, weight), retain_graph=retain, inputs=inputs)
+
+    def first_normalizer(self, items: float) -> float:
+        """All ranks' guess at the first update's items, divided by `divisor`, from this rank's. A collective."""
+        return max(self.ranks.exchange(items))
+
+    def begin_pass(self, number: int | None, source: int = FORWARD) -> None:
+        """Under `global_batch_size`: the next gradients are this pass's. None: they count for nothing."""
+
+    def forget_global_loss(self) -> None:
+        """Its gradient is about to be computed, perhaps for a second time."""
 
     def average_gradients(self, parameters: Sequence[Tensor]) -> list[int]:
         """Leave the mean over ranks in every gradient. Returns the indices of those this rank had none for."""

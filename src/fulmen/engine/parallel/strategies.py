@@ -1,5 +1,7 @@
 """Which of Lightning's strategies fulmen can make exact, and how it talks to each."""
 
+from collections.abc import Sequence
+
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import DoublePrecision, HalfPrecision, MixedPrecision, Precision
@@ -16,9 +18,12 @@ from torch.nn.parallel import DistributedDataParallel
 from fulmen._support import lightning
 from fulmen._support.ranks import Ranks
 from fulmen.engine.optimization.hooks import LoopHooks
+from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.parallel.base import ModuleReducer, Reducer
 from fulmen.engine.parallel.ddp import DDPReducer
+from fulmen.engine.parallel.fixed_order import FixedOrderReducer
 from fulmen.engine.parallel.fsdp import FSDPReducer
+from fulmen.engine.passes.conditions import PassPlan
 
 _DDP_REFUSALS = {
     "static_graph": "cannot skip the all-reduce within a window",
@@ -56,6 +61,13 @@ def reducer_for(module: LightningModule, ranks: Ranks, hooks: LoopHooks) -> Redu
         and getattr(module.manual_backward, "__module__", None) == "fulmen.module"
     )
     return _DirectReducer(module, ranks, hooks) if leaves_backward_alone else ModuleReducer(module, ranks)
+
+
+def in_order(reducer: Reducer, optimizers: Sequence[ManagedOptimizer], plan: PassPlan | None) -> Reducer:
+    """The reducer, or one around it that gives the same bits on any number of ranks."""
+    if not (plan and plan.has_fixed_order):
+        return reducer
+    return FixedOrderReducer(reducer, lambda: [p for managed in optimizers for p in managed.parameters], plan.passes)
 
 
 class _DirectReducer(ModuleReducer):

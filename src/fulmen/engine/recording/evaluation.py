@@ -6,10 +6,11 @@ from collections.abc import Collection
 from lightning.pytorch import Trainer
 
 from fulmen._support import messages
+from fulmen._support.metric_states import OrderFreeSums
 from fulmen._support.metrics import PREFIXES, StageMetrics
 from fulmen._support.ranks import Ranks
 from fulmen.engine.forward.output import StepOutput
-from fulmen.engine.recording.means import Means, means_of
+from fulmen.engine.recording.means import Means, Terms, means_of, sum_of
 from fulmen.engine.recording.publish import in_order, publish_evaluation
 
 
@@ -23,25 +24,37 @@ class Evaluation:
         # By loader; None is the only loader.
         self.loader: int | None = None
         self._means: dict[int | None, Means] = {}
+        self._sums: dict[int | None, OrderFreeSums] = {}
         self._finished_metrics: dict[int | None, StageMetrics] = {}
 
-    def begin_batch(self, loader: int | None) -> None:
+    def begin_batch(self, loader: int | None, *, in_passes: bool = False) -> None:
         if loader != self.loader and self._means:
             # Forward finds the metrics on the module, so the next loader goes on with the same objects.
             self._finished_metrics[self.loader] = copy.deepcopy(self.metrics)
             self.metrics.reset()
         self.loader = loader
-        self._means.setdefault(loader, Means())
+        if loader not in self._means:
+            self._means[loader] = Terms() if in_passes else Means()
+            self._sums |= {loader: OrderFreeSums()} if in_passes and self.metrics else {}
         self.metrics.note_counts()
 
     def record(self, output: StepOutput) -> None:
-        self._means[self.loader].record(output, self._means_prefix)
+        self.record_means(output)
         self.metrics.update_from(output.states())
+        if sums := self._sums.get(self.loader):
+            sums.take(self.metrics)
+            self.metrics.note_counts()  # For the next pass.
+
+    def record_means(self, output: StepOutput) -> None:
+        self._means[self.loader].record(output, self._means_prefix)
 
     def finish(self, trainer: Trainer, ranks: Ranks, taken: Collection[str]) -> None:
         metrics = {**self._finished_metrics, self.loader: self.metrics}
         mine = {loader: (means.on_host(), metrics[loader].updated()) for loader, means in self._means.items()}
-        everyone = ranks.exchange(mine)
+        is_large = any(isinstance(means, Terms) for means in self._means.values())
+        everyone = ranks.all_gather(mine) if is_large else ranks.exchange(mine)
+        for loader, sums in self._sums.items():
+            sums.put_back(metrics[loader], ranks)
         step = "test_step" if trainer.testing else "validation_step"
         if not any(everyone) and getattr(type(trainer.lightning_module), step).__module__ != "fulmen.module":
             messages.warn_once(
@@ -51,7 +64,7 @@ class Evaluation:
         for loader in in_order({loader for seen in everyone for loader in seen}):
             totals, updated = zip(*(seen[loader] for seen in everyone if loader in seen), strict=True)
             scalars = (metrics.get(loader) or self._unused_metrics()).scalars(set().union(*updated), self.prefix, ranks)
-            results[loader] = means_of(totals) | scalars
+            results[loader] = means_of([sum_of(totals)]) | scalars
         publish_evaluation(trainer, results, taken)
 
     def _unused_metrics(self) -> StageMetrics:

@@ -67,6 +67,21 @@ class Means:
         return dict(self.totals)
 
 
+class Terms(Means):
+    """Keeps what it is given apart, so that `sum_of` is the same however the ranks have shared it."""
+
+    def _add(self, name: str, total: Any, weight: float) -> None:
+        self.totals[f"{name}\0{len(self.totals)}"] = (total, weight)
+
+
+def sum_of(per_rank: Iterable[Totals]) -> Totals:
+    """Of `Terms` on the host. Sorting gives them one order."""
+    found: dict[str, list[tuple[float, float]]] = {}
+    for key, term in (item for totals in per_rank for item in totals.items()):
+        found.setdefault(key.partition("\0")[0], []).append(term)
+    return {name: (sum(sorted(t for t, _ in terms)), sum(sorted(w for _, w in terms))) for name, terms in found.items()}
+
+
 def means_of(per_rank: Iterable[Totals]) -> dict[str, float]:
     joined = Means.joined(per_rank)
     return {name: total / weight if weight else float("nan") for name, (total, weight) in joined.totals.items()}

@@ -54,8 +54,7 @@ class MonitorTracker:
         if not self.is_new(monitor):
             return None
         require_logged(self.trainer.callback_metrics, monitor, who)
-        values = self.ranks.exchange(float(self.trainer.callback_metrics[monitor]))
-        return sum(values) / len(values)
+        return self.ranks.mean(float(self.trainer.callback_metrics[monitor]))
 
     def state_dict(self) -> dict[str, list[str]]:
         return {"validation_names": sorted(self._from_validation)}

@@ -11,7 +11,7 @@ from fulmen._support import lightning
 from fulmen._support.metrics import StageMetrics
 from fulmen._support.ranks import Ranks
 from fulmen.engine.forward.output import StepOutput
-from fulmen.engine.recording.means import Means, Totals, loss_name, means_of
+from fulmen.engine.recording.means import Means, Terms, Totals, loss_name, means_of, sum_of
 from fulmen.engine.recording.publish import publish
 
 
@@ -25,6 +25,7 @@ class TrainLog:
         *,
         prefix: str = "train",
         taken: Collection[str] = (),
+        in_passes: bool = False,
     ) -> None:
         """`optimizers` are the names that losses may have. `taken` are the names that `self.log` uses."""
         self.trainer = trainer
@@ -33,7 +34,8 @@ class TrainLog:
         self.prefix = prefix
         self.taken = taken
         self._loss_names = {name: loss_name(prefix, name) for name in (None, *optimizers)}
-        self._window, self._row, self._epoch = Means(), Means(), Means()
+        self._in_passes = in_passes
+        self._window, self._row, self._epoch = Terms() if in_passes else Means(), Means(), Means()
 
     def begin_epoch(self) -> None:
         """Not at the epoch's end: hooks there may read the values, and a checkpoint may be for mid-epoch."""
@@ -68,8 +70,23 @@ class TrainLog:
 
     def loss_is_finite(self) -> bool:
         """In this window. Call `fetch` first."""
-        totals = self._window.totals
+        totals = sum_of([self._window.totals]) if self._in_passes else self._window.totals
         return all(math.isfinite(totals[name][0]) for name in self._loss_names.values() if name in totals)
+
+    def take_terms(self) -> Totals:
+        """Under `global_batch_size` the window's values leave, for `add_terms`."""
+        if not self._in_passes:
+            return {}
+        terms, self._window.totals = self._window.on_host(), {}
+        return terms
+
+    def add_terms(self, per_rank: Iterable[Totals], *, keep: bool) -> tuple[Totals, Totals]:
+        """Rank 0 counts the window for all. Returns its totals, and what the row gains."""
+        whole = sum_of(per_rank)
+        kept: Totals = whole if keep else dict.fromkeys(whole, (0.0, 0))
+        for means in () if self.ranks.own else (self._row, self._epoch):
+            means.merge(kept)
+        return whole, kept
 
     def window_losses(self) -> Totals:
         totals = self._window.on_host() if self.ranks.size > 1 else self._window.totals
@@ -127,4 +144,4 @@ class TrainLog:
         return {"update": self._window.on_host(), "row": self._row.on_host(), "epoch": self._epoch.on_host()}
 
     def load_state_dict(self, state: dict[str, Totals]) -> None:
-        self._window, self._row, self._epoch = Means(state["update"]), Means(state["row"]), Means(state["epoch"])
+        self._window.totals, self._row, self._epoch = dict(state["update"]), Means(state["row"]), Means(state["epoch"])

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import move_data_to_device
 from torchmetrics import Metric
 
 from fulmen._support.batch import detached, join
+from fulmen._support.ranks import Ranks
 
 Calls = dict[str, tuple[Any, tuple[Any, ...], dict[str, Any]]]  # Name: (value, args, kwargs).
 _REDUCTIONS = {"sum": sum, "max": max, "min": min, torch.sum: sum, torch.max: max, torch.min: min}
@@ -56,3 +58,29 @@ class UserLog:
                     value = value * 0
                 kwargs = {**kwargs, "batch_size": sum(weights)}
             module.log(name, value, *args, **kwargs)
+
+    def release_on_all_ranks(self, module: LightningModule, parts: Sequence[tuple[Calls, int]], ranks: Ranks) -> None:
+        """The same, with every rank's `parts` in rank order, so that all log one value. A collective."""
+        if ranks.size == 1:
+            return self.release(module, [part for part in parts if part[1]] or parts)
+        own = [(dict(item for item in calls.items() if isinstance(item[1][0], Metric)), size) for calls, size in parts]
+        mine = [
+            ({n: _portable(call) for n, call in calls.items() if n not in metrics}, size)
+            for (calls, size), (metrics, _) in zip(parts, own, strict=True)
+            if size
+        ]
+        everyone = [part for theirs in ranks.exchange(mine) for part in theirs]
+        options = {name: call[2] for calls, _ in parts for name, call in calls.items()}
+        for calls, _ in everyone:
+            for name, (_, _, kwargs) in calls.items():
+                # Lightning must not average them again, and would warn if it were not asked to.
+                kwargs |= {"sync_dist": True, "sync_dist_group": ranks.alone}
+                kwargs |= {key: value for key, value in options.get(name, {}).items() if callable(value)}
+        self.release(module, [*everyone, *own])
+        return None
+
+
+def _portable(call: tuple[Any, tuple[Any, ...], dict[str, Any]]) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    value, args, kwargs = call
+    plain = {key: one for key, one in kwargs.items() if not callable(one) and key != "sync_dist_group"}
+    return move_data_to_device(value, "cpu"), args, plain

@@ -15,12 +15,13 @@ class RandomState:
         self.trainer = trainer
         self.guards_batches = False  # Whether hooks around each batch may draw.
         self._hook_seed: int | None = None
+        self._rank = 0
         self._saved: dict[str, Any] | None = None
         self._generators: dict[torch.Generator, torch.Tensor] = {}
 
-    def keep_from_hooks(self, seed: int) -> None:
-        """From now on only the step draws from training's stream. Hooks get streams of their own."""
-        self._hook_seed = seed
+    def keep_from_hooks(self, seed: int, rank: int) -> None:
+        """From now on only the step draws from training's stream. Hooks get streams of their own, by `rank`."""
+        self._hook_seed, self._rank = seed, rank
         owners = [*lightning.callbacks_of(self.trainer), self.trainer.lightning_module]
         homes = {getattr(getattr(owner, hook, None), "__module__", None) for owner in owners for hook in _BATCH_HOOKS}
         self.guards_batches = any(home and home.partition(".")[0] not in ("fulmen", "lightning") for home in homes)
@@ -31,9 +32,7 @@ class RandomState:
             trainer = self.trainer
             self.set_aside()
             place = trainer.fit_loop.total_batch_idx if "batch" in event else trainer.current_epoch
-            rng.seed_on(
-                trainer.strategy.root_device, rng.derive_seed(self._hook_seed, trainer.global_rank, event, place)
-            )
+            rng.seed_on(trainer.strategy.root_device, rng.derive_seed(self._hook_seed, self._rank, event, place))
 
     def before_step(self) -> None:
         if self._hook_seed is not None:

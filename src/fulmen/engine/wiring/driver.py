@@ -64,6 +64,7 @@ class Driver(Callback):
 
     def on_exception(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
         self.engine.until_evaluation_ends.close()
+        self.engine.module._take_delivery()
         if self.engine.training:
             self.engine.training.evaluation_weights.eval()
         self.engine.until_run_ends.close()
@@ -120,6 +121,7 @@ class Driver(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.engine.until_evaluation_ends.close()
+        self.engine.passes = None
         if lightning.is_validating_in_fit(trainer):
             training_of(pl_module).end_validation()
 

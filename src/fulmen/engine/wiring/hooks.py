@@ -73,7 +73,7 @@ def on_train_start(engine: Engine, own: Own) -> None:
 def on_train_batch_end(engine: Engine, own: Own) -> None:
     own()
     training = training_of(engine.module)
-    training.is_mid_batch = False
+    training.is_mid_batch, engine.passes = False, None
     training.protect_random_state()
 
 

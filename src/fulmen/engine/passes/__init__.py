@@ -1,0 +1,1 @@
+"""`global_batch_size`: an update in passes that do not depend on the ranks."""
