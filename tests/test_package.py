@@ -125,7 +125,10 @@ def test_no_import_goes_in_a_circle():
 
 def test_built_in_callbacks_use_only_what_a_users_own_could():
     """The two base classes build parts of their own from the engine's classes. Nothing reads the engine's fields."""
-    may_build = {"scoring.py": {"Evaluation", "StepOutput"}, "trainable.py": {"CallbackLoop", "Learner", "output"}}
+    may_build = {
+        "scoring.py": {"Evaluation", "StepOutput", "parts_of_batch", "PassPlan"},
+        "trainable.py": {"CallbackLoop", "Learner", "output"},
+    }
     for path in SOURCE.glob("callbacks/**/*.py"):
         for parts in (parts for parts in imports_of(path) if parts[0] == "engine"):
             is_public = parts[1] == "callback" and parts[2] in fulmen.callbacks.__all__

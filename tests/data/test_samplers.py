@@ -126,7 +126,7 @@ BAD = {
     "batch_sampler: needs a training set with": lambda: fulmen.DataModule(Stream([1]), batch_sampler=[[0]]),
     "one rank's part": lambda: fulmen.DataModule(SAMPLES, sampler=DistributedSampler(SAMPLES, 2, 0)),
     "can be iterated in each epoch": lambda: fulmen.DataModule(SAMPLES, sampler=iter(SAMPLES)),
-    "Pass it as batch_sampler": lambda: fulmen.DataModule(SAMPLES, sampler=fulmen.TokenBatches([1], 2)),
+    "Pass it as batch_sampler": lambda: fulmen.DataModule(SAMPLES, sampler=fulmen.TokenBatches([1] * 21, 2)),
     "'auto' cannot go with a batch_sampler": lambda: data("batches", "auto"),
     "sample 1 has 9 tokens, and max_tokens is 8": lambda: fulmen.TokenBatches([3, 9], 8),
     "one whole number for each sample": lambda: fulmen.TokenBatches([], 8),
@@ -137,3 +137,41 @@ BAD = {
 def test_bad_input(message):
     with pytest.raises(ValueError, match=re.escape(message)):
         BAD[message]()
+
+
+@pytest.mark.parametrize("chance", [random.Random, np.random.default_rng, np.random.RandomState])
+def test_a_sampler_without_a_length_resumes_with_its_own_generator(chance):
+    class Unsized:
+        def __init__(self):
+            self.chance = chance(0)
+
+        def __iter__(self):
+            self.chance.shuffle(order := list(SAMPLES))
+            return iter(order)
+
+    first, second = check_resumes(lambda: fulmen.DataModule(SAMPLES, sampler=Unsized(), batch_size=4), [2, 8])
+    assert first != second
+
+
+def test_a_sampler_that_shrinks_is_named(said):
+    class Shrinking(list):
+        def set_epoch(self, epoch):
+            self[:] = SAMPLES[: 21 - 8 * epoch]
+
+    run(fulmen.DataModule(SAMPLES, sampler=Shrinking(SAMPLES), batch_size=4))
+    assert len(said["WARNING"]) == 1 and "ends without a validation" in said["WARNING"][0]
+
+
+def test_lengths_of_other_data_and_a_batch_sampler_of_indices_are_refused():
+    with pytest.raises(ValueError, match="it has 20, and train has 21"):
+        fulmen.DataModule(SAMPLES, batch_sampler=fulmen.TokenBatches([1] * 20, 4))
+    with pytest.raises(ValueError, match="Pass it as sampler"):
+        run(fulmen.DataModule(SAMPLES, batch_sampler=RandomSampler(SAMPLES)))
+
+
+def test_a_hugging_face_dataset_may_be_asked_for_whole_batches():
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"id": SAMPLES}).with_format("torch")
+    data = fulmen.DataModule(rows, sampler=BatchSampler(SAMPLES, 8, False), batch_size=None)
+    assert [batch["id"].tolist() for batch in data.train_dataloader()] == list(BatchSampler(SAMPLES, 8, False))

@@ -209,3 +209,53 @@ BAD = {
 def test_bad_input(message):
     with pytest.raises((ValueError, RuntimeError), match=re.escape(message)):
         BAD[message]()
+
+
+def numbers():
+    return datasets.Dataset.from_dict({"id": range(40)}).to_iterable_dataset(4)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda: numbers().skip(9),
+        lambda: numbers().take(13),
+        lambda: datasets.interleave_datasets([numbers(), numbers().map(lambda row: {"id": -row["id"]})], [0.7, 0.3], 1),
+        lambda: numbers().shuffle(seed=0, buffer_size=5).filter(lambda row: row["id"] % 3),
+        lambda: datasets.concatenate_datasets([numbers(), numbers()]),
+    ],
+)
+def test_a_hugging_face_stream_gives_the_samples_that_it_gives_alone(change):
+    (epoch,), _ = run(fulmen.DataModule(fulmen.Shards(change()), batch_size=4, collate_fn=ids), epochs=1)
+    assert sorted(flat(epoch)) == sorted(row["id"] for row in change())
+
+
+def test_a_stream_that_is_split_by_node_and_empty_validation_shards_are_refused():
+    from datasets.distributed import split_dataset_by_node
+
+    with pytest.raises(ValueError, match="split by node"):
+        fulmen.Shards(split_dataset_by_node(numbers(), 0, 2))
+    with pytest.raises(ValueError, match="b: the data to evaluate has no sample"):
+        run(data("one", val={"a": range(4), "b": fulmen.Shards([[]], iter)}))
+
+
+@pytest.mark.parametrize("item", [lambda n: (Path(f"{n}.parquet"), 0), lambda n: {"path": Path(f"{n}")}, range])
+def test_items_of_any_kind_tell_lists_apart(item):
+    assert fulmen.Shards([item(1)], iter).identity != fulmen.Shards([item(2)], iter).identity
+
+
+def test_a_corpus_in_another_folder_is_named(said):
+    def corpus(folder):
+        return fulmen.DataModule(fulmen.Shards([f"{folder}/train/0"], lambda _: range(20)), batch_size=4)
+
+    run(corpus("en"), save_at=2)
+    run(corpus("de"), resume=True)
+    assert len(said["WARNING"]) == 1 and "in another folder" in said["WARNING"][0]
+
+
+@pytest.mark.parametrize("now", [{"buffer": 2}, {"buffer": 25}, {"buffer": 9, "shuffle": False}])
+@pytest.mark.parametrize("layout", ["uneven", "one"])
+def test_other_shuffling_at_a_resume_loses_and_repeats_nothing(layout, now):
+    (first,), _ = run(data(layout, 9), save_at=3, epochs=1)
+    (rest,), _ = run(data(layout, **now), resume=True, epochs=1)
+    assert sorted(flat([first[:3], rest])) == flat(samples_in(LAYOUTS[layout]))

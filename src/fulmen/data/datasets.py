@@ -25,7 +25,8 @@ def datasets_in(given: Any, split: str) -> dict[str | int | None, Any]:
 
 
 def _is_dict_of_datasets(given: object) -> bool:
-    return isinstance(given, dict) and 0 not in given and type(given).__getitem__.__qualname__.startswith(_DICTS)
+    is_by_index = isinstance(given, dict) and 0 in given and not several([given[0]])
+    return isinstance(given, dict) and not is_by_index and type(given).__getitem__.__qualname__.startswith(_DICTS)
 
 
 def check_dataset(dataset: object, split: str) -> None:

@@ -54,7 +54,7 @@ class Fetcher:
         return self.batching.collate(self.samples(indices, range(first, first + len(indices))), first)
 
     def samples(self, indices: list[Any], places: Sequence[int]) -> list[Any]:
-        if self._is_arrow:
+        if self._is_arrow and not isinstance(indices[0], list):  # A sampler may ask for whole batches.
             return hugging_face.rows_of(self._table[self._in_table(indices)])
         if not self.batching.seed_samples and getattr(self.dataset, "__getitems__", None):
             return self.dataset.__getitems__(indices)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+_ACROSS_SHARDS = {"Skip": "skip", "Take": "take", "Cycling": "interleave_datasets", "Horizontally": "added columns"}
 _PLAIN_FEATURES = ("Value", "ClassLabel", "Array2D", "Array3D", "Array4D", "Array5D")
 
 
@@ -67,6 +68,18 @@ def rows_of(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def is_stream(source: object) -> bool:
     return isinstance(source, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+
+
+def is_split_by_node(stream: object) -> bool:
+    return is_stream(stream) and getattr(stream, "_distributed", None) is not None
+
+
+def steps_across_shards(value: object) -> list[str]:
+    """Those of a stream that count or mix its samples. Each shard would apply them again, and give other samples."""
+    own = getattr(value, "__dict__", {})
+    inner = [own.get("_ex_iterable"), own.get("ex_iterable"), *own.get("ex_iterables", ())]
+    found = [name for word, name in _ACROSS_SHARDS.items() if word in type(value).__name__]
+    return found + [name for one in inner if one is not None for name in steps_across_shards(one)]
 
 
 def files_of(value: Any) -> Iterator[str]:

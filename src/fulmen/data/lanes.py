@@ -5,6 +5,7 @@ and a rank's lanes take turns. Ranks tell each other where their lanes stand, so
 Under `global_batch_size` there is one lane for each pass.
 """
 
+import dataclasses
 import heapq
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from fulmen._support import messages
+from fulmen._support.compare import digest
 from fulmen._support.ranks import Ranks
 from fulmen.data.batching import Batching, BatchLoader, LoadedBatch, even_share
 from fulmen.data.mixture import Mixture, MixtureLane
@@ -67,7 +69,9 @@ def _turns(states: Sequence[Mapping[str, Any]], lanes: Sequence[int]) -> list[tu
 class LaneLoader(BatchLoader):
     def __init__(self, dataset: Any, batching: Batching, current_epoch: Callable[[], int]) -> None:
         super().__init__(dataset, batching, current_epoch)
+        self.source = vars(self).pop("dataset")  # Under that name, Lightning would warn that the loader has a length.
         self._identities = {name: shards.identity for name, shards in shards_in(dataset).items()}
+        self._location = digest([shards.location for shards in shards_in(dataset).values()])
         self._ranks = Ranks(batching.replicas)
         self.kind = "a Mixture with Shards" if isinstance(dataset, Mixture) else "Shards"
         self.kind += " under steps_per_epoch" * bool(batching.steps_per_epoch)
@@ -84,6 +88,11 @@ class LaneLoader(BatchLoader):
                     f"{f'Mixture.{name}' if name else 'Shards'}: the checkpoint's run read {before}, and this list "
                     f"has {identity}. Pass the same list in the same order (sort it), or start a new run."
                 )
+        if position["location"] != self._location and position["shards"] == self._identities:
+            messages.warn(
+                "Shards: the files have the same names, and are in another folder now. The run goes on from its place "
+                "in them. If they are another corpus, start a new run."
+            )
         return position
 
     def _batches_behind(self, position: dict[str, Any]) -> int:
@@ -93,7 +102,7 @@ class LaneLoader(BatchLoader):
         ranks, is_endless = self.batching.replicas, bool(self.batching.steps_per_epoch)
         if any(theirs != self._identities for theirs in self._ranks.exchange(self._identities)):
             raise ValueError("Shards: the ranks have different lists. Give each the whole list, sorted.")
-        counts = [len(shards.items) for shards in shards_in(self.dataset).values()]
+        counts = [len(shards.items) for shards in shards_in(self.source).values()]
         batching, in_passes = self.batching, bool(self.batching.global_batch_size)
         lanes = len(after["lanes"]) if after else batching.passes if in_passes else count_lanes(counts, ranks)
         if in_passes and lanes != batching.passes:
@@ -103,13 +112,16 @@ class LaneLoader(BatchLoader):
             )
         if lanes < (readers := min(ranks, batching.passes)):
             messages.warn_once(f"Shards: the run began with {lanes} lanes, so {readers - lanes} rank(s) get no data.")
-        states = after["lanes"] if after and (is_mid_epoch or is_endless) else [{"batches": 0, "at": None}] * lanes
-        batches = self._of_all_ranks(0 if is_endless else epoch, states)
+        states = [{"batches": 0, "at": None}] * lanes
+        if after and (is_mid_epoch or is_endless):  # The lanes' places mean something only in the order that they had.
+            states, batching = after["lanes"], dataclasses.replace(batching, shuffle=after["shuffle"])
+        batches = self._of_all_ranks(batching, 0 if is_endless else epoch, states)
         self._endless = batches if is_endless else None
         return batches
 
-    def _of_all_ranks(self, epoch: int, states: list[Any]) -> Iterator[LoadedBatch]:
-        batching, mine, spare, short, total = self.batching, self._of_this_rank(epoch, states), None, 0, 0
+    def _of_all_ranks(self, batching: Batching, epoch: int, states: list[Any]) -> Iterator[LoadedBatch]:
+        mine, spare, short, total = self._of_this_rank(batching, epoch, states), None, 0, 0
+        settings = {"shards": self._identities, "location": self._location, "shuffle": batching.shuffle}
         while True:
             found = next(mine, [])
             moves = self._ranks.exchange({lane: loaded.position for _, lane, loaded in found})
@@ -123,7 +135,11 @@ class LaneLoader(BatchLoader):
             short, total = short + (len(moved) < min(batching.passes, len(states))), total + 1
             passes = Passes([number for number, *_ in found], batches or spare or [])
             batch = passes if batching.global_batch_size else passes.batches[0]
-            yield LoadedBatch(batch, not found, {"lanes": states, "shards": self._identities})
+            yield LoadedBatch(
+                batch, not found, {"lanes": states, "shards": self._identities, "location": self._location}
+            )
+        if not (total or batching.is_training):
+            raise ValueError(f"{self.name or 'Shards'}: the data to evaluate has no sample. Check its files and read.")
         if batching.is_training and short > max(2, _FEW_SHORT_BATCHES * total):
             messages.warn_once(
                 f"Shards: in {short} of this epoch's {total} batches some lanes had run out of data, so those updates "
@@ -131,9 +147,10 @@ class LaneLoader(BatchLoader):
                 topic="short updates",
             )
 
-    def _of_this_rank(self, epoch: int, states: list[Any]) -> Iterator[list[tuple[int, int, LoadedBatch]]]:
+    def _of_this_rank(
+        self, batching: Batching, epoch: int, states: list[Any]
+    ) -> Iterator[list[tuple[int, int, LoadedBatch]]]:
         """For each batch, its passes: (number, lane, batch)."""
-        batching = self.batching
         passes = even_share(batching.passes, batching.rank, batching.replicas)
         has_lane_per_pass = bool(batching.global_batch_size) and len(states) == batching.passes
         readers = min(batching.replicas, batching.passes)
@@ -141,7 +158,7 @@ class LaneLoader(BatchLoader):
         count = max(1, min(batching.num_workers, len(lanes)))
         # A loader for each worker: one for all would take from them in its own order, not in the lanes'.
         groups = [lanes[worker::count] for worker in range(count) if lanes]
-        sources = [self._in_one_worker(_Reader(self.dataset, batching, epoch, states, group)) for group in groups]
+        sources = [self._in_one_worker(_Reader(self.source, batching, epoch, states, group)) for group in groups]
         turns, found, last = _turns(states, lanes), list[tuple[int, int, LoadedBatch]](), 0
         while turns:
             given, lane = heapq.heappop(turns)

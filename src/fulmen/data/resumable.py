@@ -11,6 +11,7 @@ class ResumableLoader(ABC):
 
     global_size: int  # Samples in a batch over all ranks; 0 where that is unknown.
     sample_count: int | None  # In the dataset.
+    unit = "samples"  # Of that count.
     seeks_by_sample = False  # Whether its position means the same on other ranks, and in other batches.
     first_filler = math.inf  # From this batch of the epoch on, this rank only keeps in step with the others.
     name: str | None = None  # Of a validation or test set.

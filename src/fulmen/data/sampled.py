@@ -1,10 +1,12 @@
 """Batches in the order of a sampler or a batch sampler. Every rank draws the whole order, and takes its share."""
 
 import itertools
+import random
 from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from lightning.fabric.utilities.data import sized_len
 from torch.utils.data import BatchSampler, IterableDataset
 
@@ -31,6 +33,8 @@ def check_samplers(train: Any, sampler: Any, batch_sampler: Any, batch_size: obj
         raise ValueError(f"{name}: it is empty.")
     if any(getattr(part, "num_replicas", 1) != 1 for part in rng.samplers_of(SimpleNamespace(sampler=given))):
         raise ValueError(f"{name}: it has one rank's part. Pass one over all the data, which DataModule shares out.")
+    if isinstance(given, TokenBatches) and len(given.lengths) != len(train):
+        raise ValueError(f"TokenBatches.lengths: it has {len(given.lengths)}, and train has {len(train)} samples.")
     if batch_sampler is not None and batch_size in (None, "auto"):
         raise ValueError(f"batch_size: {batch_size!r} cannot go with a batch_sampler. Leave it out.")
     if sampler is not None and batch_size is not None and isinstance(sampler, BatchSampler | TokenBatches):
@@ -82,8 +86,24 @@ class SamplerPasses:
         for part in self._parts:
             if hasattr(part, "set_epoch"):
                 part.set_epoch(number)
-        # A batch sampler may fill the same list again.
-        return map(list, self.sampler) if self.gives_batches else iter(self.sampler)
+        if self.length is None:  # Its earlier passes cannot be run again, as they may not end.
+            _seed_own_generators(self._parts, rng.derive_seed(self.seed, "own", number))
+        return map(_copy_of_batch, self.sampler) if self.gives_batches else iter(self.sampler)
+
+
+def _seed_own_generators(parts: Iterable[object], seed: int) -> None:
+    for index, value in enumerate(value for part in parts for value in getattr(part, "__dict__", {}).values()):
+        if isinstance(value, random.Random | np.random.RandomState):
+            value.seed((seed + index) % 2**32)
+        elif isinstance(value, np.random.Generator):
+            value.bit_generator.state = type(value.bit_generator)(seed + index).state
+
+
+def _copy_of_batch(indices: Any) -> list[Any]:
+    """A batch sampler may fill the same list again."""
+    if not isinstance(indices, Iterable):
+        raise ValueError("batch_sampler: it gives single indices, not lists of them. Pass it as sampler.")
+    return list(indices)
 
 
 class SampledLoader(IndexedLoader):
@@ -95,6 +115,7 @@ class SampledLoader(IndexedLoader):
         super().__init__(dataset, batching, current_epoch)
         self.passes = passes
         self.sample_count = passes.length
+        self.unit = "batches from its sampler" if passes.gives_batches else "samples"
         self.kind = "a batch sampler" if passes.gives_batches else "a sampler"
 
     @property
@@ -141,8 +162,15 @@ class SampledLoader(IndexedLoader):
                 "epoch ends. With steps_per_epoch the rest would run on into the next one.",
                 topic="sampler's length",
             )
+        elif self.batching.batches_in(count) < len(self):
+            messages.warn_once(
+                f"The sampler gives {count} items in this epoch, and its len() was {self.passes.length}. Such an epoch "
+                "ends without a validation, and schedules end late. Give steps_per_epoch.",
+                topic="sampler's length",
+            )
 
     def _adapted(self, position: dict[str, Any]) -> dict[str, Any]:
+        self.seeks_by_sample = position["sample_count"] == self.sample_count  # Otherwise the order is another.
         return position
 
     def _batches_behind(self, position: dict[str, Any]) -> int:

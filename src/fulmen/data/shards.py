@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from fulmen._support import config, rng
+from fulmen._support import config, messages, rng
+from fulmen._support.batch import fields_of
 from fulmen._support.compare import digest
 from fulmen.data import hugging_face
-from fulmen.data.batching import Batching
+from fulmen.data.batching import ADVICE, Batching
 
 _SAMPLES_PER_SEED = 16
 
@@ -36,8 +37,16 @@ class Shards(IterableDataset):
         if hugging_face.is_stream(source):
             if read is not None:
                 raise ValueError("Shards.read: a Hugging Face stream reads itself. Use its .map, and leave read out.")
+            if hugging_face.is_split_by_node(source):
+                raise ValueError(f"Shards.source: the stream has been split by node. {ADVICE}")
             self.items: list[Any] = list(range(source.num_shards))
             self.read: Callable[[Any], Iterable[Any]] = functools.partial(source.shard, source.num_shards)
+            if source.num_shards > 1 and (steps := hugging_face.steps_across_shards(source)):
+                self.items, self.read = [source], copy.deepcopy
+                messages.info(
+                    f"Shards: with {steps[0]} the stream counts as one shard, which every lane reads. It is faster to "
+                    "choose files than to skip or take, and to use fulmen.Mixture than to interleave."
+                )
             names: list[Any] = [source.num_shards, *hugging_face.files_of(source)]
         elif isinstance(source, str | os.PathLike | IterableDataset | set | dict) or not isinstance(source, Iterable):
             raise ValueError(
@@ -51,7 +60,8 @@ class Shards(IterableDataset):
             names = self.items
         if not self.items:
             raise ValueError("Shards.source: the list is empty. Check its path and its pattern.")
-        self.identity = f"{len(self.items)} shards with hash {digest(list(map(_name_of, names)))[:8]}"
+        self.identity = f"{len(self.items)} shards with hash {digest(_name_of(names, 2))[:8]}"
+        self.location = digest(_name_of(names, 0))
 
     def __iter__(self) -> Iterator[Any]:
         """All samples, in the list's order."""
@@ -87,9 +97,13 @@ def refuse_other_workers(stream: object) -> None:
         raise ValueError(f"Every worker would read all of this {type(stream).__name__}. Give it to fulmen.DataModule.")
 
 
-def _name_of(item: object) -> object:
-    """A corpus may move, so a path counts by its last two parts."""
-    return os.fspath(item).split("/")[-2:] if isinstance(item, str | os.PathLike) else item
+def _name_of(item: object, parts: int) -> object:
+    """A corpus may move, so only the last `parts` of a path count; 0 for all."""
+    if isinstance(item, str | os.PathLike):
+        return os.fspath(item).split("/")[-parts:]
+    if isinstance(item, range | slice):
+        return repr(item)
+    return [_name_of(field, parts) for _, field in fields_of(item)] or item
 
 
 class _Read(NamedTuple):
@@ -106,8 +120,16 @@ class ShardsLane:
     ) -> None:
         """Under `steps_per_epoch` it is endless, and `epoch` is 0."""
         self.shards, self.batching, self.lane, self.lanes, self.epoch = shards, batching, lane, lanes, epoch
-        self._size = max(1, shards.shuffle_buffer) if batching.shuffle else 1
-        self._start = state or {"pass": 0, "block": 0, "shard": 0, "offset": 0, "given": 0, "spent": {}}
+        self._size = max(1, shards.shuffle_buffer) if batching.shuffle else 1  # Of the blocks that begin from now on.
+        self._start = state or {
+            "pass": 0,
+            "block": 0,
+            "shard": 0,
+            "offset": 0,
+            "given": 0,
+            "spent": {},
+            "size": self._size,
+        }
         self._given = self._start["given"]
         self._in_block, self._left = Counter[int](), Counter[int]()  # Samples, by shard.
         self._upcoming: list[_Read] = []
@@ -137,12 +159,13 @@ class ShardsLane:
         raise ValueError(f"A source has no sample: {self.shards.identity}, the first being {self.shards.items[0]!r}.")
 
     def _begin(self, start: dict[str, int]) -> None:
-        self._start, self._given, self._in_block = {**self._start, **start, "given": 0, "spent": {}}, 0, Counter()
+        self._start = {**self._start, **start, "given": 0, "spent": {}, "size": self._size}
+        self._given, self._in_block = 0, Counter()
 
     def _blocks(self) -> Iterator[Any]:
         """For each sample that leaves, one is read for the next block, so the work is spread evenly."""
         source, self._upcoming = self._read(self._start), []
-        while block := [*self._upcoming, *itertools.islice(source, self._size - len(self._upcoming))]:
+        while block := [*self._upcoming, *itertools.islice(source, self._start["size"] - len(self._upcoming))]:
             self._in_block = Counter(read.shard for read in block)
             if len(block) > 1:
                 seed = rng.derive_seed(
@@ -154,7 +177,7 @@ class ShardsLane:
             while block:
                 read, self._given = block.pop(), self._given + 1
                 self._left[read.shard] -= 1
-                self._upcoming += itertools.islice(source, 1)
+                self._upcoming += itertools.islice(source, int(len(self._upcoming) < self._size))
                 if not block:
                     shard, offset = self._upcoming[0][:2] if self._upcoming else (len(self.shards.items), 0)
                     self._begin({"block": self._start["block"] + 1, "shard": shard, "offset": offset})

@@ -82,7 +82,7 @@ def prepare_loader(trainer: Trainer, position: Position, in_data: dict[str, Any]
         if in_data["global_size"] != loader.global_size:
             changes.append(f"batches of {in_data['global_size']} over all ranks and now has {loader.global_size}")
         if in_data["sample_count"] != loader.sample_count:
-            changes.append(f"{in_data['sample_count']} samples and now has {loader.sample_count}")
+            changes.append(f"{in_data['sample_count']} {loader.unit} and now has {loader.sample_count}")
     if not position.epoch_is_closed:
         set_epoch(trainer, everywhere=position.all_have_epoch)
     return changes
