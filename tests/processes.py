@@ -12,7 +12,9 @@ from pathlib import Path
 import torch
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["fulmen", "torch._dynamo", "torch.distributed.fsdp", "pytest"])
+CONTEXT.set_forkserver_preload(
+    ["fulmen.run.fit", "fulmen.continual.updater", "torch._dynamo", "torch.distributed.fsdp", "pytest"]
+)
 
 
 def free_port():

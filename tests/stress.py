@@ -14,6 +14,7 @@ from loguru import logger
 from safetensors.torch import load_file
 
 import fulmen
+from fulmen.checkpoint.folder import newest_whole
 from tests import processes
 from tests.helpers import assert_same
 from tests.run.stops import Augmented, fit_in
@@ -46,7 +47,7 @@ def stress(kills, seed=0):
             during_writes += any(Path("killed").rglob("*.partial"))
     for run_dir in ("killed", "whole"):
         processes.on_ranks(train, run_dir, epochs, ranks=1)
-    killed, whole = (fulmen.checkpoint.folder.newest_whole(Path(name, "checkpoints")) for name in ("killed", "whole"))
+    killed, whole = (newest_whole(Path(name, "checkpoints")) for name in ("killed", "whole"))
     assert_same(killed.checkpoint["state_dict"], whole.checkpoint["state_dict"], exactly=True)
     assert_same(load_file("killed/model.safetensors"), load_file("whole/model.safetensors"), exactly=True)
     assert Path("killed/metrics.csv").read_text() == Path("whole/metrics.csv").read_text()

@@ -149,9 +149,10 @@ def tiny_language_model():
     return GPT2LMHeadModel(GPT2Config(vocab_size=256, n_embd=16, n_layer=2, n_head=2, **no_dropout))
 
 
-def test_language_model_lowers_the_perplexity():
+@pytest.mark.parametrize("mode", [(), ("--lora",)])
+def test_language_model_lowers_the_perplexity(mode):
     from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
+    from transformers import GPT2LMHeadModel, PreTrainedTokenizerFast
 
     bytewise = Tokenizer(
         models.BPE({byte: n for n, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
@@ -159,8 +160,12 @@ def test_language_model_lowers_the_perplexity():
     bytewise.pre_tokenizer = pre_tokenizers.ByteLevel()
     PreTrainedTokenizerFast(tokenizer_object=bytewise).save_pretrained("tiny")
     tiny_language_model().save_pretrained("tiny")
-    before, after = figures("language_model.py", ROOT / "docs/module.md", "--model", "tiny", "--quick")
+    before, after = figures("language_model.py", ROOT / "docs/module.md", "--model", "tiny", "--quick", *mode)
     assert after < before
+    (folder,) = Path("runs").glob("*/*/pretrained")
+    trained, first = (GPT2LMHeadModel.from_pretrained(path).transformer for path in (folder, "tiny"))
+    assert not torch.equal(trained.h[0].attn.c_attn.weight, first.h[0].attn.c_attn.weight)
+    assert torch.equal(trained.wte.weight, first.wte.weight) == bool(mode)
 
 
 def test_a_language_model_gets_the_weights_that_hugging_faces_trainer_gives():

@@ -14,10 +14,12 @@ import fulmen
 from tests.helpers import ROOT
 
 SOURCE = ROOT / "src/fulmen"
-LAYERS = ["_support", "optim", "data", "checkpoint", "engine", "module", "callbacks", "run", "checking", "continual"]
+LAYERS = ["_support", "optim", "data", "checkpoint", "run_folder", "engine", "module", "callbacks", "run"]
+LAYERS += ["checking", "continual", "browsing", "__main__"]
 METHODS = {
     "Module": ["compile", "load_from_checkpoint", "on_history_load", "on_update_start", "on_update_end"],
     "ModelUpdater": ["update"],
+    "Run": ["load_into"],
     "CheckpointWriter": ["wait"],
     "EMA": ["copy_to", "applied"],
     "Callback": ["on_before_update", "on_after_update", "on_metrics"],
@@ -156,7 +158,7 @@ def everything():
     return found, [handlers, repr(loguru.logger), list(logging.root.handlers), torch.get_rng_state().tolist()]
 
 attributes, settings = everything()
-import fulmen
+from fulmen import *
 attributes_after, settings_after = everything()
 assert settings == settings_after
 assert not [key for key in attributes if attributes_after[key] != attributes[key]]

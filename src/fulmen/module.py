@@ -25,6 +25,7 @@ from fulmen.engine.optimization.guard import POLICIES
 from fulmen.engine.passes import conditions
 from fulmen.engine.wiring import hooks, keywords
 from fulmen.optim.spec import parse_optim
+from fulmen.run_folder.final import as_checkpoint
 
 _OMITTED: Any = object()
 _Forward = Callable[[Any, Any, str], Mapping[str, Any]]
@@ -196,6 +197,8 @@ class Module(ModuleBase):
             return
         if kwargs.get("add_dataloader_idx", True) and (own := self._engine.name_of_set()):
             name, kwargs = f"{name}/{own}", {**kwargs, "add_dataloader_idx": False}
+        if self._engine.passes and "_batch_" in getattr(self, lightning.CURRENT_HOOK):  # A filler counts for nothing.
+            kwargs = {"batch_size": self._engine.passes.count_samples(), **kwargs}
         if not self._engine.user_log.hold(name, value, args, kwargs):
             super().log(name, value, *args, **self._engine.user_log.weighed(kwargs))
 
@@ -271,18 +274,21 @@ class Module(ModuleBase):
         """Build a module, and load a checkpoint's weights and hparams.
 
         Args:
-            checkpoint_path: A path, a URL or an open file.
+            checkpoint_path: A path, a URL or an open file. Or a run's folder or its model.safetensors, for the
+                final weights.
             map_location, weights_only: As for `torch.load`. Default: the CPU.
             hparams_file: A YAML file to take the hparams from instead.
             strict: Whether the checkpoint must have exactly this module's weights. Default: yes.
             **kwargs: For `__init__`: forward and the networks. Saved hparams fill a subclass's other arguments.
         """
-        checkpoint = lightning.read_checkpoint(checkpoint_path, map_location or "cpu", weights_only)
+        checkpoint = as_checkpoint(checkpoint_path)
+        checkpoint = checkpoint or lightning.read_checkpoint(checkpoint_path, map_location or "cpu", weights_only)
         saved = load_hparams_from_yaml(hparams_file) if hparams_file else checkpoint.get("hyper_parameters", {})
         part = checkpoint_format.own_part(checkpoint)
         resolved = environment.resolve(part.get("from_environment", ()))
         saved = environment.replaced(config.plain(saved), resolved)
-        export.warn_of_averages(checkpoint["state_dict"], checkpoint_path)
+        if "epoch" in checkpoint:  # Final weights have their averages in place.
+            export.warn_of_averages(checkpoint["state_dict"], checkpoint_path)
         arguments = inspect.signature(cls.__init__).parameters if cls.__init__ is not Module.__init__ else {}
         from_saved = {name: value for name, value in {"hparams": saved, **saved}.items() if name in arguments}
         module = cls(**{**from_saved, **kwargs})

@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import lightning
 import psutil
 import pytest
 import torch
@@ -64,6 +65,26 @@ class Augmenting(fulmen.Module):
         return batch[0] + torch.randn_like(batch[0]), batch[1]
 
 
+class Counting(nn.Module):
+    """It has a number that forward changes, and a cache that grows with the samples."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.scale, self.length = mlp(), 1.0, 0
+        self.register_buffer("table", torch.zeros(0), persistent=False)
+
+    def forward(self, x):
+        if (length := 1 + int(x.abs().sum())) > self.length:
+            self.length, self.table = length, torch.linspace(0, 1, length)
+        self.scale *= 0.95 if self.training else 1
+        return self.net(x) * self.scale * self.table[length - 1]
+
+
+class Noisy(fulmen.Module):
+    def on_train_batch_start(self, batch, index):
+        self.net[0].bias.data += torch.rand(()) / 10
+
+
 def contrastive():
     body = nn.Sequential(nn.BatchNorm1d(4), nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3)))
     net, scale = nn.ModuleDict({"body": body, "head": nn.Linear(3, 3)}), nn.Parameter(torch.zeros(()))
@@ -87,6 +108,8 @@ MODULES = {
         forward=plain, net=mlp(), optim={"type": "LBFGS", "max_iter": 3, "line_search_fn": "strong_wolfe"}
     ),
     "transfer hooks": lambda: Augmenting(forward=plain, net=mlp()),
+    "attributes of a layer": lambda: fulmen.Module(forward=plain, net=Counting()),
+    "hooks that draw": lambda: Noisy(forward=plain, net=mlp()),
     "a temperature and a queue": contrastive,
 }
 
@@ -94,7 +117,7 @@ MODULES = {
 def under_the_stock_trainer(ranks):
     found = {}
     for name, build in MODULES.items():
-        torch.manual_seed(0)
+        lightning.seed_everything(3, verbose=False)
         module, (train, val) = build(), (TensorDataset(*rows) for rows in batches([54, 26]))
         running = trainer(max_epochs=2, devices=ranks, deterministic=True, gradient_clip_val=0.1)
         running.fit(module, fulmen.DataModule(train, val, batch_size=4, global_batch_size=20))

@@ -136,6 +136,69 @@ def test_a_hook_that_changes_the_joined_batch_is_followed_and_named(said):
     assert len(said["WARNING"]) == 1 and "changes the batch" in said["WARNING"][0]
 
 
+def test_changes_to_numbers_and_to_padded_rows_reach_forward():
+    class Change(lightning.Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            batch["noise"] = 3.0
+            for row in batch["rows"]:
+                row[0] = -1
+
+    def forward(self, batch, stage):
+        seen.append((batch["noise"], batch["rows"][:, 0].tolist()))
+        return {"loss": self.net(X).mean()}
+
+    def collate(samples):
+        return {"noise": 0.0, "rows": torch.zeros(4, 1 + samples[0])}
+
+    seen, given = [], data(train=range(20), collate_fn=collate)
+    trainer(max_epochs=1, callbacks=Change()).fit(classifier(forward=forward), given)
+    assert seen == [(3.0, [-1] * 4)] * 5
+
+
+def test_a_layer_that_initialises_itself_from_data_is_named(said):
+    class ActNorm(nn.Linear):
+        def forward(self, x):
+            if not self.is_ready:
+                self.bias.data.copy_(-x.mean(0))
+                self.is_ready.fill_(True)
+            return super().forward(x)
+
+    (first := ActNorm(4, 4)).register_buffer("is_ready", torch.tensor(False))
+    trainer(max_epochs=1).fit(classifier(net=nn.Sequential(first, mlp())), data())
+    assert len(said["WARNING"]) == 1 and "changes net.0.is_ready" in said["WARNING"][0]
+
+
+def logged_by_a_hook():
+    class Log(lightning.Callback):
+        def on_validation_batch_end(self, trainer, module, state, batch, index):
+            module.log("labels", batch[1].float().mean(), sync_dist=True)
+
+    running = trainer(max_epochs=1, devices=3, callbacks=Log())
+    running.fit(classifier(), data(val=ROWS[:23]))
+    return running.callback_metrics["labels"].item()
+
+
+def test_what_a_hook_logs_leaves_fillers_out():
+    assert on_ranks(logged_by_a_hook, ranks=3)[0] == pytest.approx(Y[:23].float().mean().item())
+
+
+def test_graphs_work_with_check_and_a_knn():
+    from torch_geometric.data import Batch, Data
+    from torch_geometric.nn import global_mean_pool
+
+    def forward(self, batch, stage):
+        logits = self.net(global_mean_pool(batch.x, batch.batch))
+        return {"loss": F.cross_entropy(logits, batch.y), "logits": logits}
+
+    graphs = [Data(x=x.expand(2, 4), y=y[None]) for x, y in ROWS]
+    module = classifier(forward=forward, net=nn.Sequential(nn.BatchNorm1d(4), mlp()))
+    given = data(train=graphs, val=graphs, collate_fn=Batch.from_data_list)
+    assert fulmen.check(module, given).ok and str(given) == "DataModule(train: 50; val: 50)"
+    running = trainer(max_epochs=1, callbacks=fulmen.callbacks.OnlineKNN("knn", "logits", "y", 50, 1))
+    running.fit(module, given)
+    assert running.callback_metrics["val_knn_acc"] > 0.3
+
+
 def test_a_buffer_that_misses_passes_is_named_and_a_cache_is_left_alone(said):
     class Cached(nn.Module):
         def __init__(self):
@@ -156,7 +219,7 @@ def test_a_buffer_that_misses_passes_is_named_and_a_cache_is_left_alone(said):
     module.register_buffer("centre", torch.zeros(4))
     trainer(max_epochs=1).fit(module, data())
     assert_same(module.centre, sum(x[:4].mean(0) for x, _ in UPDATES))
-    assert len(said["WARNING"]) == 1 and "changes centre, and" in said["WARNING"][0]
+    assert len(said["WARNING"]) == 1 and "changes centre. Every" in said["WARNING"][0]
 
 
 def test_a_global_loss_spans_the_update_and_as_many_samples_in_validation():

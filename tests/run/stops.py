@@ -11,6 +11,7 @@ from torch import nn
 from torchmetrics.classification import MulticlassAccuracy
 
 import fulmen
+from fulmen.checkpoint.names import oldest_first
 from tests.helpers import QUIET, assert_same, batches, classifier, mlp
 from tests.processes import whole_weights
 
@@ -118,7 +119,7 @@ def check_every_checkpoint_of_fit(data, **options):
     """Resumes a copy of the finished run's folder from each checkpoint, as if it had been killed much later."""
     options = {"save_every": 1, "keep_last": None, "log_every_n_steps": 2, "accumulate_grad_batches": 2, **options}
     module, whole = fit_in("whole", data, **options)
-    expected, paths = ending_of(module, whole.trainer), fulmen.checkpoint.folder.oldest_first(Path("whole/checkpoints"))
+    expected, paths = ending_of(module, whole.trainer), oldest_first(Path("whole/checkpoints"))
     assert len(paths) > 3
     for index, path in enumerate(paths[:-1]):
         copy = Path(shutil.copytree("whole", f"from_{path.name}"))

@@ -96,7 +96,7 @@ def test_a_newer_folder_is_refused_and_zeroed_metrics_are_not():
     run(max_epochs=1)
     Path("run/metrics.csv").write_bytes(bytes(99))
     assert run(max_epochs=2)[1].trainer.global_step == 4
-    Path("run/config.yaml").write_text(Path("run/config.yaml").read_text().replace("format: 1", "format: 9"))
+    Path("run/config.yaml").write_text(Path("run/config.yaml").read_text().replace("format: 2", "format: 9"))
     with pytest.raises(ValueError, match="has format 9"):
         run(max_epochs=3)
 
@@ -136,7 +136,7 @@ def test_a_dataset_of_another_size_goes_on_from_the_same_place(size, said):
 @pytest.mark.parametrize("given", ["data/train", {"a": Augmented(2)}])
 def test_what_only_looks_like_a_dataset_is_refused(given):
     with pytest.raises(ValueError, match="expected a dataset, got"):
-        fulmen.DataModule(val=given)
+        fulmen.DataModule(train=given)
 
 
 def test_weight_averaging_that_no_checkpoint_would_hold_is_refused():

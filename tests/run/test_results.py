@@ -242,7 +242,8 @@ def test_of_an_older_folder_only_what_it_recorded_is_compared(said):
     module = classifier(forward=other_code, net=nn.Linear(4, 3), optim=optim, hparams={"new": 1})
     fulmen.fit(module, fulmen.DataModule(TensorDataset(*DATA[0]), batch_size=4), run_dir="run", max_steps=4, **FLAGS)
     assert said["WARNING"] == [
-        "The finished run had another recipe: hparams.new was None and is now 1. A new one needs a new run_dir."
+        "The finished run had another recipe: hparams.new was None and is now 1. A new one needs a new run_dir, "
+        "or on_change='new'."
     ]
 
 

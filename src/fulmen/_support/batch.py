@@ -273,6 +273,14 @@ def join(parts: Sequence[Any], weights: Sequence[float], sizes: Sequence[int]) -
     return _rebuild(first, lambda key, _: join([table.get(key) for table in tables], weights, sizes))
 
 
+def stacked_like(value: Any, original: Any) -> Any:
+    """Where `join` has made a list of a part's rows, an array again."""
+    if isinstance(original, _ARRAYS) and isinstance(value, list):
+        return torch.stack(value) if isinstance(original, torch.Tensor) else np.stack(value)
+    known = dict(fields_of(original))
+    return _rebuild(value, lambda key, field: stacked_like(field, known.get(key)))
+
+
 def _join_arrays(parts: Sequence[Any]) -> Any:
     first = parts[0]
     if isinstance(first, torch.Tensor) and all(part.is_set_to(first) for part in parts):

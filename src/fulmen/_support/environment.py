@@ -37,6 +37,11 @@ def _texts(value: object) -> list[str]:
     return [value] if isinstance(value, str) else [text for member in members for text in _texts(member)]
 
 
+def references_among(value: object) -> list[str]:
+    """The texts in plain values that have a reference."""
+    return [text for text in _texts(value) if _REFERENCE.search(text)]
+
+
 def replaced(value: Any, replacements: Mapping[str, str]) -> Any:
     """Plain values, with whole texts replaced."""
     if isinstance(value, dict):

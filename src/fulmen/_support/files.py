@@ -7,15 +7,17 @@ import filecmp
 import itertools
 import os
 import shutil
+import time
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import ClassVar
+from typing import IO, ClassVar
 
 from fulmen._support import messages
+from fulmen._support.locks import LOCK
 
 _PARTIAL = ".partial"
-LOCK = ".fulmen.lock"
+_TRIES = 5
 
 
 def partial_path(target: Path) -> Path:
@@ -89,19 +91,49 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def _locked(path: Path, operation: int) -> IO[str]:
+    while True:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("a")
+        try:
+            fcntl.flock(file, operation)
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                file.close()
+                raise
+            messages.warn(f"The file system of {path.parent} has no locks, so a second run would go unnoticed.")
+        if os.fstat(file.fileno()).st_nlink:  # The last holder may have removed it between our opening and locking.
+            return file
+        file.close()
+
+
+@contextlib.contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Processes take turns inside. The file is there only meanwhile."""
+    with _locked(path, fcntl.LOCK_EX):
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+
+
 class FolderLock:
     """Held until `release`, or until the process ends in any way. Taking it clears half-written files."""
 
     _held: ClassVar[weakref.WeakSet] = weakref.WeakSet()
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / LOCK
+        self._path, self._is_new = folder / LOCK, not folder.exists()
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            while not self._take():
-                self._file.close()
+            for tries_left in reversed(range(_TRIES)):  # Someone who asks whether a run is live holds it for a moment.
+                try:
+                    self._file = _locked(self._path, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    if not tries_left:
+                        raise
+                    time.sleep(0.02)
         except BlockingIOError:
-            self._file.close()
             raise RuntimeError(f"{folder} is in use by another run. Wait for it, or choose another folder.") from None
         except OSError as error:
             raise type(error)(
@@ -111,21 +143,12 @@ class FolderLock:
         for stale in folder.glob(f".*{_PARTIAL}"):
             remove(stale)
 
-    def _take(self) -> bool:
-        self._file = self._path.open("a")
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-                raise
-            messages.warn(f"The file system of {self._path.parent} has no locks, so a second run would go unnoticed.")
-        # The last holder may have removed the file between our opening and locking it.
-        return os.fstat(self._file.fileno()).st_nlink > 0
-
     def release(self) -> None:
         if not self._file.closed:
             self._path.unlink(missing_ok=True)
             self._file.close()
+            with contextlib.suppress(OSError):  # It fails unless the folder is empty.
+                self._path.parent.rmdir() if self._is_new else None
 
     def __enter__(self) -> "FolderLock":
         return self

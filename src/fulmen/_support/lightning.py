@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
 from lightning.pytorch.core.optimizer import _configure_optimizers
+from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.loops.evaluation_loop import RestartStage
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy, Strategy
@@ -405,6 +407,16 @@ class ValidationClock:
 def without_signal_handlers(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
     """Lightning's would save, broadcast or exit with 0 from inside the handler."""
     return overriding(trainer._signal_connector, register_signal_handlers=lambda: None)
+
+
+def move_trainer(trainer: Trainer, folder: Path) -> None:
+    """Before its first run. Building another would need another strategy, which is the user's."""
+    trainer._default_root_dir = str(folder)  # type: ignore[attr-defined]
+
+
+def move_logger(logger: TensorBoardLogger, folder: Path) -> None:
+    """The same."""
+    logger._root_dir = str(folder)
 
 
 def timeout_of(strategy: Strategy) -> timedelta | None:

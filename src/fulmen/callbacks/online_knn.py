@@ -64,8 +64,10 @@ class OnlineKNN(ScoringCallback):
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, state: object, batch: object, *_: object
     ) -> None:
-        if (read := self.reader(module, state, batch)) and (found := self._read(read)):
-            self._queue.append(Context(module), read, features=found[0], labels=found[1])
+        readers = [read for read in self.readers(module, state, batch) if read]
+        if found := [rows for rows in map(self._read, readers) if rows]:
+            features, labels = found[0] if len(found) == 1 else map(torch.cat, zip(*found, strict=True))
+            self._queue.append(Context(module), readers[0], features=features, labels=labels)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._queue.merged(Context(module))

@@ -42,6 +42,7 @@ def _loaders(data: Any) -> tuple[Any, Any, LightningDataModule | None]:
         shared = {id(data.datasets["train"]): data.datasets["train"]}
         own.sampler, own.batch_sampler = copy.deepcopy((data.sampler, data.batch_sampler), shared)
         own.trainer, own.num_workers, own.batch_size = None, 0, 8 if data.batch_size == "auto" else data.batch_size
+        own.global_batch_size = None  # Forward gets one pass at a time.
         return own.train_dataloader(), None if data.datasets["val"] is None else own.val_dataloader(), own
     if isinstance(data, LightningDataModule):
         own = copy.deepcopy(data)  # type: ignore[assignment]

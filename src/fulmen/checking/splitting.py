@@ -71,10 +71,12 @@ def _findings(module: Module, train: Sequence[Any], data: object) -> Iterator[st
         )
     for layer in norms.values():
         layer.training = True
-    if norms and (moved := max(_compare(gradient, *split)[0] for split in splits)) > _TOLERANCE:
+    is_fixed = getattr(data, "global_batch_size", None) and module.micro_batch_size is None  # They see one pass.
+    if norms and not is_fixed and (moved := max(_compare(gradient, *split)[0] for split in splits)) > _TOLERANCE:
         yield (
             f"Samples see each other through BatchNorm ({listing(norms)}): splitting a batch moves its gradient by "
-            f"{moved:.1%}. Use LayerNorm or GroupNorm; or keep the batch size per device fixed, or the layers frozen."
+            f"{moved:.1%}. Use LayerNorm or GroupNorm; freeze the layers; or fix their batches with "
+            "DataModule(global_batch_size=...)."
         )
 
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import hashlib
+import json
 from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,10 +15,11 @@ from safetensors.torch import load, save, save_file
 
 from fulmen._support import files, messages
 from fulmen._support.names import listing
+from fulmen.checkpoint.names import WEIGHTS
 from fulmen.checkpoint.owned import AVERAGE_OF
 from fulmen.checkpoint.weights import is_callback_owned
 
-WEIGHTS = "model.safetensors"
+FROZEN = "fulmen.frozen"  # In the metadata: the fingerprints of what `save_frozen=False` has left out.
 
 
 def final_weights(weights: Mapping[str, Any]) -> OrderedDict[str, Any]:
@@ -40,7 +42,7 @@ def warn_of_averages(weights: Mapping[str, Any], source: object) -> None:
         )
 
 
-def export(weights: Mapping[str, Any], path: Path) -> str:
+def export(weights: Mapping[str, Any], path: Path, frozen: Mapping[str, str] | None = None) -> str:
     """Returns a hash of what it wrote. A tied weight stands under each name, for a strict `load_state_dict`."""
     tensors, storages, left_out = {}, set(), []
     for name, tensor in weights.items():
@@ -57,7 +59,7 @@ def export(weights: Mapping[str, Any], path: Path) -> str:
             f"{path.name} lacks {listing(left_out)}, which safetensors cannot hold. The checkpoints have all."
         )
     with files.replacing(path) as partial:
-        save_file(tensors, partial, metadata={"format": "pt"})
+        save_file(tensors, partial, metadata={"format": "pt", **({FROZEN: json.dumps(frozen)} if frozen else {})})
     return hash_of(tensors)
 
 

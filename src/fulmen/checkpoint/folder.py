@@ -4,15 +4,14 @@ import pickle
 import re
 import zipfile
 import zlib
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fulmen._support import messages
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint import reading
+from fulmen.checkpoint.names import oldest_first
 
-_NAME = re.compile(r"epoch=(\d+)-step=(\d+)(?:-v(\d+))?\.ckpt")
 _DAMAGE = (OSError, RuntimeError, EOFError, KeyError, ValueError, pickle.PickleError, zipfile.BadZipFile, zlib.error)
 
 
@@ -20,26 +19,6 @@ class Found(NamedTuple):
     path: Path
     checkpoint: dict[str, Any]
     damaged: list[str]  # Names of newer ones.
-
-
-def name_for(epoch: int, step: int, taken: Collection[str]) -> str:
-    name, version = f"epoch={epoch}-step={step}.ckpt", 0
-    while name in taken:
-        version += 1
-        name = f"epoch={epoch}-step={step}-v{version}.ckpt"
-    return name
-
-
-def order_of(name: str) -> tuple[int, ...]:
-    match = _NAME.fullmatch(name)
-    assert match is not None
-    return int(match[2]), int(match[1]), int(match[3] or 0)
-
-
-def oldest_first(folder: Path) -> list[Path]:
-    return sorted(
-        (path for path in folder.glob("*.ckpt") if _NAME.fullmatch(path.name)), key=lambda p: order_of(p.name)
-    )
 
 
 def read_if_whole(path: Path) -> dict[str, Any] | None:

@@ -62,7 +62,8 @@ def fitted_to(module: nn.Module, saved: Mapping[str, Any], *, strict: bool) -> O
         if name in fitted and not nn.parameter.is_lazy(parameter) and fitted[name].shape != parameter.shape
     ]
     if misfits:
-        raise ValueError(f"The checkpoint is of another architecture: {listing(misfits)}.")
+        misfits += [f"{name} is missing" for name in live if name not in fitted and not is_callback_owned(name)]
+        raise ValueError(f"The checkpoint is of another architecture: {', '.join(misfits)}.")
     _make_room_for_buffers(module, fitted)
     return fitted
 

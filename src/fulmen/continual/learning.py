@@ -21,9 +21,9 @@ from fulmen.continual.settings import Settings
 from fulmen.continual.state import State
 from fulmen.data.datamodule import DataModule
 from fulmen.module import Module
+from fulmen.run.entering import RunParts
 from fulmen.run.fit import fit_with
-from fulmen.run.record import Record
-from fulmen.run.trainer import RunParts
+from fulmen.run_folder.record import Record
 
 _MOST_REPLAY = 0.9
 _MOST_GROWTH = 1e4  # Of the loss, from the first step to the final weights.

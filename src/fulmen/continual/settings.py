@@ -22,6 +22,12 @@ _REFUSED = {
     "run_dir": "an update runs inside output_state_folder",
     "fast_dev_run": "its one step would be committed as the update",
 }
+_FOR_RUNS = {  # With their defaults.
+    "on_change": ("warn", "each update has a folder of its own"),
+    "branch_from": ("None", "an update starts from input_state_folder"),
+    "save_frozen": ("True", "its state must have all the weights"),
+    "mirror": ("None", "its state is more than one run"),
+}
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,9 @@ def parse_settings(owner: type, *, module: Module, fit_options: dict[str, Any], 
     for name, reason in _REFUSED.items():
         if fit_options.get(name):
             raise ValueError(f"{name}: {reason}. Leave it out.")
+    for name, (default, reason) in _FOR_RUNS.items():
+        if str(fit_options.get(name, default)).strip().lower() != default.lower():
+            raise ValueError(f"{name}: a ModelUpdater does not take it, as {reason}. Leave it out.")
     size, fraction = config.whole_number(given["memory_size"], "memory_size", minimum=0), given["memory_fraction"]
     fraction = None if config.is_none(fraction) else config.number(fraction, "memory_fraction", minimum=0)
     if fraction and (fraction >= 1 or not size):

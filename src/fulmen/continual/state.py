@@ -15,8 +15,9 @@ from typing import Any
 from safetensors.torch import load_file
 
 from fulmen._support import files
-from fulmen.checkpoint.export import WEIGHTS, export
+from fulmen.checkpoint.export import export
 from fulmen.checkpoint.format import NewerFormatError, require_readable
+from fulmen.checkpoint.names import WEIGHTS
 from fulmen.continual.memory import Memory
 from fulmen.continual.samples import Packed, load_samples, save_samples
 

@@ -23,8 +23,9 @@ from fulmen.continual.state import State
 from fulmen.continual.weights import load_all, require_only_tensors
 from fulmen.data.datasets import check_dataset
 from fulmen.module import Module
+from fulmen.run.entering import RunParts
 from fulmen.run.fit import parse_fit_options
-from fulmen.run.trainer import RunParts, build_run
+from fulmen.run.trainer import build_run
 
 
 class ModelUpdater:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import os
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Never
@@ -11,7 +12,7 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import default_convert
 
 from fulmen._support import config, messages, rng
-from fulmen._support.names import unknown
+from fulmen._support.names import listing, unknown
 from fulmen._support.ranks import Ranks
 from fulmen.data.agreement import check_same_data
 from fulmen.data.batching import Batching, BatchLoader, ReadyBatch
@@ -108,6 +109,14 @@ class DataModule(LightningDataModule):
         if val is None:
             self.val_dataloader = None  # type: ignore[assignment]  # How Lightning learns that there is none.
 
+    def __str__(self) -> str:
+        """Lightning's would build the loaders, and fails on any that is no DataLoader."""
+        sizes = {split: datasets_in(given, split).values() for split, given in self.datasets.items()}
+        parts = [
+            f"{split}: {listing(sized_len(one) or 'a stream' for one in own)}" for split, own in sizes.items() if own
+        ]
+        return f"DataModule({'; '.join(parts)})"
+
     def train_dataloader(self) -> Any:
         return self._loaders("train")
 
@@ -158,10 +167,12 @@ class DataModule(LightningDataModule):
     def _settle(self) -> None:
         """Everything that ranks must agree on. It waits until now because the model must be on its device."""
         ranks = Ranks(self.trainer.world_size if self.trainer else 1)
+        # Under DDP alone, Lightning seeds again with what `seed_everything` was given.
+        run_seed = int(os.environ.get("PL_GLOBAL_SEED", rng.run_seed())) if self.global_batch_size else rng.run_seed()
         if self._seed_in_use is None:
-            self._seed_in_use = ranks.exchange(rng.run_seed() if self.seed is None else self.seed)[0]
+            self._seed_in_use = ranks.exchange(run_seed if self.seed is None else self.seed)[0]
         if self.global_batch_size and self._pass_seed is None:
-            self._pass_seed = ranks.exchange(rng.run_seed())[0]
+            self._pass_seed = ranks.exchange(run_seed)[0]
         if (
             self.global_batch_size
             and self.trainer
@@ -227,7 +238,8 @@ class DataModule(LightningDataModule):
         if sized_len(loader) == 0 and not isinstance(loader, StreamLoader):
             raise ValueError(
                 f"train: its {loader.sample_count} samples do not fill one batch of {batching.global_size}, and "
-                "drop_last would drop them all. Lower batch_size, or set drop_last=False."
+                f"drop_last would drop them all. Lower {'global_' * bool(self.global_batch_size)}batch_size, or set "
+                "drop_last=False."
             )
         if is_train and isinstance(loader, IndexedLoader) and loader.fetcher.forgoes_batches:
             messages.info(

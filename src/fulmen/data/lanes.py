@@ -135,9 +135,7 @@ class LaneLoader(BatchLoader):
             short, total = short + (len(moved) < min(batching.passes, len(states))), total + 1
             passes = Passes([number for number, *_ in found], batches or spare or [])
             batch = passes if batching.global_batch_size else passes.batches[0]
-            yield LoadedBatch(
-                batch, not found, {"lanes": states, "shards": self._identities, "location": self._location}
-            )
+            yield LoadedBatch(batch, not found, {"lanes": states, **settings})
         if not (total or batching.is_training):
             raise ValueError(f"{self.name or 'Shards'}: the data to evaluate has no sample. Check its files and read.")
         if batching.is_training and short > max(2, _FEW_SHORT_BATCHES * total):

@@ -30,6 +30,8 @@ from fulmen.engine.optimization import assembly
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.parallel import fsdp, fsdp_checkpoints
 from fulmen.engine.parallel.base import has_collective_layers
+from fulmen.engine.passes.buffers import PassBuffers
+from fulmen.engine.passes.conditions import PassPlan
 from fulmen.engine.passes.runner import PassRunner
 from fulmen.engine.recording.callback_log import CallbackLog
 from fulmen.engine.recording.evaluation import Evaluation
@@ -124,6 +126,10 @@ class Engine:
         self._batchers[stage].ranks_are_in_step = bool(loaders) and all(
             one == lengths[0] and all(one) for one in lengths
         )
+        plan = PassPlan.of(self.module.trainer)  # A cache that grows with a rank's samples would show in the bits.
+        self._buffers = (
+            PassBuffers(self.module, self.ranks, 1, keeps_changes=False) if plan and plan.wants_same_bits else None
+        )
         self._evaluation = Evaluation(stage, self.module.metrics.of(stage))
         return self._evaluation
 
@@ -150,7 +156,9 @@ class Engine:
             return output
 
         if self.passes:
-            return evaluate_passes(self._batchers[stage], self.passes, record, evaluation.record_means).state
+            return evaluate_passes(
+                self._batchers[stage], self.passes, record, evaluation.record_means, self._buffers
+            ).state
         return record(lambda: evaluate(self._batchers[stage], self.ranks, batch, batch_idx, self.is_filler)).state
 
     def name_of_set(self) -> str | None:

@@ -7,8 +7,9 @@ from typing import Any
 
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 
-from fulmen._support import lightning, messages
+from fulmen._support import lightning, messages, rng
 from fulmen.checkpoint import format as checkpoint_format
+from fulmen.checkpoint.frozen import FrozenParameters
 from fulmen.data.batching import BatchLoader
 from fulmen.engine.algorithms.evaluation import evaluate, evaluate_passes
 from fulmen.engine.algorithms.runner import WindowRunner
@@ -59,6 +60,9 @@ class RunSettings:
     run_dir: Path | None = None
     keep_config: bool = False  # resume_hparams="config"
     report_change: Callable[[str], None] = messages.warn  # For what differs from the checkpoint's run.
+    before_load: Callable[[dict[str, Any]], object] = len  # It may change the checkpoint.
+    validate_every: int | None = None
+    frozen: FrozenParameters | None = None  # save_frozen=False
     sync_payload: Callable[[], object] = tuple  # Gives what this rank tells the others at each update.
 
 
@@ -134,6 +138,8 @@ class Training:
         self._inspector.at_start()
         if self.plan:
             conditions.check_conditions(self.plan, self.module, self.ranks)
+            if isinstance(loader := resumable_loader(self.trainer), BatchLoader):  # For the first hooks.
+                rng.seed_on(self.module.device, rng.derive_seed(loader.batching.pass_seed, "start"))
         self._batcher.has_several_loaders = len(training_loaders(self.trainer)) > 1
         self._clock = lightning.ValidationClock(self.trainer) if self.trainer.val_check_batch is None else None
         if saved := checkpoint_format.own_part(checkpoint or {}).get("training"):
@@ -178,6 +184,8 @@ class Training:
         if not self.has_started:  # A tuner.
             self.evaluation_weights.train()
         self._inspector.before_batch()
+        if self.settings.frozen:
+            self.settings.frozen.keep_originals()
         self.random_state.before_step()
         step, ends_epoch = trainer.global_step, is_last_batch(trainer, batch_idx)
         due = loop.due(batch_idx + 1, ends_epoch)
@@ -243,7 +251,11 @@ class Training:
     def end_batch(self, data: object, batch_idx: int) -> None:
         self.position = Position.after(self.trainer, batch_idx, self.position)
         if self._clock:
-            self._clock.decide(self.ranks.exchange(self._clock.is_due())[0])
+            if every := self.settings.validate_every:
+                self.position.is_timed_validation = self.result is not None and self.trainer.global_step % every == 0
+            else:
+                self.position.is_timed_validation = self.ranks.exchange(self._clock.is_due())[0]
+            self._clock.decide(self.position.is_timed_validation)
         if self.random_state.guards_batches:
             self.random_state.before_hooks("batch end")
         if data is None:  # Lightning passes over such a batch, without `begin_batch`.
@@ -313,7 +325,8 @@ class Training:
             self._warn_of_idle_optimizers()
 
     def _warn_of_idle_optimizers(self) -> None:
-        if self.loop.guard.skipped or self.loop.updater.scaler or lightning.is_fast_dev_run(self.trainer):
+        may_sit_out = self.loop.guard.skipped or self.loop.updater.scaler or self.module._phases
+        if may_sit_out or lightning.is_fast_dev_run(self.trainer):
             return
         for managed in self.optimizers:
             if not managed.steps_completed and any(parameter.requires_grad for parameter in managed.parameters):
@@ -391,6 +404,8 @@ class Training:
                 "Save at updates, or resume on the same ranks with fulmen.fit or fulmen.DataModule."
             )
         if self.position:
+            if self._clock:
+                self._clock.decide(self.position.is_timed_validation and self.position.awaits_validation)
             go_to(self.trainer, self.position, state["data"])
         if changes:
             is_exact = getattr(resumable_loader(self.trainer), "seeks_by_sample", False)

@@ -53,13 +53,18 @@ class Warmup(LRScheduler):
 
 
 class WarmupStableDecay(LRScheduler):
-    """Keeps the `optimizer`'s learning rates, then takes them linearly to 0 over the last `decay` of `total_steps`."""
+    """Keeps the `optimizer`'s learning rates, then takes them linearly to 0 over the last `decay` of `total_steps`.
+
+    That is a share up to 1, or a count of steps above it.
+    """
 
     def __init__(self, optimizer: Optimizer, total_steps: int, decay: float = 0.2) -> None:
-        if not 0 < decay <= 1:
-            raise ValueError(f"decay is a share of the run, above 0 and at most 1; got {decay}.")
+        if not (0 < decay <= 1 or (decay > 1 and float(decay).is_integer())):
+            raise ValueError(f"decay is a share of the run, above 0 and at most 1, or a count of steps; got {decay}.")
+        if decay > total_steps:
+            raise ValueError(f"decay is {decay} steps, and the run has only {total_steps} after any warmup.")
         self.total_steps = total_steps
-        self.decay_steps = max(1, round(decay * total_steps))
+        self.decay_steps = int(decay) if decay > 1 else max(1, round(decay * total_steps))
         super().__init__(optimizer)
 
     def get_lr(self) -> list[float | Tensor]:

@@ -12,14 +12,17 @@ from fulmen._support import files, lightning, messages
 from fulmen._support.monitor import BestScore, require_mode
 from fulmen.checkpoint import folder, writer
 from fulmen.checkpoint import format as checkpoint_format
+from fulmen.checkpoint.names import name_for
 from fulmen.checkpoint.snapshot import loadable_settings
 from fulmen.data.datamodule import DataModule
 from fulmen.engine.engine import engine_of, training_of
 from fulmen.engine.training import Training
 from fulmen.run import final_validation, retention, signals
 from fulmen.run.options import Options
-from fulmen.run.record import Record, timer_of
+from fulmen.run.status_file import StatusFile
+from fulmen.run_folder.record import Record, timer_of
 
+_SECONDS_BETWEEN_STATUSES = 10
 _SECONDS_WORTH_SAVING = 60  # With more training than this unsaved, a run saves before it validates.
 
 
@@ -31,6 +34,7 @@ class RunCheckpointer(Checkpoint):
         self.record = record
         self.limits = limits
         self.dirpath = str(options.checkpoints)
+        self.status: StatusFile | None = None  # On rank 0, while it trains.
         self._stop = signals.StopRequest()
         self._is_best = self._is_out_of_patience = self._is_validating = False
         self._mode: str | None = None
@@ -59,6 +63,8 @@ class RunCheckpointer(Checkpoint):
         self._mode = monitor and require_mode(module, monitor, self.options.mode)
         if monitor and monitor.startswith("val_") and not trainer.enable_validation:
             raise ValueError(f"monitor: {monitor!r} is never logged, because the run has no validation data.")
+        if self.options.validate_every and not trainer.enable_validation:
+            raise ValueError("validate_every: the run has no validation data. Give it some, or leave this out.")
         if not (monitor and record.best_name):  # Otherwise at its first reading, so that a typo costs nothing.
             self._adopt_monitor()
         trainer.should_stop |= bool(trainer.ckpt_path and record.reason_to_stay_finished(self.limits))
@@ -91,6 +97,9 @@ class RunCheckpointer(Checkpoint):
             return
         if self.record.first_loss is None:
             self.record.note_first_loss(outputs.get("loss") if outputs else None)
+        if self.status and self.status.is_older_than(_SECONDS_BETWEEN_STATUSES):
+            last = self.record.last_metrics | training.shown.of_this_epoch()
+            self.status.update(step=trainer.global_step, seconds=time.monotonic() - self._started, last=last)
         numbers, seconds = zip(*(payload for _, payload in training.result.sync_payloads), strict=True)
         is_wanted, every = training.take_checkpoint_request(ask_ranks=False), self.options.save_every
         if self._run_ends_here(trainer):
@@ -225,12 +234,14 @@ class RunCheckpointer(Checkpoint):
             folder.read_outline(self.options.checkpoints / record.kept[-1])
         if spoilt := retention.names_with_nan(training.module, training.ranks) - self._nan_at_start:
             retention.protect_last_good(record, spoilt)
-        name = folder.name_for(trainer.current_epoch, trainer.global_step, taken=[*record.damaged, *record.protected])
+        name = name_for(trainer.current_epoch, trainer.global_step, taken=[*record.damaged, *record.protected])
         record.kept = [*(kept for kept in record.kept if kept != name), name][-(record.keep_last or 0) :]
         record.best_name = name if self._is_best else record.best_name
         self._is_best = False
         self._write(trainer, name)
         self._last_save = time.monotonic()
+        if self.status and self.status.is_older_than(1):
+            self.status.update()
         self._on_disk = retention.remove_old(trainer, self.options, record, self._on_disk)
 
     def _write(self, trainer: Trainer, name: str) -> None:

@@ -15,7 +15,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.multiprocessing import ProcessExitedException
 from torch.utils.data import IterableDataset
 
-from fulmen._support import files, lightning, messages, rng
+from fulmen._support import lightning, messages, rng
 from fulmen._support.batch import fields_of
 from fulmen._support.monitor import scalar_metrics
 from fulmen.data.datamodule import DataModule
@@ -23,9 +23,10 @@ from fulmen.data.datasets import is_array, refuse_columns, several
 from fulmen.module import Module
 from fulmen.run import ending
 from fulmen.run.ending import Result
+from fulmen.run.entering import RunParts, entered
 from fulmen.run.options import KEEP_LAST, Options, parse_options, parse_trainer_flags
 from fulmen.run.signals import STOP_SIGNALS, handling
-from fulmen.run.trainer import RunParts, build_run, resume_from_newest
+from fulmen.run.trainer import build_run
 
 
 def fit(
@@ -43,6 +44,11 @@ def fit(
     resume_hparams: str = "checkpoint",
     sharded_checkpoints: bool = False,
     config: Any = None,
+    validate_every: int | None = None,
+    on_change: str = "warn",
+    branch_from: str | Path | None = None,
+    save_frozen: bool = True,
+    mirror: str | Path | None = None,
     **trainer_flags: Any,
 ) -> Result:
     """Train in `run_dir`. The same call again resumes exactly, or returns a finished run's result.
@@ -63,6 +69,11 @@ def fit(
         resume_hparams: Whose optimizer settings a resumed run takes: the "checkpoint"'s or the new "config"'s.
         sharded_checkpoints: Under FSDP2, write folders of shards in place of single files.
         config: Any mapping that describes the run. It is saved, and sent to the loggers.
+        validate_every: Steps between validations, counted across epochs, in place of those at epochs' ends.
+        on_change: If the folder's run has another recipe: "warn", raise an "error", or take a "new" folder beside it.
+        branch_from: A checkpoint, or a run's folder for its newest, that a new `run_dir` goes on from.
+        save_frozen: False leaves out of all files the frozen parameters that have not changed.
+        mirror: A folder or an fsspec URL. The run is copied there as it goes, and fetched from there if need be.
         **trainer_flags: For `lightning.Trainer`.
     """
     parts = build_run(parse_options(**locals()), parse_trainer_flags(trainer_flags))
@@ -80,11 +91,9 @@ def parse_fit_options(
 
 
 def fit_with(parts: RunParts, module: Module, train: Any, val: Any = None) -> Result:
-    trainer, setup, checkpointer = parts
+    trainer, _, checkpointer = parts
     options, data = checkpointer.options, data_arguments(module, train, val)
-    setup.takes_lock = False
-    with files.FolderLock(options.run_dir) if trainer.is_global_zero else contextlib.nullcontext():
-        found = resume_from_newest(parts)
+    with entered(parts, module, train, val) as found:
         stop_reason = found and checkpointer.record.reason_to_stay_finished(checkpointer.limits)
         if found and stop_reason:
             messages.info(f"The run in {options.run_dir} is finished ({stop_reason}). Loading its final weights.")
@@ -95,7 +104,7 @@ def fit_with(parts: RunParts, module: Module, train: Any, val: Any = None) -> Re
                 trainer.fit(module, **data)
         trainer.ckpt_path = None
         if lightning.is_fast_dev_run(trainer):
-            return Result(scalar_metrics(trainer), None, None, "max_steps", trainer)
+            return Result(scalar_metrics(trainer), None, None, "max_steps", trainer, run_dir=options.run_dir)
         if stop_reason is None:  # From the file, because the training may have been in other processes.
             checkpointer.record = ending.final_record(options, checkpointer.record)
         result = ending.finish(module, trainer, options, checkpointer.record, stop_reason)

@@ -13,7 +13,7 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from fulmen._support import config, files, messages
-from fulmen.run.record import Record
+from fulmen.run_folder.record import Record
 
 
 def rewind_loggers(loggers: Iterable[Logger], record: Record) -> None:

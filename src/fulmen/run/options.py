@@ -1,8 +1,10 @@
 """The options of `fit` and `create_trainer` that are fulmen's own, checked before anything is written."""
 
 import inspect
+import os
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ from fulmen._support import config as configs
 from fulmen._support.environment import Unresolved, references_in, replaced
 from fulmen._support.monitor import parse_mode
 from fulmen._support.names import unknown
+from fulmen._support.text import without_credentials
+from fulmen.run_folder.storage import Storage
 
 _TRAINER_FLAGS = list(inspect.signature(Trainer.__init__).parameters)[1:]
 _COUNTS = {  # With the least that each may be.
@@ -44,10 +48,38 @@ class Options:
     resume_hparams: str
     sharded_checkpoints: bool
     config: dict[str, Any]
+    validate_every: int | None
+    on_change: str
+    branch_from: Path | None
+    save_frozen: bool
+    mirror: str | None = field(repr=False)  # It may have credentials.
 
     @property
     def checkpoints(self) -> Path:
         return self.run_dir / "checkpoints"
+
+
+def sibling_of(options: Options, number: int) -> Options:
+    """With runs/a-2 for runs/a, and the same for the mirror. Number 1 is the folder itself."""
+    if number == 1:
+        return options
+    address, mark, query = (options.mirror or "").partition("?")
+    mirror = options.mirror and f"{address.rstrip('/')}-{number}{mark}{query}"
+    return replace(options, run_dir=options.run_dir.with_name(f"{options.run_dir.name}-{number}"), mirror=mirror)
+
+
+def _parse_mirror(given: Any, run_dir: Path) -> str | None:
+    if configs.is_none(given):
+        return None
+    if not isinstance(given, str | os.PathLike) or not str(given).strip() or re.match(r"\w[\w+.-]+:/[^/]", str(given)):
+        raise ValueError("mirror: expected a folder, or a URL as text, such as 's3://bucket/runs/a'.")
+    storage = Storage(str(given).strip())
+    root = Path(storage.root).resolve()
+    if storage.is_local and (root.is_relative_to(run_dir) or run_dir.is_relative_to(root)):
+        raise ValueError(
+            f"mirror: {storage} and run_dir are the same folder, or one is inside the other. Keep them apart."
+        )
+    return storage.root if storage.is_local else str(given).strip()
 
 
 def parse_options(**given: Any) -> Options:
@@ -62,8 +94,20 @@ def parse_options(**given: Any) -> Options:
     seed, save_every = configs.optional_count(given["seed"], "seed", minimum=0), given["save_every"]
     if seed is not None and seed >= 2**32:
         raise ValueError(f"seed: must be below 2**32, got {seed}.")
+    run_dir = configs.folder(given["run_dir"], "run_dir")
+    mirror = _parse_mirror(given["mirror"], run_dir)
+    hidden |= {mirror: without_credentials(mirror)} if mirror and mirror not in hidden else {}  # type: ignore[dict-item]
+    validate_every = configs.optional_count(given["validate_every"], "validate_every")
+    for name in ("val_check_interval", "check_val_every_n_epoch") if validate_every else ():
+        if not configs.is_none(given["trainer_flags"].get(name)):
+            raise ValueError(f"validate_every: {name} also says when to validate. Leave one of them out.")
     return Options(
-        run_dir=configs.folder(given["run_dir"], "run_dir"),
+        run_dir=run_dir,
+        validate_every=validate_every,
+        on_change=configs.choice(given["on_change"], "on_change", ("warn", "error", "new")),
+        branch_from=configs.optional_folder(given["branch_from"], "branch_from"),
+        save_frozen=configs.flag(given["save_frozen"], "save_frozen"),
+        mirror=mirror,
         seed=seed,
         monitor=monitor,
         mode=parse_mode(given["mode"], "mode"),

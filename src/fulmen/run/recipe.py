@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,6 +15,7 @@ from fulmen import callbacks
 from fulmen._support import config, environment, lightning, rng
 from fulmen._support.compare import digest
 from fulmen.checkpoint import format as checkpoint_format
+from fulmen.data import hugging_face
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import datasets_in, is_array
 from fulmen.data.mixture import Mixture
@@ -24,14 +26,14 @@ from fulmen.optim.settings import differences, settings_of
 from fulmen.optim.spec import parse_optim
 from fulmen.run.description import describe, name_of
 from fulmen.run.options import Options
-from fulmen.run.record import Record
+from fulmen.run_folder.record import Record
 
 _FLAGS = (
     *("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "precision", "overfit_batches"),
     *("limit_train_batches", "limit_val_batches", "val_check_interval", "check_val_every_n_epoch"),
     "reload_dataloaders_every_n_epochs",
 )
-_NO_PART = re.compile(r"(\w+_)?workers|max_(epochs|steps|time)|(num_)?epochs|run_dir")
+_NO_PART = re.compile(r"(\w+_)?workers|max_(epochs|steps|time)|(num_)?epochs|run_dir|mirror|(local_|global_|node_)rank")
 _OF_DATA = ("steps_per_epoch", "shuffle", "drop_last", "seed_samples", "global_batch_size")
 _CODE = ("forward", "configure_optimizers")
 _STEERING = {  # Our callbacks that change the weights, and the attributes that hold their settings.
@@ -57,12 +59,19 @@ def recipe_of(module: Module, trainer: Trainer, train: object, val: object, opti
             "hparams": _without_the_machines({name: value for name, value in hparams.items() if name != WORKING_DIR}),
             "config": _without_the_machines(config.plain(options.config)),
             "monitor": options.monitor,
+            "validate_every": options.validate_every,
+            **({"branch_from": _parent_name(options.branch_from)} if options.branch_from else {}),
             "data": _data(train, None if isinstance(val, LightningModule) else val),
             "Trainer": {name: getattr(trainer, name, None) for name in _FLAGS},
             "callbacks": sorted(filter(None, map(_settings_of_callback, used))),
             **describe(module),
         }
     )
+
+
+def _parent_name(path: Path) -> str:
+    """The folders above a run may move."""
+    return f"{path.parts[-3]}/{path.name}" if path.parent.name == "checkpoints" else path.name
 
 
 def _without_the_machines(settings: Any) -> Any:
@@ -80,10 +89,45 @@ def changes_since(checkpoint: Mapping[str, Any], recipe: Mapping[str, Any], *, w
     """Of a folder at format 1, only what it recorded is compared."""
     record = Record.of(checkpoint)
     saved = dict(record.recipes[-1]) if record.recipes else _recorded_at_format_1(checkpoint, record)
+    return changes_between(saved, recipe, with_optim=with_optim, is_partial=not record.recipes)
+
+
+def changes_of_call(
+    checkpoint: Mapping[str, Any],
+    recipe: Mapping[str, Any],
+    options: Options,
+    limits: Mapping[str, float],
+    *,
+    with_optim: bool,
+) -> list[str]:
+    """The same, with the options that belong to the recipe."""
+    record = Record.of(checkpoint)
+    done = {"max_epochs": record.epochs_completed, "max_steps": record.steps_completed}
+    return changes_since(checkpoint, recipe, with_optim=with_optim) + changes_of_options(
+        vars(record), done, options, limits
+    )
+
+
+def changes_of_options(
+    saved: Mapping[str, Any], done: Mapping[str, int], options: Options, limits: Mapping[str, float]
+) -> list[str]:
+    """A seed or a mode that is given, and a limit below what the run has done."""
+    given = {
+        name: value for name in ("seed", "mode") if name in saved and (value := getattr(options, name)) is not None
+    }
+    changes = [change for name, value in given.items() for change in differences(saved[name], value, name)]
+    return changes + [
+        f"{n} is {limits[n]}, and the run has done {count}" for n, count in done.items() if limits[n] < count
+    ]
+
+
+def changes_between(
+    saved: Mapping[str, Any], recipe: Mapping[str, Any], *, with_optim: bool, is_partial: bool = False
+) -> list[str]:
     found: list[str] = []
     for section in saved.keys() & recipe.keys() - (set() if with_optim else {"optim"}):
         before, now = saved[section], recipe[section]
-        if section in ("Trainer", "data") and not record.recipes:
+        if section in ("Trainer", "data") and is_partial:
             before = {name: value for name, value in before.items() if now.get(name, "auto") != "auto"}
             now = {name: now[name] for name in before}
         if section == "optim" and before.keys() == now.keys() == {"default"}:
@@ -150,6 +194,8 @@ def _sources(dataset: object) -> object:
     if isinstance(dataset, Mixture):
         sources = dataset.sources.items()
         return {name: [dataset.weights[name], _sources(one) or sized_len(one)] for name, one in sources}
+    if hugging_face.is_stream(dataset):
+        return f"a stream of files with hash {digest([Path(name).name for name in hugging_face.files_of(dataset)])[:8]}"
     return f"{dataset.identity}, buffer {dataset.shuffle_buffer}" if isinstance(dataset, Shards) else None
 
 

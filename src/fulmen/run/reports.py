@@ -11,11 +11,11 @@ from lightning.pytorch import LightningModule
 from fulmen._support import config, files, messages
 from fulmen._support.environment import Unresolved, replaced
 from fulmen._support.names import listing
-from fulmen.checkpoint.format import require_readable
+from fulmen._support.text import printable
 from fulmen.engine.optimization.table import COLUMNS
-from fulmen.run.record import Record
+from fulmen.run_folder.record import Record
+from fulmen.run_folder.status import FORMAT
 
-RUN_FOLDER_FORMAT = 1
 _OURS = {  # How each of the run's own files is known.
     "config.yaml": r"^fulmen:\r?\n  format: ",
     "summary.md": r"\A# Run summary",
@@ -33,7 +33,7 @@ _REASONS = {
 def write_config(run_dir: Path, users_config: dict[str, Any], run: dict[str, Any]) -> None:
     from omegaconf import OmegaConf  # Slow to import.
 
-    content = config.plain(_literal({**users_config, "fulmen": {"format": RUN_FOLDER_FORMAT, **run}}))
+    content = config.plain(_literal({**users_config, "fulmen": {"format": FORMAT, **run}}))
     files.write_text(run_dir / "config.yaml", OmegaConf.to_yaml(content))
 
 
@@ -50,15 +50,6 @@ def set_users_files_aside(run_dir: Path, *, is_begun: bool, names: Iterable[str]
     theirs = [path for path in paths if not re.search(_OURS[path.name], path.read_text("utf-8-sig", "replace"), re.M)]
     if kept := [f"{path.name} as {files.set_aside(path, 'user').name}" for path in theirs]:
         messages.warn(f"{run_dir} has files of yours under names that the run writes. It keeps {listing(kept)}.")
-
-
-def check_format(run_dir: Path) -> None:
-    path = run_dir / "config.yaml"
-    found = (
-        re.search(r"^fulmen:\n  format: (\d+)$", path.read_text("utf-8", "replace"), re.M) if path.is_file() else None
-    )
-    if found:
-        require_readable(f"The run folder {run_dir}", int(found[1]), RUN_FOLDER_FORMAT)
 
 
 def _literal(value: Any) -> Any:
@@ -83,6 +74,7 @@ def write_summary(run_dir: Path, record: Record, stop_reason: str, weights_hash:
         ["final weights", f"{record.best_name}, the best by {record.monitor}" if record.best_name else "the last"],
         ["hash of the weights", f"{weights_hash} (threads per process: {threads})" if threads else weights_hash],
     ]
+    facts += [["branched from", f"{record.parent['checkpoint']}"]] if record.parent else []
     moments = (
         {"best": record.best_metrics, "last": record.last_metrics}
         if record.best_name
@@ -107,4 +99,4 @@ def markdown_table(rows: Iterable[Sequence[Any]], headers: Sequence[str]) -> str
 
 def _as_text(cell: Any) -> str:
     """A regex's `|` must not begin a column, nor its `*` an emphasis."""
-    return re.sub(r"[\\|*`<\[&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(str(cell).splitlines()))
+    return re.sub(r"[\\|*`<\[&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(" ".join(str(cell).splitlines())))

@@ -10,10 +10,10 @@ from fulmen._support import messages
 from fulmen._support.names import listing
 from fulmen._support.ranks import Ranks
 from fulmen._support.sharding import local_part
-from fulmen.checkpoint import folder
+from fulmen.checkpoint.names import oldest_first
 from fulmen.checkpoint.weights import is_callback_owned
 from fulmen.run.options import KEEP_LAST, Options
-from fulmen.run.record import Record
+from fulmen.run_folder.record import Record
 
 
 def keep_last_of(options: Options, record: Record) -> int | None:
@@ -53,7 +53,7 @@ def remove_old(trainer: Trainer, options: Options, record: Record, on_disk: list
     """Returns the names that stay. The folder is listed only at first, for what a kill has left behind."""
     if not (record.keep_last and trainer.is_global_zero):
         return []
-    names = [path.name for path in folder.oldest_first(options.checkpoints)] if on_disk is None else on_disk
+    names = [path.name for path in oldest_first(options.checkpoints)] if on_disk is None else on_disk
     wanted = (*record.kept, *record.damaged, *record.protected, record.best_name)
     for name in (name for name in names if name not in wanted):
         trainer.strategy.remove_checkpoint(options.checkpoints / name)

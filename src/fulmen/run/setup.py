@@ -13,7 +13,9 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
 from fulmen._support import config, files, lightning, messages, rng
-from fulmen.checkpoint import writer
+from fulmen._support.text import without_credentials
+from fulmen.checkpoint import folder, writer
+from fulmen.checkpoint.frozen import FrozenParameters, fingerprints_in
 from fulmen.data.combined import JoinedLoaders
 from fulmen.data.replayed import ReplayedLoader
 from fulmen.data.resumable import ResumableLoader
@@ -21,12 +23,13 @@ from fulmen.data.worker_signals import outlast_signals
 from fulmen.engine.engine import Engine, engine_of, training_of
 from fulmen.module import Module
 from fulmen.optim.settings import settings_of
-from fulmen.run import recipe, reports, retention
+from fulmen.run import branching, recipe, reports, retention, status_file
 from fulmen.run.checkpointer import RunCheckpointer
 from fulmen.run.description import note_end_of_run
 from fulmen.run.metrics_file import rewind_loggers
 from fulmen.run.options import Options
-from fulmen.run.record import Record
+from fulmen.run.provenance import provenance_of
+from fulmen.run_folder.record import Record
 
 _SECONDS_TO_SEE_A_FILE = 5  # A network mount may take that long to show another node's.
 
@@ -41,6 +44,7 @@ class RunSetup(Callback):
         self.described_flags = described_flags
         self.takes_lock = True  # Unless `fit` holds it.
         self.found: Path | None = None  # The checkpoint that was newest when the Trainer was made.
+        self.is_branching = False  # Whether that is another run's.
         self._lock: files.FolderLock | None = None
         self._recipe: dict[str, Any] = {}
         self._changes: list[str] = []  # Of the recipe.
@@ -64,12 +68,21 @@ class RunSetup(Callback):
         record.seed = seed_everything(engine.ranks.exchange(record.seed)[0], verbose=False)
         self._recipe = recipe.recipe_of(module, trainer, *lightning.given_data(trainer), options)
         self._changes, self._notes = [], []
-        engine.settings.keep_config, engine.settings.report_change = (
-            options.resume_hparams == "config",
-            self._notes.append,
-        )
+        settings = engine.settings
+        settings.keep_config = options.resume_hparams == "config" or self.is_branching
+        settings.report_change, settings.before_load = self._notes.append, functools.partial(self._before_load, module)
+        settings.validate_every = options.validate_every
+        settings.frozen = None if options.save_frozen else FrozenParameters(module)
         wrap = functools.partial(self._resumable, trainer)
         engine.until_run_ends.enter_context(lightning.wrapping_train_loader(trainer, wrap))
+
+    def _before_load(self, module: Module, checkpoint: dict[str, Any]) -> None:
+        if self.is_branching:
+            branching.adapt(checkpoint, module.trainer, self._recipe["data"])
+        if watcher := engine_of(module).settings.frozen:
+            name = self.record.best_name
+            of_the_best = fingerprints_in(folder.read_outline(self.options.checkpoints / name)) if name else {}
+            watcher.note_resume(checkpoint, of_the_best, is_fresh=module._is_fresh())
 
     def _enter_folder(self, trainer: Trainer, engine: Engine) -> None:
         # A name with the time in it, or a temporary folder, differs from rank to rank.
@@ -148,8 +161,9 @@ class RunSetup(Callback):
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self.on_sanity_check_start(trainer, module)
         options, record, optimizers = self.options, self.record, training_of(module).optimizers
-        if options.resume_hparams == "config" and any(managed.entry is None for managed in optimizers):
-            messages.warn("resume_hparams='config' does not reach optimizers that configure_optimizers built itself.")
+        if engine_of(module).settings.keep_config and any(managed.entry is None for managed in optimizers):
+            setting = "branch_from's new settings do" if self.is_branching else "resume_hparams='config' does"
+            messages.warn(f"{setting} not reach optimizers that configure_optimizers built itself.")
         if options.seed not in (None, record.seed):
             self._notes.append(f"The run began with seed {record.seed}, and keeps it. A new one needs a new run_dir.")
         if self._changes:
@@ -162,23 +176,39 @@ class RunSetup(Callback):
         for managed in optimizers:  # A finished run builds none, and cannot know that one needs no default schedule.
             if managed.entry and not managed.entry.names_scheduler and managed.name in self._recipe["optim"]:
                 optim[managed.name]["scheduler"] = self._recipe["optim"][managed.name]["scheduler"]
-        record.begin_stretch(
-            self._recipe | ({"optim": optim} if optim else {}), trainer.global_step, trainer.world_size
-        )
+        in_use = self._recipe | ({"optim": optim} if optim else {})
+        record.begin_stretch(in_use, trainer.global_step, trainer.world_size)
         rewind_loggers(trainer.loggers, record)
         for logger in trainer.loggers if options.config else ():
             logger.log_hyperparams(config.plain(options.config))
         if trainer.is_global_zero:
             run = {name: value for name, value in vars(options).items() if name != "config"}
             run |= {"seed": record.seed, "keep_last": record.keep_last, "trainer": self.described_flags, "optim": optim}
-            run |= {"hparams": reports.hparams_of(module), "stretches": record.recipes}
+            record.note_provenance(provenance_of(trainer), trainer.global_step)
+            run |= {
+                "hparams": reports.hparams_of(module),
+                "mirror": options.mirror and without_credentials(options.mirror),
+            }
+            run |= {
+                "id": record.id,
+                "parent": record.parent,
+                "stretches": record.recipes,
+                "provenance": record.provenance,
+            }
             reports.write_config(options.run_dir, options.config, run)
+            settings = {"seed": record.seed, "mode": record.mode, "trainer": config.plain(self.described_flags)}
+            self.checkpointer.status = status_file.StatusFile(options.run_dir, record, in_use, settings)
 
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         if stage == "fit":
             if self._recipe and isinstance(module, Module):
                 note_end_of_run(module, self._recipe)
             trainer.ckpt_path = None  # Or a later `test` would load the checkpoint that this run began from.
+            self.is_branching, status, self.checkpointer.status = False, self.checkpointer.status, None
+            if status:
+                status.update(state="finished" if self.record.stop_reason else "stopped")
+            elif trainer.is_global_zero and not (self.takes_lock and self._lock is None):
+                status_file.write_stopped(self.options.run_dir)
             if self._lock:
                 self._lock.release()
             self._lock = None

@@ -6,7 +6,7 @@ import sys
 from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
@@ -15,24 +15,16 @@ from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
 
-from fulmen._support import lightning, messages, rng
-from fulmen.checkpoint import folder
-from fulmen.checkpoint import format as checkpoint_format
-from fulmen.checkpoint.export import WEIGHTS
+from fulmen._support import lightning, rng
 from fulmen.checkpoint.writer import CheckpointWriter
-from fulmen.run import reports
+from fulmen.engine.engine import engine_of
 from fulmen.run.checkpointer import RunCheckpointer
+from fulmen.run.entering import RunParts, entered, resume_from_newest
 from fulmen.run.metrics_file import MetricsFile
 from fulmen.run.options import KEEP_LAST, Options, parse_options, parse_trainer_flags
 from fulmen.run.progress import ProgressLines
-from fulmen.run.record import Record, limits_of
 from fulmen.run.setup import RunSetup
-
-
-class RunParts(NamedTuple):
-    trainer: Trainer
-    setup: RunSetup
-    checkpointer: RunCheckpointer
+from fulmen.run_folder.record import Record, limits_of
 
 
 def create_trainer(
@@ -47,6 +39,11 @@ def create_trainer(
     resume_hparams: str = "checkpoint",
     sharded_checkpoints: bool = False,
     config: Any = None,
+    validate_every: int | None = None,
+    on_change: str = "warn",
+    branch_from: str | Path | None = None,
+    save_frozen: bool = True,
+    mirror: str | Path | None = None,
     **trainer_flags: Any,
 ) -> Trainer:
     """The Trainer that `fit` uses, with the same options. Its next `fit` resumes from `run_dir`.
@@ -55,11 +52,29 @@ def create_trainer(
 
     Args:
         run_dir, seed, monitor, mode, patience, save_every, keep_last: As for `fulmen.fit`.
-        resume_hparams, sharded_checkpoints, config, **trainer_flags: The same.
+        resume_hparams, sharded_checkpoints, config, validate_every, on_change, branch_from: The same.
+        save_frozen, mirror, **trainer_flags: The same.
     """
     parts = build_run(parse_options(**locals()), parse_trainer_flags(trainer_flags))
-    resume_from_newest(parts)
+    options = parts.checkpointer.options
+    if options.on_change != "new":
+        resume_from_newest(parts)
+    if options.mirror or options.on_change != "warn":  # These need the module, or must outlast the Trainer's hooks.
+        vars(parts.trainer)["fit"] = functools.partial(_fit_in_folder, parts)
     return parts.trainer
+
+
+def _fit_in_folder(
+    parts: RunParts,
+    model: Any,
+    train_dataloaders: Any = None,
+    val_dataloaders: Any = None,
+    datamodule: Any = None,
+    **more: Any,
+) -> None:
+    engine_of(model)
+    with entered(parts, model, train_dataloaders if datamodule is None else datamodule, val_dataloaders):
+        Trainer.fit(parts.trainer, model, train_dataloaders, val_dataloaders, datamodule, **more)
 
 
 def build_run(options: Options, flags: dict[str, Any]) -> RunParts:
@@ -67,6 +82,8 @@ def build_run(options: Options, flags: dict[str, Any]) -> RunParts:
     described = {name: value for name, value in flags.items() if isinstance(value, int | float | str | timedelta)}
     flags = {"default_root_dir": options.run_dir, "inference_mode": False, **flags}  # Its tensors cannot train later.
     flags |= _from_launcher(flags)
+    if options.validate_every:  # The engine decides when Lightning's timed validation is due.
+        flags |= {"val_check_interval": timedelta(days=36500), "check_val_every_n_epoch": 1}
     callbacks, plugins = as_list(flags.pop("callbacks", None)), as_list(flags.pop("plugins", None))
     wants_bar = sys.stdout.isatty() or "ipykernel" in sys.modules or any(isinstance(c, ProgressBar) for c in callbacks)
     if flags.get("enable_progress_bar") is None and not wants_bar:
@@ -104,33 +121,6 @@ def _save(trainer: Trainer, sharded: bool, *args: Any, **kwargs: Any) -> None:
     """The Trainer is ours, also after the run. The strategy is the user's, and keeps its own setting."""
     with lightning.saving_shards(trainer.strategy, sharded):
         Trainer.save_checkpoint(trainer, *args, **kwargs)
-
-
-def resume_from_newest(parts: RunParts) -> folder.Found | None:
-    trainer, setup, checkpointer = parts
-    options = checkpointer.options
-    if lightning.is_fast_dev_run(trainer):
-        return None
-    reports.check_format(options.run_dir)
-    found = folder.newest_whole(options.checkpoints)
-    if found is None and (options.run_dir / WEIGHTS).exists():
-        raise ValueError(f"{options.run_dir} has a finished run's {WEIGHTS} but no checkpoint. Choose another run_dir.")
-    if found is None:
-        return None
-    if "run" not in checkpoint_format.own_part(found.checkpoint):
-        raise ValueError(
-            f"{found.path} is not from fulmen.fit. Choose another run_dir, and load its weights with "
-            "Module.load_from_checkpoint."
-        )
-    record = setup.record = checkpointer.record = Record.of(found.checkpoint)
-    record.damaged = sorted({*record.damaged, *found.damaged})
-    if record.best_name and (
-        record.best_name in record.damaged or not (options.checkpoints / record.best_name).exists()
-    ):
-        messages.warn(f"The best checkpoint, {record.best_name}, is gone or damaged. Its score is forgotten.")
-        record.best_name = record.best_score = record.last_score = None
-    trainer.ckpt_path = setup.found = found.path
-    return found
 
 
 def as_list(given: Any) -> list[Any]:

@@ -94,7 +94,7 @@ class Window:
         self.pieces.append(Piece(held, part._replace(batch=None), random, numbers))
 
     def remember_start(self, *, spares_constants: bool = False) -> Rollback:
-        self.start = self.start or Rollback(self.module, spares_constants=spares_constants)
+        self.start = self.start or Rollback(self.module, spares_constants=spares_constants, with_numbers=True)
         self.start.remember()
         self._has_start = True
         return self.start
@@ -116,7 +116,11 @@ class Window:
     def again(self, *, keeps_buffers: bool = False) -> Iterator[None]:
         """Inside, the module is as the first piece found it. Buffers, metrics, logs and draws keep no trace."""
         module = self.module
-        end = self._ends.pop() if self._ends else Rollback(module, metrics_in_use(module, "fit").values())
+        end = (
+            self._ends.pop()
+            if self._ends
+            else Rollback(module, metrics_in_use(module, "fit").values(), with_numbers=True)
+        )
         numbers = {name: vars(module)[name] for piece in self.pieces for name in piece.numbers}
         end.remember()
         if self.start and self._has_start:
@@ -135,7 +139,7 @@ class Window:
         if not piece.part.rows or not piece.part.rows[0]:
             self.repeat_hooks(piece.held)
             if self.passes and self.start:
-                self.start.restore(keeps_resized=True)
+                self.start.restore()
         vars(self.module).update(piece.numbers)
         part = piece.part._replace(batch=duplicate(rows_of(piece.held.batch, piece.part.rows)))
         rng.restore(piece.random, self.module.device)

@@ -32,8 +32,20 @@ class Rollback:
         layers: Callable[[str], bool] = lambda _: True,
         *,
         spares_constants: bool = False,
+        with_numbers: bool = False,
     ) -> None:
-        """`layers` chooses them by name. `spares_constants`: a large tensor is copied only once it has changed."""
+        """`layers` chooses them by name. `spares_constants`: a large tensor is copied only once it has changed.
+
+        `with_numbers`: also the layers' attributes that are numbers, such as the length of a cache.
+        """
+        self._numbers = {
+            f"{prefix}.{name}".removeprefix("."): (vars(layer), name)
+            for prefix, layer in (network.named_modules() if with_numbers else ())
+            if layers(prefix) and not isinstance(layer, Metric)
+            for name, value in (layer._own_attributes() if isinstance(layer, ModuleBase) else vars(layer)).items()
+            if type(value) in (int, float, bool) and name != "training"
+        }
+        self._values: list[object] = []
         # `_buffers` also has those that are None so far, which `named_buffers` leaves out.
         self._places: dict[str, tuple[dict[str, Any], str]] = {
             f"{prefix}.{name}".removeprefix("."): (layer._buffers, name)
@@ -61,6 +73,7 @@ class Rollback:
         return [key for key, ((table, name), mark) in self._constants.items() if write_mark(table.get(name)) != mark]
 
     def remember(self) -> None:
+        self._values = [table.get(name) for table, name in self._numbers.values()]
         if not (self._places or self._metrics or self._constants):
             return
         for key in self._written_constants():
@@ -77,7 +90,7 @@ class Rollback:
         self._metric_states = [metric_state(metric) for metric in self._metrics]
 
     def changed(self) -> list[str]:
-        now = {key: table.get(name) for key, (table, name) in self._places.items()}
+        now = self.live()
         differing = [
             key for key, value in now.items() if isinstance(value, Tensor) and not is_same(value, self.copies.get(key))
         ]
@@ -96,23 +109,44 @@ class Rollback:
             if key in self.copies and self.copies[key].shape == saved.shape:
                 self.copies[key].copy_(saved)
 
-    def has_places(self) -> bool:
-        return bool(self._places or self._constants)
+    def changed_numbers(self) -> dict[str, Any]:
+        """Their new values, of which a tensor may be one."""
+        pairs = zip(self._numbers.items(), self._values, strict=False)
+        now = {
+            key: (table.get(name), before) for (key, (table, name)), before in pairs if table.get(name) is not before
+        }
+        return {key: value for key, (value, before) in now.items() if isinstance(value, Tensor) or value != before}
+
+    def put_numbers(self, changes: Mapping[str, Any]) -> None:
+        """The remembered ones, but for these."""
+        for (key, (table, name)), value in zip(self._numbers.items(), self._values, strict=False):
+            table[name] = changes.get(key, value)
+
+    def live(self) -> dict[str, Any]:
+        return {key: table.get(name) for key, (table, name) in self._places.items()}
+
+    def put(self, values: Mapping[str, Any]) -> None:
+        """Tensors that fit are written in place, as something else may hold them too."""
+        writable = self.tensors()
+        for key, value in values.items():
+            if key in writable and isinstance(value, Tensor) and value.shape == writable[key].shape:
+                writable[key].data.copy_(value)
+            else:
+                table, name = self._places.get(key) or self._constants[key][0]
+                table[name] = value
 
     def tensors(self) -> dict[str, Tensor]:
         """The live ones that it follows and that can be written to."""
-        found = {key: table.get(name) for key, (table, name) in self._places.items()}
-        return {key: value for key, value in found.items() if _is_writable(value)}  # type: ignore[misc]
+        return {key: value for key, value in self.live().items() if _is_writable(value)}
 
     def is_resized(self, key: str) -> bool:
         table, name = self._places.get(key) or self._constants[key][0]
         return key not in self.copies or getattr(table.get(name), "shape", None) != self.copies[key].shape
 
-    def restore(self, *, only_metrics: bool = False, keeps_resized: bool = False) -> None:
-        """`keeps_resized` spares a cache, whose layer may keep its length in an attribute that is not put back."""
+    def restore(self, *, only_metrics: bool = False) -> None:
+        if self._numbers and not only_metrics:
+            self.put_numbers({})
         for key, (table, name) in () if only_metrics else self._places.items():
-            if keeps_resized and self.is_resized(key):
-                continue
             buffer = table[name] = self._buffers.get(key)
             if not isinstance(buffer, Tensor):
                 continue

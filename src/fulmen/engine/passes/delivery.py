@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from fulmen._support import messages
-from fulmen._support.batch import fields_of, size_of, slice_batch
-from fulmen._support.compare import write_mark
+from fulmen._support.batch import fields_of, size_of, slice_batch, stacked_like
+from fulmen._support.compare import digest, write_mark
 from fulmen.data.passes import Passes
 
 
@@ -47,13 +48,17 @@ class Delivery:
         for size in sizes:
             found.append(slice_batch(batch, sum(sizes), slice(start, start + size)))
             start += size
-        return found
+        return list(map(stacked_like, found, self.passes.batches))
 
 
 def _marks_of(value: Any) -> Iterator[object]:
-    """Of its tensors, as DDP may rebuild the containers."""
+    """Not of the containers, which DDP may build anew."""
     if isinstance(value, Tensor):
         yield write_mark(value)
+    elif isinstance(value, np.ndarray):
+        yield digest(value)
+    elif isinstance(value, str | int | float | None):
+        yield repr(value)
     for key, field in fields_of(value):
         yield key
         yield from _marks_of(field)

@@ -59,6 +59,9 @@ class PassRunner:
         state = {key: one for key, one in output.state.items() if self._keeps_states or key in _SMALL}
         return StepOutput(state, output.losses, output.num_items)
 
+    def count_samples(self) -> int:
+        return sum(size_of(one.batch) or 1 for one in self.passes if not one.is_filler)
+
     def with_states(self) -> Iterator[tuple[Pass, dict[str, Any]]]:
         """For a callback that works on one pass at a time."""
         return zip(self.passes, self._states, strict=True)

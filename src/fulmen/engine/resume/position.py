@@ -22,6 +22,7 @@ class Position:
     awaits_validation: bool = True  # If one is scheduled there.
     epoch_is_closed: bool = False
     all_have_epoch: bool = True  # False in an epoch begun at format 1, when only a sampler got `set_epoch`.
+    is_timed_validation: bool = False  # Whether the clock, or `validate_every`, has called for one there.
 
     def ends_window(self, trainer: Trainer) -> bool:
         return self.is_last_batch or self.batches_done % trainer.accumulate_grad_batches == 0

@@ -9,12 +9,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import nn
 
 from fulmen._support import config, environment, lightning
 from fulmen.checkpoint import format as checkpoint_format
-from fulmen.checkpoint import weights
+from fulmen.checkpoint import frozen, weights
 from fulmen.checkpoint.snapshot import loadable_settings, on_cpu
 from fulmen.checkpoint.writer import CheckpointWriter
 from fulmen.engine.base import WORKING_DIR
@@ -51,6 +53,10 @@ def configure_callbacks(engine: Engine, own: Own) -> Any:
 def configure_model(engine: Engine, own: Own) -> None:
     own()
     engine.shard()
+    if engine.settings.frozen and engine.training is None and (trainer := lightning.attached_trainer(engine.module)):
+        layer = nn.BatchNorm1d(1, dtype=torch.float32)  # To see what a true precision will make of parameters.
+        dtype = trainer.precision_plugin.convert_module(layer).weight.dtype
+        engine.settings.frozen.note_start(None if dtype == torch.float32 else dtype)  # type: ignore[arg-type]
 
 
 def configure_optimizers(engine: Engine, own: Own) -> Any:
@@ -97,6 +103,8 @@ def on_save_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> 
     engine.save_into(checkpoint)
     own()
     checkpoint["state_dict"] = weights.without_compile_wrappers(checkpoint["state_dict"])
+    if engine.settings.frozen:
+        engine.settings.frozen.leave_out(checkpoint)
     if "hyper_parameters" in checkpoint:
         part, references = checkpoint[checkpoint_format.KEY], engine.module._references
         checkpoint["hyper_parameters"] = environment.replaced(config.plain(checkpoint["hyper_parameters"]), references)
@@ -114,6 +122,10 @@ def on_save_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> 
 def on_load_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> None:
     if not checkpoint_format.own_part(checkpoint):
         lightning.count_steps_as_manual(checkpoint)
+    if not engine.keeps_weights:
+        frozen.put_back(checkpoint, engine.module)
+    if engine.training is None or not engine.training.has_started:
+        engine.settings.before_load(checkpoint)
     own()
     engine.load_from(checkpoint)
 

@@ -46,6 +46,9 @@ class Record:
     has_nan: bool = False
     own_rows: int = 0  # Of metrics.csv, if `self.log("step", ...)` has made its x useless.
     threads: list[int] = field(default_factory=list)  # Per process: each count that the run has had.
+    id: str | None = None  # Tells this run from all others, wherever it is copied.
+    parent: dict[str, Any] | None = None  # What it has branched from.
+    provenance: list[dict[str, Any]] = field(default_factory=list)  # One for each stretch that differs in it.
 
     @classmethod
     def of(cls, checkpoint: Mapping[str, Any]) -> "Record":
@@ -63,6 +66,10 @@ class Record:
             self.recipes = [{"from_step": 0, "config": self.config, "Trainer": self.flags}]
         if not self.recipes or self.recipes[-1] | {"from_step": step} != stretch:
             self.recipes = [*self.recipes, stretch]
+
+    def note_provenance(self, found: dict[str, Any], step: int) -> None:
+        if not self.provenance or self.provenance[-1] | found != self.provenance[-1]:
+            self.provenance = [*self.provenance, {"from_step": step, **found}]
 
     def note_first_loss(self, loss: Tensor | Mapping[str, Tensor | None] | None) -> None:
         losses = loss.values() if isinstance(loss, Mapping) else [loss]

@@ -1,0 +1,1 @@
+"""Looking at runs: `Run`, and the `fulmen` command. Only loading weights imports torch."""

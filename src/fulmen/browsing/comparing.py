@@ -1,0 +1,100 @@
+"""Finding runs under folders, and the settings in which they differ."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from fulmen.checkpoint import names
+from fulmen.run_folder.status import Status, is_run, read_status
+from fulmen.run_folder.storage import Storage
+
+# What people set comes first, and stands for any later setting that only repeats it.
+_SECTIONS = ("config", "hparams", "optim", "module", "seed", "data", "trainer")
+_IGNORED = ("trainer.enable_", "Trainer.")  # The second repeats "trainer", with the defaults.
+
+
+class Found(NamedTuple):
+    storage: Storage
+    status: Status | None
+    problem: str = ""  # Why it has no status.
+
+
+def find_runs(folders: Iterable[str]) -> list[Found]:
+    found: dict[str, Found] = {}
+    for storage in map(Storage, folders):
+        with storage.explained("Could not read"):
+            runs = list(_runs_under(storage))
+        if not runs:
+            raise ValueError(f"{storage}: there is no run in or under it.")
+        found |= {run.storage.root: run for run in runs}
+    return list(found.values())
+
+
+def _runs_under(storage: Storage) -> Iterator[Found]:
+    try:
+        entries = storage.entries()
+        if is_run(storage, entries) or ("checkpoints" in entries and _has_lost_its_config(storage, entries)):
+            yield Found(storage, _checked(read_status(storage)))
+            return
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        yield Found(storage, None, str(error) if isinstance(error, ValueError) else storage.describe(error))
+        return
+    for name in sorted(name for name, is_folder in entries.items() if is_folder and not name.startswith(".")):
+        yield from _runs_under(storage.inside(name))
+
+
+def _has_lost_its_config(storage: Storage, entries: Mapping[str, bool]) -> bool:
+    """Lightning's own folders have such checkpoints too, beside hparams.yaml."""
+    return "hparams.yaml" not in entries and bool(names.in_order(storage.entries("checkpoints")))
+
+
+def _checked(status: Status) -> Status:
+    numbers = [status.step, status.seconds, *status.best.values(), *status.last.values()]
+    tables = (status.recipe, status.settings)
+    if not (all(isinstance(one, int | float) for one in numbers) and all(isinstance(one, dict) for one in tables)):
+        raise ValueError("fulmen.json has a value of the wrong kind")
+    return status
+
+
+def differing_settings(statuses: Sequence[Status | None]) -> dict[str, list[Any]]:
+    """By the shortest name that is clear: each run's value. That an older run lacks a section is no difference."""
+    sections = [{**status.recipe, **status.settings} if status else {} for status in statuses]
+    tables = [dict(_flattened(one, "")) for one in sections]
+    columns: dict[str, list[Any]] = {}
+    seen = set()
+    for name in sorted({name: None for table in tables for name in table}, key=_rank):
+        section, values = name.partition(".")[0], [table.get(name) for table in tables]
+        texts = tuple(repr(value) for value, own in zip(values, sections, strict=True) if section in own)
+        if len(set(texts)) > 1 and (name.rpartition(".")[2], texts) not in seen and not name.startswith(_IGNORED):
+            seen.add((name.rpartition(".")[2], texts))
+            columns[name] = values
+    return {_short(name, columns): values for name, values in columns.items()}
+
+
+def _rank(name: str) -> int:
+    section = name.partition(".")[0]
+    return _SECTIONS.index(section) if section in _SECTIONS else len(_SECTIONS)
+
+
+def _flattened(settings: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        yield from _flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
+
+
+def _short(name: str, among: Iterable[str]) -> str:
+    parts, others = name.split("."), [f".{other}" for other in among if other != name]
+    endings = (".".join(parts[-count:]) for count in range(1, len(parts) + 1))
+    taken = ("type", "run", "status", "step", "time", "default")
+    return next((e for e in endings if e not in taken and not any(o.endswith(f".{e}") for o in others)), name)
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return (
+        "-"
+        if value is None
+        else value
+        if isinstance(value, str)
+        else json.dumps(value, ensure_ascii=False, default=str)
+    )

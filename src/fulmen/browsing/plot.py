@@ -1,0 +1,96 @@
+"""`fulmen plot`: runs' curves together, one panel for each value."""
+
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fulmen._support.names import listing
+from fulmen._support.text import printable
+from fulmen.browsing.comparing import Found, as_text, differing_settings
+from fulmen.browsing.run import history_of
+
+_MOST_POINTS = 500  # Of a curve. A longer one is drawn as the means of that many stretches, over their range.
+_MOST_PANELS = 24
+_STYLE = {"text.parse_math": False, "text.usetex": False, "axes.grid": True, "grid.alpha": 0.3, "font.size": 9}
+
+
+def draw(runs: Sequence[Found], output: Path, values: re.Pattern[str] | None) -> None:
+    try:
+        import matplotlib
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise ValueError("plot needs matplotlib. Install it: pip install matplotlib") from None
+    for run in (run for run in runs if run.status is None):
+        raise ValueError(f"{run.storage}: {run.problem}")
+    curves = [{name: _thinned(points) for name, points in history_of(run.storage).items()} for run in runs]
+    names = _panels({name for own in curves for name in own}, values)
+    labels, across = _labels(runs), min(len(names), 2 if len(names) == 4 else 3)
+    down, legend_across = (
+        math.ceil(len(names) / across),
+        max(1, min(4, len(runs), 52 * across // max(map(len, labels)))),
+    )
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        height = 2.8 * down + 0.3 + 0.2 * math.ceil(len(runs) / legend_across)
+        figure = Figure(
+            (max(4.2 * across, min(9, 0.08 * max(map(len, labels)))), height), dpi=120, layout="constrained"
+        )
+        colors = matplotlib.color_sequences["tab20"]
+        handles: dict[int, Any] = {}
+        for number, name in enumerate(names, start=1):
+            panel = figure.add_subplot(down, across, number, title=_shortened(name, 50), xlabel="step")
+            for index, own in enumerate(curves):
+                if name in own:
+                    steps, means, least, most = own[name]
+                    color = colors[2 * index % 20 + index // 10 % 2]  # The strong ones first.
+                    style = {"linestyle": ("-", "--", ":")[index // 20 % 3], "marker": "." if len(steps) < 30 else ""}
+                    (handles[index],) = panel.plot(steps, means, color=color, linewidth=1.2, **style)  # type: ignore[arg-type]
+                    panel.fill_between(steps, least, most, color=color, alpha=0.15, linewidth=0)
+        order = sorted(handles)
+        place: dict[str, Any] = {"loc": "outside lower center", "ncols": legend_across, "frameon": False}
+        figure.legend([handles[index] for index in order], [labels[index] for index in order], **place)
+        figure.savefig(output)
+
+
+def _panels(known: set[str], wanted: re.Pattern[str] | None) -> list[str]:
+    """Losses first. Unless they are asked for, epoch means and the rates of single groups are left out."""
+    if wanted:
+        names = [name for name in known if wanted.search(name)]
+    else:
+        names = [
+            n
+            for n in known - {"epoch"}
+            if not (n.endswith("_epoch") and n[:-6] in known) and not re.match(r"lr_.*/", n)
+        ]
+    if not 0 < len(names) <= _MOST_PANELS:
+        found = f"{len(names)} values are too many" if names else "there is no value to draw"
+        raise ValueError(f"plot: {found}. Choose with --values. The runs have: {listing(sorted(known))}.")
+    return sorted(names, key=lambda name: (name.startswith("lr_"), "loss" not in name, name))
+
+
+def _thinned(points: list[tuple[int, float]]) -> tuple[np.ndarray, ...]:
+    """Steps, and the mean, least and greatest value near each."""
+    steps, values = np.fromiter(points, np.dtype((float, 2)), len(points)).T
+    values = np.where(np.isfinite(values), values, np.nan)
+    starts = np.unique(np.linspace(0, len(steps), _MOST_POINTS, endpoint=False).astype(int))
+    counts = np.diff(starts, append=len(steps))
+    means = [np.add.reduceat(column, starts) / counts for column in (steps, values)]
+    return *means, np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
+
+
+def _labels(runs: Sequence[Found]) -> list[str]:
+    settings = differing_settings([run.status for run in runs])
+    texts = [
+        ", ".join(f"{name}={_shortened(as_text(own[at]), 24)}" for name, own in settings.items())
+        for at in range(len(runs))
+    ]
+    names = [run.storage.shown.rpartition("/")[2] for run in runs]
+    names = names if len(set(names)) == len(names) else [run.storage.shown for run in runs]
+    return [_shortened(f"{name}: {text}" if text else name, 110) for name, text in zip(names, texts, strict=True)]
+
+
+def _shortened(text: str, width: int) -> str:
+    return printable(text)[: width - 1] + "…" if len(printable(text)) > width else printable(text)

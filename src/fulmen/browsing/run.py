@@ -1,0 +1,96 @@
+"""A run, opened without its module or its data."""
+
+import csv
+import io
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from fulmen.run_folder.status import checkpoints_of, read_config, read_status
+from fulmen.run_folder.storage import Storage
+
+if TYPE_CHECKING:
+    from torch import nn
+
+M = TypeVar("M", bound="nn.Module")
+
+
+class Run:
+    """A run's folder or its mirror, also while it trains. Each attribute is read anew, and nothing is written.
+
+    Args:
+        path: A folder, or an fsspec URL.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._storage = Storage(path)
+        with self._storage.explained("Could not read"):
+            self._storage.entries()
+        read_status(self._storage)
+
+    def __repr__(self) -> str:
+        return f"Run({self._storage.shown!r})"
+
+    @property
+    def status(self) -> str:
+        """One of "running", "stopped" and "finished"."""
+        return read_status(self._storage).state
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """config.yaml: your `config`, and under "fulmen" the options, recipes and provenance."""
+        return read_config(self._storage)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """What was logged for the final weights; before the run's end, for those that would be final now."""
+        status = read_status(self._storage)
+        if status.final is not None:
+            return status.final
+        if status.mirror is not None or not checkpoints_of(self._storage, status):
+            return status.best or status.last
+        from fulmen.run_folder.final import read_final
+
+        return read_final(self._storage).metrics
+
+    @property
+    def history(self) -> dict[str, list[tuple[int, float]]]:
+        """Every logged value: `{name: [(step, value), ...]}`."""
+        return history_of(self._storage)
+
+    @property
+    def checkpoints(self) -> list[Any]:
+        """Their paths, oldest first; URLs if the run is not local."""
+        storage = self._storage
+        names = [f"checkpoints/{name}" for name in checkpoints_of(storage, read_status(storage)).values()]
+        return [Path(storage.path(name)) if storage.is_local else storage.inside(name).shown for name in names]
+
+    def load_into(self, module: M, only: str | None = None) -> M:
+        """Load the final weights, and return the module. One error names all that are missing or do not fit.
+
+        Args:
+            module: Any torch module with the networks under the run's keywords. It may lack some of them.
+            only: A regex that chooses submodules by name, as `modules` does in `optim`.
+        """
+        from fulmen.optim.selector import parse_patterns
+        from fulmen.run_folder import final
+
+        patterns = () if only is None else parse_patterns(only, "only")
+        final.load_into(module, final.read_final(self._storage), patterns)
+        return module
+
+
+def history_of(storage: Storage) -> dict[str, list[tuple[int, float]]]:
+    text = storage.text("metrics.csv").partition("\0")[0]
+    rows = csv.reader(io.StringIO(text[: text.rfind("\n") + 1], newline=""))  # The last line may be half written.
+    names = next(rows, [])
+    columns: list[list[tuple[int, float]]] = [[] for _ in names]
+    try:
+        for row in filter(None, rows):
+            step = int(float(row[0]))
+            for column, cell in zip(columns[1:], row[1:], strict=False):
+                if cell:
+                    column.append((step, float(cell)))
+    except (ValueError, csv.Error) as error:
+        raise ValueError(f"{storage}/metrics.csv is damaged in line {rows.line_num}: {error}") from None
+    return {name: column for name, column in zip(names, columns, strict=True) if column}

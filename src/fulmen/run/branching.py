@@ -1,0 +1,88 @@
+"""`branch_from`: a new run that goes on from another run's checkpoint."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, Timer
+
+from fulmen import callbacks
+from fulmen._support import lightning, messages
+from fulmen.checkpoint import folder
+from fulmen.checkpoint import format as checkpoint_format
+from fulmen.engine.resume.position import Position
+from fulmen.run_folder import status
+from fulmen.run_folder.record import Record
+from fulmen.run_folder.storage import Storage
+
+_START_AFRESH = (Checkpoint, EarlyStopping, Timer, callbacks.RestoreBest, callbacks.Listeners)
+
+
+def find_parent(source: Path, seed: int, limits: Mapping[str, float]) -> tuple[Path, Record]:
+    """The checkpoint, and the new run's first record. `seed` serves if the parent has none."""
+    if source.is_dir() and source.suffix != ".ckpt":
+        status.check_format(Storage(source))
+        found = folder.newest_whole(source / "checkpoints")
+        path, checkpoint = (found.path, found.checkpoint) if found else (source, None)
+    else:
+        with messages.captured():
+            path, checkpoint = source, folder.read_if_whole(source) if source.suffix != ".safetensors" else None
+    if checkpoint is None or "optimizer_states" not in checkpoint:
+        raise ValueError(
+            f"branch_from: {source} is neither a whole checkpoint nor a run with one. To start from weights alone, "
+            "use fulmen.Run(...).load_into(module)."
+        )
+    part, parent = checkpoint_format.own_part(checkpoint), Record.of(checkpoint)
+    position = part.get("training", {}).get("position")
+    epochs = position["epoch"] + position["epoch_is_closed"] if position else checkpoint["epoch"]
+    record = Record(parent.seed if "run" in part else seed, steps_completed=checkpoint["global_step"])
+    record.epochs_completed = epochs
+    record.parent = {"checkpoint": str(path), "id": parent.id, "step": record.steps_completed}
+    if name := record.limit_reached(limits):
+        raise ValueError(
+            f"branch_from: {name} is {limits[name]}, and the checkpoint has done {record.steps_completed} steps and "
+            f"{epochs} epochs. Limits count from the parent's start, so raise it."
+        )
+    return path, record
+
+
+def adapt(checkpoint: dict[str, Any], trainer: Trainer, data: Mapping[str, Any]) -> None:
+    """Take out what does not carry on. `data` is this run's part of the recipe."""
+    part, recipes = checkpoint_format.own_part(checkpoint), Record.of(checkpoint).recipes
+    kept = {one.state_key for one in lightning.callbacks_of(trainer) if not isinstance(one, _START_AFRESH)}
+    checkpoint["callbacks"] = {key: state for key, state in checkpoint.get("callbacks", {}).items() if key in kept}
+    part.pop("restore_best", None)
+    part.pop("run", None)
+    if not (training := part.get("training")):
+        return
+    training["plateau_checks"] = {}
+    for record in training["optimizers"]:
+        record["schedule"] = None
+    if training["position"] and _is_other(recipes[-1].get("data", {}) if recipes else {}, data, training):
+        messages.info("The data is not the parent's, so it starts at its beginning.")
+        old = Position(**training["position"])
+        epoch = old.epoch - (not (old.epoch_is_closed or old.is_last_batch))  # One that was begun starts again.
+        position = dataclasses.replace(old, epoch=epoch, epoch_is_closed=True, awaits_validation=False)
+        training["position"] = dataclasses.asdict(position)
+        position.write_into(checkpoint["loops"]["fit_loop"])
+        checkpoint["loops"]["fit_loop"].get("state_dict", {}).pop("combined_loader", None)
+        for rank in training["ranks"]:
+            rank["data"] = None
+
+
+def _is_other(before: Mapping[str, Any], now: Mapping[str, Any], training: Mapping[str, Any]) -> bool:
+    """Other weights of a Mixture, or another batch size, leave the data the same."""
+    if not before:  # Format 1 has only the size.
+        place, size = training["ranks"][0]["data"], now.get("samples", {}).get("train")
+        return bool(place and size and [place["sample_count"]] != size)
+    if isinstance(old := before.get("sources"), dict) and isinstance(new := now.get("sources"), dict):
+        return not old.keys() & new.keys() or any(old[name][1] != new[name][1] for name in old.keys() & new.keys())
+    return _identity(before) != _identity(now)
+
+
+def _identity(data: Mapping[str, Any]) -> list[object]:
+    loaders = [(one["samples"], one["sampler"]) for one in data.get("train", ())]
+    others = [data.get(key) for key in ("type", "sources", "sampler", "batch_sampler")]
+    return [data.get("samples", {}).get("train"), loaders, *others]

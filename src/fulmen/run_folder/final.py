@@ -1,0 +1,144 @@
+"""A run's final weights: which they are, reading them, and loading them."""
+
+import json
+import math
+import tempfile
+from collections import OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from fulmen._support import environment, messages
+from fulmen._support.monitor import BestScore
+from fulmen._support.names import listing, uncompiled
+from fulmen.checkpoint import export, folder, frozen, reading
+from fulmen.checkpoint import format as checkpoint_format
+from fulmen.checkpoint.names import WEIGHTS
+from fulmen.checkpoint.weights import is_callback_owned, load_weights
+from fulmen.optim.selector import Patterns, match_module
+from fulmen.run_folder.record import Record
+from fulmen.run_folder.status import STATUS, checkpoints_of, read_config, read_status
+from fulmen.run_folder.storage import Storage
+
+
+class Final(NamedTuple):
+    weights: Mapping[str, Any]
+    frozen: frozen.Fingerprints  # Of those that `save_frozen=False` has left out.
+    metrics: dict[str, float]
+    best_path: Path | None = None  # If a `monitor` chose them.
+
+
+def _of(checkpoint: Mapping[str, Any], metrics: dict[str, float], path: Path | None = None) -> Final:
+    return Final(export.final_weights(checkpoint["state_dict"]), frozen.fingerprints_in(checkpoint), metrics, path)
+
+
+def read_export(path: Path, metrics: dict[str, float] | None = None) -> Final:
+    try:
+        with safe_open(path, "pt") as file:
+            fingerprints = json.loads((file.metadata() or {}).get(export.FROZEN, "{}"))
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged ({error}). Call fit on the finished run, which writes it again.") from None
+    return Final(load_file(path), fingerprints, metrics or {})
+
+
+def choose(run_dir: Path, record: Record, last_path: Path, *, trusts_export: bool) -> Final:
+    """The best, or else the last. It notes in `record` which."""
+    if record.final_name() == record.kept[-1]:
+        record.best_name, record.best_metrics = record.kept[-1], record.last_metrics
+        return _of(reading.read(last_path), record.last_metrics, last_path)
+    best_path = last_path.with_name(record.best_name) if record.best_name else None
+    if best_path and (best := folder.read_if_whole(best_path)):
+        return _of(best, record.best_metrics, best_path)
+    if (
+        trusts_export and record.best_metrics and (run_dir / WEIGHTS).exists()
+    ):  # The only copy of the best that is left.
+        return read_export(run_dir / WEIGHTS, record.best_metrics)
+    if best_path:
+        messages.warn("The best checkpoint does not load, so the last weights are final.")
+    last, record.best_name = reading.read(last_path), None
+    chosen = checkpoint_format.own_part(last).get("restore_best")
+    if chosen and chosen.get("monitor", "").startswith("val_") and chosen["step"] < record.steps_completed:
+        score = record.last_metrics.get(chosen["monitor"], math.nan)
+        chosen = None if BestScore(chosen["score"]).update(score, chosen["mode"]) else chosen
+    return (
+        _of({**last, "state_dict": chosen["weights"]}, chosen["metrics"]) if chosen else _of(last, record.last_metrics)
+    )
+
+
+def read_final(storage: Storage) -> Final:
+    """For a run that is not finished: those that would be final if it ended now."""
+    status = read_status(storage)
+    is_exported = status.final is not None and WEIGHTS in storage.entries()
+    if not storage.is_local:
+        stored = {f"checkpoints/{name}": f"checkpoints/{at}" for name, at in checkpoints_of(storage, status).items()}
+        needed = [*list(stored)[-1:], f"checkpoints/{(status.mirror or {}).get('best')}"]
+        wanted = {WEIGHTS: WEIGHTS} if is_exported else {name: at for name, at in stored.items() if name in needed}
+        with tempfile.TemporaryDirectory() as copy:  # What is mapped outlives it.
+            with storage.explained("Could not read"):
+                for name, source in wanted.items():
+                    storage.download(source, Path(copy, name))
+            return _read_here(Path(copy), storage, status.final if is_exported else None)
+    return _read_here(Path(storage.root), storage, status.final if is_exported else None)
+
+
+def _read_here(run_dir: Path, storage: Storage, exported_metrics: dict[str, float] | None) -> Final:
+    if exported_metrics is not None:
+        return read_export(run_dir / WEIGHTS, exported_metrics)
+    if found := folder.newest_whole(run_dir / "checkpoints"):
+        return choose(run_dir, Record.of(found.checkpoint), found.path, trusts_export=False)
+    if (run_dir / WEIGHTS).exists():
+        return read_export(run_dir / WEIGHTS)
+    raise ValueError(f"{storage} has no weights yet: its run has saved no checkpoint.")
+
+
+def load_into(module: nn.Module, final: Final, only: Patterns = ()) -> None:
+    """It changes nothing unless all of the module's weights, or all that `only` chooses, are there and fit."""
+    live = {uncompiled(name): value for name, value in module.state_dict().items() if not is_callback_owned(name)}
+    wanted = [name for name in live if not only or match_module(only, name)]
+    if only and not wanted:
+        known = listing(name for name, _ in module.named_modules() if name and not is_callback_owned(name))
+        raise ValueError(f"only: {only[0].pattern!r} matches no module with weights. Modules here: {known}.")
+    buffers = {uncompiled(name) for name, _ in module.named_buffers()}
+    problems = [f"{name} is missing" for name in wanted if name not in final.weights and name not in final.frozen]
+    problems += [
+        f"{name} is {list(saved.shape)} there and {list(live[name].shape)} here"
+        for name in wanted
+        if isinstance(saved := final.weights.get(name), Tensor) and name not in buffers
+        if not nn.parameter.is_lazy(live[name]) and saved.shape != live[name].shape
+    ]
+    if problems:
+        networks = listing(dict.fromkeys(name.partition(".")[0] for name in (*final.weights, *final.frozen)))
+        raise ValueError(
+            f"The run's weights do not fit this module: {'; '.join(problems)}. The run has {networks}. To load a "
+            "part, name it with only=."
+        )
+    frozen.require_same(module, {name: final.frozen[name] for name in wanted if name in final.frozen})
+    saved = {name: value for name, value in final.weights.items() if not is_callback_owned(name)}
+    chosen = {name: value for name, value in saved.items() if not only or match_module(only, name)}
+    load_weights(module, chosen, strict=False)
+    if unused := sorted(chosen.keys() - set(map(uncompiled, module.state_dict()))):
+        messages.info(f"The module has no place for {len(unused)} of the run's weights: {listing(unused)}.")
+
+
+def as_checkpoint(source: object) -> dict[str, Any] | None:
+    """A run's folder or its exported weights, for `load_from_checkpoint`. None for anything else."""
+    if not isinstance(source, str | Path):
+        return None
+    is_export, is_url = str(source).endswith(".safetensors"), "://" in str(source)
+    if not is_export and (str(source).endswith(".ckpt") or not (is_url or Path(source).expanduser().is_dir())):
+        return None
+    storage = Storage(source)
+    if is_url and not is_export and (str(source).startswith("http") or STATUS not in storage.entries()):
+        return None
+    with tempfile.TemporaryDirectory() as copy:
+        path = Path(storage.root) if storage.is_local else Path(copy, WEIGHTS)
+        if is_export and not storage.is_local:
+            storage.download("", path)
+        final = read_export(path) if is_export else read_final(storage)
+    hparams = {} if is_export else read_config(storage)["fulmen"].get("hparams", {})
+    part = {"frozen": final.frozen, "frozen_averages": {}, "from_environment": environment.references_among(hparams)}
+    return {"state_dict": OrderedDict(final.weights), "hyper_parameters": hparams, checkpoint_format.KEY: part}

@@ -1,0 +1,97 @@
+"""A folder that is local, or behind an fsspec URL."""
+
+import contextlib
+import os
+import posixpath
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import unquote
+
+import fsspec
+
+from fulmen._support.text import without_credentials
+
+
+class Storage:
+    """Names are relative to it. Nothing here reads a name as a pattern."""
+
+    def __init__(self, where: str | os.PathLike[str]) -> None:
+        text = os.fspath(where).rstrip("/") or "/"
+        protocol, has_protocol, rest = text.partition("://")
+        self.is_local = not has_protocol or protocol in ("file", "local")
+        self.shown = without_credentials(text) if has_protocol else text
+        self._secrets = [] if self.shown == text else _secrets_in(rest)
+        if self.is_local:
+            self.fs, self.root = fsspec.filesystem("file"), str(Path(rest or text).expanduser().absolute())
+            return
+        options = {}
+        if protocol in ("s3", "s3a") and "@" in rest:  # s3fs would take them for part of the bucket's name.
+            key, _, secret = rest.rpartition("@")[0].partition(":")
+            text, options = self.shown, {"key": unquote(key), "secret": unquote(secret)}
+        try:
+            self.fs, self.root = fsspec.core.url_to_fs(text, **options)
+        except (ImportError, ValueError) as error:
+            raise ValueError(f"{self.shown}: fsspec cannot open such a URL. {self.describe(error)}") from None
+
+    def __str__(self) -> str:
+        return self.shown
+
+    def path(self, name: str) -> str:
+        return posixpath.join(self.root, name) if name else self.root
+
+    def inside(self, name: str) -> "Storage":
+        inner = object.__new__(Storage)
+        vars(inner).update(vars(self), root=self.path(name), shown=posixpath.join(self.shown, name))
+        return inner
+
+    def describe(self, error: BaseException) -> str:
+        """A driver's error may quote the URL."""
+        text = without_credentials(f"{type(error).__name__}: {error}")
+        for secret in self._secrets:
+            text = text.replace(secret, "...")
+        return text
+
+    @contextlib.contextmanager
+    def explained(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001  # Each driver has errors of its own.
+            raise OSError(f"{what} {self.shown} ({self.describe(error)}).") from None
+
+    def read(self, name: str) -> bytes | None:
+        """None if there is no such file."""
+        self.fs.invalidate_cache()
+        try:
+            return self.fs.cat_file(self.path(name))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def text(self, name: str) -> str:
+        return (self.read(name) or b"").decode("utf-8-sig", "replace")
+
+    def entries(self, name: str = "") -> dict[str, bool]:
+        """What is directly in a folder, and whether each is a folder itself."""
+        self.fs.invalidate_cache()
+        try:
+            found = self.fs.ls(self.path(name), detail=True)
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        own = (info for info in found if info["name"].rstrip("/") != self.path(name))
+        return {posixpath.basename(info["name"].rstrip("/")): info["type"] == "directory" for info in own}
+
+    def require_bucket(self) -> None:
+        """A missing bucket looks like an empty folder."""
+        if self.fs.async_impl:
+            self.fs.ls(self.root.partition("/")[0])
+
+    def download(self, name: str, target: Path) -> None:
+        """A file or a folder."""
+        for source in self.fs.find(self.path(name)):
+            path = target / posixpath.relpath(source, self.path(name))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self.fs.get_file(source, str(path))
+
+
+def _secrets_in(rest: str) -> list[str]:
+    password, query = rest.rpartition("@")[0].partition(":")[2], rest.partition("?")[2]
+    return [secret for text in (password, query) if text for secret in (text, unquote(text))]
