@@ -38,6 +38,7 @@ def _run(function, args, environment, folder, result):
 
 def start(function, *args, ranks, folder):
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": _loopback()}
+    shared |= {"TEST_BACKEND": os.environ.get("TEST_BACKEND", "gloo")}
     processes = []
     for rank in range(ranks):
         environment = {**shared, "LOCAL_RANK": str(rank)} if ranks > 1 else {}
@@ -81,11 +82,14 @@ def rank():
 
 def flags_for(strategy):
     """Trainer flags for two ranks that are each given their own batches."""
-    from lightning.pytorch.strategies import ModelParallelStrategy
+    from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
-    if strategy.startswith("fsdp"):
+    backend = {"process_group_backend": os.environ.get("TEST_BACKEND", "gloo")}
+    if strategy == "ddp":
+        strategy = DDPStrategy(**backend)
+    elif strategy.startswith("fsdp"):
         sharded = strategy == "fsdp_sharded"
-        strategy = ModelParallelStrategy(2, tensor_parallel_size=1, save_distributed_checkpoint=sharded)
+        strategy = ModelParallelStrategy(2, tensor_parallel_size=1, save_distributed_checkpoint=sharded, **backend)
     return {"strategy": strategy, "devices": 2, "use_distributed_sampler": False}
 
 

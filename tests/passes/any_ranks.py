@@ -16,7 +16,7 @@ from loguru import logger
 from torch.utils.data import default_collate
 
 from tests import configurations
-from tests.processes import on_ranks
+from tests.processes import flags_for, on_ranks
 
 
 def mixup(samples):
@@ -48,7 +48,7 @@ def run_all(seeds, ranks, folder, stop):
     found = {}
     for seed in seeds:
         config = draw(seed)
-        config["flags"] |= {"devices": ranks}
+        config["flags"] |= {"devices": ranks} | ({"strategy": flags_for("ddp")["strategy"]} if ranks > 1 else {})
         if stop is None or stop < len(config["stops"]):
             with contextlib.suppress(InterruptedError, SystemExit):
                 try:

@@ -231,6 +231,9 @@ def test_siblings_have_mirrors_of_their_own_and_are_found_there():
     assert [folder_for(0.1), folder_for(0.2)] == ["a", "a-2"] == names_in("store")
     shutil.rmtree("runs")
     assert [folder_for(0.3), folder_for(0.2)] == ["a-3", "a-2"]
+    for name in ("runs", "store/a-2"):
+        shutil.rmtree(name)
+    assert folder_for(0.3) == "a-3"
 
 
 def test_a_folder_of_format_1_and_a_plain_trainer_can_be_mirrored():
@@ -257,3 +260,39 @@ def test_shards_of_two_ranks_come_back_from_the_mirror():
     processes.on_ranks(sharded, 1)  # It would crash there if it began again.
     processes.on_ranks(sharded, None)
     assert_same(weights("store/a"), weights("whole"), exactly=True)
+
+
+def test_a_fetch_loses_nothing_that_was_in_the_folder(said):
+    fit(mirror="store/a", max_epochs=1)
+    shutil.copytree("runs/a", "apart")
+    apart = weights(fit("apart", module(0.5), resume_hparams="config").run_dir)
+    fit(mirror="store/a", max_epochs=3)
+    shutil.rmtree(fit("pruned").run_dir / "checkpoints")
+    with pytest.raises(ValueError, match="two different runs"):
+        fit("pruned", mirror="store/a")
+    Path("mine").mkdir()
+    Path("mine/config.yaml").write_text("lr: 1")
+    said["WARNING"].clear()
+    for run_dir in ("mine", "apart"):
+        assert_same(weights(fit(run_dir, mirror="store/a", max_epochs=3).run_dir), weights("runs/a"), exactly=True)
+    assert Path("mine/config.user.yaml").read_text() == "lr: 1" and len(said["WARNING"]) == 2
+    assert_same(weights("apart/before-fetch-epoch=1-step=10"), apart, exactly=True)
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"cut")])
+@pytest.mark.parametrize("which", [0, -1])
+def test_a_damaged_checkpoint_is_fetched_and_not_copied_over_the_good_one(which, damage):
+    with pytest.raises(InterruptedError):
+        fit(mirror="store/a", callbacks=At(13, crash), **OPTIONS)
+    damage(fulmen.Run("runs/a").checkpoints[which])
+    assert fit(mirror="store/a", **OPTIONS).metrics == fit("whole", **OPTIONS).metrics
+    assert_same(weights("store/a"), weights("whole"), exactly=True)
+
+
+def test_a_mirror_that_has_lost_a_checkpoint_or_is_a_file_says_so():
+    fit(mirror="store/a")
+    shutil.rmtree("store/a/checkpoints")
+    with pytest.raises(OSError, match=r"Could not fetch.*is missing"):
+        fit("new", mirror="store/a")
+    with pytest.raises(ValueError, match="no mirror of a run"):
+        fit("new", mirror="store/a/summary.md")

@@ -129,3 +129,30 @@ def test_validate_every_refuses_what_it_cannot_honour():
 def test_an_updater_refuses_the_options_of_runs(option):
     with pytest.raises(ValueError, match=f"{next(iter(option))}: a ModelUpdater"):
         fulmen.ModelUpdater(module(), **option)
+
+
+def test_a_run_without_its_checkpoints_keeps_its_folder():
+    metrics = fit().metrics
+    shutil.rmtree("runs/a/checkpoints")
+    assert (folder_for(0.2), fulmen.Run("runs/a").metrics) == ("a-2", metrics)
+
+
+def test_branches_differ_from_each_other_and_from_a_run_from_scratch():
+    for name, lr in (("slow/seed0", 0.01), ("fast/seed0", 0.3)):
+        fit(name, module(lr), max_epochs=1)
+    with pytest.raises(ValueError, match="branch_from"):
+        folder_for(0.1, branch_from="sloww")
+    assert not list(Path("runs").iterdir())
+    parents = (None, "slow/seed0", "fast/seed0", "slow/seed0")
+    assert [folder_for(0.1, branch_from=parent) for parent in parents] == ["a", "a-2", "a-3", "a-2"]
+    with pytest.raises(ValueError, match="this run_dir's own run"):
+        fit(branch_from="runs/a")
+
+
+def test_other_paths_are_named_and_only_the_limit_among_counts_of_epochs_is_left_out(said):
+    def config(path, warm, epochs):
+        return {"config": {"data": path, "warm": {"epochs": warm}, "epochs": epochs}, "max_epochs": epochs}
+
+    given = [("./a", 1, 2), ("./a", 5, 2), ("./a", 1, 3), ("./b", 1, 3)]
+    assert [folder_for(0.1, **config(*values)) for values in given] == ["a", "a-2", "a", "a"]
+    assert len(said["WARNING"]) == 1 and "'./a' and is now './b'" in said["WARNING"][0]

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities.cloud_io import _load
+from lightning.fabric.utilities.logger import _convert_params, _flatten_dict
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
@@ -407,6 +408,26 @@ class ValidationClock:
 def without_signal_handlers(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
     """Lightning's would save, broadcast or exit with 0 from inside the handler."""
     return overriding(trainer._signal_connector, register_signal_handlers=lambda: None)
+
+
+def as_logged(params: Any) -> dict[str, Any]:
+    """Hyperparameters under the names that Lightning's loggers give them."""
+    return _flatten_dict(_convert_params(params))
+
+
+@contextlib.contextmanager
+def without_sigterm_broadcasts(trainer: Trainer, note: Callable[[], None]) -> Iterator[None]:
+    """On several ranks Lightning broadcasts its flag before every batch and waits for it, and again in the handler."""
+    with (
+        overriding(trainer.fit_loop.epoch_loop, _broadcast_sigterm_tensor=lambda: None),
+        overriding(trainer._signal_connector, _sigterm_notifier_fn=lambda *_: note()),
+    ):
+        yield
+
+
+def pass_on_sigterm(trainer: Trainer) -> None:
+    """Lightning then raises after the current batch."""
+    trainer._signal_connector.received_sigterm = True
 
 
 def move_trainer(trainer: Trainer, folder: Path) -> None:

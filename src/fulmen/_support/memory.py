@@ -20,7 +20,11 @@ _PHRASES = (
     "CUDA error: out of memory",
     "CUBLAS_STATUS_ALLOC_FAILED",
     "CUDNN_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_NOT_SUPPORTED",  # Also when no algorithm's workspace fits, as are the next two.
+    "Unable to find a valid cuDNN algorithm",
+    "was unable to find an engine to execute this computation",
     "MPS backend out of memory",
+    "Invalid buffer size",  # MPS, for one tensor that is too large.
 )
 
 
@@ -34,6 +38,8 @@ def release_memory() -> None:
     """Call it outside the `except` block: the traceback there still holds the failed step's tensors."""
     gc.collect()
     torch.cuda.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()
 
 
 def free_host_bytes() -> int:

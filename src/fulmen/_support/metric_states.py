@@ -70,9 +70,9 @@ class OrderFreeSums:
     def put_back(self, metrics: nn.Module, ranks: Ranks) -> None:
         """One rank gets the totals. A collective."""
         mine = {key: move_data_to_device(terms, "cpu") for key, terms in self._terms.items()}
-        everyone = ranks.all_gather(mine)
+        everyone = [{} if rank % ranks.copies else theirs for rank, theirs in enumerate(ranks.all_gather(mine))]
         for key, part in _float_sums(metrics):
-            if key in mine and next(rank for rank, theirs in enumerate(everyone) if key in theirs) == ranks.own:
+            if next((rank for rank, theirs in enumerate(everyone) if key in theirs), None) == ranks.own:
                 terms = torch.broadcast_tensors(*(term for theirs in everyone for term in theirs.get(key, ())))
                 total = torch.stack(terms).double().sort(0).values.sum(0)
                 setattr(part, key[1], total.to(getattr(part, key[1])))
@@ -92,7 +92,7 @@ def over_ranks(metric: Metric, ranks: Ranks) -> Iterator[None]:
     """Inside, it has all ranks' updates. torchmetrics' own sync aborts when a rank has had none. A collective."""
     parts = [part for part in parts_of(metric) if part._to_sync] if ranks.size > 1 else []
     mine = [metric_state(part) for part in parts]
-    everyone = ranks.all_gather(move_data_to_device(mine, "cpu")) if parts else []
+    everyone = ranks.all_gather(move_data_to_device(mine, "cpu"))[:: ranks.copies] if parts else []
     for part, *states in zip(parts, *everyone, strict=True):
         set_metric_state(part, joined_states(part, states))
         part._to_sync = False

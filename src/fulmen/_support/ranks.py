@@ -28,9 +28,12 @@ def _host_group(world: dist.ProcessGroup, timeout: timedelta | None) -> dist.Pro
 class Ranks:
     """The processes of one Trainer. Every method is a collective: all ranks call it, in the same order."""
 
-    def __init__(self, size: int, timeout: timedelta | None = None) -> None:
-        """The `timeout` of a process group's first `Ranks` holds for all later ones."""
-        self.size = size
+    def __init__(self, size: int, timeout: timedelta | None = None, copies: int = 1) -> None:
+        """The `timeout` of a process group's first `Ranks` holds for all later ones.
+
+        `copies`: how many neighbouring ranks have the same samples, as under tensor parallelism.
+        """
+        self.size, self.copies = size, copies
         self.own = dist.get_rank() if size > 1 and dist.group.WORLD else 0
         self._capacity = 1024
         self._group = _host_group(dist.group.WORLD, timeout) if size > 1 and dist.group.WORLD else None

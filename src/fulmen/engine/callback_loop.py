@@ -19,6 +19,7 @@ from fulmen.engine.optimization.guard import CallbackGuard
 from fulmen.engine.optimization.hooks import LoopHooks
 from fulmen.engine.optimization.loop import Forward, OptimizationLoop
 from fulmen.engine.optimization.lr_schedules import LRSchedules
+from fulmen.engine.optimization.unwaiting import UnwaitingUpdater, can_skip_on_device
 from fulmen.engine.optimization.updater import Updater
 from fulmen.engine.parallel.base import Reducer
 from fulmen.engine.parallel.strategies import in_order
@@ -42,7 +43,10 @@ class CallbackLoop:
             )
         accumulator = Accumulator(optimizers, in_order(Reducer(network, ranks), optimizers, plan), normalizes=False)
         schedules = LRSchedules(module, optimizers, training.run_length, lambda: configs)
-        updater = Updater(trainer, accumulator, CallbackGuard(entry.name, network), schedules, LoopHooks(), None)
+        self.avoids_waits = not plan and can_skip_on_device(optimizers[0])
+        updater = (UnwaitingUpdater if self.avoids_waits else Updater)(
+            trainer, accumulator, CallbackGuard(entry.name, network), schedules, LoopHooks(), None
+        )
         log = TrainLog(trainer, ranks, metrics, prefix=f"train_{entry.name}", in_passes=bool(plan))
         self._loop, self._buffers = OptimizationLoop(updater, log), plan and PassBuffers(network, ranks, plan.passes)
         self._training, self._name = training, entry.name

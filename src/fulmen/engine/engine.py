@@ -87,6 +87,10 @@ class Engine:
         self._built = []
         self.training = Training(self.module, optimizers, self._batchers, self.callback_log, self.settings)
         self.until_run_ends.callback(self.training.close)
+        if self.ranks.size > 1:
+            self.until_run_ends.enter_context(
+                lightning.without_sigterm_broadcasts(self.module.trainer, self.training.note_sigterm)
+            )
         self._match_optimizer_states()
         keys = ("scheduler", "name", "interval", "frequency")
         schedulers = [{key: getattr(config, key) for key in keys} for config in self._own_schedulers]

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 
@@ -66,6 +66,14 @@ class RunSettings:
     sync_payload: Callable[[], object] = tuple  # Gives what this rank tells the others at each update.
 
 
+class Payload(NamedTuple):
+    """What a rank tells the others at each update."""
+
+    wants_checkpoint: bool
+    has_sigterm: bool
+    of_the_run: Any
+
+
 class Training:
     def __init__(
         self,
@@ -92,7 +100,7 @@ class Training:
         self.plan = plan = PassPlan.of(self.trainer)
         self._reducer = in_order(reducer_for(module, self.ranks, self._hooks), optimizers, plan)
         self._buffers = plan and PassBuffers(module, self.ranks, plan.passes)
-        self._has_split = False
+        self._has_split = self._has_sigterm = False
         self._unowned = unowned_parameters(module, optimizers)
         self._validates = self._wants_checkpoint = self.is_mid_batch = self._epoch_has_batch = False
         self._logged_early: set[str] = set()  # By the latest validation, before its callbacks.
@@ -152,6 +160,8 @@ class Training:
                     self.loop.schedules.resume(managed, {})
         else:
             self.loop.schedules.start(None)
+        for managed in self.optimizers if checkpoint else ():
+            managed.keep_state_with_parameters()
         self.evaluation_weights.start(checkpoint_format.own_part(checkpoint or {}))
         self.has_started = True
         if self.settings.run_dir and isinstance(loader := resumable_loader(self.trainer), BatchLoader):
@@ -229,7 +239,11 @@ class Training:
 
     def _update(self, due: Sequence[ManagedOptimizer], batch: BatchInfo) -> None:
         finish = self.runner.finish if self._learns() else self.loop.finish_window
-        self.result = finish(due, batch, (self._wants_checkpoint, self.settings.sync_payload()))
+        self.result = finish(
+            due, batch, Payload(self._wants_checkpoint, self._has_sigterm, self.settings.sync_payload())
+        )
+        if any(payload.has_sigterm for payload in self.result.sync_payloads):
+            lightning.pass_on_sigterm(self.trainer)
         for parameter in self._unowned:
             parameter.grad = None
         lightning.count_global_step(self.trainer)
@@ -358,6 +372,10 @@ class Training:
 
     # Checkpoints
 
+    def note_sigterm(self) -> None:
+        """Under the stock Trainer. All ranks hear of it at the next update."""
+        self._has_sigterm = True
+
     def request_checkpoint(self) -> None:
         self._wants_checkpoint = True
 
@@ -368,7 +386,7 @@ class Training:
         elif ask_ranks:
             is_wanted = any(self.ranks.exchange(self._wants_checkpoint))
         else:
-            is_wanted = self.result is not None and any(wants for wants, _ in self.result.sync_payloads)
+            is_wanted = self.result is not None and any(one.wants_checkpoint for one in self.result.sync_payloads)
         self._wants_checkpoint &= not is_wanted
         return is_wanted
 

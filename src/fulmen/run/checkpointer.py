@@ -100,7 +100,7 @@ class RunCheckpointer(Checkpoint):
         if self.status and self.status.is_older_than(_SECONDS_BETWEEN_STATUSES):
             last = self.record.last_metrics | training.shown.of_this_epoch()
             self.status.update(step=trainer.global_step, seconds=time.monotonic() - self._started, last=last)
-        numbers, seconds = zip(*(payload for _, payload in training.result.sync_payloads), strict=True)
+        numbers, seconds = zip(*(payload.of_the_run for payload in training.result.sync_payloads), strict=True)
         is_wanted, every = training.take_checkpoint_request(ask_ranks=False), self.options.save_every
         if self._run_ends_here(trainer):
             return  # The epoch's end follows, and saves.

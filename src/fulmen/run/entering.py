@@ -14,7 +14,7 @@ from fulmen.checkpoint import folder
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint.names import WEIGHTS
 from fulmen.module import Module
-from fulmen.run import branching, mirror, recipe, siblings
+from fulmen.run import branching, downloads, mirror, recipe, siblings
 from fulmen.run.checkpointer import RunCheckpointer
 from fulmen.run.metrics_file import MetricsFile
 from fulmen.run.options import Options
@@ -37,15 +37,15 @@ def entered(parts: RunParts, module: Module, train: object, val: object) -> Iter
     options, is_real = checkpointer.options, not lightning.is_fast_dev_run(trainer)
     if options.on_change != "warn" and is_real:
         now = recipe.recipe_of(module, trainer, train, val, options)
-        _move(parts, siblings.choose_folder(options, now, checkpointer.limits))
+        _move(parts, siblings.choose_folder(options, now, recipe.paths_of(module, options), checkpointer.limits))
     storage = Storage(options.mirror) if options.mirror and is_real else None
     if storage:
         module._record_hparams({}, {} if storage.shown == options.mirror else {str(options.mirror): storage.shown})
-        mirror.fetch_if_newer(storage, options.run_dir)
+        downloads.fetch_if_newer(storage, options.run_dir)
     with contextlib.ExitStack() as stack:
         stack.enter_context(lightning.overriding(setup, takes_lock=False))
         if trainer.is_global_zero:
-            is_new = not options.run_dir.exists()
+            is_new = {path.name for path in options.run_dir.glob("*")} <= {status.STATUS}
             stack.enter_context(files.FolderLock(options.run_dir))
             stack.callback(_clear_if_unused, options.run_dir) if is_new else None
         found = [resume_from_newest(parts)]
@@ -56,8 +56,9 @@ def entered(parts: RunParts, module: Module, train: object, val: object) -> Iter
 
 def _clear_if_unused(run_dir: Path) -> None:
     """A call that is refused before its first step leaves no folder. Lightning has opened the logger by then."""
-    if {path.name for path in run_dir.iterdir()} == {files.LOCK, "tensorboard"}:
+    if {path.name for path in run_dir.iterdir()} <= {files.LOCK, "tensorboard", status.STATUS}:
         files.remove(run_dir / "tensorboard")
+        files.remove(run_dir / status.STATUS)
 
 
 def _move(parts: RunParts, chosen: Options) -> None:

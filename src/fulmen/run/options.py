@@ -101,11 +101,15 @@ def parse_options(**given: Any) -> Options:
     for name in ("val_check_interval", "check_val_every_n_epoch") if validate_every else ():
         if not configs.is_none(given["trainer_flags"].get(name)):
             raise ValueError(f"validate_every: {name} also says when to validate. Leave one of them out.")
+    on_change = configs.choice(given["on_change"], "on_change", ("warn", "error", "new"))
+    parent = configs.optional_folder(given["branch_from"], "branch_from")
+    if parent and parent.is_relative_to(run_dir) and on_change != "new":
+        raise ValueError("branch_from: it is this run_dir's own run. Give the branch another, or pass on_change='new'.")
     return Options(
         run_dir=run_dir,
         validate_every=validate_every,
-        on_change=configs.choice(given["on_change"], "on_change", ("warn", "error", "new")),
-        branch_from=configs.optional_folder(given["branch_from"], "branch_from"),
+        on_change=on_change,
+        branch_from=parent,
         save_frozen=configs.flag(given["save_frozen"], "save_frozen"),
         mirror=mirror,
         seed=seed,

@@ -1,6 +1,7 @@
 """A run's recipe: all that decides its weights and that fulmen can see, as plain values."""
 
 import inspect
+import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -27,13 +28,15 @@ from fulmen.optim.spec import parse_optim
 from fulmen.run.description import describe, name_of
 from fulmen.run.options import Options
 from fulmen.run_folder.record import Record
+from fulmen.run_folder.status import written_status
+from fulmen.run_folder.storage import Storage
 
 _FLAGS = (
     *("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "precision", "overfit_batches"),
     *("limit_train_batches", "limit_val_batches", "val_check_interval", "check_val_every_n_epoch"),
     "reload_dataloaders_every_n_epochs",
 )
-_NO_PART = re.compile(r"(\w+_)?workers|max_(epochs|steps|time)|(num_)?epochs|run_dir|mirror|(local_|global_|node_)rank")
+_NO_PART = re.compile(r"(\w+_)?workers|max_(epochs|steps|time)|run_dir|mirror|(local_|global_|node_)rank")
 _OF_DATA = ("steps_per_epoch", "shuffle", "drop_last", "seed_samples", "global_batch_size")
 _CODE = ("forward", "configure_optimizers")
 _STEERING = {  # Our callbacks that change the weights, and the attributes that hold their settings.
@@ -49,18 +52,20 @@ _STEERING = {  # Our callbacks that change the weights, and the attributes that 
 def recipe_of(module: Module, trainer: Trainer, train: object, val: object, options: Options) -> dict[str, Any]:
     """Taken before the run changes any of it."""
     hparams = environment.replaced(config.plain(dict(module.hparams)), module._references)
-    used = list(lightning.callbacks_of(trainer))
+    used, epochs = list(lightning.callbacks_of(trainer)), trainer.max_epochs if trainer.max_steps == -1 else None
     if trainer.state.fn is None:  # A finished run, for which Lightning has not asked the module for its own.
         own = inspect.unwrap(type(module).configure_callbacks)(module)
         used += own if isinstance(own, Sequence) else [own]
     return config.plain(
         {
             "optim": {entry.name: settings_of(entry) for entry in parse_optim(module.optim)},
-            "hparams": _without_the_machines({name: value for name, value in hparams.items() if name != WORKING_DIR}),
-            "config": _without_the_machines(config.plain(options.config)),
+            "hparams": _without_the_machines(
+                {name: value for name, value in hparams.items() if name != WORKING_DIR}, epochs
+            ),
+            "config": _without_the_machines(config.plain(options.config), epochs),
             "monitor": options.monitor,
             "validate_every": options.validate_every,
-            **({"branch_from": _parent_name(options.branch_from)} if options.branch_from else {}),
+            **({"branch_from": _parent_name(parent)} if (parent := options.branch_from) and parent.exists() else {}),
             "data": _data(train, None if isinstance(val, LightningModule) else val),
             "Trainer": {name: getattr(trainer, name, None) for name in _FLAGS},
             "callbacks": sorted(filter(None, map(_settings_of_callback, used))),
@@ -70,18 +75,33 @@ def recipe_of(module: Module, trainer: Trainer, train: object, val: object, opti
 
 
 def _parent_name(path: Path) -> str:
-    """The folders above a run may move."""
-    return f"{path.parts[-3]}/{path.name}" if path.parent.name == "checkpoints" else path.name
+    """By its id where it has one, as it may move."""
+    is_checkpoint = path.parent.name == "checkpoints"
+    status = written_status(Storage(path.parent.parent if is_checkpoint else path))
+    return f"run {status.id[:8]}{f', {path.name}' * is_checkpoint}" if status and status.id else str(path)
 
 
-def _without_the_machines(settings: Any) -> Any:
+def paths_of(module: Module, options: Options) -> dict[str, str]:
+    """Those in config and hparams, which the recipe leaves out."""
+    hparams = environment.replaced(config.plain(dict(module.hparams)), module._references)
+    found = lightning.as_logged({"config": config.plain(options.config), "hparams": hparams}).items()
+    is_ours = re.compile(rf".*/({WORKING_DIR}|run_dir|mirror)").fullmatch
+    return {name.replace("/", "."): value for name, value in found if _is_path(value) and not is_ours(name)}
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, str) and value.startswith(("/", "./", "../", "~"))
+
+
+def _without_the_machines(settings: Any, epochs: float | None = None) -> Any:
     """Paths, workers and limits, which people keep in their configs too."""
     if not isinstance(settings, dict):
         return settings
     return {
-        name: _without_the_machines(value)
+        name: _without_the_machines(value, epochs)
         for name, value in settings.items()
-        if not (_NO_PART.fullmatch(str(name)) or (isinstance(value, str) and value.startswith(("/", "./", "../", "~"))))
+        if not (_NO_PART.fullmatch(str(name)) or _is_path(value))
+        if not (name in ("epochs", "num_epochs") and epochs in (None, value))  # Another count may be a warm-up's.
     }
 
 
@@ -124,7 +144,7 @@ def changes_of_options(
 def changes_between(
     saved: Mapping[str, Any], recipe: Mapping[str, Any], *, with_optim: bool, is_partial: bool = False
 ) -> list[str]:
-    found: list[str] = []
+    found = ["branch_from is given, and that run is no branch"] * ("branch_from" in recipe.keys() - saved.keys())
     for section in saved.keys() & recipe.keys() - (set() if with_optim else {"optim"}):
         before, now = saved[section], recipe[section]
         if section in ("Trainer", "data") and is_partial:
@@ -136,16 +156,19 @@ def changes_between(
             found += differences(before, now, section)
         elif None not in (before, now) and before != now:
             found.append(f"{section}'s code has changed")
-    return sorted(found)
+    return sorted(
+        change for change in found if not re.search(r"[._]epochs was (None |.* now None$)", change)
+    )  # Left out once.
 
 
 def _recorded_at_format_1(checkpoint: Mapping[str, Any], record: Record) -> dict[str, Any]:
     optimizers = checkpoint_format.own_part(checkpoint)["training"]["optimizers"]
     hparams = {name: value for name, value in checkpoint.get("hyper_parameters", {}).items() if name != WORKING_DIR}
     saved = {"config": record.config, "Trainer": record.flags, "hparams": hparams, "monitor": record.monitor}
+    epochs = record.limits.get("max_epochs") if math.isinf(record.limits.get("max_steps", 0)) else None
     if all(one["settings"] for one in optimizers):
         saved["optim"] = {one["name"]: one["settings"] for one in optimizers}
-    saved |= {name: _without_the_machines(saved[name]) for name in ("config", "hparams")}
+    saved |= {name: _without_the_machines(saved[name], epochs) for name in ("config", "hparams")}
     return saved | {
         "data": {"batch_size": size} if (size := checkpoint.get("DataModule", {}).get("batch_size")) else {}
     }

@@ -176,7 +176,8 @@ class RunSetup(Callback):
         for managed in optimizers:  # A finished run builds none, and cannot know that one needs no default schedule.
             if managed.entry and not managed.entry.names_scheduler and managed.name in self._recipe["optim"]:
                 optim[managed.name]["scheduler"] = self._recipe["optim"][managed.name]["scheduler"]
-        in_use = self._recipe | ({"optim": optim} if optim else {})
+        earlier = {key: value for one in record.recipes[-1:] for key, value in one.items() if key == "branch_from"}
+        in_use = earlier | self._recipe | ({"optim": optim} if optim else {})
         record.begin_stretch(in_use, trainer.global_step, trainer.world_size)
         rewind_loggers(trainer.loggers, record)
         for logger in trainer.loggers if options.config else ():
@@ -197,6 +198,7 @@ class RunSetup(Callback):
             }
             reports.write_config(options.run_dir, options.config, run)
             settings = {"seed": record.seed, "mode": record.mode, "trainer": config.plain(self.described_flags)}
+            settings["paths"] = recipe.paths_of(module, options)  # type: ignore[arg-type]
             self.checkpointer.status = status_file.StatusFile(options.run_dir, record, in_use, settings)
 
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:

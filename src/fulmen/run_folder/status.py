@@ -84,7 +84,9 @@ def checkpoints_of(storage: Storage, status: Status) -> dict[str, str]:
 def read_config(storage: Storage) -> dict[str, Any]:
     text = storage.text("config.yaml")
     if not (text or storage.entries()):
-        raise ValueError(f"{storage} is no run: there is no such folder, or it is empty.")
+        raise ValueError(
+            f"{storage} is no run: there is no such folder, or it is empty. Give the run's folder, not a file."
+        )
     if not (found := _FORMAT_IN_CONFIG.search(text)):
         raise ValueError(f"{storage} is no run, or a damaged one: it has no config.yaml of fulmen's.")
     require_readable(f"The run folder {storage}", int(found[1]), FORMAT)

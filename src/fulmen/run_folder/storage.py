@@ -84,9 +84,11 @@ class Storage:
         if self.fs.async_impl:
             self.fs.ls(self.root.partition("/")[0])
 
-    def download(self, name: str, target: Path) -> None:
+    def download(self, name: str, target: Path, *, may_be_empty: bool = False) -> None:
         """A file or a folder."""
-        for source in self.fs.find(self.path(name)):
+        if not ((sources := self.fs.find(self.path(name))) or may_be_empty):
+            raise FileNotFoundError(f"{name or self.shown} is missing")
+        for source in sources:
             path = target / posixpath.relpath(source, self.path(name))
             path.parent.mkdir(parents=True, exist_ok=True)
             self.fs.get_file(source, str(path))

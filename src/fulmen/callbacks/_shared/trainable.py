@@ -69,11 +69,18 @@ class TrainableCallback(ScoringCallback):
         if returned is None:
             return None
         size = size_of(dict(returned)) or size_of(read.batch) if isinstance(returned, Mapping) else None
+        count = (
+            returned.get("num_items")
+            if isinstance(returned, Mapping) and learner and self._loop and self._loop.avoids_waits
+            else None
+        )
+        count = count.reshape(()) if isinstance(count, Tensor) and not count.is_cpu else None
+        returned = returned if count is None else {**returned, "num_items": None}
         output = read_output(returned, size, optimizers=learner and learner.optimizers)
         if output.global_loss:
             raise ValueError(f"{self}: a callback's forward cannot return a GlobalLoss. Return a mean over its batch.")
         if output.losses:  # It has one, named or not.
-            output = StepOutput(output.state, {None: next(iter(output.losses.values()))}, output.num_items)
+            output = output._replace(losses={None: next(iter(output.losses.values()))}, items_on_device=count)
         if learner:
             learner.backward(output, 1, True)
         return without_graph(output)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fulmen._support.names import listing
 from fulmen.engine.algorithms.arguments import read_arguments, tensors_of
-from fulmen.engine.algorithms.whole_batch import WholeBatch
+from fulmen.engine.algorithms.whole_batch import WholeBatch, may_compare
 from fulmen.engine.algorithms.window import Piece, Window
 from fulmen.engine.forward.global_loss import GlobalLoss
 from fulmen.engine.forward.output import StepOutput, without_graph
@@ -148,7 +148,8 @@ class GradientCache:
         assert piece.arguments is not None
         names, before, now = piece.arguments.names, piece.arguments.tensors, tensors_of(loss) if loss else []
         self._require_repeatable([tensor.shape for tensor in before] == [tensor.shape for tensor in now], ["shapes"])
-        differences += [(name, differs(*pair)) for name, *pair in zip(names, before, now, strict=True)]
+        if may_compare(self.window.module):
+            differences += [(name, differs(*pair)) for name, *pair in zip(names, before, now, strict=True)]
 
     def _require_repeatable(self, is_same: bool, names: Sequence[str]) -> None:
         if not is_same:

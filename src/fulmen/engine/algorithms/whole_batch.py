@@ -20,6 +20,11 @@ from fulmen.engine.forward.global_loss import GlobalLoss
 from fulmen.engine.forward.output import StepOutput, read_output
 
 
+def may_compare(module: LightningModule) -> bool:
+    """On an accelerator only at steps 0, 1, 2, 4, 8 and so on, because the host must wait for the answer."""
+    return module.device.type == "cpu" or module.global_step.bit_count() < 2
+
+
 class _Block(NamedTuple):
     """One micro-batch's rows. They sort into the data's order."""
 
@@ -45,6 +50,10 @@ class WholeBatch:
 
     def __init__(self, parts: Sequence[Arguments], module: LightningModule, ranks: Ranks, seed: int | None) -> None:
         """`seed`: that of the update, if the parts are of its passes."""
+        if ranks.copies > 1:
+            raise ValueError(
+                "GlobalLoss: under tensor parallelism it would get each sample several times. Use FSDP2 alone."
+            )
         self._parts, self._module, self._ranks, self._seed = parts, module, ranks, seed
         self._shares = ranks.exchange(self._share())
         _require_alike([traits for share in self._shares for traits in share.traits])
@@ -60,7 +69,8 @@ class WholeBatch:
         traits, blocks = [], []
         for number, part in enumerate(self._parts):
             named = zip(part.names, part.tensors, strict=True)
-            found = part.traits | {name: repr(tensor.item()) for name, tensor in named if not tensor.ndim}
+            scalars = {name: tensor for name, tensor in named if not tensor.ndim and may_compare(self._module)}
+            found = part.traits | {name: repr(tensor.item()) for name, tensor in scalars.items()}
             traits += [found] * (found not in traits)
             if not part.is_weightless:
                 counts = [len(tensor) if tensor.ndim else 0 for tensor in part.tensors]

@@ -22,6 +22,7 @@ class StepOutput(NamedTuple):
     parts: "tuple[StepOutput, ...]" = ()  # Those of the micro-batches that it was joined from.
     terms: "tuple[StepOutput, ...]" = ()  # Logged in its place, each with its own count: phases, a GlobalLoss.
     global_loss: GlobalLoss | None = None  # Only beside the graph.
+    items_on_device: Tensor | None = None  # A callback's true count, where reading it would wait for the device.
 
     def states(self) -> list[dict[str, Any]]:
         """What metrics are updated with."""
@@ -94,7 +95,8 @@ def read_output(returned: object, size: int | None, *, optimizers: Collection[st
 
 def without_graph(output: StepOutput) -> StepOutput:
     state = {key: detached(value) for key, value in output.state.items()}
-    return StepOutput(state, {name: loss.detach() for name, loss in output.losses.items()}, output.num_items)
+    losses = {name: loss.detach() for name, loss in output.losses.items()}
+    return StepOutput(state, losses, output.num_items, items_on_device=output.items_on_device)
 
 
 def with_result(output: StepOutput, result: StepOutput) -> StepOutput:

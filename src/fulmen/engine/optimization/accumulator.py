@@ -44,6 +44,8 @@ class Accumulator:
             return
         losses, weight = self._losses(output), items / self.loss_normalizer
         for number, (loss, only) in enumerate(losses, start=1):
+            if output.items_on_device is not None:
+                loss, weight = loss * output.items_on_device, 1
             if not items:
                 _zero_every_gradient_of(loss)
             is_final = number == len(losses)
@@ -57,7 +59,8 @@ class Accumulator:
 
     def count_items(self, output: StepOutput) -> None:
         for name in self.pending_items:
-            self.pending_items[name] += self._summable(output.items_behind(name))
+            items: Any = output.items_on_device if output.losses else None
+            self.pending_items[name] += self._summable(output.items_behind(name)) if items is None else items.float()
         for part in output.parts or (output,):
             self.window_items += self._summable(part.num_items) if part.losses or not self.optimizers else 0
 
@@ -142,7 +145,7 @@ class Accumulator:
             **({"is_summed": True} if self.reducer.has_fixed_order else {}),
             "unit": self.loss_normalizer,
             "batches_pending": self.batches_pending,
-            "items": dict(self.pending_items),
+            "items": {name: n.item() if isinstance(n, Tensor) else n for name, n in self.pending_items.items()},
             "window_items": self.window_items,
             "gradients": None if rank and not self.batches_pending and not has_shards else pending,
         }

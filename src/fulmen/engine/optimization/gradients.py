@@ -29,13 +29,18 @@ def sparse_weights(network: nn.Module) -> list[Tensor]:
 def norms_of(gradients: list[Tensor]) -> Tensor:
     """One norm per tensor. 16-bit ones are summed in 32 bits, where they cannot overflow."""
     if all(gradient.element_size() >= 4 for gradient in gradients):
-        return torch.stack(torch._foreach_norm(gradients))
-    return torch.stack(
-        [torch.linalg.vector_norm(g, dtype=torch.promote_types(g.dtype, torch.float32)) for g in gradients]
-    )
+        norms = list(torch._foreach_norm(gradients))
+    else:
+        norms = [torch.linalg.vector_norm(g, dtype=torch.promote_types(g.dtype, torch.float32)) for g in gradients]
+    if len(devices := {norm.device for norm in norms}) > 1:  # A user may keep a large table on the CPU.
+        norms = [norm.to(max(devices, key=lambda device: device.type != "cpu")) for norm in norms]
+    return torch.stack(norms)
 
 
 def multiply(gradients: list[Tensor], factor: float | Tensor) -> None:
+    if isinstance(factor, Tensor) and not factor.is_cpu and (on_cpu := [one for one in gradients if one.is_cpu]):
+        torch._foreach_mul_(on_cpu, factor.cpu())
+        gradients = [one for one in gradients if not one.is_cpu]
     if gradients and (isinstance(factor, Tensor) or factor != 1):
         torch._foreach_mul_(gradients, factor)
 

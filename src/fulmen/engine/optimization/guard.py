@@ -69,6 +69,15 @@ class CallbackGuard(NonFiniteGuard):
 
     def reject(self, step: int, what: str) -> None:
         self._buffers.restore()
+        self.tell_of_skips()
+
+    def restore_unless(self, is_finite: Tensor) -> None:
+        """On the device, without a wait."""
+        for name, buffer in self._buffers.tensors().items():
+            if (before := self._buffers.copies.get(name)) is not None and before.shape == buffer.shape:
+                buffer.data.copy_(buffer.where(is_finite, before))
+
+    def tell_of_skips(self) -> None:
         messages.warn_once(f"{self.name} has a gradient that is not finite, and skips such updates of its own.")
 
 

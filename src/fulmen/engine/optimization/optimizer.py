@@ -66,6 +66,12 @@ class ManagedOptimizer:
         default = getattr(trainer.gradient_clip_algorithm, "value", "norm")
         return (trainer.gradient_clip_val or 0.0) if value is None else value, algorithm or default
 
+    def keep_state_with_parameters(self) -> None:
+        """Lightning moves a loaded state to the device, also that of a parameter which the user keeps on the CPU."""
+        for parameter, state in self.optimizer.state.items():
+            if isinstance(parameter, Tensor) and parameter.is_cpu and isinstance(state, dict):
+                state.update({key: value.cpu() for key, value in state.items() if isinstance(value, Tensor)})
+
     def count_due(self) -> None:
         self.times_due += 1
         lrs = [group.get("lr") for group in self.optimizer.param_groups]

@@ -120,7 +120,7 @@ class Updater:
             batch.step,
             "applied",
             tuple(step.managed.name for step in steps),
-            sum(window_items),
+            sum(window_items[:: ranks.copies]),
             batch.ends_epoch,
             log.by_optimizer(all_losses) if is_read else {},
             {

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fulmen.engine.forward.output import StepOutput
 
-Totals = dict[str, tuple[Any, float]]  # Name: (weighted sum, weight).
+Totals = dict[str, tuple[Any, Any]]  # Name: (weighted sum, weight).
 
 
 class Means:
@@ -37,29 +37,32 @@ class Means:
                 value = float(value)
             else:
                 value = value.reshape(()).to(_widest_float(value))
-            self._add(name, value * output.num_items, output.num_items)
+            if (count := output.items_on_device) is None:
+                self._add(name, value * output.num_items, output.num_items)
+            else:  # The mean of no items may be NaN.
+                self._add(name, torch.where(count > 0, value * count, 0), count)
 
     def merge(self, totals: Totals) -> None:
         for name, (total, weight) in totals.items():
             self._add(name, total, weight)
 
-    def _add(self, name: str, total: Any, weight: float) -> None:
+    def _add(self, name: str, total: Any, weight: Any) -> None:
         before = self.totals.get(name)
         self.totals[name] = (total, weight) if before is None else (before[0] + total, before[1] + weight)
 
     def fetch(self, also: Sequence[Tensor] = ()) -> list[float]:
         """Bring the sums to the host and return the values of `also`, all in one wait for the device."""
-        names = [name for name, (total, _) in self.totals.items() if isinstance(total, Tensor)]
-        if not names and len(also) < 2:
+        places = [(name, at) for name, pair in self.totals.items() for at in (0, 1) if isinstance(pair[at], Tensor)]
+        if not places and len(also) < 2:
             return [tensor.item() for tensor in also]
-        tensors = [*also, *(self.totals[name][0] for name in names)]
+        tensors = [*also, *(self.totals[name][at] for name, at in places)]
         if all(tensor.is_cpu for tensor in tensors):
             values = [tensor.item() for tensor in tensors]
         else:
             last = next(tensor for tensor in tensors if not tensor.is_cpu)
             values = torch.stack([tensor.to(last.device, _widest_float(last)) for tensor in tensors]).tolist()
-        for name, value in zip(names, values[len(also) :], strict=True):
-            self.totals[name] = (value, self.totals[name][1])
+        for (name, at), value in zip(places, values[len(also) :], strict=True):
+            self.totals[name] = (self.totals[name][0], value) if at else (value, self.totals[name][1])
         return values[: len(also)]
 
     def on_host(self) -> Totals:
@@ -70,7 +73,7 @@ class Means:
 class Terms(Means):
     """Keeps what it is given apart, so that `sum_of` is the same however the ranks have shared it."""
 
-    def _add(self, name: str, total: Any, weight: float) -> None:
+    def _add(self, name: str, total: Any, weight: Any) -> None:
         self.totals[f"{name}\0{len(self.totals)}"] = (total, weight)
 
 

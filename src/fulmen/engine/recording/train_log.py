@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
@@ -108,6 +109,11 @@ class TrainLog:
         self._row.merge(totals)
         self._epoch.merge(totals)
         self._window.totals = {}
+
+    def end_window_if(self, keep: Tensor) -> None:
+        """Before `end_window`, where only the device knows whether to keep it."""
+        window = self._window.totals.items()
+        self._window.totals = {name: (torch.where(keep, total, 0), keep * weight) for name, (total, weight) in window}
 
     def row_totals(self) -> Totals:
         return self._row.on_host()

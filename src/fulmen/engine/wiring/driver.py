@@ -17,7 +17,7 @@ from fulmen.data.resumable import ResumableLoader
 from fulmen.engine.batch_size import search_batch_size
 from fulmen.engine.engine import Engine, training_of
 from fulmen.engine.parallel import ddp, fsdp_checkpoints
-from fulmen.engine.wiring import order, stock
+from fulmen.engine.wiring import loggers, order, stock
 from fulmen.engine.wiring.savers import BeforeSavers
 
 
@@ -43,11 +43,22 @@ class Driver(Callback):
         module, undo, data = self.engine.module, self.engine.until_run_ends, lightning.datamodule_of(trainer)
         module.automatic_optimization = False
         module.moves_batches_plainly = not lightning.has_transfer_hooks(module, data)
-        self.engine.begin_run(Ranks(trainer.world_size, lightning.timeout_of(trainer.strategy)), is_fit=stage == "fit")
+        copies = trainer.world_size // (trainer.distributed_sampler_kwargs or {}).get(
+            "num_replicas", trainer.world_size
+        )
+        ranks = Ranks(trainer.world_size, lightning.timeout_of(trainer.strategy), copies)
+        self.engine.begin_run(ranks, is_fit=stage == "fit")
         self._arrange(trainer)  # The module's `configure_callbacks` may have added some.
         stock.offer_lr_attribute(trainer, module)
         if fsdp_checkpoints.is_sharding(trainer):
             undo.enter_context(fsdp_checkpoints.own_methods(trainer))
+            for loop in (
+                trainer.validate_loop,
+                trainer.test_loop,
+                trainer.predict_loop,
+            ):  # FSDP2 keeps what it gathers.
+                undo.enter_context(lightning.overriding(loop, inference_mode=False))
+        loggers.allow_changed_parameters(trainer, undo)
         if stage == "fit":
             messages.begin_run()
             ddp.add_anchor(trainer, module)

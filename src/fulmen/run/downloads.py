@@ -1,0 +1,130 @@
+"""Fetching a run back from its mirror. Nothing local is lost by it."""
+
+import dataclasses
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from fulmen._support import files, messages
+from fulmen._support.locks import is_locked
+from fulmen._support.names import listing
+from fulmen.checkpoint import folder, names
+from fulmen.run_folder import status as statuses
+from fulmen.run_folder.record import Record
+from fulmen.run_folder.status import STATUS, Status
+from fulmen.run_folder.storage import Storage
+
+
+def read_mirror(storage: Storage) -> Status | None:
+    """None if it is empty."""
+    with storage.explained("Could not read the mirror"):
+        entries = [name for name in storage.entries() if not name.startswith(".")]
+        if not (entries or (storage.is_local and Path(storage.root).is_file())):
+            storage.require_bucket()
+            return None
+        storage.read(STATUS)
+    if (status := statuses.written_status(storage)) is None or status.mirror is None:
+        raise ValueError(f"mirror: {storage} has files, and is no mirror of a run. Choose an empty folder.")
+    return status
+
+
+def fetch_if_newer(storage: Storage, run_dir: Path) -> None:
+    """Every rank calls it, perhaps before there is a process group. The first one fetches, and the others wait."""
+    has_run = bool(names.oldest_first(run_dir / "checkpoints"))
+    try:
+        theirs = read_mirror(storage)
+    except OSError as error:
+        if not has_run:
+            raise OSError(f"{error} It may hold this run, so the run does not start afresh.") from None
+        messages.warn(f"{error} The run goes on from {run_dir}, and tries again.")
+        return
+    if theirs is None:
+        if not has_run and storage.is_local and not Path(storage.root).parent.exists():
+            messages.info(f"The mirror {storage} is new, and so is the folder above it. Is its disk mounted?")
+        return
+    with files.exclusive(run_dir.with_name(f".{run_dir.name}.fetch")):
+        own, saved = statuses.written_status(Storage(run_dir)), names.oldest_first(run_dir / "checkpoints")
+        if (saved or (run_dir / names.WEIGHTS).exists()) and _id_of(own, saved) != theirs.id:
+            raise ValueError(
+                f"mirror: {storage} and {run_dir} hold two different runs. Choose another for one of them."
+            )
+        if is_locked(run_dir):
+            return
+        stored = statuses.checkpoints_of(storage, theirs)
+        if saved and not (stored and names.order_of(list(stored)[-1]) > names.order_of(saved[-1].name)):
+            _replace_damaged(storage, theirs, run_dir, is_level=saved[-1].name in stored)
+        elif stored or own is None or own.id != theirs.id:
+            if saved and own and own.recipe != theirs.recipe:
+                _keep_other_branch(run_dir, saved[-1])
+            _fetch(storage, theirs, run_dir, has_own_files=own is not None)
+
+
+def _id_of(status: Status | None, saved: list[Path]) -> str | None:
+    return status.id if status else Record.of(folder.read_outline(saved[-1])).id if saved else None
+
+
+def _keep_other_branch(run_dir: Path, newest: Path) -> None:
+    """The two copies may have gone separate ways."""
+    kept = run_dir / f"before-fetch-{newest.stem}"
+    kept.mkdir(exist_ok=True)
+    for name in (names.WEIGHTS, "summary.md", "metrics.csv", "config.yaml", "checkpoints"):
+        if (run_dir / name).exists() and not (kept / name).exists():
+            (run_dir / name).rename(kept / name)
+    messages.warn(
+        f"The mirror is ahead of {run_dir}, with another recipe. The local run's files are now in {kept.name}."
+    )
+
+
+def _replace_damaged(storage: Storage, status: Status, run_dir: Path, *, is_level: bool) -> None:
+    """Or the damage would be copied over the only good copy. `is_level`: both have the same newest checkpoint."""
+    stored, best = statuses.checkpoints_of(storage, status), (status.mirror or {})["best"]
+    for name in {best, *list(stored)[-1:]} & stored.keys():
+        path = run_dir / "checkpoints" / name
+        with messages.captured():
+            if folder.read_if_whole(path) or not (path.exists() or is_level or _is_still_best(run_dir, name)):
+                continue
+        with files.replacing(path) as partial, storage.explained("Could not fetch a checkpoint from"):
+            storage.download(f"checkpoints/{stored[name]}", partial)
+        messages.warn(f"{path} was damaged or gone, and has been fetched from the mirror.")
+
+
+def _is_still_best(run_dir: Path, name: str) -> bool:
+    found = folder.read_if_whole(names.oldest_first(run_dir / "checkpoints")[-1])
+    return found is not None and Record.of(found).best_name == name
+
+
+def _fetch(storage: Storage, status: Status, run_dir: Path, *, has_own_files: bool) -> None:
+    """The newest checkpoint is moved in last, so a fetch that is killed is made again."""
+    stored, staging = statuses.checkpoints_of(storage, status), files.partial_path(run_dir / "fetch")
+    files.remove(staging)
+    try:
+        _download(storage, status, stored, staging)
+        others = [path for path in staging.rglob("*") if path.is_file() and staging / "checkpoints" not in path.parents]
+        targets = {path: run_dir / path.relative_to(staging) for path in others}
+        if theirs := [
+            files.set_aside(one, "user").name for one in targets.values() if one.exists() and not has_own_files
+        ]:
+            messages.warn(f"{run_dir} has files of yours under names that the run has too. It keeps {listing(theirs)}.")
+        targets |= {staging / "checkpoints" / name: run_dir / "checkpoints" / name for name in stored}
+        for path, target in targets.items():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            files.commit(path, target)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    if stored:
+        messages.info(f"Fetched the run from {storage}, at step {status.step}.")
+
+
+def _download(storage: Storage, status: Status, stored: Mapping[str, str], staging: Path) -> None:
+    with storage.explained("Could not fetch the run from"):
+        for name in storage.entries() if stored else ():
+            if name not in ("checkpoints", STATUS) and not name.startswith("."):
+                storage.download(name, staging / name, may_be_empty=True)
+        for name, source in stored.items():
+            storage.download(f"checkpoints/{source}", staging / "checkpoints" / name)
+    staging.mkdir(parents=True, exist_ok=True)
+    (staging / STATUS).write_text(dataclasses.replace(status, mirror=None).to_json())
+    for name, (_, written) in (status.mirror or {})["sent"].items():  # So that they are not sent back.
+        if (staging / name).is_file():
+            os.utime(staging / name, ns=(written, written))

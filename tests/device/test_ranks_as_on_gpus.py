@@ -1,0 +1,129 @@
+"""With the backend "cpu:gloo", Lightning and fulmen take the branches that they take for NCCL."""
+
+import os
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils.data import TensorDataset
+from torchmetrics import SumMetric
+
+import fulmen
+from fulmen._support.memory import is_out_of_memory
+from tests import configurations
+from tests.helpers import assert_same, batches, classifier, loader, mlp, sgd, train_by_hand, trainer
+from tests.passes.any_ranks import differing
+from tests.processes import flags_for, on_ranks, rank, whole_weights
+from tests.run.sweeps import At, fit
+
+
+@pytest.fixture(autouse=True)
+def backend():
+    os.environ["TEST_BACKEND"] = "cpu:gloo"
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_stopped_runs_end_as_unbroken_ones(strategy):
+    seeds = [seed for seed in range(100, 400) if configurations.draw(seed)["strategy"] == strategy]
+    on_ranks(configurations.compare_all, seeds[:4], timeout=220)
+
+
+def test_passes_give_the_same_bits():
+    assert not differing(range(12, 15), [], [2, 1, 2, 2])
+
+
+def validate_then_fit():
+    module, data = classifier(optim=sgd()), batches([4, 4])
+    running = trainer(max_epochs=1, **flags_for("fsdp"))
+    running.validate(module, loader(data), verbose=False)
+    running.fit(module, loader(data))
+    return whole_weights(module.net), dist.get_backend(), running.validate_loop.inference_mode
+
+
+def test_fsdp2_trains_after_a_validation():
+    weights, *settings = on_ranks(validate_then_fit)[0]
+    assert_same(weights, train_by_hand(mlp(), batches([4, 4])))
+    assert settings == ["cpu:gloo", True]
+
+
+def broadcasts_in(count):
+    calls, original = [], dist.broadcast
+    dist.broadcast = lambda *args, **options: calls.append(1) or original(*args, **options)
+    trainer(max_epochs=1, **flags_for("ddp")).fit(classifier(), loader(batches([4] * count)))
+    dist.broadcast = original
+    return len(calls)
+
+
+def few_and_many():
+    return broadcasts_in(2), broadcasts_in(12)
+
+
+def test_no_batch_has_a_broadcast():
+    few, many = on_ranks(few_and_many)[0]
+    assert few == many
+
+
+def signalled(target):
+    stop = At(3, lambda: os.kill(os.getpid(), signal.SIGTERM) if rank() == target else None)
+    running = trainer(max_epochs=1, callbacks=stop, **flags_for("ddp"))
+    with pytest.raises(SIGTERMException):
+        running.fit(classifier(), loader(batches([4] * 9)))
+    return running.global_step
+
+
+@pytest.mark.parametrize("target", [0, 1])
+def test_under_the_stock_trainer_one_ranks_sigterm_stops_all(target):
+    assert on_ranks(signalled, target) == [4, 4]
+
+
+def split_layers(module, mesh):
+    parallelize_module(module.net, mesh["tensor_parallel"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    if mesh["data_parallel"].size() > 1:
+        fully_shard(module.net, mesh=mesh["data_parallel"])
+
+
+def tensor_parallel(replicas):
+    ((x, y),) = batches([22])
+    for epochs in (1, 2):
+        metrics = {"validate": {"labels": (SumMetric(), "target")}}
+        module = classifier(optim=sgd(gradient_clip_val=0.1), parallelize=split_layers, metrics=metrics)
+        data = fulmen.DataModule(*[TensorDataset(x, y)] * 2, batch_size=8 // replicas, shuffle=False)
+        strategy = ModelParallelStrategy(data_parallel_size=replicas, tensor_parallel_size=2)
+        result = fit("run", module, data, max_epochs=epochs, strategy=strategy, devices=2 * replicas)
+    return whole_weights(module.net), result.metrics
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_tensor_parallelism_trains_resumes_and_counts_each_sample_once(replicas):
+    ((x, y),), net = batches([22]), mlp()
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    for rows, labels in [*zip(x.split(8), y.split(8), strict=True)] * 2:
+        torch.nn.functional.cross_entropy(net(rows), labels).backward()
+        torch.nn.utils.clip_grad_norm_(net.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+    weights, metrics = on_ranks(tensor_parallel, replicas, ranks=2 * replicas)[0]
+    assert_same(weights, net)
+    assert metrics["val_loss"] == pytest.approx(torch.nn.functional.cross_entropy(net(x), y).item())
+    assert metrics["val_labels"] == y.sum()
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Invalid buffer size: 48.00 GB", True),
+        (
+            "cuDNN error: CUDNN_STATUS_NOT_SUPPORTED. This error may appear if you passed in a non-contiguous input.",
+            True,
+        ),
+        ("FIND was unable to find an engine to execute this computation", True),
+        ("cuDNN error: CUDNN_STATUS_BAD_PARAM", False),
+    ],
+)
+def test_the_ways_in_which_devices_run_out_of_memory(text, expected):
+    assert is_out_of_memory(RuntimeError(text)) == expected

@@ -1,0 +1,151 @@
+"""How often the host waits for the device. `test_second_device.py` runs this file, with the plugin."""
+
+import lightning
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import fulmen
+from fulmen import callbacks as cb
+from tests.device import second
+from tests.helpers import Rows, assert_same, batches, classifier, classify, loader, mlp, trainer
+from tests.run.stops import FLAGS
+
+UPDATES = 8
+
+
+def test_the_device_refuses_cpu_tensors_counts_waits_and_draws_apart():
+    here, state = torch.ones(3, device=second.DEVICE), torch.get_rng_state()
+    with pytest.raises(RuntimeError, match="same device"):
+        here + torch.ones(3)
+    before, norm = len(second.waits), nn.BatchNorm1d(1).to(second.DEVICE)
+    start = len(second.waits)
+    norm(torch.dropout(here, 0.01, True)[:, None] * 10)
+    assert len(second.waits) == start > before and torch.equal(torch.get_rng_state(), state)
+    assert norm.running_mean.item() > 0.5 and len(second.waits) == start + 1
+
+
+class Count(lightning.Callback):
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 17:
+            second.waits.clear()
+        if trainer.global_step == 17 + UPDATES:
+            self.found, trainer.should_stop = getattr(self, "found", list(second.waits)), True
+
+    def on_train_start(self, trainer, module):
+        def transfer(batch, *args, **options):  # Pinned memory needs no wait.
+            count, moved = len(second.waits), move(batch, *args, **options)
+            del second.waits[count:]
+            return moved
+
+        move, trainer.strategy.batch_to_device = trainer.strategy.batch_to_device, transfer
+
+
+def whole_batch(self, batch, stage):
+    def loss(logits, labels, scale):
+        return nn.functional.cross_entropy(logits * scale, labels)
+
+    return {"loss": fulmen.GlobalLoss(loss, self.net(batch[0]), batch[1], self.net[0].weight.mean())}
+
+
+def probe(name):
+    return cb.OnlineProbe(name, "preds", "target", nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 3)))
+
+
+CASES = {
+    "plain": dict,
+    "two optimizers": lambda: {"module": {"optim": {"first": {"modules": "net.1"}, "rest": {}}}},
+    "micro-batches": lambda: {"module": {"micro_batch_size": 2}},
+    "auto": lambda: {"module": {"micro_batch_size": "auto"}},
+    "passes": lambda: {"data": {"global_batch_size": 12}, "deterministic": True},
+    "probes": lambda: {"callbacks": [probe("a"), probe("b")]},
+    "a probe with accumulation": lambda: {"callbacks": [probe("a")], "accumulate_grad_batches": 2},
+    "watchers": lambda: {
+        "callbacks": [
+            cb.OnlineKNN("knn", "preds", "target"),
+            cb.RankMe("rank", "preds"),
+            cb.GradientNorm(),
+            cb.Throughput(),
+        ]
+    },
+    "steerers": lambda: {"callbacks": [cb.EMA("net"), cb.SkipSpikes(4, sigma=99), cb.WeightDecaySchedule(0, 1)]},
+    "a global loss": lambda: {"module": {"forward": whole_batch, "micro_batch_size": 2}},
+    "phases": lambda: {
+        "module": {
+            "forward": {"first": classify, "rest": classify},
+            "optim": {"first": {"modules": "net.1"}, "rest": {}},
+        }
+    },
+    "no check": lambda: {"module": {"on_nonfinite": "ignore"}},
+}
+PER_UPDATE = {"no check": 0, "phases": 2}  # A phase is an update of its own optimizer.
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_one_wait_per_update(case):
+    given, count = CASES[case](), Count()
+    module = classifier(net=nn.Sequential(nn.BatchNorm1d(4), mlp()), **given.pop("module", {}))
+    data = fulmen.DataModule(TensorDataset(*batches([480])[0]), batch_size=4, **given.pop("data", {}))
+    callbacks = [count, *given.pop("callbacks", [])]
+    fulmen.fit(module, data, run_dir="run", max_epochs=1, gradient_clip_val=1, callbacks=callbacks, **given, **FLAGS)
+    assert len(count.found) == UPDATES * PER_UPDATE.get(case, 1), sorted(set(count.found))
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_probe_that_never_waits_learns_what_a_plain_loop_does(accumulation, said):
+    """Some batches have no label, and one has a NaN."""
+
+    def forward(self, batch, stage):
+        return {"loss": self.net(batch[0].nan_to_num()).mean(), "x": batch[0], "y": batch[1]}
+
+    data, (head, expected) = batches([4] * 8), (nn.Sequential(nn.BatchNorm1d(4), mlp()) for _ in range(2))
+    data[0][1][:2], data[2][1][:], data[3][1][:], data[4][1][:], data[7][0][0, 0] = -100, -100, -100, -100, torch.nan
+    optim, rows = {"optimizer": {"type": "AdamW", "lr": 0.1}, "scheduler": None}, Rows()
+    flags = {"accumulate_grad_batches": accumulation, "logger": rows, "log_every_n_steps": 1}
+    running = trainer(max_epochs=1, callbacks=cb.OnlineProbe("probe", "x", "y", head, optim=optim), **flags)
+    running.fit(classifier(forward=forward), loader(data))
+    optimizer, losses = torch.optim.AdamW(expected.parameters(), 0.1), []
+    for start in range(0, 8 - accumulation, accumulation):
+        window = data[start : start + accumulation]
+        logits, labels = torch.cat([expected(x) for x, _ in window]), torch.cat([y for _, y in window])
+        if (labels >= 0).any():
+            losses.append(nn.functional.cross_entropy(logits, labels))
+            losses[-1].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same(head.cpu(), expected, atol=1e-4, rtol=1e-4)
+    logged = [value for value in rows.column("train_probe_loss") if value == value]
+    assert logged == pytest.approx([loss.item() for loss in losses], rel=1e-4)
+    assert len(said["WARNING"]) == 1 and "not finite" in said["WARNING"][0]
+
+
+class OnTheHost(nn.Linear):
+    """As for a table that is too large for the device."""
+
+    def _apply(self, change, recurse=True):
+        return self
+
+    def forward(self, x):
+        return super().forward(x.cpu()).to(x.device)
+
+
+@pytest.mark.parametrize("passes", [{}, {"global_batch_size": 8, "batch_size": 4}])
+def test_a_parameter_that_stays_on_the_cpu_trains_and_resumes(passes):
+    def network():
+        torch.manual_seed(0)
+        return nn.Sequential(OnTheHost(4, 4), mlp())
+
+    ((x, y),), expected = batches([24]), network()
+    for epochs in (1, 2):
+        module = classifier(net=network(), optim={"optimizer": {"type": "AdamW", "lr": 0.1}, "scheduler": None})
+        data = fulmen.DataModule(TensorDataset(x, y), **{"batch_size": 8, "shuffle": False, **passes})
+        flags = {"gradient_clip_val": 0.1, "deterministic": True, "callbacks": cb.GradientNorm(every_n_steps=1)}
+        fulmen.fit(module, data, run_dir="run", max_epochs=epochs, **flags, **FLAGS)
+    optimizer = torch.optim.AdamW(expected.parameters(), 0.1)
+    for rows, labels in [*zip(x.split(8), y.split(8), strict=True)] * 2:
+        nn.functional.cross_entropy(expected(rows), labels).backward()
+        nn.utils.clip_grad_norm_(expected.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_same(module.net, expected, atol=1e-4, rtol=1e-4)
