@@ -1,14 +1,18 @@
 PYTHON ?= python3
+DEVICE ?= cuda
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: example test lint benchmark gpu
+.PHONY: example test test-slow lint benchmark wheels gpu
 
 example: $(READY)
 	$(BIN)/python examples/digits.py
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -16,12 +20,14 @@ lint: $(READY)
 	$(BIN)/mypy src
 
 benchmark: $(READY)
+	$(BIN)/python benchmarks/jobs.py
 	$(BIN)/python benchmarks/step_time.py
 
-gpu: $(READY)
-	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no CUDA device'"
-	$(BIN)/python -m pytest -q -m gpu
-	$(BIN)/python benchmarks/step_time.py --device cuda --rounds 3
+wheels:
+	$(PYTHON) tools/gpu.py --wheels
+
+gpu:
+	$(PYTHON) tools/gpu.py --device $(DEVICE)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,7 @@
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +22,18 @@ def test_the_code_of_a_page_runs_from_top_to_bottom(page, monkeypatch):
     for block in blocks_of(page):
         exec(compile(block, page.name, "exec"), names)
     assert "fulmen" in names or "ModelParallelStrategy" in names
+
+
+def test_the_first_example_prints_little_and_silences_nothing_else():
+    after = """
+import logging, warnings
+assert not any("LeafSpec" in str(one) for one in warnings.filters)
+assert not logging.getLogger("lightning.pytorch.utilities.rank_zero").filters
+"""
+    Path("first.py").write_text(blocks_of(ROOT / "README.md")[0] + after)
+    printed = subprocess.check_output([sys.executable, "first.py"], stderr=subprocess.STDOUT, text=True)
+    assert len(printed.splitlines()) <= 18 and "fulmen:first.py:" in printed
+    assert not re.search(r"Tip:|site-packages|Warning|fulmen\.\w|callbacks_", printed), printed
 
 
 def test_every_link_leads_somewhere():

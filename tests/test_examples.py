@@ -1,6 +1,5 @@
 """Every example's quick mode, on data and a model made here."""
 
-import gzip
 import importlib
 import itertools
 import os
@@ -14,12 +13,12 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import fulmen
 from tests import processes
 from tests.helpers import ROOT, assert_same, loader, trainer
+from tests.stand_ins import tiny_language_model, write_clothes, write_tiny_model
 
 EXAMPLES = ROOT / "examples"
 
@@ -41,14 +40,7 @@ def figures(name, *arguments, ranks=1, lines=1):
 
 @pytest.fixture
 def clothes():
-    """scikit-learn's digits, in the files and the size of Fashion-MNIST."""
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    images = F.interpolate(torch.tensor(digits.images)[:, None] * 15, 28).byte().numpy()
-    for split, rows in (("train", slice(1000)), ("t10k", slice(1000, 1300))):
-        Path(f"{split}-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + images[rows].tobytes()))
-        Path(f"{split}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + bytes(digits.target[rows].tolist())))
+    write_clothes()
     return "--quick", "--data", "."
 
 
@@ -98,6 +90,10 @@ def test_fashion_mnist_prints_one_hash_on_any_ranks(clothes):
     assert float(accuracy.split()[-1]) > 0.3 and re.search(r"\b[0-9a-f]{16}\b", weights)
 
 
+def test_the_sweep_has_a_folder_for_each_run():
+    assert figures("sweep.py")[-1] > 0.9 and len(list(Path("runs/sweep").iterdir())) == 6
+
+
 def test_the_equation_is_solved():
     assert figures("equation.py")[0] < 0.005
 
@@ -141,25 +137,11 @@ def example(name):
     return module
 
 
-def tiny_language_model():
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    torch.manual_seed(0)
-    no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-    return GPT2LMHeadModel(GPT2Config(vocab_size=256, n_embd=16, n_layer=2, n_head=2, **no_dropout))
-
-
 @pytest.mark.parametrize("mode", [(), ("--lora",)])
 def test_language_model_lowers_the_perplexity(mode):
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import GPT2LMHeadModel, PreTrainedTokenizerFast
+    from transformers import GPT2LMHeadModel
 
-    bytewise = Tokenizer(
-        models.BPE({byte: n for n, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
-    )
-    bytewise.pre_tokenizer = pre_tokenizers.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=bytewise).save_pretrained("tiny")
-    tiny_language_model().save_pretrained("tiny")
+    write_tiny_model()
     before, after = figures("language_model.py", ROOT / "docs/module.md", "--model", "tiny", "--quick", *mode)
     assert after < before
     (folder,) = Path("runs").glob("*/*/pretrained")

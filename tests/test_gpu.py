@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import fulmen
+from tests.device.moving import TESTS, run_with
 from tests.helpers import assert_same, batches, classifier, loader, mlp, sgd, train_by_hand, trainer
 from tests.run.stops import Augmented, fit_in
 
@@ -24,6 +25,12 @@ def test_two_optimizers_with_accumulation(precision, tolerance):
     module, data = classifier(optim={"first": sgd(modules="net.0"), "rest": sgd()}), batches([8, 24] * 3)
     on_gpu(max_epochs=1, accumulate_grad_batches=2, precision=precision).fit(module, loader(data))
     assert_same(module.net, train_by_hand(mlp(), [data[:2], data[2:4], data[4:]]), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("group", TESTS)
+def test_the_tests_of_placement(group):
+    """Callbacks, algorithms, passes, data and runs, against the same oracles as on the CPU."""
+    assert " passed" in run_with("cuda", TESTS[group])
 
 
 def wide():
@@ -77,9 +84,10 @@ class Waits(lightning.Callback):
     [("bf16-mixed", "skip", 4), ("16-mixed", "skip", 4), ("bf16-mixed", "ignore", 0)],
 )
 def test_at_most_one_wait_per_update(precision, policy, expected):
+    probe = fulmen.callbacks.OnlineProbe("probe", "preds", "target", nn.Linear(3, 3))
     module = classifier(optim={"first": {"modules": "net.0"}, "rest": {}}, on_nonfinite=policy)
     run = on_gpu(
-        max_epochs=1, accumulate_grad_batches=2, gradient_clip_val=1.0, precision=precision, callbacks=[Waits()]
+        max_epochs=1, accumulate_grad_batches=2, gradient_clip_val=1.0, precision=precision, callbacks=[probe, Waits()]
     )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -71,7 +71,7 @@ def classification(nets, batch, step):
 
 
 def info_nce(a, b, scale):
-    logits, labels = scale * a @ b.T, torch.arange(len(a))
+    logits, labels = scale * a @ b.T, torch.arange(len(a), device=a.device)
     return (F.cross_entropy(logits, labels) + F.cross_entropy(logits.T, labels)) / 2
 
 
@@ -97,7 +97,7 @@ def moco(nets, batch, step, whole):
     def loss(queries, keys):
         logits = torch.cat([(queries * keys).sum(1, keepdim=True), queries @ nets.queue.T], 1) / 0.5
         nets.queue = torch.cat([nets.queue, keys])[-9:]
-        return F.cross_entropy(logits, torch.zeros(len(logits), dtype=torch.long))
+        return F.cross_entropy(logits, logits.new_zeros(len(logits), dtype=torch.long))
 
     return whole(loss, F.normalize(nets.first(batch["x"])), F.normalize(nets.second(batch["z"])).detach())
 

@@ -89,6 +89,8 @@ Tensor& set_storage(Tensor& tensor, at::Storage storage) {
   return set_view(tensor, std::move(storage), 0, {length}, {1});
 }
 
+bool always(const Tensor&, const Tensor&) { return true; }
+
 // Between the host and the device
 
 // The same memory, as a CPU tensor.
@@ -205,8 +207,12 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("view", at::native::view);
   library.impl("unfold", at::native::unfold);
   library.impl("_reshape_alias", at::native::_reshape_alias);
+  library.impl("_has_compatible_shallow_copy_type", always);
   library.impl("is_set_to", at::native::is_set_to);
 }
+
+// So that `.to` keeps each Parameter and changes its data, as it does for CUDA.
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) { library.impl("_has_compatible_shallow_copy_type", always); }
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());

@@ -4,7 +4,6 @@ python -m pytest -p tests.device.second tests/engine
 """
 
 import ctypes
-import functools
 import hashlib
 import subprocess
 import tempfile
@@ -12,12 +11,12 @@ import traceback
 import types
 from pathlib import Path
 
-import lightning
 import torch
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from fulmen.optim import optimizers
+from tests.device.moving import move_trainers
 
 SOURCE, TORCH = Path(__file__).with_name("backend.cpp"), Path(torch.__file__).parent
 waits = []  # Where each one came from.
@@ -66,7 +65,6 @@ def register():
     )
     torch.utils.rename_privateuse1_backend("second")
     torch._register_device_module("second", module)
-    torch.__future__.set_swap_module_params_on_conversion(True)  # `.to` keeps each Parameter, as it does for CUDA.
     for kind in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD):
         optimizers._FUSED_ON[kind] += ("second",)
     return torch.device("second", 0)
@@ -77,15 +75,5 @@ class Accelerator(CPUAccelerator):
         assert device == DEVICE
 
 
-def on_second_device(build):
-    @functools.wraps(build)
-    def init(self, **flags):
-        if flags.get("strategy", "auto") == "auto" and flags.get("devices", "auto") in ("auto", 1):
-            flags |= {"accelerator": Accelerator(), "devices": 1, "strategy": SingleDeviceStrategy(DEVICE)}
-        build(self, **flags)
-
-    return init
-
-
 DEVICE = register()
-lightning.Trainer.__init__ = on_second_device(lightning.Trainer.__init__)
+move_trainers(lambda: {"accelerator": Accelerator(), "devices": 1, "strategy": SingleDeviceStrategy(DEVICE)})

@@ -21,7 +21,7 @@ from fulmen._support.monitor import scalar_metrics
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import is_array, refuse_columns, several
 from fulmen.module import Module
-from fulmen.run import ending
+from fulmen.run import ending, noise
 from fulmen.run.ending import Result
 from fulmen.run.entering import RunParts, entered
 from fulmen.run.options import KEEP_LAST, Options, parse_options, parse_trainer_flags
@@ -93,7 +93,7 @@ def parse_fit_options(
 def fit_with(parts: RunParts, module: Module, train: Any, val: Any = None) -> Result:
     trainer, _, checkpointer = parts
     options, data = checkpointer.options, data_arguments(module, train, val)
-    with entered(parts, module, train, val) as found:
+    with noise.held_back(), entered(parts, module, train, val) as found:
         stop_reason = found and checkpointer.record.reason_to_stay_finished(checkpointer.limits)
         if found and stop_reason:
             messages.info(f"The run in {options.run_dir} is finished ({stop_reason}). Loading its final weights.")

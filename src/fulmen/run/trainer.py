@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.callbacks import ModelSummary, ProgressBar
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
@@ -18,6 +18,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from fulmen._support import lightning, rng
 from fulmen.checkpoint.writer import CheckpointWriter
 from fulmen.engine.engine import engine_of
+from fulmen.run import noise
 from fulmen.run.checkpointer import RunCheckpointer
 from fulmen.run.entering import RunParts, entered, resume_from_newest
 from fulmen.run.metrics_file import MetricsFile
@@ -99,7 +100,11 @@ def build_run(options: Options, flags: dict[str, Any]) -> RunParts:
     checkpointer = RunCheckpointer(options, record, {})
     setup = RunSetup(options, record, described, checkpointer)
     loggers = _loggers(flags.pop("logger", None), options.run_dir)
-    trainer = Trainer(callbacks=[setup, checkpointer, *callbacks], plugins=plugins, logger=loggers or False, **flags)
+    flags.setdefault("enable_model_summary", any(isinstance(callback, ModelSummary) for callback in callbacks))
+    with noise.held_back():
+        trainer = Trainer(
+            callbacks=[setup, checkpointer, *callbacks], plugins=plugins, logger=loggers or False, **flags
+        )
     if isinstance(strategy, ModelParallelStrategy):
         vars(trainer)["save_checkpoint"] = functools.partial(_save, trainer, options.sharded_checkpoints)
     checkpointer.limits = limits_of(trainer, options.patience)
