@@ -1,6 +1,7 @@
 """Finding runs under folders, and the settings in which they differ."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from fulmen.run_folder.storage import Storage
 
 # What people set comes first, and stands for any later setting that only repeats it.
 _SECTIONS = ("config", "hparams", "optim", "module", "seed", "data", "trainer")
+_HASHED = ("networks", "forward")  # Hard to read, so they are left out where another setting explains them.
 _IGNORED = ("trainer.enable_", "Trainer.")  # The second repeats "trainer", with the defaults.
 
 
@@ -39,7 +41,7 @@ def _runs_under(storage: Storage) -> Iterator[Found]:
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         yield Found(storage, None, str(error) if isinstance(error, ValueError) else storage.describe(error))
         return
-    for name in sorted(name for name, is_folder in entries.items() if is_folder and not name.startswith(".")):
+    for name in sorted((name for name, is_folder in entries.items() if is_folder and name[0] != "."), key=sort_key):
         yield from _runs_under(storage.inside(name))
 
 
@@ -65,10 +67,17 @@ def differing_settings(statuses: Sequence[Status | None]) -> dict[str, list[Any]
     for name in sorted({name: None for table in tables for name in table}, key=_rank):
         section, values = name.partition(".")[0], [table.get(name) for table in tables]
         texts = tuple(repr(value) for value, own in zip(values, sections, strict=True) if section in own)
+        if section in _HASHED and any(_follows(values, other) for other in columns.values()):
+            continue
         if len(set(texts)) > 1 and (name.rpartition(".")[2], texts) not in seen and not name.startswith(_IGNORED):
             seen.add((name.rpartition(".")[2], texts))
             columns[name] = values
     return {_short(name, columns): values for name, values in columns.items()}
+
+
+def _follows(values: Sequence[Any], causes: Sequence[Any]) -> bool:
+    """Whether runs with the same cause always have the same value."""
+    return len(set(zip(map(repr, causes), map(repr, values), strict=True))) == len(set(map(repr, causes))) < len(causes)
 
 
 def _rank(name: str) -> int:
@@ -86,6 +95,15 @@ def _short(name: str, among: Iterable[str]) -> str:
     endings = (".".join(parts[-count:]) for count in range(1, len(parts) + 1))
     taken = ("type", "run", "status", "step", "time", "default")
     return next((e for e in endings if e not in taken and not any(o.endswith(f".{e}") for o in others)), name)
+
+
+def sort_key(value: Any) -> tuple[bool, Any]:
+    """Numbers before texts, and a-2 before a-10."""
+    if isinstance(value, int | float):
+        return False, value
+    return True, [
+        int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]{1,18})", as_text(value)))
+    ]
 
 
 def as_text(value: Any) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -11,7 +10,7 @@ from wcwidth import wcswidth
 
 from fulmen._support.names import unknown
 from fulmen._support.text import printable
-from fulmen.browsing.comparing import Found, as_text, differing_settings
+from fulmen.browsing.comparing import Found, as_text, differing_settings, sort_key
 
 _NARROWEST = 8
 _GAP = "  "
@@ -41,18 +40,9 @@ def order_by(columns: dict[str, list[Any]], name: str, *, reverse: bool) -> list
         raise unknown(f"--sort {name}", "column", name, columns)
     values = columns[key]
     known = [index for index, value in enumerate(values) if value is not None and value == value]
-    return sorted(known, key=lambda index: _sort_key(values[index]), reverse=reverse) + sorted(
+    return sorted(known, key=lambda index: sort_key(values[index]), reverse=reverse) + sorted(
         {*range(len(values))} - {*known}
     )
-
-
-def _sort_key(value: Any) -> tuple[bool, Any]:
-    """Numbers before texts, and a-2 before a-10."""
-    if isinstance(value, int | float):
-        return False, value
-    return True, [
-        int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]{1,18})", as_text(value)))
-    ]
 
 
 def as_json(runs: Sequence[Found], order: Sequence[int]) -> str:
