@@ -50,22 +50,23 @@ def check(results, name, seed, strategy=None):
     assert_same(resumed, whole, exactly=True)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (3, 4, 5))])
 @pytest.mark.parametrize("name", RECIPES)
 def test_one_process(name, seed, said):
     check(whole_and_resumed(name, seed), name, seed)
     assert all("cannot return to its" in warning for warning in said["WARNING"])
 
 
-def three_seeds(name, strategy):
-    return [whole_and_resumed(name, seed, strategy) for seed in range(3)]
+def with_seeds(name, seeds, strategy):
+    return {seed: whole_and_resumed(name, seed, strategy) for seed in seeds}
 
 
+@pytest.mark.parametrize("seeds", [[1], pytest.param([0, 2], marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("name", "strategy"),
     [*((name, "ddp") for name in RECIPES), *((name, "fsdp") for name in RECIPES if RECIPES[name].can_be_sharded)],
 )
-def test_two_ranks(name, strategy):
-    for per_seed in processes.on_ranks(three_seeds, name, strategy):
-        for seed, results in enumerate(per_seed):
+def test_two_ranks(name, strategy, seeds):
+    for per_seed in processes.on_ranks(with_seeds, name, seeds, strategy):
+        for seed, results in per_seed.items():
             check(results, name, seed, strategy)

@@ -304,12 +304,12 @@ def limits_that_are_met():
         self.log("own", 1.0, on_epoch=True)
         return classify(self, batch, stage)
 
-    said, flags = [], flags_for("ddp") | {"use_distributed_sampler": True}
+    said = []
     logger.add(said.append)
     for steps in (1, 2):
         module = classifier(forward=forward, net=nn.Sequential(nn.BatchNorm1d(4), mlp()))
         data = (torch.utils.data.DataLoader(Augmented(size), 2) for size in (16, 5))
-        fulmen.fit(module, *data, run_dir="run", max_steps=steps, **FLAGS, **flags)
+        fulmen.fit(module, *data, run_dir="run", max_steps=steps, devices=2, **FLAGS)
     return [
         sum(text in message for message in said) for text in ("BatchNorm sees", "5 samples as 6", "since the resume")
     ]

@@ -24,7 +24,8 @@ from tests.processes import _loopback, free_port, on_ranks
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
-    ("seeds", "unbroken_on", "changing_on"), [(range(6), [2], [3, 1, 4, 2]), (range(6, 12), [3], [4, 2, 1, 3])]
+    ("seeds", "unbroken_on", "changing_on"),
+    [(range(8), [2], [3, 1, 4, 2]), pytest.param(range(15, 30), [3, 4], [4, 2, 1, 3], marks=pytest.mark.slow)],
 )
 def test_drawn_configurations(seeds, unbroken_on, changing_on):
     assert not differing(seeds, unbroken_on, changing_on)

@@ -80,7 +80,9 @@ class TrainableCallback(ScoringCallback):
         if output.global_loss:
             raise ValueError(f"{self}: a callback's forward cannot return a GlobalLoss. Return a mean over its batch.")
         if output.losses:  # It has one, named or not.
-            output = output._replace(losses={None: next(iter(output.losses.values()))}, items_on_device=count)
+            output = StepOutput(
+                output.state, {None: next(iter(output.losses.values()))}, output.num_items, items_on_device=count
+            )
         if learner:
             learner.backward(output, 1, True)
         return without_graph(output)
