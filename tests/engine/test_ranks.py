@@ -441,3 +441,23 @@ def fail_and_go_on():
 
 def test_a_failed_sharded_run_can_go_on_in_the_same_process():
     assert_same(on_ranks(fail_and_go_on)[0][0], train_by_hand(mlp(), both([4]) * 2))
+
+
+def with_and_without_validation_within_windows():
+    def forward(self, batch, stage):
+        if stage == "fit":
+            self.centre.lerp_(batch[0].mean(0), 0.5)
+        return classify(self, (batch[0] - self.centre, batch[1]), stage)
+
+    found = []
+    for interval in (3, 8):
+        module, data = classifier(forward=forward, optim=sgd()), loader(batches([4] * 8, seed=rank()))
+        module.register_buffer("centre", torch.zeros(4))
+        flags = {"accumulate_grad_batches": 2, "val_check_interval": interval, **flags_for("ddp")}
+        trainer(max_epochs=1, **flags).fit(module, data, data)
+        found.append(module.net.state_dict())
+    return found
+
+
+def test_a_validation_within_a_window_leaves_each_rank_its_buffers():
+    assert_same(*on_ranks(with_and_without_validation_within_windows)[0], exactly=True)

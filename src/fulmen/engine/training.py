@@ -1,5 +1,6 @@
 """One `fit`: the model's loop, the callbacks' loops, and where the run stands."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 from fulmen._support import lightning, messages, rng
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint.frozen import FrozenParameters
+from fulmen.checkpoint.weights import is_callback_owned
 from fulmen.data.batching import BatchLoader
 from fulmen.engine.algorithms.evaluation import evaluate, evaluate_passes
 from fulmen.engine.algorithms.runner import WindowRunner
@@ -17,6 +19,7 @@ from fulmen.engine.algorithms.support import check_support
 from fulmen.engine.base import ModuleBase
 from fulmen.engine.forward.micro_batches import MicroBatchers
 from fulmen.engine.forward.output import StepOutput
+from fulmen.engine.forward.rollback import Rollback
 from fulmen.engine.inspection import Inspector
 from fulmen.engine.optimization import table
 from fulmen.engine.optimization.accumulator import Accumulator
@@ -350,7 +353,12 @@ class Training:
         for loop in self._loops:
             loop.log.show_epoch_so_far(loop.gauges(), with_metrics=with_metrics)
 
-    def begin_validation(self) -> None:
+    def begin_validation(self, until_it_ends: contextlib.ExitStack) -> None:
+        if self.ranks.size > 1 and self._is_between_updates():  # The window goes on with each rank's own buffers.
+            own = Rollback(self.module, layers=lambda name: not is_callback_owned(name), spares_constants=True)
+            own.remember()
+            until_it_ends.callback(self._reducer.keep_buffers)
+            until_it_ends.callback(own.restore)
         self._reducer.share_buffers()
         self.show_epoch_so_far(with_metrics=True)
         self.monitors.begin_validation()

@@ -123,7 +123,7 @@ class Driver(Callback):
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         self.engine.begin_evaluation("validate")
         if lightning.is_validating_in_fit(trainer):
-            training_of(module).begin_validation()
+            training_of(module).begin_validation(self.engine.until_evaluation_ends)
             self.engine.until_evaluation_ends.enter_context(training_of(module).evaluation_weights.applied())
         self.engine.isolate_evaluation()
 
