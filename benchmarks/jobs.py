@@ -51,6 +51,12 @@ class Rows(Dataset):
         return {"inputs": self.inputs[index], "labels": self.labels[index]}
 
 
+class Converted(Rows):
+    def __getitem__(self, index):
+        """With a call in it, it must be run for each sample."""
+        return {"inputs": self.inputs[index].float(), "labels": self.labels[index]}
+
+
 class Augmented(Rows):
     def __getitem__(self, index):
         top, left = np.random.randint(5, size=2)
@@ -79,6 +85,7 @@ def pad(samples):
 MLP = WORKLOADS["mlp"].network
 JOBS = {
     "class": Job("MLP, a Dataset class over tensors", MLP, Rows, 16_384, epochs=3),
+    "calls": Job("the same, with a call in __getitem__", MLP, Converted, 16_384, epochs=3),
     "arrow": Job("MLP, a Hugging Face data set in torch format", MLP, arrow_rows, 4096, epochs=5),
     "images": Job(
         "3 convolutions, augmented images, 1 worker",

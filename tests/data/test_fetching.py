@@ -213,3 +213,36 @@ def test_batches_are_pinned_without_workers(train):
     data = fulmen.DataModule(train, collate_fn=torch.tensor)
     data.trainer = fulmen.create_trainer("run", accelerator="cuda", devices=1)
     assert next(iter(data.train_dataloader())).is_pinned()
+
+
+class Lookup(torch.utils.data.Dataset):
+    def __init__(self, x):
+        self.x, self.y = x, torch.arange(20)
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, at):
+        """A docstring changes nothing."""
+        return {"pair": (self.x[at], self.y[at]), 7: self.y[at]}
+
+
+class ThroughAProperty(Lookup):
+    y = property(lambda self: torch.rand(20), lambda self, value: None)
+
+
+class WithACall(Lookup):
+    def __getitem__(self, at):
+        return self.x[at] + torch.rand(())
+
+
+@pytest.mark.parametrize("kind", [Lookup, ThroughAProperty, WithACall])
+@pytest.mark.parametrize("column", ["tensor", "list", "transposed"])
+def test_a_lookup_of_rows_gives_the_batches_of_fetching_one_by_one(kind, column):
+    x = torch.randn(20, 3, 2)
+    dataset = kind({"tensor": x, "list": list(x), "transposed": x.transpose(1, 2)}[column])
+    one_by_one = fulmen.DataModule(dataset, batch_size=8, seed=1, collate_fn=torch.utils.data.default_collate)
+    loader = fulmen.DataModule(dataset, batch_size=8, seed=1).train_dataloader()
+    found, expected = list(loader), list(one_by_one.train_dataloader())
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_stride=True)
+    assert (loader.fetcher._layout is not None) == (kind is Lookup and column != "list")

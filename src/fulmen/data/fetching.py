@@ -14,7 +14,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from fulmen._support import messages, rng
 from fulmen._support.compare import digest
-from fulmen.data import hugging_face
+from fulmen.data import hugging_face, row_lookup
 from fulmen.data.batching import Batching
 from fulmen.data.datasets import sample_at
 from fulmen.data.hidden_draws import may_hide_draws
@@ -34,6 +34,7 @@ class Fetcher:
         if self._is_arrow and hugging_face.TensorColumns.suits(self._table):
             self._table = hugging_face.TensorColumns(self._table)
         self._is_tensors = type(self._table) is TensorDataset
+        self._layout = None if hasattr(self._table, "__getitems__") else row_lookup.layout_of(self._table)
         self._may_skip_seeding = batching.seed_samples and not (self._is_arrow or may_hide_draws(dataset))
         self._to_watch = _SAMPLES_TO_WATCH
 
@@ -47,6 +48,11 @@ class Fetcher:
         if self.batching.collate_fn is None and self._is_tensors:
             rows = torch.tensor(self._in_table(indices))
             return [tensor[rows] for tensor in self._table.tensors]
+        if self.batching.collate_fn is None and self._layout and type(indices[0]) is int:
+            try:
+                return row_lookup.look_up(self._table, self._layout, torch.tensor(self._in_table(indices)))
+            except KeyError:
+                self._layout = None
         if self.batching.collate_fn is None and self._is_arrow:
             columns = self._table[self._in_table(indices)]
             is_collated = all(isinstance(column, torch.Tensor) for column in columns.values())
