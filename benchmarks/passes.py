@@ -15,7 +15,7 @@ from workloads import WORKLOADS
 
 import fulmen
 
-WORKLOAD, WARM_UP, BATCHES = WORKLOADS["transformer"], 2, 12  # Updates before the clock starts; timed on a rank.
+WORKLOAD, WARM_UP, BATCHES = WORKLOADS["transformer"], 1, 8  # Updates before the clock starts; timed on a rank.
 
 
 class Clock(fulmen.callbacks.Callback):
@@ -41,10 +41,11 @@ def on_rank(rank, port, rounds):
     os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     silence()
     torch.set_num_threads(1)
-    table, settings = [], {"accumulation": [False], "passes": [True], "fixed": [True, True]}
-    for count in (4, 3, 1):
+    # torch's deterministic mode has a cost of its own, so fixed-order sums are compared with accumulation in that mode.
+    table, settings = [], {"plain": [False], "passes": [True], "deterministic": [False, True], "fixed": [True, True]}
+    for count in (4, 1):
         times = in_turns({name: partial(seconds, count, *given) for name, given in settings.items()}, rounds)
-        table.append([count, ratio(times, "passes", "accumulation"), ratio(times, "fixed", "accumulation")])
+        table.append([count, ratio(times, "passes", "plain"), ratio(times, "fixed", "deterministic")])
     return table
 
 

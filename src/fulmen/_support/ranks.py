@@ -1,6 +1,7 @@
 """Agreement between ranks. With one process, everything here returns at once."""
 
 import functools
+import math
 import pickle
 from collections.abc import Iterable
 from datetime import timedelta
@@ -23,6 +24,12 @@ def _host_group(world: dist.ProcessGroup, timeout: timedelta | None) -> dist.Pro
         is_gloo = dist.get_backend(world) == "gloo"
         _host_groups[world] = world if is_gloo else dist.new_group(backend="gloo", timeout=timeout)
     return _host_groups[world]
+
+
+def _unfilled(like: torch.Tensor, *shape: int) -> torch.Tensor:
+    """In deterministic mode `torch.empty` writes NaN everywhere, which a collective then overwrites."""
+    storage = torch.UntypedStorage(math.prod(shape) * like.itemsize, device=like.device)
+    return like.new_empty(0).set_(storage).view(shape)
 
 
 class Ranks:
@@ -87,14 +94,14 @@ class Ranks:
 
     def all_gather_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's tensor, of one shape, stacked on its device."""
-        found = tensor.new_empty(self.size, *tensor.shape)
+        found = _unfilled(tensor, self.size, *tensor.shape)
         dist.all_gather(list(found), tensor, group=self._group if tensor.is_cpu else None)
         return found
 
     def all_to_all(self, tensor: torch.Tensor, counts: list[int]) -> torch.Tensor:
         """`tensor[n]` has the rows for rank n. Returns the rows that all send to this one: `counts[n]` from each."""
         _, count, width = tensor.shape
-        found, group = tensor.new_empty(sum(counts), width), self._group if tensor.is_cpu else None
+        found, group = _unfilled(tensor, sum(counts), width), self._group if tensor.is_cpu else None
         dist.all_to_all_single(found, tensor.flatten(0, 1), counts, [count] * self.size, group=group)
         return found
 

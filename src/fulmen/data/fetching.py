@@ -47,7 +47,7 @@ class Fetcher:
         """`first` is the first sample's place in the run."""
         if self.batching.collate_fn is None and self._is_tensors:
             rows = torch.tensor(self._in_table(indices))
-            return [tensor[rows] for tensor in self._table.tensors]
+            return [row_lookup.rows_in(tensor, rows) for tensor in self._table.tensors]
         if self.batching.collate_fn is None and self._layout and type(indices[0]) is int:
             try:
                 return row_lookup.look_up(self._table, self._layout, torch.tensor(self._in_table(indices)))

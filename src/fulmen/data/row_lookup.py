@@ -57,4 +57,10 @@ def look_up(dataset: object, layout: Layout, rows: Tensor) -> Any:
     column = getattr(dataset, layout, None)
     if type(column) is not Tensor or column.layout != torch.strided or column.is_nested:
         raise KeyError(layout)
-    return column[rows].contiguous()
+    return rows_in(column, rows)
+
+
+def rows_in(column: Tensor, rows: Tensor) -> Tensor:
+    """`column[rows]` copies element by element, and takes several times as long."""
+    is_plain = type(column) is Tensor and column.is_cpu and rows.ndim == 1 and rows.min() >= 0
+    return (column.index_select(0, rows) if is_plain else column[rows]).contiguous()
