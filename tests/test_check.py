@@ -206,3 +206,13 @@ def test_it_says_what_it_did_not_check(make, given, reason, ok):
 def test_bad_options_are_refused():
     with pytest.raises(ValueError, match="Did you mean 'max_epochs'"):
         check(classifier(), max_epoch=1)
+
+
+def test_declared_metrics_are_no_finding():
+    from torchmetrics.classification import MulticlassAccuracy
+
+    from tests.helpers import classifier
+    from tests.run.stops import Augmented
+
+    module = classifier(metrics={stage: {"acc": MulticlassAccuracy(3)} for stage in ("fit", "validate")})
+    assert fulmen.check(module, fulmen.DataModule(Augmented(24), Augmented(8), batch_size=8)).findings == []

@@ -23,6 +23,7 @@ from torchmetrics import Metric
 from fulmen._support import messages
 from fulmen._support.batch import fields_of
 from fulmen._support.compare import digest
+from fulmen._support.metrics import StageMetrics
 from fulmen._support.names import listing, uncompiled
 from fulmen.callbacks import EMA
 from fulmen.checking.samples import Batches, NotChecked
@@ -200,7 +201,9 @@ def _snapshot(module: LightningModule) -> dict[str, str]:
     found: dict[str, str] = {}
     for prefix, layer in module.named_modules():
         is_derived = any(hasattr(hook, "name") for hook in layer._forward_pre_hooks.values())  # As by weight_norm.
-        for name, value in vars(layer).items() if not (isinstance(layer, Metric) or is_callback_owned(prefix)) else ():
+        for name, value in (
+            vars(layer).items() if not (isinstance(layer, Metric | StageMetrics) or is_callback_owned(prefix)) else ()
+        ):
             if name == "_buffers":
                 found |= {f"{prefix}.{key}".removeprefix("."): digest(buffer) for key, buffer in value.items()}
             elif name not in (ours if layer is module else _OF_ANY_LAYER) and not is_derived:
