@@ -21,7 +21,7 @@ from tests.run.stops import FLAGS
 from tests.run.sweeps import At, contents, crash, data, fit, module, weights
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def server():
     from moto.server import ThreadedMotoServer
 
@@ -35,6 +35,7 @@ def server():
 def bucket(server):
     os.environ.update(AWS_ENDPOINT_URL=server, AWS_ACCESS_KEY_ID="id", AWS_SECRET_ACCESS_KEY="key")
     os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_DEFAULT_REGION="us-east-1", NO_PROXY="127.0.0.1")
+    fsspec.get_filesystem_class("s3").clear_instance_cache()  # A cached client keeps the endpoint it began with.
     fsspec.filesystem("s3").mkdir(name := uuid.uuid4().hex)
     return name
 
