@@ -95,4 +95,5 @@ def _labels(runs: Sequence[Found]) -> list[str]:
 
 
 def _shortened(text: str, width: int) -> str:
-    return printable(text)[: width - 1] + "…" if len(printable(text)) > width else printable(text)
+    shown = printable(text)
+    return shown[: width - 1] + "…" if len(shown) > width else shown

@@ -51,7 +51,7 @@ _STEERING = {  # Our callbacks that change the weights, and the attributes that 
 
 def recipe_of(module: Module, trainer: Trainer, train: object, val: object, options: Options) -> dict[str, Any]:
     """Taken before the run changes any of it."""
-    hparams = environment.replaced(config.plain(dict(module.hparams)), module._references)
+    hparams = _hparams_of(module)
     used, epochs = list(lightning.callbacks_of(trainer)), trainer.max_epochs if trainer.max_steps == -1 else None
     if trainer.state.fn is None:  # A finished run, for which Lightning has not asked the module for its own.
         own = inspect.unwrap(type(module).configure_callbacks)(module)
@@ -74,6 +74,10 @@ def recipe_of(module: Module, trainer: Trainer, train: object, val: object, opti
     )
 
 
+def _hparams_of(module: Module) -> dict[str, Any]:
+    return environment.replaced(config.plain(dict(module.hparams)), module._references)
+
+
 def _parent_name(path: Path) -> str:
     """By its id where it has one, as it may move."""
     is_checkpoint = path.parent.name == "checkpoints"
@@ -83,7 +87,7 @@ def _parent_name(path: Path) -> str:
 
 def paths_of(module: Module, options: Options) -> dict[str, str]:
     """Those in config and hparams, which the recipe leaves out."""
-    hparams = environment.replaced(config.plain(dict(module.hparams)), module._references)
+    hparams = _hparams_of(module)
     found = lightning.as_logged({"config": config.plain(options.config), "hparams": hparams}).items()
     is_ours = re.compile(rf".*/({WORKING_DIR}|run_dir|mirror)").fullmatch
     return {name.replace("/", "."): value for name, value in found if _is_path(value) and not is_ours(name)}

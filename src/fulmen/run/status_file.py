@@ -52,7 +52,7 @@ class StatusFile:
         self.run_dir, self.record = run_dir, record
         self.status = Status(id=record.id, state="running", recipe=recipe, settings=settings)
         self._written = 0.0
-        self.update(state="running")
+        self.update()
 
     def is_older_than(self, seconds: float) -> bool:
         return time.monotonic() - self._written > seconds
