@@ -92,7 +92,7 @@ def updates():
 
 def import_seconds():
     compileall.compile_dir(Path(fulmen.__file__).parent, quiet=1)  # As an install does.
-    code = "import lightning, time; t = time.perf_counter(); import fulmen; print(time.perf_counter() - t)"
+    code = "import lightning, time; t = time.perf_counter(); from fulmen import *; print(time.perf_counter() - t)"
     return statistics.median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
 
 
@@ -102,7 +102,7 @@ def main():
     rows = [
         *long_run(),
         ("start-up to the end of `fit`'s first step, 10,000 tensors / 1,000", ratio(times, 10_000, 1000)),
-        ("`import fulmen` after Lightning, s", import_seconds()),
+        ("`from fulmen import *` after Lightning, s", import_seconds()),
         *updates(),
     ]
     print(tabulate(rows, tablefmt="github", floatfmt=".2f"), f"\n\n{hardware()}")

@@ -6,6 +6,7 @@ Every contender shuffles, trains with AdamW, a cosine schedule and clipping, and
 import functools
 import math
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -199,11 +200,14 @@ def main():
     for job in map(JOBS.get, args.jobs):
         data = job.data(job.samples), job.data(job.samples // 8)
         contenders = {name: functools.partial(seconds, loop, job, data, args.device) for name, loop in LOOPS.items()}
+        if not table:  # The device's start-up and late imports are no part of a job.
+            in_turns(contenders, 1)
         times = in_turns(contenders, args.rounds)
         sizes = f"{job.samples:,} x {job.epochs}"
         table.append(
             [job.title, sizes, statistics.median(times["fulmen"]), *(ratio(times, "fulmen", p) for p in peers)]
         )
+        print(tabulate(table[-1:], tablefmt="plain", floatfmt=".2f"), file=sys.stderr)  # In case it is cut short.
     print(tabulate(table, ["job", "samples x epochs", "fulmen, s", *peers], tablefmt="github", floatfmt=".2f"))
     print(f"\n{hardware(args.device)}; median of {args.rounds} paired rounds")
 

@@ -36,7 +36,16 @@ def read(path):
             yield torch.tensor([int(word) for word in json.loads(line)["text"].split()])
 
 
-def loader_of(files, workers=0, ranks=1):
+def read_steadily(path):
+    """Busy for 0.3 ms a sample by the clock, so a shared machine's changing speed does not show."""
+    for _ in range(384):
+        end = time.perf_counter() + 3e-4
+        while time.perf_counter() < end:
+            pass
+        yield torch.zeros(800, dtype=torch.long)
+
+
+def loader_of(files, workers=0, ranks=1, read=read):
     data = fulmen.DataModule(fulmen.Shards(files, read, shuffle_buffer=100), batch_size=64, num_workers=workers, seed=0)
     if ranks > 1:  # All that a loader asks of a Trainer.
         share, strategy = (
@@ -60,17 +69,19 @@ def on_rank(rank, port, files, rounds):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", rank=rank, world_size=2)
 
-    def apart(own):
+    def until_both_end(own, ranks, read):
         started = time.perf_counter()
         if own:
-            seconds_for_epoch(own)
+            seconds_for_epoch(own, 0, ranks, read)
         dist.barrier()
         return time.perf_counter() - started
 
-    contenders = {"one": partial(apart, [] if rank else files), "apart": partial(apart, files[rank::2])}
-    times = in_turns({**contenders, "two": partial(seconds_for_epoch, files, 0, 2)}, rounds)
-    limit = ["two separate processes / one (this machine's limit)", ratio(times, "one", "apart")]
-    return [["two ranks / one", ratio(times, "one", "two")], limit]
+    shares, table = {"one": ([] if rank else files, 1), "apart": (files[rank::2], 1), "two": (files, 2)}, []
+    for name, reader in {"JSON Lines": read, "0.3 ms a sample": read_steadily}.items():
+        times = in_turns({key: partial(until_both_end, *share, reader) for key, share in shares.items()}, rounds)
+        table.append([f"{name}: two ranks / one", ratio(times, "one", "two")])
+        table.append([f"{name}: two processes that never talk / one", ratio(times, "one", "apart")])
+    return table
 
 
 def seconds_to_resume(files, batches):

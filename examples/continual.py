@@ -82,4 +82,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     TASKS = TASKS[: 2 if args.quick else None]
     options = {"seed": 0, "max_epochs": 1 if args.quick else 8, "devices": args.devices}
-    compare() if args.task is None else learn(args.method or "replay", args.task)
+    if args.task is None:
+        compare()
+    else:
+        learn(args.method or "replay", args.task)

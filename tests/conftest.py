@@ -8,6 +8,7 @@ from loguru import logger
 from fulmen._support import messages
 
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"  # For the scripts that tests start: idle threads spin on the other test's core.
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import lightning
+import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.loggers import Logger
@@ -13,6 +14,11 @@ import fulmen
 
 ROOT = Path(__file__).parent.parent
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+
+
+def slow(*values):
+    """A case for make test-slow."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def trainer(**flags):

@@ -12,9 +12,10 @@ from pathlib import Path
 import torch
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["fulmen.run.fit", "fulmen.continual.updater", "torch._dynamo", "torch.distributed.fsdp", "pytest"]
-)
+# Each rank would otherwise import these at their first use. Lightning imports s3fs whenever it saves.
+_OF_TORCH = ("_dynamo", "distributed.fsdp", "distributed.checkpoint", "distributed.algorithms.ddp_comm_hooks")
+_OTHERS = ("fulmen.run.fit", "fulmen.continual.updater", "omegaconf", "pytest", "s3fs", "wcwidth")
+CONTEXT.set_forkserver_preload([*_OTHERS, *(f"torch.{name}" for name in _OF_TORCH)])
 
 
 def free_port():
@@ -26,6 +27,7 @@ def free_port():
 def _run(function, args, environment, folder, result):
     os.environ.update(environment)
     os.chdir(folder)
+    multiprocessing.set_start_method("fork", force=True)  # Else a rank's workers would import everything again.
     torch.set_num_threads(1)
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     try:

@@ -33,6 +33,25 @@ def test_the_tests_of_placement(group):
     assert " passed" in run_with("cuda", TESTS[group])
 
 
+class Recurrent(nn.GRU):
+    def forward(self, x):
+        return super().forward(x[None])[0][0]
+
+
+def test_cudnns_dropout_is_the_same_after_validating_and_after_a_resume():
+    def trained(run_dir, stops, val):
+        for steps in stops:
+            torch.manual_seed(0)
+            module = classifier(net=Recurrent(4, 3, num_layers=2, dropout=0.5), optim=sgd())
+            data = fulmen.DataModule(Augmented(16), val, batch_size=4)
+            fulmen.fit(module, data, run_dir=run_dir, max_steps=steps, devices=1, deterministic=True)
+        return module.net
+
+    whole = trained("whole", [10], None)
+    assert_same(trained("watched", [10], Augmented(4, 1)), whole, exactly=True)
+    assert_same(trained("resumed", [6, 10], None), whole, exactly=True)
+
+
 def wide():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(4, 2**16), nn.Tanh(), nn.Linear(2**16, 3))

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from tests.helpers import ROOT, assert_same, batches, mlp, train_by_hand
+from tests.helpers import ROOT, assert_same, batches, mlp, slow, train_by_hand
 from tests.processes import free_port
 
 SCRIPT = str(ROOT / "tests/launched.py")
@@ -16,7 +16,7 @@ def torchrun(node, port):
     return ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", *where, SCRIPT, "ddp", "1", "2"]
 
 
-@pytest.mark.parametrize("launcher", ["ddp", "ddp_spawn", "ddp_fork", "two nodes"])
+@pytest.mark.parametrize("launcher", ["ddp", slow("ddp_spawn"), "ddp_fork", "two nodes"])
 def test_each_launcher_gives_one_large_batch(launcher):
     port = free_port()
     commands = [torchrun(node, port) for node in (0, 1)] if launcher == "two nodes" else [[SCRIPT, launcher, "2", "1"]]

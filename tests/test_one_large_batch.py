@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler as lrs
 
 import fulmen
 from tests import processes
-from tests.helpers import Rates, assert_same, loader, trainer
+from tests.helpers import Rates, assert_same, loader, slow, trainer
 
 OPTIMIZERS = [
     {"type": "SGD", "lr": 0.1},
@@ -188,7 +188,7 @@ def check(found, case):
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", [*range(50), *map(slow, range(50, 80))])
 def test_one_process(seed):
     check(with_fulmen(draw(seed)), draw(seed))
 
@@ -197,7 +197,10 @@ def run_cases(strategy, seeds):
     return [with_fulmen(draw(seed, 2, strategy == "fsdp"), **processes.flags_for(strategy)) for seed in seeds]
 
 
-@pytest.mark.parametrize(("strategy", "seeds"), [("ddp", range(100, 140)), ("fsdp", range(200, 220))])
+@pytest.mark.parametrize(
+    ("strategy", "seeds"),
+    [("ddp", range(100, 120)), ("fsdp", range(200, 210)), slow("ddp", range(120, 140)), slow("fsdp", range(210, 220))],
+)
 def test_two_ranks(strategy, seeds):
     for results in processes.on_ranks(run_cases, strategy, seeds):
         for seed, found in zip(seeds, results, strict=True):

@@ -167,3 +167,8 @@ assert not [key for key in attributes if attributes_after[key] != attributes[key
 
 def test_importing_changes_nothing_for_other_code():
     assert subprocess.run([sys.executable, "-c", UNTOUCHED], check=False).returncode == 0
+
+
+def test_the_lowest_constraints_are_the_allowed_versions():
+    allowed = set(re.findall(r'"([\w-]+)>=([\d.]+)', (ROOT / "pyproject.toml").read_text().partition("[project]")[2]))
+    assert set(re.findall(r"^([\w-]+)==(\S+)", (ROOT / "constraints-lowest.txt").read_text(), re.M)) == allowed

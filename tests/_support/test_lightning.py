@@ -5,7 +5,7 @@ import inspect
 import re
 from pathlib import Path
 
-import lightning.pytorch
+import lightning
 import pytest
 
 from fulmen._support import lightning as ours
@@ -19,7 +19,7 @@ def private_attributes(path):
 
 @pytest.fixture(scope="module")
 def defined_by_lightning():
-    source = "\n".join(path.read_text() for path in Path(inspect.getfile(lightning.pytorch)).parent.rglob("*.py"))
+    source = "\n".join(path.read_text() for path in Path(inspect.getfile(lightning)).parent.rglob("*.py"))
     return set(re.findall(r"(?:def |\.)(_[a-z]\w*)(?:\(| = |: )", source))
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests import processes
 from tests.algorithms.recipes import RECIPES, draw_data, own_batches, windows_of
-from tests.helpers import assert_same, trainer
+from tests.helpers import assert_same, slow, trainer
 
 EPOCHS = 2
 pytestmark = pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before")
@@ -50,7 +50,7 @@ def check(results, name, seed, strategy=None):
     assert_same(resumed, whole, exactly=True)
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (3, 4, 5))])
+@pytest.mark.parametrize("seed", [0, 1, *map(slow, range(2, 6))])
 @pytest.mark.parametrize("name", RECIPES)
 def test_one_process(name, seed, said):
     check(whole_and_resumed(name, seed), name, seed)
@@ -61,7 +61,7 @@ def with_seeds(name, seeds, strategy):
     return {seed: whole_and_resumed(name, seed, strategy) for seed in seeds}
 
 
-@pytest.mark.parametrize("seeds", [[1], pytest.param([0, 2], marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [[1], slow([0, 2])])
 @pytest.mark.parametrize(
     ("name", "strategy"),
     [*((name, "ddp") for name in RECIPES), *((name, "fsdp") for name in RECIPES if RECIPES[name].can_be_sharded)],

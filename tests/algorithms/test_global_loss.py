@@ -2,6 +2,7 @@ import collections
 import copy
 import random
 import re
+from datetime import timedelta
 
 import lightning
 import numpy as np
@@ -15,6 +16,8 @@ import fulmen
 from fulmen import GlobalLoss
 from fulmen import callbacks as cb
 from fulmen._support.memory import PeakTracker
+from fulmen.engine.algorithms import whole_batch
+from fulmen.engine.recording.means import Means
 from tests import processes
 from tests.algorithms.recipes import (
     MOMENTUM,
@@ -330,6 +333,37 @@ def test_the_first_one_may_come_late_and_on_one_rank_alone():
     assert_same(first[0], CLIP.by_hand([[data[1][:1]], [data[2]]]))
 
 
+def switching(nets, batch, step, whole):
+    return clip(nets, batch, step, whole) if len(batch["x"]) > 1 else nets.first(batch["x"]).square().mean()
+
+
+def after_a_step(nets, batch, step, whole):
+    return clip(nets, batch, step, whole) if step else nets.first(batch["x"]).square().mean()
+
+
+def run_switching(data, stage, strategy, seconds):
+    whole_batch._PATIENCE = timedelta(seconds=seconds)
+    module, run = Recipe({"": switching}).module(), trainer(max_epochs=1, **processes.flags_for(strategy))
+    getattr(run, stage)(module, own_batches(data))
+    return processes.whole_weights(module.nets)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_all_ranks_may_switch_to_one_together(strategy):
+    data = draw_data([[1, 1], [4, 3], [3, 5]])
+    weights, _ = processes.on_ranks(run_switching, data, "fit", strategy, 100)
+    assert_same(weights, Recipe({"": after_a_step}).by_hand(windows_of(data, 1)))
+
+
+@pytest.mark.parametrize(
+    ("stage", "strategy", "last", "seconds"),
+    [("fit", "ddp", 1, 1), ("fit", "fsdp", 1, 1), ("validate", "ddp", 1, 1), ("validate", "ddp", 5, 100)],
+)
+def test_a_switch_on_one_rank_alone_is_an_error_and_no_hang(stage, strategy, last, seconds):
+    with pytest.raises(AssertionError, match=r"ValueError: GlobalLoss: rank \d has its first one"):
+        processes.on_ranks(run_switching, draw_data([[1, 1], [4, 1], [3, last]]), stage, strategy, seconds, timeout=60)
+
+
 def captured_inside(self, batch, stage):
     kept = {"labels": batch["y"]}
     return {"loss": GlobalLoss(lambda a: F.cross_entropy(a, kept["labels"]), self.nets.first(batch["x"]))}
@@ -396,3 +430,17 @@ def test_a_constant_that_would_be_joined_as_rows_gets_a_warning(said):
 def test_compiled(name):
     (module := RECIPES[name].module(micro_batch_size=3)).compile(backend="aot_eager")
     assert_same(train(module, DATA, 2), RECIPES[name].by_hand(windows_of(DATA, 2)))
+
+
+def test_without_an_optimizer_no_graph_reaches_the_epochs_mean(monkeypatch):
+    def forward(self, batch, stage):
+        return {"loss": GlobalLoss(lambda rows: rows.square().mean(), self.nets(batch))}
+
+    def record(self, output, prefix, original=Means.record):
+        losses.extend(output.losses.values())
+        original(self, output, prefix)
+
+    losses, data = [], torch.utils.data.DataLoader(torch.ones(4, 2), 2)
+    monkeypatch.setattr(Means, "record", record)
+    trainer(max_epochs=1).fit(module_of(forward, nn.Linear(2, 2), optim=None), data)
+    assert losses and not any(loss.requires_grad for loss in losses)

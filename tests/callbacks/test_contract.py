@@ -8,7 +8,7 @@ from torch import nn
 import fulmen
 from fulmen import callbacks as cb
 from tests.callbacks.models import data, head, model
-from tests.helpers import assert_same, trainer
+from tests.helpers import assert_same, slow, trainer
 from tests.processes import flags_for, on_ranks
 from tests.run.stops import SaveEverywhere, ending_of
 
@@ -53,12 +53,12 @@ def run(callbacks, strategy, ckpt_path=None):
     return ending, module, running
 
 
-def check(case, strategy=None):
+def check(case, strategy=None, stride=1):
     saver = SaveEverywhere()
     whole, module, running = run([*CASES[case](), saver], strategy)
     stops = [path for path in saver.paths if running.global_step > 1 + int(path[6:-5]) // 3]
     assert len(stops) >= 8
-    for path in stops[:: 4 if strategy else 1]:
+    for path in stops[stride // 3 :: stride]:
         assert_same(run(CASES[case](), strategy, path)[0], whole, exactly=True)
     if case in WATCHERS:
         alone = run([], strategy)[0]
@@ -73,18 +73,19 @@ def check(case, strategy=None):
     return sum(len(state["features"]) for state in running.predict(module, data()))
 
 
+@pytest.mark.parametrize("stride", [2, slow(1)])
 @pytest.mark.parametrize("case", CASES)
-def test_in_one_process(case):
-    assert check(case) == 5
+def test_in_one_process(case, stride):
+    assert check(case, stride=stride) == 5
 
 
-def check_all(strategy):
-    return [check(case, strategy) for case in CASES]
+def check_all(strategy, stride):
+    return [check(case, strategy, stride) for case in CASES]
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_on_two_ranks(strategy):
-    assert list(map(sum, zip(*on_ranks(check_all, strategy), strict=True))) == [5] * len(CASES)
+@pytest.mark.parametrize(("strategy", "stride"), [("ddp", 9), ("fsdp", 12), slow("ddp", 4), slow("fsdp", 4)])
+def test_on_two_ranks(strategy, stride):
+    assert list(map(sum, zip(*on_ranks(check_all, strategy, stride, timeout=220), strict=True))) == [5] * len(CASES)
 
 
 def test_every_callback_has_a_case():

@@ -278,3 +278,13 @@ def test_predictions_have_their_text_ids_beside_them(ranks):
     files = [safe_open(path, "pt") for path in sorted(Path("out").iterdir())]
     assert [text for file in files for text in json.loads(file.metadata()["id"])] == ids
     assert torch.cat([file.get_tensor("first") for file in files]).tolist() == list(range(11))
+
+
+def test_a_probe_on_tokens_is_told_to_flatten_them():
+    def with_tokens(self, batch, stage):
+        return forward(self, batch, stage) | {"tokens": torch.ones(4, 5, 6), "tags": torch.ones(4, 5).long()}
+
+    with pytest.raises(ValueError, match="one row for each token"):
+        trainer(max_epochs=1, callbacks=cb.OnlineProbe("p", "tokens", "tags", head())).fit(
+            model(forward=with_tokens), data()
+        )

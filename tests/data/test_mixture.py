@@ -1,8 +1,10 @@
 import itertools
+import multiprocessing
 import random
 import re
 
 import pytest
+import torch
 
 import fulmen
 from tests.data.runs import batches_of, check_resumes, flat, run
@@ -100,3 +102,27 @@ BAD = {
 def test_bad_input(message):
     with pytest.raises(ValueError, match=re.escape(message)):
         BAD[message]()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("other", "form"),
+    [({"ids": [1, 2]}, "{ids: list[2]}"), ((torch.ones(3), 1), "(Tensor[3], int)"), (torch.ones(3), "Tensor[3]")],
+)
+def test_samples_that_cannot_be_joined_are_described(other, form, workers):
+    mixture = fulmen.Mixture({"a": [torch.ones(2)] * 4, "b": [other] * 4}, {"a": 1, "b": 1})
+    with pytest.raises(
+        (AttributeError, RuntimeError, TypeError), match=re.escape(f"is Tensor[2], and another {form}.")
+    ):
+        next(iter(fulmen.DataModule(mixture, batch_size=4, num_workers=workers).train_dataloader()))
+
+
+def with_workers_that_are_not_forked():
+    multiprocessing.set_start_method("forkserver", force=True)  # As on macOS, or from Python 3.14: all is pickled.
+    kinds = [*(data(kind, num_workers=1) for kind in KINDS), fulmen.DataModule(A, batch_size=4, seed=1, num_workers=1)]
+    return [run(one)[0] for one in kinds]
+
+
+def test_workers_need_not_be_forked():
+    kinds = [*map(data, KINDS), fulmen.DataModule(A, batch_size=4, seed=1)]
+    assert on_ranks(with_workers_that_are_not_forked, ranks=1) == [[run(one)[0] for one in kinds]]

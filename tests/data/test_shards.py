@@ -9,10 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 
 import fulmen
 from tests import processes
-from tests.data.runs import batches_of, check_resumes, flat, forward, run
+from tests.data.runs import Seen, batches_of, check_resumes, flat, forward, run
 from tests.helpers import trainer
 from tests.processes import on_ranks
 
@@ -63,6 +64,19 @@ def test_two_ranks_have_every_sample_once_and_resume():
     for layout, sizes in LAYOUTS.items():
         for mine, theirs in zip(first[layout], second[layout], strict=True):
             assert len(mine) == len(theirs) and sorted(flat([mine, theirs])) == flat(samples_in(sizes))
+
+
+def collated_in_their_epochs():
+    epoch = [None]
+    note = LambdaCallback(on_train_epoch_start=lambda running, _: epoch.append(running.current_epoch))
+    loaders = data("many", steps_per_epoch=3, collate_fn=lambda samples: torch.full((len(samples),), epoch[-1]))
+    module, seen = fulmen.Module(forward=forward, net=torch.nn.Linear(1, 4)), Seen()
+    trainer(max_epochs=3, callbacks=[note, seen], **processes.flags_for("ddp")).fit(module, loaders)
+    return {number: set(flat(batches)) for number, batches in seen.epochs.items()}
+
+
+def test_two_ranks_collate_no_batch_before_its_epoch_has_begun():
+    assert on_ranks(collated_in_their_epochs) == [{0: {0}, 1: {1}, 2: {2}}] * 2
 
 
 def part_of_run(layout, ranks, resume):
@@ -235,7 +249,7 @@ def test_a_stream_that_is_split_by_node_and_empty_validation_shards_are_refused(
 
     with pytest.raises(ValueError, match="split by node"):
         fulmen.Shards(split_dataset_by_node(numbers(), 0, 2))
-    with pytest.raises(ValueError, match="b: the data to evaluate has no sample"):
+    with pytest.raises(ValueError, match="the set 'b' has no sample"):
         run(data("one", val={"a": range(4), "b": fulmen.Shards([[]], iter)}))
 
 

@@ -4,6 +4,7 @@ python -m pytest -p tests.device.second tests/engine
 """
 
 import ctypes
+import functools
 import hashlib
 import subprocess
 import tempfile
@@ -20,6 +21,7 @@ from tests.device.moving import move_trainers
 
 SOURCE, TORCH = Path(__file__).with_name("backend.cpp"), Path(torch.__file__).parent
 waits = []  # Where each one came from.
+settings = []  # Of the generator's seed or state.
 
 
 def built():
@@ -50,6 +52,11 @@ def note_wait():
 def register():
     generator, module = torch.Generator(), types.ModuleType("torch.second")
     ctypes.CDLL(str(built())).start(ctypes.c_void_p(generator._cdata), note_wait)
+
+    def set_generator(setter, value, *_):
+        settings.append(setter.__name__)
+        setter(value)
+
     vars(module).update(
         is_available=lambda: True,
         is_initialized=lambda: True,
@@ -57,10 +64,10 @@ def register():
         current_device=lambda: 0,
         set_device=lambda _: None,
         _is_in_bad_fork=lambda: False,
-        manual_seed=generator.manual_seed,
-        manual_seed_all=generator.manual_seed,
+        manual_seed=functools.partial(set_generator, generator.manual_seed),
+        manual_seed_all=functools.partial(set_generator, generator.manual_seed),
         get_rng_state=lambda *_: generator.get_state(),
-        set_rng_state=lambda state, *_: generator.set_state(state),
+        set_rng_state=functools.partial(set_generator, generator.set_state),
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
     )
     torch.utils.rename_privateuse1_backend("second")

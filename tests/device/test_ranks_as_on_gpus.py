@@ -2,6 +2,7 @@
 
 import os
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from torchmetrics import SumMetric
 import fulmen
 from fulmen._support.memory import is_out_of_memory
 from tests import configurations
-from tests.helpers import assert_same, batches, classifier, loader, mlp, sgd, train_by_hand, trainer
+from tests.helpers import assert_same, batches, classifier, classify, loader, mlp, sgd, slow, train_by_hand, trainer
 from tests.passes.any_ranks import differing
 from tests.processes import flags_for, on_ranks, rank, whole_weights
 from tests.run.sweeps import At, fit
@@ -27,14 +28,56 @@ def backend():
     os.environ["TEST_BACKEND"] = "cpu:gloo"
 
 
+@pytest.mark.parametrize("which", [slice(2), slow(slice(2, 6))])
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_stopped_runs_end_as_unbroken_ones(strategy):
+def test_stopped_runs_end_as_unbroken_ones(strategy, which):
     seeds = [seed for seed in range(100, 400) if configurations.draw(seed)["strategy"] == strategy]
-    on_ranks(configurations.compare_all, seeds[:4], timeout=220)
+    on_ranks(configurations.compare_all, seeds[which], timeout=220)
 
 
 def test_passes_give_the_same_bits():
     assert not differing(range(12, 15), [], [2, 1, 2, 2])
+
+
+def count_labels(self, batch, stage):
+    return classify(self, batch, stage) | {"num_items": (batch[1] >= 0).sum()}
+
+
+def probed(ranks, waits, stops, **batching):
+    """Fused Adam can skip a step by itself on the CPU too, so a probe can be made to take a GPU's path."""
+    ((x, y),), run_dir = batches([70]), f"run {ranks} {waits} {stops}"
+    y[::3] = -100
+    for steps in stops:
+        torch.manual_seed(0)
+        module, optim = (
+            classifier(forward=count_labels, optim=sgd()),
+            sgd() | {"optimizer": {"type": "AdamW", "lr": 0.1}},
+        )
+        probe = fulmen.callbacks.OnlineProbe("probe", "preds", "target", torch.nn.Linear(3, 3), optim=optim)
+        data = fulmen.DataModule(TensorDataset(x, y), **batching)
+        flags = {"deterministic": True, "log_every_n_steps": 3, **(flags_for("ddp") if ranks > 1 else {})}
+        with mock.patch("fulmen.engine.callback_loop.can_skip_on_device", return_value=not waits):
+            fit(run_dir, module, data, max_steps=steps, callbacks=probe, **flags | {"devices": ranks})
+    return probe.network.state_dict(), fulmen.Run(run_dir).history["train_probe_loss_epoch"][-1][1]
+
+
+def probed_in_passes(ranks):
+    return [probed(ranks, *case, batch_size=4, global_batch_size=20) for case in ((False, [8]), (False, [5, 8]))]
+
+
+def test_a_probe_that_never_waits_has_the_same_bits_on_any_ranks_and_after_a_resume():
+    whole, resumed = on_ranks(probed_in_passes, 3, ranks=3)[0]
+    alone, waiting = (probed(1, waits, [8], batch_size=4, global_batch_size=20) for waits in (False, True))
+    assert_same([whole, resumed], [alone, alone], exactly=True)
+    assert_same(alone, waiting, atol=1e-5, rtol=1e-5)
+
+
+def probed_on_two_ranks():
+    return probed(2, False, [8], batch_size=10)
+
+
+def test_a_probe_that_never_waits_averages_over_ranks():
+    assert_same(on_ranks(probed_on_two_ranks)[0], probed(1, True, [8], batch_size=20), atol=1e-5, rtol=1e-5)
 
 
 def validate_then_fit():
@@ -116,7 +159,10 @@ def test_tensor_parallelism_trains_resumes_and_counts_each_sample_once(replicas)
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
+        ("MPS backend out of memory (MPS allocated: 17.50 GB, max allowed: 18.13 GB).", True),
         ("Invalid buffer size: 48.00 GB", True),
+        ("cuDNN error: CUDNN_STATUS_ALLOC_FAILED", True),
+        ("Unable to find a valid cuDNN algorithm to run convolution", True),
         (
             "cuDNN error: CUDNN_STATUS_NOT_SUPPORTED. This error may appear if you passed in a non-contiguous input.",
             True,

@@ -1,5 +1,7 @@
 """How often the host waits for the device. `test_second_device.py` runs this file, with the plugin."""
 
+import copy
+
 import lightning
 import pytest
 import torch
@@ -9,7 +11,7 @@ from torch.utils.data import TensorDataset
 import fulmen
 from fulmen import callbacks as cb
 from tests.device import second
-from tests.helpers import Rows, assert_same, batches, classifier, classify, loader, mlp, trainer
+from tests.helpers import Rows, assert_same, batches, classifier, classify, loader, mlp, sgd, trainer
 from tests.run.stops import FLAGS
 
 UPDATES = 8
@@ -60,6 +62,8 @@ CASES = {
     "auto": lambda: {"module": {"micro_batch_size": "auto"}},
     "passes": lambda: {"data": {"global_batch_size": 12}, "deterministic": True},
     "probes": lambda: {"callbacks": [probe("a"), probe("b")]},
+    "a probe in passes": lambda: {"callbacks": [probe("a")], "data": {"global_batch_size": 12}},
+    "a probe in passes, in a fixed order": lambda: {"callbacks": [probe("a")], **CASES["passes"]()},
     "a probe with accumulation": lambda: {"callbacks": [probe("a")], "accumulate_grad_batches": 2},
     "watchers": lambda: {
         "callbacks": [
@@ -92,8 +96,17 @@ def test_one_wait_per_update(case):
     assert len(count.found) == UPDATES * PER_UPDATE.get(case, 1), sorted(set(count.found))
 
 
-@pytest.mark.parametrize("accumulation", [1, 2])
-def test_a_probe_that_never_waits_learns_what_a_plain_loop_does(accumulation, said):
+@pytest.mark.parametrize("batching", [{}, {"global_batch_size": 8}])
+def test_a_probe_that_never_waits_skips_an_infinite_loss_with_a_finite_gradient(batching, said):
+    head, loss = nn.Linear(3, 3), lambda preds, target: preds.square().mean() + torch.inf
+    before, data = copy.deepcopy(head), fulmen.DataModule(TensorDataset(*batches([16])[0]), batch_size=4, **batching)
+    trainer(max_epochs=1, callbacks=cb.OnlineProbe("probe", "preds", "target", head, loss)).fit(classifier(), data)
+    assert_same(head.cpu(), before, exactly=True)
+    assert len(said["WARNING"]) == 1 and "not finite" in said["WARNING"][0]
+
+
+@pytest.mark.parametrize(("accumulation", "in_passes"), [(1, False), (2, False), (2, True)])
+def test_a_probe_that_never_waits_learns_what_a_plain_loop_does(accumulation, in_passes, said):
     """Some batches have no label, and one has a NaN."""
 
     def forward(self, batch, stage):
@@ -102,9 +115,13 @@ def test_a_probe_that_never_waits_learns_what_a_plain_loop_does(accumulation, sa
     data, (head, expected) = batches([4] * 8), (nn.Sequential(nn.BatchNorm1d(4), mlp()) for _ in range(2))
     data[0][1][:2], data[2][1][:], data[3][1][:], data[4][1][:], data[7][0][0, 0] = -100, -100, -100, -100, torch.nan
     optim, rows = {"optimizer": {"type": "AdamW", "lr": 0.1}, "scheduler": None}, Rows()
-    flags = {"accumulate_grad_batches": accumulation, "logger": rows, "log_every_n_steps": 1}
-    running = trainer(max_epochs=1, callbacks=cb.OnlineProbe("probe", "x", "y", head, optim=optim), **flags)
-    running.fit(classifier(forward=forward), loader(data))
+    flags = {"accumulate_grad_batches": 1 if in_passes else accumulation, "logger": rows, "log_every_n_steps": 1}
+    samples = TensorDataset(*map(torch.cat, zip(*data, strict=True)))
+    passes = fulmen.DataModule(samples, batch_size=4, global_batch_size=8, shuffle=False)
+    running = trainer(
+        max_epochs=1, callbacks=cb.OnlineProbe("probe", "x", "y", head, optim=optim), deterministic=in_passes, **flags
+    )
+    running.fit(classifier(forward=forward), passes if in_passes else loader(data))
     optimizer, losses = torch.optim.AdamW(expected.parameters(), 0.1), []
     for start in range(0, 8 - accumulation, accumulation):
         window = data[start : start + accumulation]
@@ -114,10 +131,38 @@ def test_a_probe_that_never_waits_learns_what_a_plain_loop_does(accumulation, sa
             losses[-1].backward()
             optimizer.step()
             optimizer.zero_grad()
-    assert_same(head.cpu(), expected, atol=1e-4, rtol=1e-4)
+    found, wanted = (list(one.parameters()) if in_passes else one for one in (head.cpu(), expected))
+    assert_same(found, wanted, atol=1e-4, rtol=1e-4)  # Passes keep only the first one's statistics.
     logged = [value for value in rows.column("train_probe_loss") if value == value]
     assert logged == pytest.approx([loss.item() for loss in losses], rel=1e-4)
     assert len(said["WARNING"]) == 1 and "not finite" in said["WARNING"][0]
+
+
+class LikeCudnn(nn.GRU):
+    """It takes a seed from the device's generator only when that has been set, as cuDNN's dropout does."""
+
+    def __init__(self):
+        super().__init__(4, 4, num_layers=2, dropout=0.5)
+        self.hidden, self.times_set = torch.Generator(), None
+
+    def forward(self, x):
+        if self.training and self.times_set != len(second.settings):
+            self.times_set = len(second.settings)
+            self.hidden.manual_seed(int(torch.randint(2**30, (), device=x.device)))
+        return x * (torch.rand(x.shape, generator=self.hidden) < 0.5).to(x.device) if self.training else x
+
+
+def test_dropout_in_a_recurrent_layer_is_the_same_after_validating_and_after_a_resume():
+    def trained(run_dir, stops, val):
+        for steps in stops:
+            module = classifier(net=nn.Sequential(LikeCudnn(), mlp()), optim=sgd())
+            data = fulmen.DataModule(TensorDataset(*batches([16])[0]), val, batch_size=4)
+            fulmen.fit(module, data, run_dir=run_dir, max_steps=steps, **FLAGS)
+        return module.net[-1]
+
+    whole = trained("whole", [10], None)
+    assert_same(trained("watched", [10], TensorDataset(*batches([4])[0])), whole, exactly=True)
+    assert_same(trained("resumed", [6, 10], None), whole, exactly=True)
 
 
 class OnTheHost(nn.Linear):

@@ -20,6 +20,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 import fulmen
 from fulmen import callbacks as cb
+from fulmen._support import messages
 from fulmen._support.lightning import saves_shards
 from fulmen.checkpoint import reading
 from fulmen.engine.parallel.strategies import check_strategy
@@ -393,7 +394,9 @@ def refusals():
         data = fulmen.DataModule(val=torch.utils.data.TensorDataset(*batches([size])[0]), batch_size=2)
         with pytest.raises(ValueError, match=r"self\.all_gather: .* uneven shapes"):
             trainer(**flags_for("ddp")).validate(classifier(forward=gathering), data)
-    fulmen.fit(classifier(), mine([2]), run_dir=f"run{rank()}", max_epochs=3, accelerator="cpu", **flags_for("ddp"))
+    with messages.captured() as warned:
+        fulmen.fit(classifier(), mine([2]), run_dir=f"run{rank()}", max_epochs=3, accelerator="cpu", **flags_for("ddp"))
+    assert rank() or any("run_dir differs between the ranks" in text for text in warned)
     with pytest.raises(ValueError, match="not every rank sees"):  # Only rank 0 finds the checkpoints.
         fulmen.fit(classifier(), mine([2]), run_dir=f"run{rank()}", max_epochs=4, accelerator="cpu", **flags_for("ddp"))
     with mock.patch.object(Path, "exists", lambda path: not rank() and os.path.exists(path)):  # noqa: PTH110, SIM117

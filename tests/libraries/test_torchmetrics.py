@@ -41,7 +41,7 @@ METRICS = {
     "ssim": (lambda: image.StructuralSimilarityIndexMeasure(data_range=1.0), "image", "other image"),
     "cramer": (lambda: nominal.CramersV(3, bias_correction=False), "binary", "classes"),
     "map": (retrieval.RetrievalMAP, "share", "binary", "classes"),
-    "dice": (lambda: segmentation.MeanIoU(2, input_format="index"), "mask", "other mask"),
+    "dice": (lambda: segmentation.GeneralizedDiceScore(2, input_format="index"), "mask", "other mask"),
     "procrustes": (shape.ProcrustesDisparity, "points", "other points"),
     "perplexity": (text.Perplexity, "logits", "tokens"),
     "wer": (text.WordErrorRate, "words", "other words"),

@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fulmen
-from tests.helpers import ROOT, assert_same, batches, mlp, trainer
+from tests.helpers import ROOT, assert_same, batches, mlp, slow, trainer
 from tests.passes.any_ranks import differing
 from tests.processes import _loopback, free_port, on_ranks
 
@@ -25,7 +25,7 @@ from tests.processes import _loopback, free_port, on_ranks
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("seeds", "unbroken_on", "changing_on"),
-    [(range(8), [2], [3, 1, 4, 2]), pytest.param(range(15, 30), [3, 4], [4, 2, 1, 3], marks=pytest.mark.slow)],
+    [(range(5), [2], [3, 1, 4, 2]), slow(range(5, 12), [2], [3, 1, 4, 2]), slow(range(15, 30), [3, 4], [4, 2, 1, 3])],
 )
 def test_drawn_configurations(seeds, unbroken_on, changing_on):
     assert not differing(seeds, unbroken_on, changing_on)

@@ -35,6 +35,14 @@ def test_a_cool_down_equals_a_run_that_had_that_schedule_from_the_start(source, 
     assert own["parent"]["id"] == parents["id"] != own["id"] and "branched from" in Path("child/summary.md").read_text()
 
 
+def test_a_branch_may_warm_up_for_longer_than_its_parent_did():
+    fit("parent", module(optim=STABLE), max_steps=4)
+    longer, rates = {"optimizer": ADAM, "scheduler": {"type": "ConstantLR", "warmup": 0.75}}, (Rates(), Rates())
+    fit("child", module(optim=longer), branch_from="parent", max_steps=12, callbacks=rates[0])
+    fit("whole", module(optim=longer), max_steps=12, callbacks=rates[1])
+    assert rates[0].seen[0] == pytest.approx(rates[1].seen[0][4:]) and rates[0].seen[0][0] < 0.006
+
+
 def test_a_branch_resumes_from_its_own_checkpoint_without_its_parent(said):
     fit("parent", module(optim=STABLE), max_steps=7)
     with pytest.raises(InterruptedError):

@@ -78,11 +78,12 @@ def test_the_first_save_says_so_and_other_values_are_refused(said):
 def test_whatever_has_changed_is_saved():
     given = partly_frozen()
     base = given.net[0]
-    changes = [At(1, lambda: base[0].requires_grad_(True)), At(3, lambda: base[0].requires_grad_(False))]
-    changes.append(At(7, lambda: base[2].bias.data.add_(1e-6)))
+    # The last layer is the one to train: a bias before a batch norm has no gradient but for rounding.
+    changes = [At(1, lambda: base[2].requires_grad_(True)), At(3, lambda: base[2].requires_grad_(False))]
+    changes.append(At(7, lambda: base[0].bias.data.add_(1e-6)))
     for epochs in (2, 3):  # The second call has the same module, whose changed values are no start.
         result = fit(given=given, save_frozen=False, callbacks=changes, max_epochs=epochs)
-        assert saved_names(result.last_path) & FROZEN == {"net.0.0.weight", "net.0.0.bias", "net.0.2.bias"}
+        assert saved_names(result.last_path) & FROZEN == {"net.0.2.weight", "net.0.2.bias", "net.0.0.bias"}
     assert_same(fulmen.Run("runs/a").load_into(partly_frozen()), given, exactly=True)
 
 

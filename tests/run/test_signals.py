@@ -1,4 +1,3 @@
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -170,7 +169,6 @@ class SendToEach(lightning.Callback):
 
 
 def train_with_workers(number, is_plain):
-    multiprocessing.set_start_method("fork", force=True)
     data = (
         torch.utils.data.DataLoader(Augmented(48), 4, num_workers=1)
         if is_plain

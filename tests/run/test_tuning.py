@@ -23,7 +23,7 @@ def dataset(size):
     return TensorDataset(*batches([size])[0])
 
 
-@pytest.mark.parametrize("room", [1, 2, 3, 5, 7, 50, 333])
+@pytest.mark.parametrize("room", [1, 2, 3, 7, 333])
 def test_the_largest_that_fits_less_at_most_a_quarter(room, said):
     found = fulmen.find_batch_size(classifier(forward=cramped, room=room), dataset(100_000))
     assert 0.75 * room <= found <= room

@@ -147,8 +147,9 @@ class FolderLock:
         if not self._file.closed:
             self._path.unlink(missing_ok=True)
             self._file.close()
-            with contextlib.suppress(OSError):  # It fails unless the folder is empty.
-                self._path.parent.rmdir() if self._is_new else None
+            if self._is_new:
+                with contextlib.suppress(OSError):  # It fails unless the folder is empty.
+                    self._path.parent.rmdir()
 
     def __enter__(self) -> "FolderLock":
         return self

@@ -3,7 +3,7 @@
 import functools
 import math
 import pickle
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import TypeVar
 
@@ -52,19 +52,39 @@ class Ranks:
 
     def exchange(self, value: T) -> list[T]:
         """Every rank's small value, in rank order. One collective, where `all_gather_object` takes two."""
+        return self.start_exchange(value)()
+
+    def start_exchange(self, value: T) -> Callable[[], list[T]]:
+        """`exchange` in the background. Call the result for its values, before any other collective."""
         if self.size == 1:
-            return [value]
+            return lambda: [value]
         payload = pickle.dumps(value)
         message = len(payload).to_bytes(_LENGTH_BYTES) + payload
-        while True:
-            mine = bytearray(message[: self._capacity].ljust(self._capacity, b"\0"))
-            table = torch.empty(self.size, self._capacity, dtype=torch.uint8)
-            dist.all_gather(list(table), torch.frombuffer(mine, dtype=torch.uint8), group=self._group)
+        mine = torch.frombuffer(bytearray(message[: self._capacity].ljust(self._capacity, b"\0")), dtype=torch.uint8)
+        table = torch.empty(self.size, self._capacity, dtype=torch.uint8)
+        work = dist.all_gather(list(table), mine, group=self._group, async_op=True)
+
+        def finish() -> list[T]:
+            work.wait()
             rows = [row.tobytes() for row in table.numpy()]
             needed = _LENGTH_BYTES + max(int.from_bytes(row[:_LENGTH_BYTES]) for row in rows)
             if needed <= self._capacity:
                 return [pickle.loads(row[_LENGTH_BYTES:]) for row in rows]
             self._capacity = 2 * needed
+            return self.exchange(value)
+
+        return finish
+
+    def meet(self, place: object, patience: timedelta) -> bool:
+        """Whether all ranks call this in time, at the same place. Some may be in another collective instead."""
+        places = [place] * self.size
+        try:
+            group = dist.new_group(backend="gloo", timeout=patience)
+            dist.all_gather_object(places, place, group=group)
+        except RuntimeError:
+            return False
+        dist.destroy_process_group(group)
+        return places == [place] * self.size
 
     def mean(self, value: float) -> float:
         """Equal values stay as they are, where three of them would be rounded."""
@@ -125,6 +145,10 @@ class Ranks:
             dense = tensor.detach().contiguous()
             dist.broadcast(dense, src=0, group=self._group if tensor.is_cpu else None)
             tensor.detach().copy_(dense)
+
+    def add_up(self, tensor: torch.Tensor) -> None:
+        if self.size > 1:
+            dist.all_reduce(tensor)
 
     def average(self, tensors: list[torch.Tensor]) -> None:
         if self.size > 1:

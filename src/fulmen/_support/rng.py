@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
+from torch import nn
 from torch.utils.data import Sampler
 
 
@@ -46,6 +47,18 @@ def seed_on(device: torch.device, seed: int) -> None:
     seed_host(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
+
+
+def has_hidden_generator(layer: nn.Module) -> bool:
+    """cuDNN's recurrent layers draw their dropout from a generator that torch can neither save nor restore."""
+    is_drawing = isinstance(layer, nn.RNNBase) and layer.dropout > 0 and layer.num_layers > 1
+    return is_drawing and not next(layer.parameters()).is_cpu
+
+
+def reseed_hidden_generator(device: torch.device) -> None:
+    """Whenever the device's generator is set, even to the state it has, the hidden one takes a new seed from it."""
+    backend = torch.get_device_module(device)
+    backend.set_rng_state(backend.get_rng_state(device), device)
 
 
 @contextlib.contextmanager

@@ -48,9 +48,8 @@ def draw(runs: Sequence[Found], output: Path, values: re.Pattern[str] | None) ->
                     color = colors[2 * index % 20 + index // 10 % 2]  # The strong ones first.
                     style = {"linestyle": ("-", "--", ":")[index // 20 % 3], "marker": "." if len(steps) < 30 else ""}
                     (handles[index],) = panel.plot(steps, means, color=color, linewidth=1.2, **style)  # type: ignore[arg-type]
-                    panel.fill_between(
-                        steps, least, most, color=color, alpha=0.2, linewidth=0.8
-                    )  # Its edge shows a spike.
+                    # The band's edge shows a spike of a single step.
+                    panel.fill_between(steps, least, most, color=color, alpha=0.2, linewidth=0.8)
         order = sorted(handles)
         place: dict[str, Any] = {"loc": "outside lower center", "ncols": legend_across, "frameon": False}
         figure.legend([handles[index] for index in order], [labels[index] for index in order], **place)

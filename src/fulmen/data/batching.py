@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -79,7 +79,24 @@ class Batching:
 
     def collate(self, samples: list[Any], *place: object) -> Any:
         self.seed_for("collate", *place)
-        return (self.collate_fn or default_collate)(samples)
+        try:
+            return (self.collate_fn or default_collate)(samples)
+        except Exception as error:
+            if self.collate_fn is None and len(forms := list(dict.fromkeys(map(_form, samples)))) > 1:
+                error.add_note(
+                    f"One sample of a batch is {forms[0]}, and another {forms[1]}. Make the dataset, or all sources "
+                    "of a Mixture, give samples of one form, or give DataModule a collate_fn that pads or joins them."
+                )
+            raise
+
+
+def _form(sample: Any) -> str:
+    if isinstance(sample, Mapping):
+        return "{" + ", ".join(f"{key}: {_form(value)}" for key, value in sample.items()) + "}"
+    if isinstance(sample, tuple):
+        return f"({', '.join(map(_form, sample))})"
+    shape = [len(sample)] if isinstance(sample, list) else list(getattr(sample, "shape", ()))
+    return f"{type(sample).__name__}{shape or ''}"
 
 
 def even_share(count: int, rank: int, ranks: int) -> range:

@@ -24,6 +24,7 @@ from fulmen.data.shards import Shards, ShardsLane
 _LANES_PER_RANK = (8, 12, 10, 6, 4, 9, 7, 5, 3, 2)  # By preference: workers divide even numbers better.
 _EVEN_ENOUGH = 0.85
 _FEW_SHORT_BATCHES = 0.1
+_Found = list[tuple[int, int, LoadedBatch]]  # One rank's passes of a batch: (number, lane, batch).
 
 
 def shards_in(dataset: object) -> dict[str, Shards]:
@@ -122,9 +123,7 @@ class LaneLoader(BatchLoader):
     def _of_all_ranks(self, batching: Batching, epoch: int, states: list[Any]) -> Iterator[LoadedBatch]:
         mine, spare, short, total = self._of_this_rank(batching, epoch, states), None, 0, 0
         settings = {"shards": self._identities, "location": self._location, "shuffle": batching.shuffle}
-        while True:
-            found = next(mine, [])
-            moves = self._ranks.exchange({lane: loaded.position for _, lane, loaded in found})
+        for found, moves in self._with_moves(mine):
             if not any(moves):
                 break
             moved, batches = dict(ChainMap(*moves)), [loaded.batch for *_, loaded in found]
@@ -137,7 +136,8 @@ class LaneLoader(BatchLoader):
             batch = passes if batching.global_batch_size else passes.batches[0]
             yield LoadedBatch(batch, not found, {"lanes": states, **settings})
         if not (total or batching.is_training):
-            raise ValueError(f"{self.name or 'Shards'}: the data to evaluate has no sample. Check its files and read.")
+            which = f"the set {self.name!r}" if self.name else "the data to evaluate"
+            raise ValueError(f"Shards: {which} has no sample. Check its files and read.")
         if batching.is_training and short > max(2, _FEW_SHORT_BATCHES * total):
             messages.warn_once(
                 f"Shards: in {short} of this epoch's {total} batches some lanes had run out of data, so those updates "
@@ -145,10 +145,17 @@ class LaneLoader(BatchLoader):
                 topic="short updates",
             )
 
-    def _of_this_rank(
-        self, batching: Batching, epoch: int, states: list[Any]
-    ) -> Iterator[list[tuple[int, int, LoadedBatch]]]:
-        """For each batch, its passes: (number, lane, batch)."""
+    def _with_moves(self, mine: Iterator[_Found]) -> Iterator[tuple[_Found, list[dict[int, Any]]]]:
+        """With every rank's new places. The next batch is read while they travel, so no rank idles for the answer."""
+        # Under steps_per_epoch that batch may be the next epoch's, whose hooks must come before its collate_fn.
+        ahead, reads_ahead = None, self._ranks.size > 1 and not self.batching.steps_per_epoch
+        while True:
+            found = next(mine, []) if ahead is None else ahead
+            moves = self._ranks.start_exchange({lane: loaded.position for _, lane, loaded in found})
+            ahead = next(mine, []) if reads_ahead else None
+            yield found, moves()
+
+    def _of_this_rank(self, batching: Batching, epoch: int, states: list[Any]) -> Iterator[_Found]:
         passes = even_share(batching.passes, batching.rank, batching.replicas)
         has_lane_per_pass = bool(batching.global_batch_size) and len(states) == batching.passes
         readers = min(batching.replicas, batching.passes)
@@ -157,7 +164,7 @@ class LaneLoader(BatchLoader):
         # A loader for each worker: one for all would take from them in its own order, not in the lanes'.
         groups = [lanes[worker::count] for worker in range(count) if lanes]
         sources = [self._in_one_worker(_Reader(self.source, batching, epoch, states, group)) for group in groups]
-        turns, found, last = _turns(states, lanes), list[tuple[int, int, LoadedBatch]](), 0
+        turns, found, last = _turns(states, lanes), _Found(), 0
         while turns:
             given, lane = heapq.heappop(turns)
             if not (loaded := next(sources[lanes.index(lane) % count])).is_filler:

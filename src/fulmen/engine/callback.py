@@ -114,7 +114,7 @@ class Context:
 
     def request_checkpoint(self) -> None:
         """Ask for a checkpoint at the end of this update, validation or epoch. One rank's request holds for all."""
-        training_of(self.module).request_checkpoint()
+        training_of(self.module).requests.request_checkpoint()
 
     def evaluation_weights(self) -> AbstractContextManager[None]:
         """Inside this context, a schedule-free optimizer's parameters have the weights that validation uses."""

@@ -3,12 +3,12 @@
 It is outside DDP's reducer, FSDP2's units and the fp16 scaler, so nothing that happens to it reaches the model.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import LRSchedulerConfig
-from torch import nn
+from torch import Tensor, nn
 
 from fulmen._support.metrics import StageMetrics
 from fulmen.checkpoint.snapshot import loadable_settings
@@ -43,8 +43,8 @@ class CallbackLoop:
             )
         accumulator = Accumulator(optimizers, in_order(Reducer(network, ranks), optimizers, plan), normalizes=False)
         schedules = LRSchedules(module, optimizers, training.run_length, lambda: configs)
-        self.avoids_waits = not plan and can_skip_on_device(optimizers[0])
-        updater = (UnwaitingUpdater if self.avoids_waits else Updater)(
+        self._avoids_waits = can_skip_on_device(optimizers[0])
+        updater = (UnwaitingUpdater if self._avoids_waits else Updater)(
             trainer, accumulator, CallbackGuard(entry.name, network), schedules, LoopHooks(), None
         )
         log = TrainLog(trainer, ranks, metrics, prefix=f"train_{entry.name}", in_passes=bool(plan))
@@ -54,6 +54,13 @@ class CallbackLoop:
 
     def start(self) -> None:
         self._loop.schedules.start(self._training.position)
+
+    def unread_count(self, returned: object) -> Tensor | None:
+        """Forward's `num_items`, if it can stay on the device. Fractions would add up by the order of the ranks."""
+        count = returned.get("num_items") if self._avoids_waits and isinstance(returned, Mapping) else None
+        if not isinstance(count, Tensor) or count.is_cpu:
+            return None
+        return None if count.is_floating_point() and self._loop.reducer.has_fixed_order else count.reshape(())
 
     def train_on(self, forwards: Sequence[tuple[int | None, Forward]]) -> None:
         """Called at the end of each of the model's batches, with what `parts_of_batch` has."""

@@ -38,7 +38,8 @@ from fulmen.engine.recording.evaluation import Evaluation
 from fulmen.engine.recording.publish import set_name
 from fulmen.engine.recording.user_log import UserLog
 from fulmen.engine.resume.optimizer_states import match_states
-from fulmen.engine.training import RunSettings, Training
+from fulmen.engine.settings import RunSettings
+from fulmen.engine.training import Training
 from fulmen.optim.spec import parse_optim
 
 
@@ -89,7 +90,7 @@ class Engine:
         self.until_run_ends.callback(self.training.close)
         if self.ranks.size > 1:
             self.until_run_ends.enter_context(
-                lightning.without_sigterm_broadcasts(self.module.trainer, self.training.note_sigterm)
+                lightning.without_sigterm_broadcasts(self.module.trainer, self.training.requests.note_sigterm)
             )
         self._match_optimizer_states()
         keys = ("scheduler", "name", "interval", "frequency")

@@ -3,14 +3,12 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 
 from fulmen._support import lightning, messages, rng
 from fulmen.checkpoint import format as checkpoint_format
-from fulmen.checkpoint.frozen import FrozenParameters
 from fulmen.checkpoint.weights import is_callback_owned
 from fulmen.data.batching import BatchLoader
 from fulmen.engine.algorithms.evaluation import evaluate, evaluate_passes
@@ -40,6 +38,7 @@ from fulmen.engine.passes.runner import PassRunner
 from fulmen.engine.recording.callback_log import CallbackLog
 from fulmen.engine.recording.monitor import MonitorTracker
 from fulmen.engine.recording.train_log import TrainLog
+from fulmen.engine.requests import Requests
 from fulmen.engine.resume import per_rank
 from fulmen.engine.resume.extra_state import ExtraState
 from fulmen.engine.resume.held_window import HeldWindow
@@ -54,27 +53,7 @@ from fulmen.engine.resume.position import (
 )
 from fulmen.engine.resume.random_state import RandomState
 from fulmen.engine.resume.shown_values import ShownValues
-
-
-@dataclasses.dataclass
-class RunSettings:
-    """What `fulmen.fit` adds to a run. The defaults are the stock Trainer's."""
-
-    run_dir: Path | None = None
-    keep_config: bool = False  # resume_hparams="config"
-    report_change: Callable[[str], None] = messages.warn  # For what differs from the checkpoint's run.
-    before_load: Callable[[dict[str, Any]], object] = len  # It may change the checkpoint.
-    validate_every: int | None = None
-    frozen: FrozenParameters | None = None  # save_frozen=False
-    sync_payload: Callable[[], object] = tuple  # Gives what this rank tells the others at each update.
-
-
-class Payload(NamedTuple):
-    """What a rank tells the others at each update."""
-
-    wants_checkpoint: bool
-    has_sigterm: bool
-    of_the_run: Any
+from fulmen.engine.settings import RunSettings
 
 
 class Training:
@@ -103,9 +82,9 @@ class Training:
         self.plan = plan = PassPlan.of(self.trainer)
         self._reducer = in_order(reducer_for(module, self.ranks, self._hooks), optimizers, plan)
         self._buffers = plan and PassBuffers(module, self.ranks, plan.passes)
-        self._has_split = self._has_sigterm = False
+        self.requests = Requests(self.ranks)
         self._unowned = unowned_parameters(module, optimizers)
-        self._validates = self._wants_checkpoint = self.is_mid_batch = self._epoch_has_batch = False
+        self._validates = self._has_split = self.is_mid_batch = self._epoch_has_batch = False
         self._logged_early: set[str] = set()  # By the latest validation, before its callbacks.
         self._clock: lightning.ValidationClock | None = None
         self._inspector = Inspector(module, optimizers, self._unowned, self.ranks)
@@ -155,12 +134,8 @@ class Training:
         self._clock = lightning.ValidationClock(self.trainer) if self.trainer.val_check_batch is None else None
         if saved := checkpoint_format.own_part(checkpoint or {}).get("training"):
             self.load_state_dict(saved)
-        elif checkpoint and checkpoint_format.KEY not in checkpoint:  # Of a plain LightningModule.
-            self.run_length.first_epoch = 0
-            for managed in self.optimizers:
-                managed.times_due = managed.steps_completed = self.trainer.global_step // managed.frequency
-                if managed.entry:
-                    self.loop.schedules.resume(managed, {})
+        elif checkpoint and checkpoint_format.KEY not in checkpoint:
+            self._go_on_from_plain_module()
         else:
             self.loop.schedules.start(None)
         for managed in self.optimizers if checkpoint else ():
@@ -242,9 +217,7 @@ class Training:
 
     def _update(self, due: Sequence[ManagedOptimizer], batch: BatchInfo) -> None:
         finish = self.runner.finish if self._learns() else self.loop.finish_window
-        self.result = finish(
-            due, batch, Payload(self._wants_checkpoint, self._has_sigterm, self.settings.sync_payload())
-        )
+        self.result = finish(due, batch, self.requests.payload(self.settings.sync_payload()))
         if any(payload.has_sigterm for payload in self.result.sync_payloads):
             lightning.pass_on_sigterm(self.trainer)
         for parameter in self._unowned:
@@ -380,24 +353,6 @@ class Training:
 
     # Checkpoints
 
-    def note_sigterm(self) -> None:
-        """Under the stock Trainer. All ranks hear of it at the next update."""
-        self._has_sigterm = True
-
-    def request_checkpoint(self) -> None:
-        self._wants_checkpoint = True
-
-    def take_checkpoint_request(self, *, ask_ranks: bool) -> bool:
-        """Whether any rank wants one. Without `ask_ranks`, as far as they have said so at the latest update."""
-        if self.ranks.size == 1:
-            is_wanted = self._wants_checkpoint
-        elif ask_ranks:
-            is_wanted = any(self.ranks.exchange(self._wants_checkpoint))
-        else:
-            is_wanted = self.result is not None and any(one.wants_checkpoint for one in self.result.sync_payloads)
-        self._wants_checkpoint &= not is_wanted
-        return is_wanted
-
     def state_dict(self) -> dict[str, Any]:
         """A collective."""
         loader, position = resumable_loader(self.trainer), self.position
@@ -445,6 +400,14 @@ class Training:
             self._reducer.keep_buffers()
         else:  # A sanity check may have used up the wrapper's first broadcast.
             self._reducer.share_buffers()
+
+    def _go_on_from_plain_module(self) -> None:
+        """Its checkpoint has only Lightning's count of steps."""
+        self.run_length.first_epoch = 0
+        for managed in self.optimizers:
+            managed.times_due = managed.steps_completed = self.trainer.global_step // managed.frequency
+            if managed.entry:
+                self.loop.schedules.resume(managed, {})
 
     def load_loop(self, loop: OptimizationLoop, state: dict[str, Any]) -> None:
         if changes := loop.load_state_dict(state, self.position, self.settings.keep_config):

@@ -59,7 +59,7 @@ def adapt(checkpoint: dict[str, Any], trainer: Trainer, data: Mapping[str, Any])
         return
     training["plateau_checks"] = {}
     for record in training["optimizers"]:
-        record["schedule"] = None
+        record["schedule"] = None  # Else the parent's finished warmup and its plateau would carry on.
     if training["position"] and _is_other(recipes[-1].get("data", {}) if recipes else {}, data, training):
         messages.info("The data is not the parent's, so it starts at its beginning.")
         old = Position(**training["position"])

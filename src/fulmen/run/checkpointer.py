@@ -101,7 +101,7 @@ class RunCheckpointer(Checkpoint):
             last = self.record.last_metrics | training.shown.of_this_epoch()
             self.status.update(step=trainer.global_step, seconds=time.monotonic() - self._started, last=last)
         numbers, seconds = zip(*(payload.of_the_run for payload in training.result.sync_payloads), strict=True)
-        is_wanted, every = training.take_checkpoint_request(ask_ranks=False), self.options.save_every
+        is_wanted, every = training.requests.take_checkpoint_request(training.result), self.options.save_every
         if self._run_ends_here(trainer):
             return  # The epoch's end follows, and saves.
         if max(numbers):
@@ -140,7 +140,7 @@ class RunCheckpointer(Checkpoint):
             return
         training = training_of(module)
         self._judge(training)
-        is_wanted = training.take_checkpoint_request(ask_ranks=True)
+        is_wanted = training.requests.take_checkpoint_request()
         if (is_wanted or self._is_best) and not self._epoch_end_follows(training):
             self._save(training)
 
@@ -157,7 +157,7 @@ class RunCheckpointer(Checkpoint):
         if record.stop_reason:
             record.last_metrics = final_validation.last_metrics(training)
             self._score_last_weights(training)
-        training.take_checkpoint_request(ask_ranks=True)  # This save serves it.
+        training.requests.take_checkpoint_request()  # This save serves it.
         if number:
             self._leave(training, number, saves=True)
         self._save(training)

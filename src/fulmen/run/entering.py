@@ -47,7 +47,8 @@ def entered(parts: RunParts, module: Module, train: object, val: object) -> Iter
         if trainer.is_global_zero:
             is_new = {path.name for path in options.run_dir.glob("*")} <= {status.STATUS}
             stack.enter_context(files.FolderLock(options.run_dir))
-            stack.callback(_clear_if_unused, options.run_dir) if is_new else None
+            if is_new:
+                stack.callback(_clear_if_unused, options.run_dir)
         found = [resume_from_newest(parts)]
         if storage and trainer.is_global_zero:
             stack.enter_context(mirror.mirroring(storage, options.run_dir))

@@ -45,7 +45,10 @@ def mirroring(storage: Storage, run_dir: Path) -> Iterator[None]:
                 is_done.set()
                 return
             tries_left -= is_last
-            time.sleep(_POLL) if is_last else is_over.wait(min(_LONGEST_PAUSE, _POLL * 2 ** min(9, len(problems))))
+            if is_last:
+                time.sleep(_POLL)
+            else:
+                is_over.wait(min(_LONGEST_PAUSE, _POLL * 2 ** min(9, len(problems))))
 
     thread = threading.Thread(target=work, name="fulmen-mirror", daemon=True)
     thread.start()

@@ -160,9 +160,8 @@ def changes_between(
             found += differences(before, now, section)
         elif None not in (before, now) and before != now:
             found.append(f"{section}'s code has changed")
-    return sorted(
-        change for change in found if not re.search(r"[._]epochs was (None |.* now None$)", change)
-    )  # Left out once.
+    is_left_out_once = re.compile(r"[._]epochs was (None |.* now None$)").search
+    return sorted(change for change in found if not is_left_out_once(change))
 
 
 def _recorded_at_format_1(checkpoint: Mapping[str, Any], record: Record) -> dict[str, Any]:

@@ -86,7 +86,13 @@ class RunSetup(Callback):
 
     def _enter_folder(self, trainer: Trainer, engine: Engine) -> None:
         # A name with the time in it, or a temporary folder, differs from rank to rank.
-        run_dir = self.options.run_dir = engine.ranks.exchange(self.options.run_dir)[0]
+        given = engine.ranks.exchange(self.options.run_dir)
+        run_dir = self.options.run_dir = given[0]
+        if other := next((path for path in given if path != run_dir), None):
+            messages.warn(
+                f"run_dir differs between the ranks ({run_dir}, {other}), and all use the first. To resume this run or "
+                "to get its result again, give every rank that path."
+            )
         if self.takes_lock and trainer.is_global_zero:
             self._lock = files.FolderLock(run_dir)
         writer.belong_to(trainer.strategy.checkpoint_io, run_dir)

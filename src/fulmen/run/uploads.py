@@ -118,7 +118,8 @@ class Uploader:
         name, copy = path.relative_to(self.run_dir).as_posix(), files.partial_path(self.run_dir / "upload")
         try:
             mark = _mark(path)
-            shutil.copyfile(path, copy) if path.suffix not in (".safetensors", ".ckpt") else _link(path, copy)
+            duplicate = _link if path.suffix in (".safetensors", ".ckpt") else shutil.copyfile
+            duplicate(path, copy)
             self._put(copy, name)
             self._sent[name] = mark
         except FileNotFoundError:
@@ -136,8 +137,9 @@ class Uploader:
                 path = self.storage.path(f"checkpoints/{name}")
                 for file in self.storage.fs.find(path) if is_folder else [path]:
                     self.storage.fs.rm_file(file)
-                with contextlib.suppress(OSError):
-                    self.storage.fs.rmdir(path) if is_folder else None
+                if is_folder:
+                    with contextlib.suppress(OSError):
+                        self.storage.fs.rmdir(path)
 
     def _write_status(self, own: Status, stored: dict[str, str], best: str | None) -> None:
         """The first one also tells an earlier start of this run to stop."""
@@ -166,7 +168,10 @@ class Uploader:
             return
         fs.makedirs(posixpath.dirname(target), exist_ok=True)
         fs.put_file(str(file), partial := str(files.partial_path(Path(target))))
-        files.commit(Path(partial), Path(target)) if self.storage.is_local else fs.mv(partial, target)
+        if self.storage.is_local:
+            files.commit(Path(partial), Path(target))
+        else:
+            fs.mv(partial, target)
 
     def _files(self, folder: Path) -> Iterator[Path]:
         for path in sorted(folder.iterdir()):
@@ -191,5 +196,8 @@ def _link(source: Path, target: Path) -> Path:
             shutil.copy2(file, place)
 
     target.parent.mkdir(exist_ok=True)
-    shutil.copytree(source, target, copy_function=link) if source.is_dir() else link(source, target)
+    if source.is_dir():
+        shutil.copytree(source, target, copy_function=link)
+    else:
+        link(source, target)
     return target

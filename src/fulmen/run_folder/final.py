@@ -53,9 +53,7 @@ def choose(run_dir: Path, record: Record, last_path: Path, *, trusts_export: boo
     best_path = last_path.with_name(record.best_name) if record.best_name else None
     if best_path and (best := folder.read_if_whole(best_path)):
         return _of(best, record.best_metrics, best_path)
-    if (
-        trusts_export and record.best_metrics and (run_dir / WEIGHTS).exists()
-    ):  # The only copy of the best that is left.
+    if trusts_export and record.best_metrics and (run_dir / WEIGHTS).exists():  # The best's only copy now.
         return read_export(run_dir / WEIGHTS, record.best_metrics)
     if best_path:
         messages.warn("The best checkpoint does not load, so the last weights are final.")

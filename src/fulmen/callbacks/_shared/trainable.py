@@ -65,16 +65,11 @@ class TrainableCallback(ScoringCallback):
         except (RuntimeError, IndexError) as error:
             if is_out_of_memory(error):
                 raise
-            raise read.error(f"its forward failed in stage {stage!r}: {error}.") from error
+            raise read.error(f"its forward failed in stage {stage!r}: {str(error).rstrip('.')}.") from error
         if returned is None:
             return None
         size = size_of(dict(returned)) or size_of(read.batch) if isinstance(returned, Mapping) else None
-        count = (
-            returned.get("num_items")
-            if isinstance(returned, Mapping) and learner and self._loop and self._loop.avoids_waits
-            else None
-        )
-        count = count.reshape(()) if isinstance(count, Tensor) and not count.is_cpu else None
+        count = self._loop.unread_count(returned) if learner and self._loop else None
         returned = returned if count is None else {**returned, "num_items": None}
         output = read_output(returned, size, optimizers=learner and learner.optimizers)
         if output.global_loss:

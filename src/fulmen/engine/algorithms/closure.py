@@ -103,9 +103,8 @@ class Closures:
         terms = [(_loss_of(one, managed), one.num_items) for one in outputs if one and one.items_behind(managed.name)]
         mine = ([float(loss) * items for loss, items in terms], [items for _, items in terms], unused)
         totals, counts, all_unused = zip(*ranks.exchange(mine), strict=True)
-        total, count = (
-            sum(sorted(itertools.chain(*parts))) for parts in (totals, counts)
-        )  # In one order on any ranks.
+        # Sorted, so that the order of the sum is the same on any number of ranks.
+        total, count = (sum(sorted(itertools.chain(*parts))) for parts in (totals, counts))
         for index in set(unused).intersection(*all_unused):
             everything[index].grad = None
         return total / (count or math.nan), count

@@ -6,10 +6,10 @@ from typing import Any
 from fulmen._support.batch import duplicate
 from fulmen._support.ranks import Ranks
 from fulmen.engine.algorithms.arguments import Arguments, read_arguments
-from fulmen.engine.algorithms.whole_batch import WholeBatch
+from fulmen.engine.algorithms.whole_batch import WholeBatch, require_switch_on_all
 from fulmen.engine.forward.global_loss import GlobalLoss
 from fulmen.engine.forward.micro_batches import Learner, MicroBatcher
-from fulmen.engine.forward.output import StepOutput, with_result
+from fulmen.engine.forward.output import StepOutput, with_result, without_graph
 from fulmen.engine.forward.phases import merged
 from fulmen.engine.passes.buffers import PassBuffers
 from fulmen.engine.passes.delivery import Pass
@@ -88,9 +88,11 @@ class _Phase:
             are_global, have_loss = zip(*ranks.exchange((is_global, self._has_loss)), strict=True)
             batcher.phases_with_loss.update([self.name] * any(have_loss))
             is_global = any(are_global)
+        elif is_global and batcher.ranks_are_in_step and self.name not in batcher.global_phases:
+            require_switch_on_all(ranks, f"in batch {place} of stage {batcher.stage!r}")
         if not (is_global or self.name in batcher.global_phases):
             return None
         batcher.global_phases.add(self.name)
         whole = WholeBatch(self._parts, batcher.module, ranks, seed)
         with batcher.in_phase(self.name):
-            return batcher.named(whole.evaluate(self._loss, place)) if whole.num_items else None
+            return without_graph(batcher.named(whole.evaluate(self._loss, place))) if whole.num_items else None

@@ -84,7 +84,7 @@ class GradientCache:
             output = without_graph(output)
             gradients = whole.gradients(is_counted_once=reducer.has_fixed_order)
             self._second_pass(dict(zip(pieces, gradients, strict=True)), loss.detach(), only, is_last)
-        return output
+        return output if pieces else without_graph(output)
 
     def _latest_loss(self, pieces: Sequence[Piece]) -> GlobalLoss | None:
         """It is gone if the window's last forward returned something else. Only its function is needed."""

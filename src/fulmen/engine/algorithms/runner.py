@@ -15,6 +15,7 @@ from fulmen._support.batch import duplicate, size_of
 from fulmen._support.memory import is_out_of_memory, release_memory
 from fulmen.engine.algorithms.closure import Closures
 from fulmen.engine.algorithms.gradient_cache import GradientCache
+from fulmen.engine.algorithms.whole_batch import require_switch_on_all
 from fulmen.engine.algorithms.window import HeldBatch, Piece, Window
 from fulmen.engine.forward.micro_batches import Learner, MicroBatcher, gradients_apart
 from fulmen.engine.forward.output import StepOutput, with_result
@@ -51,7 +52,7 @@ class WindowRunner:
         learner = Learner([managed.name for managed in loop.optimizers], self._backward, loop.parameters)
         self._learner = learner._replace(before=self._before_forward, restart=self._restart)
         self._held = HeldBatch(0, None, False)
-        self._ends_window = self._is_recorded = False
+        self._ends_window = self._is_recorded = self._has_switched = False
         self._outputs: list[StepOutput] = []  # Of the window's latest batch, by phase.
 
     @property
@@ -133,6 +134,7 @@ class WindowRunner:
         if is_global and not self._is_recorded:
             self.window.pieces.append(Piece(self._held, self.batcher.current._replace(batch=None)))
         if is_global:
+            self._has_switched |= phase not in self._unseen and phase not in self.batcher.global_phases
             self.batcher.global_phases.add(phase)
             self._cache.note(self.window.pieces[-1], output)
         # DDP may begin to average only if no other collective comes before the update.
@@ -199,6 +201,9 @@ class WindowRunner:
                 self._outputs += [output] * (held is self.window.batches[-1])
 
     def _step(self, phase: str | None, due: Sequence[ManagedOptimizer], batch: BatchInfo, payload: object) -> Any:
+        if self._has_switched:
+            self._has_switched = False
+            require_switch_on_all(self.ranks, f"at step {batch.step}")
         if phase is not None and phase in self._unseen:
             self._settle_kind(phase)
         if self._buffers and (phase is not None or phase in self.batcher.global_phases):

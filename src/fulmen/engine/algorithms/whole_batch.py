@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,18 @@ from fulmen.checkpoint.weights import is_callback_owned
 from fulmen.engine.algorithms.arguments import Arguments, call_with
 from fulmen.engine.forward.global_loss import GlobalLoss
 from fulmen.engine.forward.output import StepOutput, read_output
+
+_PATIENCE = timedelta(minutes=5)
+
+
+def require_switch_on_all(ranks: Ranks, place: str) -> None:
+    """For the first GlobalLoss after ordinary losses. Ranks that have only had those no longer ask the others."""
+    if ranks.size > 1 and not ranks.meet(place, _PATIENCE):
+        raise ValueError(
+            f"GlobalLoss: rank {ranks.own} has its first one {place}, after ordinary losses, and another rank did not "
+            "come with its own. Switch on all ranks at once, as by self.global_step, or return a GlobalLoss from the "
+            "first batch on."
+        )
 
 
 def may_compare(module: LightningModule) -> bool:

@@ -1,6 +1,7 @@
 """Running forward on a batch: whole, or in micro-batches that shrink when memory runs out."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from lightning.fabric.utilities.data import sized_len
 from torch import Tensor
 
 from fulmen._support import batch as batches
-from fulmen._support import lightning, messages
+from fulmen._support import lightning, messages, rng
 from fulmen._support.memory import is_out_of_memory, release_memory
 from fulmen._support.names import listing
 from fulmen._support.ranks import Ranks
@@ -150,12 +151,18 @@ class MicroBatcher:
         except ValueError as error:
             messages.warn_once(f"micro_batch_size='auto' will not help if memory runs out. {error}", topic="auto")
 
+    @functools.cached_property
+    def _draws_unseen(self) -> bool:
+        return any(map(rng.has_hidden_generator, self.module.modules()))
+
     def run_one(self, part: MicroBatch, learner: Learner | None, count: int, is_final: bool) -> StepOutput:
         batch, size, is_weightless, _ = self.current = part
         if learner and learner.before:
             learner.before(is_final)
         if is_weightless:
             self.rollback.remember()
+        if self._draws_unseen:  # At every forward, so that a resume, a validation or a second run changes no draw.
+            rng.reseed_hidden_generator(self.module.device)
         self.user_log.batch_size = size
         self.user_log.is_in_forward = True
         try:

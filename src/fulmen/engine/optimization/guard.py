@@ -78,7 +78,7 @@ class CallbackGuard(NonFiniteGuard):
                 buffer.data.copy_(buffer.where(is_finite, before))
 
     def tell_of_skips(self) -> None:
-        messages.warn_once(f"{self.name} has a gradient that is not finite, and skips such updates of its own.")
+        messages.warn_once(f"{self.name} skips updates of its own whose loss or gradient is not finite.")
 
 
 def running_statistics(network: nn.Module) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.optimization.timing import BatchInfo
 from fulmen.engine.optimization.update import Update
 from fulmen.engine.optimization.updater import Updater, UpdateResult
+from fulmen.engine.recording.means import widest_float
 from fulmen.engine.recording.train_log import TrainLog
 
 
@@ -30,16 +31,16 @@ class UnwaitingUpdater(Updater):
     def step(self, due: Sequence[ManagedOptimizer], batch: BatchInfo, log: TrainLog, *_: Any) -> UpdateResult:
         (managed,), ranks = due, self.reducer.ranks
         parameters = managed.parameters
-        unused = self.reducer.average_gradients(parameters) if ranks.size > 1 else []
+        unused = self.reducer.average_gradients(parameters) if ranks.size > 1 or self.reducer.has_fixed_order else []
         for index in set(unused).intersection(*ranks.exchange(unused)):
             parameters[index].grad = None
         managed.count_due()
         if values := gradients.local_gradients(parameters):
-            log.end_window_if(self._step(managed, values))
+            log.end_window_if(self._step(managed, values, log.unread_loss()))
         else:
             managed.times_idle += 1
         self.schedules.after_step(managed, is_idle=not values)
-        log.end_window(keep=True)
+        log.end_window_unread()
         self.accumulator.clear(due)
         if (batch.is_logging_step or batch.ends_epoch) and self._has_failed is not None and self._has_failed:
             self.guard.tell_of_skips()  # type: ignore[attr-defined]
@@ -47,12 +48,13 @@ class UnwaitingUpdater(Updater):
         update = Update(batch.step, "applied", (managed.name,) * bool(values), 0, batch.ends_epoch, {}, {})
         return UpdateResult(update, rows, (), (), None)
 
-    def _step(self, managed: ManagedOptimizer, values: list[Tensor]) -> Tensor:
-        """Returns whether the gradient was finite."""
-        items = values[0].new_zeros((), dtype=torch.float32) + self.accumulator.pending_items[managed.name]
-        self.reducer.ranks.average([items])
-        is_finite = self.reducer.norm(managed.parameters, values).isfinite()
-        gradients.multiply(values, items.reciprocal())
+    def _step(self, managed: ManagedOptimizer, values: list[Tensor], loss: Tensor | float) -> Tensor:
+        """Returns whether the loss and the gradient were finite."""
+        items = values[0].new_zeros((), dtype=widest_float(values[0])) + self.accumulator.pending_items[managed.name]
+        items += 0 * loss  # NaN unless the loss is finite, which so reaches all ranks.
+        self.reducer.ranks.add_up(items)  # Counts add up exactly, so the order of the ranks does not matter.
+        is_finite = self.reducer.norm(managed.parameters, values).isfinite() & items.isfinite()
+        gradients.multiply(values, (self.reducer.divisor / items).float())
         self.clip(managed, values, None)
         with lightning.overriding(managed.optimizer, found_inf=(~is_finite | (items == 0)).float(), grad_scale=None):
             managed.optimizer.step()

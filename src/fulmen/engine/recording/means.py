@@ -36,7 +36,7 @@ class Means:
             if not isinstance(value, Tensor) or value.is_cpu:
                 value = float(value)
             else:
-                value = value.reshape(()).to(_widest_float(value))
+                value = value.reshape(()).to(widest_float(value))
             if (count := output.items_on_device) is None:
                 self._add(name, value * output.num_items, output.num_items)
             else:  # The mean of no items may be NaN.
@@ -60,7 +60,7 @@ class Means:
             values = [tensor.item() for tensor in tensors]
         else:
             last = next(tensor for tensor in tensors if not tensor.is_cpu)
-            values = torch.stack([tensor.to(last.device, _widest_float(last)) for tensor in tensors]).tolist()
+            values = torch.stack([tensor.to(last.device, widest_float(last)) for tensor in tensors]).tolist()
         for (name, at), value in zip(places, values[len(also) :], strict=True):
             self.totals[name] = (self.totals[name][0], value) if at else (value, self.totals[name][1])
         return values[: len(also)]
@@ -77,11 +77,16 @@ class Terms(Means):
         self.totals[f"{name}\0{len(self.totals)}"] = (total, weight)
 
 
+def name_of(key: str) -> str:
+    """Of a total of `Means` or of `Terms`."""
+    return key.partition("\0")[0]
+
+
 def sum_of(per_rank: Iterable[Totals]) -> Totals:
     """Of `Terms` on the host. Sorting gives them one order."""
     found: dict[str, list[tuple[float, float]]] = {}
     for key, term in (item for totals in per_rank for item in totals.items()):
-        found.setdefault(key.partition("\0")[0], []).append(term)
+        found.setdefault(name_of(key), []).append(term)
     return {name: (sum(sorted(t for t, _ in terms)), sum(sorted(w for _, w in terms))) for name, terms in found.items()}
 
 
@@ -94,5 +99,5 @@ def loss_name(prefix: str, optimizer: str | None) -> str:
     return f"{prefix}_loss" if optimizer is None else f"{prefix}_loss_{optimizer}"
 
 
-def _widest_float(tensor: Tensor) -> torch.dtype:
+def widest_float(tensor: Tensor) -> torch.dtype:
     return torch.float32 if tensor.is_mps else torch.float64

@@ -12,7 +12,7 @@ from fulmen._support import lightning
 from fulmen._support.metrics import StageMetrics
 from fulmen._support.ranks import Ranks
 from fulmen.engine.forward.output import StepOutput
-from fulmen.engine.recording.means import Means, Terms, Totals, loss_name, means_of, sum_of
+from fulmen.engine.recording.means import Means, Terms, Totals, loss_name, means_of, name_of, sum_of
 from fulmen.engine.recording.publish import publish
 
 
@@ -37,6 +37,7 @@ class TrainLog:
         self._loss_names = {name: loss_name(prefix, name) for name in (None, *optimizers)}
         self._in_passes = in_passes
         self._window, self._row, self._epoch = Terms() if in_passes else Means(), Means(), Means()
+        self._unread: list[Totals] = []  # The terms of earlier windows, still on the device.
 
     def begin_epoch(self) -> None:
         """Not at the epoch's end: hooks there may read the values, and a checkpoint may be for mid-epoch."""
@@ -73,6 +74,11 @@ class TrainLog:
         """In this window. Call `fetch` first."""
         totals = sum_of([self._window.totals]) if self._in_passes else self._window.totals
         return all(math.isfinite(totals[name][0]) for name in self._loss_names.values() if name in totals)
+
+    def unread_loss(self) -> Tensor | float:
+        """The window's sum, wherever it is."""
+        names = self._loss_names.values()
+        return sum(total for key, (total, _) in self._window.totals.items() if name_of(key) in names)
 
     def take_terms(self) -> Totals:
         """Under `global_batch_size` the window's values leave, for `add_terms`."""
@@ -111,11 +117,30 @@ class TrainLog:
         self._window.totals = {}
 
     def end_window_if(self, keep: Tensor) -> None:
-        """Before `end_window`, where only the device knows whether to keep it."""
+        """Before `end_window_unread`, where only the device knows whether to keep it."""
         window = self._window.totals.items()
         self._window.totals = {name: (torch.where(keep, total, 0), keep * weight) for name, (total, weight) in window}
 
+    def end_window_unread(self) -> None:
+        """Without a wait. Terms can be added only on the host, so they are kept until someone needs the means."""
+        if self._in_passes:
+            self._unread.append(self._window.totals)
+            self._window.totals = {}
+        else:
+            self.end_window(keep=True)
+
+    def _read_windows(self) -> None:
+        """A collective, if there are any. The sums do not depend on when it comes."""
+        if not self._unread:
+            return
+        windows, self._unread = list(enumerate(self._unread)), []
+        terms = Means({f"{at} {key}": term for at, window in windows for key, term in window.items()}).on_host()
+        mine = [{key: terms[f"{at} {key}"] for key in window} for at, window in windows]
+        for per_rank in zip(*self.ranks.all_gather(mine), strict=True):
+            self.add_terms(per_rank, keep=True)
+
     def row_totals(self) -> Totals:
+        self._read_windows()
         return self._row.on_host()
 
     def write_row(self, per_rank: Iterable[Totals], gauges: dict[str, float]) -> None:
@@ -138,7 +163,7 @@ class TrainLog:
 
     def _over_ranks(self, metrics: StageMetrics | None) -> tuple[dict[str, float], ...]:
         """The row's means, the epoch's, and the metrics' results."""
-        mine = (self._row.on_host(), self._epoch.on_host(), metrics.updated() if metrics else set())
+        mine = (self.row_totals(), self._epoch.on_host(), metrics.updated() if metrics else set())
         rows, epochs, updated = zip(*self.ranks.exchange(mine), strict=True)
         return (
             means_of(rows),
@@ -147,7 +172,7 @@ class TrainLog:
         )
 
     def state_dict(self) -> dict[str, Totals]:
-        return {"update": self._window.on_host(), "row": self._row.on_host(), "epoch": self._epoch.on_host()}
+        return {"update": self._window.on_host(), "row": self.row_totals(), "epoch": self._epoch.on_host()}
 
     def load_state_dict(self, state: dict[str, Totals]) -> None:
         self._window.totals, self._row, self._epoch = dict(state["update"]), Means(state["row"]), Means(state["epoch"])

@@ -52,11 +52,8 @@ class Driver(Callback):
         stock.offer_lr_attribute(trainer, module)
         if fsdp_checkpoints.is_sharding(trainer):
             undo.enter_context(fsdp_checkpoints.own_methods(trainer))
-            for loop in (
-                trainer.validate_loop,
-                trainer.test_loop,
-                trainer.predict_loop,
-            ):  # FSDP2 keeps what it gathers.
+            # FSDP2 keeps what it gathers, and an inference tensor cannot be trained afterwards.
+            for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
                 undo.enter_context(lightning.overriding(loop, inference_mode=False))
         loggers.allow_changed_parameters(trainer, undo)
         if stage == "fit":

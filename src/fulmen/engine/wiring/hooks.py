@@ -95,7 +95,7 @@ def on_train_epoch_end(engine: Engine, own: Own) -> None:
     training = training_of(engine.module)
     engine.callback_log.flush(training.trainer)
     training.report_to_plateaus()
-    save_if_requested(training, ask_ranks=True)
+    save_if_requested(training)
 
 
 def on_save_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from fulmen._support import lightning, messages
 from fulmen.engine.engine import Engine, training_of
+from fulmen.engine.optimization.updater import UpdateResult
 from fulmen.engine.training import Training
 
 
@@ -38,7 +39,7 @@ class BeforeSavers(Callback):
             return
         if training.batch.is_logging_step:
             self.engine.callback_log.flush(trainer)
-        save_if_requested(training, ask_ranks=False)
+        save_if_requested(training, heard_at=training.result)
         for saver, last_save in self._last_saves.items():
             steps, seconds = lightning.checkpoint_triggers(saver)
             is_time = seconds is not None and training.ranks.exchange(time.monotonic() - last_save >= seconds)[0]
@@ -55,15 +56,15 @@ class BeforeSavers(Callback):
         self.engine.callback_log.flush(trainer)
         if lightning.is_validating_in_fit(trainer):
             training_of(pl_module).after_validation_callbacks()
-            save_if_requested(training_of(pl_module), ask_ranks=True)
+            save_if_requested(training_of(pl_module))
 
     on_test_epoch_end = on_validation_epoch_end
     on_test_end = on_train_end = on_validation_end
 
 
-def save_if_requested(training: Training, *, ask_ranks: bool) -> None:
+def save_if_requested(training: Training, heard_at: UpdateResult | None = None) -> None:
     """Under the stock Trainer. `fit` has its own checkpointer."""
-    if training.settings.run_dir is None and training.take_checkpoint_request(ask_ranks=ask_ranks):
+    if training.settings.run_dir is None and training.requests.take_checkpoint_request(heard_at):
         trainer = training.trainer
         path = Path(getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir, "requested.ckpt")
         trainer.save_checkpoint(path, weights_only=False)
