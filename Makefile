@@ -1,5 +1,6 @@
 PYTHON ?= python3
 DEVICE ?= cuda
+CONSTRAINTS ?= constraints.txt
 BIN := .venv/bin
 READY := .venv/.ready
 
@@ -29,7 +30,7 @@ wheels:
 gpu:
 	$(PYTHON) tools/gpu.py --device $(DEVICE)
 
-$(READY): pyproject.toml constraints.txt
+$(READY): pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/python -m pip install --quiet -c $(CONSTRAINTS) -e ".[dev]"
 	touch $@

@@ -13,6 +13,8 @@ import sys
 import tempfile
 import time
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -26,8 +28,8 @@ PURE = (
 SECONDS = 465
 CLOTHES = ("--quick", "--data", ".")
 EXAMPLES = {
+    **dict.fromkeys(("continual", "fashion_mnist", "gan", "simclr", "optuna_search"), CLOTHES),
     **dict.fromkeys(("digits", "equation", "sweep"), ()),
-    **dict.fromkeys(("fashion_mnist", "gan", "simclr", "optuna_search", "continual"), CLOTHES),
     "from_yaml": (ROOT / "examples/digits.yaml",),
     "language_model": (ROOT / "docs/module.md", "--model", "tiny", "--quick", "--lora"),
     "muon_transformer": ("--quick",),
@@ -56,58 +58,60 @@ def unpack_missing(site):
             zipfile.ZipFile(wheel).extractall(site)
 
 
-def steps():
+def checks():
+    """The longest first."""
     pytest = ["-m", "pytest", "-q", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider", "--rootdir", ROOT]
-    yield "gpu tests", [*pytest, "-m", "gpu", ROOT / "tests/test_gpu.py", ROOT / "tests/data/test_fetching.py"]
-    yield (
-        "stand-ins for the examples' data",
-        ["-c", "from tests.stand_ins import *; write_clothes(); write_tiny_model()"],
-    )
-    for name, arguments in EXAMPLES.items():
-        yield f"example {name}", [ROOT / f"examples/{name}.py", *arguments]
+    pytest += ["-m", "gpu", ROOT / "tests/test_gpu.py", ROOT / "tests/data/test_fetching.py", "-k"]
+    tests = {
+        "gpu tests": "not placement",
+        "gpu tests of updates": "placement and not callbacks",
+        "gpu tests of callbacks": "placement and callbacks",
+    }
+    examples = {f"example {name}": [ROOT / f"examples/{name}.py", *arguments] for name, arguments in EXAMPLES.items()}
+    return {name: [*pytest, selection] for name, selection in tests.items()} | examples
 
 
 def benchmarks(device):
-    yield "step benchmark", [ROOT / "benchmarks/step_time.py", "--device", device, "--rounds", "1"]
-    yield "job benchmark", [ROOT / "benchmarks/jobs.py", "--device", device, "--rounds", "1"]
+    options = ["--device", device, "--rounds", "1"]
+    return [{name: [ROOT / f"benchmarks/{name}.py", *options]} for name in ("step_time", "jobs")]
 
 
-def start(command, folder, environment):
-    log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
-    options = {"cwd": folder, "env": environment, "stdout": log, "stderr": log, "start_new_session": True}
-    return subprocess.Popen([sys.executable, *command], **options), log, time.monotonic()
-
-
-def finish(name, process, log, started, deadline):
-    try:
-        result = "passed" if process.wait(max(0, deadline - time.monotonic())) == 0 else "FAILED"
-    except subprocess.TimeoutExpired:
-        os.killpg(process.pid, signal.SIGKILL)
-        result = "OUT OF TIME"
-    log.seek(0)
+def run(name, command, folder, environment, deadline):
+    if (started := time.monotonic()) >= deadline:
+        return name, "NOT RUN", 0, ""
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        options = {"cwd": folder, "env": environment, "stdout": log, "stderr": log, "start_new_session": True}
+        process = subprocess.Popen([sys.executable, "-u", *command], **options)
+        try:
+            result = "passed" if process.wait(deadline - started) == 0 else "FAILED"
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            result = "OUT OF TIME"
+        log.seek(0)
+        tail = "".join(log.readlines()[-(12 if result == "passed" else 80) :])
     print(f"{name}: {result}", flush=True)
-    tail = "".join(log.readlines()[-(12 if result == "passed" else 80) :])
     return name, result, time.monotonic() - started, tail
 
 
 def run_all(folder, device):
     started, site = time.monotonic(), Path(folder, "site")
     unpack_missing(site)
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(map(str, (ROOT / "src", ROOT, site))),
-        "HF_HUB_OFFLINE": "1",
-    }
-    environment |= {"OMP_NUM_THREADS": "1"}
+    paths = os.pathsep.join(map(str, (ROOT / "src", ROOT, site)))
+    environment = os.environ | {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Else every step would compile the unpacked wheels again.
 
-    def run(name, command, deadline):
-        return finish(name, *start(command, folder, environment), started + deadline)
+    def run_steps(steps, at_once, share_of_time):
+        in_folder = partial(run, folder=folder, environment=environment, deadline=started + share_of_time * SECONDS)
+        with ThreadPoolExecutor(at_once) as pool:
+            return list(pool.map(in_folder, steps, steps.values()))
 
-    (_, tests), *examples = steps()
-    testing = start(tests, folder, environment)  # Beside the examples. Only the benchmarks need the machine alone.
-    results = [run(name, command, 0.62 * SECONDS) for name, command in examples]
-    results.insert(0, finish("gpu tests", *testing, started + 0.62 * SECONDS))
-    shares = zip(benchmarks(device), (0.81, 1), strict=True)
-    return results + [run(name, command, share * SECONDS) for (name, command), share in shares]
+    stand_ins = "from tests.stand_ins import *; write_clothes(); write_tiny_model()"
+    results = run_steps({"stand-ins for the examples' data": ["-c", stand_ins]}, 1, 0.2)
+    results += run_steps(checks(), min(8, os.cpu_count()), 0.65)
+    steps, jobs = benchmarks(device)
+    if device == "cuda":  # A benchmark needs the card to itself.
+        return results + run_steps(steps, 1, 0.81) + run_steps(jobs, 1, 1)
+    return results + run_steps(steps | jobs, 2, 1)  # A rehearsal's figures do not count.
 
 
 def main():
