@@ -100,3 +100,12 @@ def test_auto_workers_become_a_number():
     data = fulmen.DataModule(dataset(64), num_workers="auto")
     trainer(max_steps=1).fit(classifier(), data)
     assert data.num_workers == 0
+
+
+def test_the_trial_passes_a_closure_as_training_does():
+    class OtherName(torch.optim.SGD):
+        def step(self, evaluate):
+            return super().step(evaluate)
+
+    module = classifier(forward=cramped, room=7, optim={"optimizer": lambda p: OtherName(p, 0.1), "closure": True})
+    assert 5 <= fulmen.find_batch_size(module, dataset(1000)) <= 7

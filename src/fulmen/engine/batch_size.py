@@ -141,7 +141,10 @@ def _trial(
                     with precision.forward_context(), engine_of(module).user_log.held_back(), batcher.in_phase(phase):
                         batcher.run(duplicate(batch) if phase else batch, learner)
                 for optimizer, takes_closure in optimizers.items():
-                    optimizer.step(**({"closure": lambda: 0.0} if takes_closure else {}))
+                    if takes_closure:
+                        optimizer.step(lambda: 0.0)
+                    else:
+                        optimizer.step()
 
         yield step
     memory.release_memory()
