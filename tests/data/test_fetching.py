@@ -14,6 +14,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 import fulmen
 from fulmen.data.order import permuted
+from tests.run import sweeps
 
 SIZE = 400
 
@@ -246,3 +247,10 @@ def test_a_lookup_of_rows_gives_the_batches_of_fetching_one_by_one(kind, column)
     found, expected = list(loader), list(one_by_one.train_dataloader())
     torch.testing.assert_close(found, expected, rtol=0, atol=0, check_stride=True)
     assert (loader.fetcher._layout is not None) == (kind is Lookup and column != "list")
+
+
+@pytest.mark.parametrize("seed_samples", [True, False])
+def test_a_resume_without_seeded_samples_says_that_draws_may_differ(seed_samples, said):
+    for epochs, times in ((1, 0), (2, not seed_samples)):
+        sweeps.fit(on=sweeps.data(seed_samples=seed_samples), max_epochs=epochs)
+        assert sum("may differ from an unbroken one" in text for text in said["INFO"]) == times

@@ -165,6 +165,15 @@ def test_dropout_in_a_recurrent_layer_is_the_same_after_validating_and_after_a_r
     assert_same(trained("resumed", [6, 10], None), whole, exactly=True)
 
 
+@pytest.mark.parametrize(("optimizer", "is_recurrent"), [("AdamW", False), ("SGD", False), ("AdamW", True)])
+def test_a_run_names_what_adds_a_wait(optimizer, is_recurrent, said):
+    watcher = cb.OnlineProbe("p", "preds", "target", nn.Linear(3, 3), optim={"optimizer": {"type": optimizer, "lr": 1}})
+    module = classifier(net=nn.Sequential(LikeCudnn() if is_recurrent else nn.Identity(), mlp()))
+    trainer(max_epochs=2, callbacks=watcher).fit(module, loader(batches([4, 4])))
+    named = [text.partition(":")[0] for text in said["INFO"] if "for the device" in text]
+    assert named == ["p"] * (optimizer == "SGD") + ["net.0"] * is_recurrent
+
+
 class OnTheHost(nn.Linear):
     """As for a table that is too large for the device."""
 

@@ -10,6 +10,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import Tensor, nn
 
+from fulmen._support import messages
 from fulmen._support.metrics import StageMetrics
 from fulmen.checkpoint.snapshot import loadable_settings
 from fulmen.engine.engine import engine_of, training_of
@@ -44,6 +45,10 @@ class CallbackLoop:
         accumulator = Accumulator(optimizers, in_order(Reducer(network, ranks), optimizers, plan), normalizes=False)
         schedules = LRSchedules(module, optimizers, training.run_length, lambda: configs)
         self._avoids_waits = can_skip_on_device(optimizers[0])
+        if not self._avoids_waits and module.device.type != "cpu":
+            messages.info(
+                f"{entry.name}: each of its updates waits for the device. With fused Adam or AdamW, none does."
+            )
         updater = (UnwaitingUpdater if self._avoids_waits else Updater)(
             trainer, accumulator, CallbackGuard(entry.name, network), schedules, LoopHooks(), None
         )

@@ -103,6 +103,17 @@ class Inspector:
             )
         if trainer.ckpt_path and module.device.type != "cpu" and not torch.are_deterministic_algorithms_enabled():
             messages.info("Without deterministic=True, this run matches an unbroken one to rounding, not bit for bit.")
+        loader = trainer.train_dataloader
+        if trainer.ckpt_path and isinstance(loader, BatchLoader) and not loader.batching.seed_samples:
+            messages.info(
+                "With seed_samples=False, this run may differ from an unbroken one if the data or collate_fn draws "
+                "random numbers."
+            )
+        if names := [name for name, layer in module.named_modules() if rng.has_hidden_generator(layer)]:
+            messages.info(
+                f"{listing(names)}: for exact draws, dropout between recurrent layers is seeded at every forward, "
+                "which waits for the device. Single layers with nn.Dropout between them need no wait."
+            )
 
     def after_update(self) -> None:
         """Whether ranks have buffers of their own that are about to be overwritten."""
