@@ -50,9 +50,11 @@ class OnlineProbe(TrainableCallback):
         has_classes = not target.is_floating_point() and target.ndim == preds.ndim - 1
         if self.loss is None and not has_classes:
             raise read.error(f"cross-entropy needs class numbers as {self.target!r}. For other targets, pass loss=.")
-        if has_classes and _is_cross_entropy(self.loss) and preds.shape[2:] != target.shape[1:]:
-            raise read.error("cross-entropy needs the classes in dimension 1. For tokens, pass one row for each token.")
         if has_classes and _is_cross_entropy(self.loss):
+            if preds.shape[2:] != target.shape[1:]:
+                raise read.error(
+                    "cross-entropy needs the classes in dimension 1. For tokens, pass one row for each token."
+                )
             target, state["num_items"] = target.long(), (target != getattr(self.loss, "ignore_index", -100)).sum()
         return {**state, "loss": (self.loss or F.cross_entropy)(preds, target)}
 

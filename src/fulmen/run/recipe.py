@@ -37,6 +37,7 @@ _FLAGS = (
     "reload_dataloaders_every_n_epochs",
 )
 _NO_PART = re.compile(r"(\w+_)?workers|max_(epochs|steps|time)|run_dir|mirror|(local_|global_|node_)rank")
+_LEFT_OUT_ONCE = re.compile(r"[._]epochs was (None |.* now None$)")
 _OF_DATA = ("steps_per_epoch", "shuffle", "drop_last", "seed_samples", "global_batch_size")
 _CODE = ("forward", "configure_optimizers")
 _STEERING = {  # Our callbacks that change the weights, and the attributes that hold their settings.
@@ -160,8 +161,7 @@ def changes_between(
             found += differences(before, now, section)
         elif None not in (before, now) and before != now:
             found.append(f"{section}'s code has changed")
-    is_left_out_once = re.compile(r"[._]epochs was (None |.* now None$)").search
-    return sorted(change for change in found if not is_left_out_once(change))
+    return sorted(change for change in found if not _LEFT_OUT_ONCE.search(change))
 
 
 def _recorded_at_format_1(checkpoint: Mapping[str, Any], record: Record) -> dict[str, Any]:

@@ -105,8 +105,7 @@ class Closures:
         totals, counts, all_unused = zip(*ranks.exchange(mine), strict=True)
         # Sorted, so that the order of the sum is the same on any number of ranks.
         total, count = (sum(sorted(itertools.chain(*parts))) for parts in (totals, counts))
-        for index in set(unused).intersection(*all_unused):
-            everything[index].grad = None
+        gradients.drop_unused(everything, all_unused)
         return total / (count or math.nan), count
 
     def _backward(self, managed: ManagedOptimizer, has_global_loss: bool, piece: Piece, output: StepOutput) -> None:

@@ -1,6 +1,6 @@
 """Arithmetic on lists of gradients, dense, sparse or sharded."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,12 @@ def local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
             gradient = parameter.grad.values()
         values.append(gradient if type(gradient) is Tensor else local_part(gradient))
     return values
+
+
+def drop_unused(parameters: Sequence[Tensor], unused_by_rank: Sequence[Iterable[int]]) -> None:
+    """Averaging left zeros where no rank had a gradient, on which weight decay and momentum would act."""
+    for index in set(unused_by_rank[0]).intersection(*unused_by_rank[1:]):
+        parameters[index].grad = None
 
 
 def sparse_weights(network: nn.Module) -> list[Tensor]:

@@ -32,8 +32,7 @@ class UnwaitingUpdater(Updater):
         (managed,), ranks = due, self.reducer.ranks
         parameters = managed.parameters
         unused = self.reducer.average_gradients(parameters) if ranks.size > 1 or self.reducer.has_fixed_order else []
-        for index in set(unused).intersection(*ranks.exchange(unused)):
-            parameters[index].grad = None
+        gradients.drop_unused(parameters, ranks.exchange(unused))
         managed.count_due()
         if values := gradients.local_gradients(parameters):
             log.end_window_if(self._step(managed, values, log.unread_loss()))

@@ -102,9 +102,8 @@ class Updater:
         reports = ranks.exchange(
             _Report(pending, accumulator.window_items, losses, loss_is_finite, unused, row, terms, payload)
         )
-        if unused:  # The wrapper left zeros there, on which weight decay and momentum would act.
-            for index in set(unused).intersection(*(report.unused for report in reports)):
-                everything[index].grad = None
+        if unused:
+            gradients.drop_unused(everything, [report.unused for report in reports])
         counts, window_items, all_losses, are_finite, _, rows, all_terms, payloads = zip(*reports, strict=True)
         items, loss_is_finite = list(map(sum, zip(*counts, strict=True))), all(are_finite)
         if any(all_terms):
