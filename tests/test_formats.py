@@ -3,6 +3,8 @@
 python -m tests.test_formats NEW_FOLDER
 """
 
+import itertools
+import json
 import os
 import shutil
 import sys
@@ -15,12 +17,14 @@ from torch import nn
 
 import fulmen
 from fulmen import callbacks as cb
+from tests import released_stops
 from tests.helpers import ROOT, assert_same, classifier, train_by_hand
 from tests.processes import flags_for, on_ranks, whole_weights
 from tests.run.stops import FLAGS
 from tests.run.test_resume import Seen
 
 FIXTURES = sorted((ROOT / "tests/fixtures").iterdir())
+STOPS = sorted((ROOT / "tests/fixtures").glob("*/stops/*.ckpt"))
 X, Y = torch.arange(48.0).sin().view(12, 4), torch.arange(12) % 3
 OPTIM = {"optimizer": {"type": "SGD", "lr": 0.1, "momentum": 0.9}, "scheduler": {"type": "ExponentialLR", "warmup": 1}}
 
@@ -92,6 +96,31 @@ def test_a_run_goes_on(released, name, said):
     assert_same(weights, by_hand(7))
     assert (steps_made, said["WARNING"]) == (3, [])
     assert [line.split(",")[0] for line in Path(name, "metrics.csv").read_text().splitlines()] == ["step", *"2356"]
+
+
+def stops_by_hand(batches, function, window):
+    net = released_stops.network()
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9)
+    loss = released_stops.centred_loss if function is released_stops.global_forward else released_stops.mean_loss
+    for _, joined in itertools.groupby(batches, key=lambda batch: (batch[0], batch[1] // window)):
+        inputs = [torch.tensor(samples).float()[:, None] for _, _, samples in joined]
+        optimizer.zero_grad()
+        loss(torch.cat(list(map(net, inputs))), torch.cat(inputs)).backward()
+        optimizer.step()
+    return net
+
+
+@pytest.mark.parametrize("path", STOPS, ids=lambda path: f"{path.parents[1].name}-{path.stem}")
+def test_a_run_stopped_in_an_epoch_goes_on_with_the_same_samples(path, said):
+    Path("run/checkpoints").mkdir(parents=True)
+    shutil.copy(path, f"run/checkpoints/epoch=1-step={torch.load(path)['global_step']}.ckpt")
+    whole, recorder = json.loads(path.with_name("batches.json").read_text())[path.stem], released_stops.Recorder()
+    net = released_stops.run(path.stem, "run", recorder)
+    assert [batch for batch in recorder.batches if batch[:2] > [1, 2]] == [one for one in whole if one[:2] > [1, 2]]
+    assert recorder.batches == whole[-len(recorder.batches) :]
+    assert said["WARNING"] == []
+    if path.stem != "passes":  # BatchNorm sees one pass there, not the batch.
+        assert_same(net, stops_by_hand(whole, *released_stops.CASES[path.stem][1:]))
 
 
 def test_an_updaters_state_goes_on(released):
