@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fulmen.data.mixture import Mixture
     from fulmen.data.shards import Shards
     from fulmen.data.token_batches import TokenBatches
-    from fulmen.engine.forward.global_loss import GlobalLoss
+    from fulmen.engine.global_loss.loss import GlobalLoss
     from fulmen.module import Module
     from fulmen.run.ending import Result
     from fulmen.run.fit import fit
@@ -47,7 +47,7 @@ __all__ = [
 _HOMES = {
     "CheckpointWriter": "checkpoint.writer",
     "DataModule": "data.datamodule",
-    "GlobalLoss": "engine.forward.global_loss",
+    "GlobalLoss": "engine.global_loss.loss",
     "Mixture": "data.mixture",
     "ModelUpdater": "continual.updater",
     "Module": "module",

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, Self
@@ -12,18 +11,18 @@ from lightning.pytorch.core.saving import load_hparams_from_yaml
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
-from fulmen._support import config, environment, lightning, messages
+from fulmen._support import config, environment, lightning, messages, metric_states
 from fulmen._support.metrics import Metrics, parse_metrics
 from fulmen.checkpoint import export
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint.owned import CallbackModules
 from fulmen.engine.base import WORKING_DIR, ModuleBase, Parallelize
-from fulmen.engine.engine import Engine, training_of
+from fulmen.engine.engine import Engine, setup_of
 from fulmen.engine.forward import phases
 from fulmen.engine.forward.output import check_signature
 from fulmen.engine.optimization.guard import POLICIES
-from fulmen.engine.passes import conditions
-from fulmen.engine.wiring import hooks, keywords
+from fulmen.engine.parallel import passes
+from fulmen.engine import keywords, module_hooks
 from fulmen.optim.spec import parse_optim
 from fulmen.run_folder.final import as_checkpoint
 
@@ -105,7 +104,7 @@ class Module(ModuleBase):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        hooks.install(cls)
+        module_hooks.install(cls)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "metrics" and not isinstance(value, Metrics):
@@ -113,22 +112,11 @@ class Module(ModuleBase):
         if name == lightning.CURRENT_HOOK:
             vars(self)[name] = value
         else:
-            super().__setattr__(name, hooks.for_instance(self, name, value))
+            super().__setattr__(name, module_hooks.for_instance(self, name, value))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) + len(kwargs) == 1:
             args, kwargs = (*args, *kwargs.values(), "predict"), {}
-        try:
-            return super().__call__(*args, **kwargs)
-        except AttributeError as error:
-            keywords.explain_missing(error)
-            raise
-        except (RuntimeError, TypeError) as error:
-            is_moved = self._moves_keywords and self.device.type != "cpu" and self._loose_attributes()
-            if not (is_moved and re.search(r"same device|device type tensor to numpy", str(error))):
-                raise
-        self._moves_keywords = False  # Forward uses them on the CPU, on purpose.
-        self._move_keywords(torch.device("cpu"))
         return super().__call__(*args, **kwargs)
 
     def forward(self, batch: Any, stage: str = "predict") -> Any:
@@ -139,16 +127,18 @@ class Module(ModuleBase):
         return self._forward_function(self, batch, stage)
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
-        return self._engine.train_on(batch, batch_idx)
+        """Call forward on one micro-batch. The loop does the rest: backward, the optimizers and the logging."""
+        vars(self)["_training_step_calls"] = self._training_step_calls + 1
+        return self(batch, "fit")
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int | None = None) -> dict[str, Any]:
-        return self._engine.evaluate("validate", batch, batch_idx, dataloader_idx)
+        return self._engine.evaluator.evaluate("validate", batch, batch_idx, dataloader_idx)
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int | None = None) -> dict[str, Any]:
-        return self._engine.evaluate("test", batch, batch_idx, dataloader_idx)
+        return self._engine.evaluator.evaluate("test", batch, batch_idx, dataloader_idx)
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
-        return self._engine.predict(batch, batch_idx, dataloader_idx)
+        return self._engine.evaluator.predict(batch, batch_idx, dataloader_idx)
 
     def configure_optimizers(self) -> Any:
         """The optimizers of `optim`. Their schedulers join when training starts and its length is known."""
@@ -179,35 +169,32 @@ class Module(ModuleBase):
     @property
     def skipped_updates(self) -> int:
         """How many updates the latest fit dropped: as not finite, or because a callback asked."""
-        return self._engine.training.loop.guard.skipped if self._engine.training else 0
+        return self._engine.loop.training.updater.guard.skipped if self._engine.loop else 0
 
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         """Lightning's `log`. It does nothing where nothing is logged, so one forward serves every stage."""
-        if (
-            self._engine.user_log.is_epoch_partial
-            and self._engine.user_log.is_in_forward
-            and kwargs.get("on_epoch")
-            and self.trainer.training
-        ):
-            messages.warn_once(
-                f"This epoch's mean of self.log({name!r}) covers only the batches since the resume. Return the value "
-                "under 'log' in forward's state, whose means resume whole."
-            )
+        engine, run = self._engine, self._engine.run
         if not lightning.can_log(self):
             return
-        if kwargs.get("add_dataloader_idx", True) and (own := self._engine.name_of_set()):
+        if kwargs.get("add_dataloader_idx", True) and (own := engine.evaluator.name_of_set()):
             name, kwargs = f"{name}/{own}", {**kwargs, "add_dataloader_idx": False}
-        if self._engine.passes and "_batch_" in getattr(self, lightning.CURRENT_HOOK):  # A filler counts for nothing.
-            kwargs = {"batch_size": self._engine.passes.count_samples(), **kwargs}
-        if not self._engine.user_log.hold(name, value, args, kwargs):
-            super().log(name, value, *args, **self._engine.user_log.weighed(kwargs))
+        if run.batch and run.batch.is_in_passes and "_batch_end" in getattr(self, lightning.CURRENT_HOOK):
+            kwargs = {"batch_size": sum(one.size for one in run.batch.passes), **kwargs}  # A filler counts for nothing.
+        if not run.user_log.hold(name, value, args, kwargs):
+            if self.trainer.training and kwargs.get("on_step") is not False:
+                metric_states.cache_running_value(value)
+            super().log(name, value, *args, **run.user_log.with_batch_size(kwargs))
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        """Lightning's. Called from forward, its gradients count as given, without the batch's weight."""
-        trainer, engine = self.trainer, self._engine
-        if engine.user_log.is_in_forward:
+        """Call Lightning's `manual_backward`. From forward, its gradients count without the batch's weight."""
+        trainer = self.trainer
+        if self._engine.run.user_log.is_in_forward and trainer.training:
+            if not self._training_step_calls:
+                raise ValueError(
+                    f"{type(self).__name__}.training_step does its own backward. Return the loss from forward."
+                )
             is_split = self.micro_batch_size or trainer.accumulate_grad_batches * trainer.world_size > 1
-            if is_split or any(managed.frequency > 1 for managed in training_of(self).optimizers):
+            if is_split or any(managed.frequency > 1 for managed in setup_of(self).optimizers):
                 messages.warn_once(
                     "forward calls manual_backward, whose gradients are not weighed by num_items as the returned "
                     "loss is. With accumulation, micro-batches or several ranks the update is therefore not that of "
@@ -216,12 +203,13 @@ class Module(ModuleBase):
         super().manual_backward(loss, *args, **kwargs)
 
     def all_gather(self, data: Any, *args: Any, **kwargs: Any) -> Any:
-        """Lightning's, which would abort the process on shapes that differ between ranks."""
-        engine, shapes = self._engine, list[list[int]]()
+        """Call Lightning's `all_gather`, but refuse shapes that differ between ranks, which would abort the process."""
+        run, shapes = self._engine.run, list[list[int]]()
         apply_to_collection(data, Tensor, lambda tensor: shapes.append(list(tensor.shape)))
-        if engine.passes and engine.user_log.is_in_forward:
-            conditions.check_collective(engine.passes.passes, engine.ranks)
-        everyone = engine.ranks.exchange((shapes, engine.is_filler and engine.user_log.is_in_forward and any(shapes)))
+        batch = run.batch if run.user_log.is_in_forward else None
+        if batch and batch.is_in_passes:
+            passes.check_collective(batch.passes, run.ranks)
+        everyone = run.ranks.exchange((shapes, bool(batch and batch.is_filler and any(shapes))))
         if any(found != (shapes, False) for found in everyone):
             raise ValueError(
                 f"self.all_gather: the ranks have shapes {[shapes for shapes, _ in everyone]}, or one has only a "
@@ -318,6 +306,4 @@ class Module(ModuleBase):
         self.on_nonfinite = config.choice(self.on_nonfinite, "on_nonfinite", POLICIES)
 
 
-hooks.install(Module)
-# Lightning inspects this signature anew for every batch.
-vars(Module.training_step)["__signature__"] = inspect.signature(Module.training_step)
+module_hooks.install(Module)

@@ -17,7 +17,7 @@ from fulmen import GlobalLoss
 from fulmen import callbacks as cb
 from fulmen._support.memory import PeakTracker
 from fulmen.engine.algorithms import whole_batch
-from fulmen.engine.recording.means import Means
+from fulmen.engine.logging.means import Means
 from tests import processes
 from tests.algorithms.recipes import (
     MOMENTUM,

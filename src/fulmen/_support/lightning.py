@@ -6,29 +6,28 @@
 import contextlib
 import functools
 import math
-import time
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.fabric.utilities.cloud_io import _load
+from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.logger import _convert_params, _flatten_dict
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
 from lightning.pytorch.core.optimizer import _configure_optimizers
-from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.loops.evaluation_loop import RestartStage
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy, Strategy
-from lightning.pytorch.trainer.connectors.data_connector import _process_dataloader
-from lightning.pytorch.trainer.states import RunningStage, TrainerFn
+from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import AttributeDict, CombinedLoader, move_data_to_device
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torchmetrics import Metric
 
 CURRENT_HOOK = "_current_fx_name"  # Set dozens of times a step, where `nn.Module.__setattr__` is too slow.
+_LOG_OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "add_dataloader_idx", "metric_attribute")
 
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:
@@ -71,27 +70,10 @@ def attached_trainer(module: LightningModule) -> Trainer | None:
         return None
 
 
-def count_global_step(trainer: Trainer) -> None:
-    """Lightning would count each optimizer's step, and none where nothing steps."""
-    progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
-    progress.increment_ready()
-    progress.increment_completed()
 
 
-def has_listener(trainer: Trainer, hook: str) -> bool:
-    return is_overridden(hook, trainer.lightning_module) or any(
-        is_overridden(hook, callback, Callback) for callback in callbacks_of(trainer)
-    )
 
 
-def call_hook(trainer: Trainer, hook: str, *args: Any) -> None:
-    """Lightning's own optimizer step leaves no room to clip between this hook and the step."""
-    module = trainer.lightning_module
-    outer, module._current_fx_name = module._current_fx_name, hook  # `self.log` takes its defaults from it.
-    for callback in callbacks_of(trainer):
-        getattr(callback, hook)(trainer, module, *args)
-    getattr(module, hook)(*args)
-    module._current_fx_name = outer
 
 
 def has_validation_data(trainer: Trainer) -> bool:
@@ -111,16 +93,8 @@ def send_to_loggers(trainer: Trainer, values: Mapping[str, Any]) -> None:
     trainer._logger_connector.log_metrics(dict(values))
 
 
-def is_after_last_batch(trainer: Trainer) -> bool:
-    return trainer.lightning_module._current_fx_name in ("on_train_epoch_end", "on_train_end")
 
 
-def send_last_row_to_loggers(trainer: Trainer, values: Mapping[str, Any]) -> None:
-    """At an epoch's end the x-axis has already moved on, and Lightning steps back for its own row too."""
-    loop = trainer.fit_loop.epoch_loop
-    loop._batches_that_stepped -= 1
-    send_to_loggers(trainer, values)
-    loop._batches_that_stepped += 1
 
 
 def add_evaluation_results(trainer: Trainer, per_loader: list[dict[str, torch.Tensor]]) -> None:
@@ -164,22 +138,8 @@ def lr_to_adopt(finder: LearningRateFinder) -> float | None:
     return finder.optimal_lr.suggestion() if finder._update_attr and finder.optimal_lr else None
 
 
-def checkpoint_triggers(callback: ModelCheckpoint) -> tuple[int, float | None]:
-    """Its interval in steps (0 for none) and in seconds."""
-    interval = callback._train_time_interval
-    return callback._every_n_train_steps, None if interval is None else interval.total_seconds()
 
 
-def save_with(callback: ModelCheckpoint, trainer: Trainer) -> None:
-    """Under manual optimization it ignores `train_time_interval`."""
-    if callback._should_skip_saving_checkpoint(trainer):
-        return
-    candidates = callback._monitor_candidates(trainer)
-    if callback.monitor is not None and callback.monitor not in candidates:
-        callback._defer_save_until_validation = True
-        return
-    callback._save_topk_checkpoint(trainer, candidates)
-    callback._save_last_checkpoint(trainer, candidates)
 
 
 def ddp_settings(strategy: DDPStrategy) -> dict[str, Any]:
@@ -192,82 +152,18 @@ def has_communication_hook(strategy: Strategy) -> bool:
     return bool(getattr(strategy, "_ddp_comm_hook", None) or getattr(strategy.model, "_comm_hooks", None))
 
 
-def logger_step(trainer: Trainer) -> int:
-    """The loggers' x. It counts windows, and rises after a window's last `on_train_batch_end`."""
-    return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
-def validation_is_scheduled(trainer: Trainer) -> bool:
-    """Whether one follows this batch, apart from the one that Lightning adds when asked to stop."""
-    should_stop, trainer.should_stop = trainer.should_stop, False
-    assert trainer.fit_loop._data_fetcher is not None
-    is_scheduled = trainer.fit_loop.epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher)
-    trainer.should_stop = should_stop
-    return is_scheduled
 
 
-def validation_may_follow(trainer: Trainer) -> bool:
-    is_timed = trainer.val_check_batch is None
-    return trainer.should_stop or is_timed or validation_is_scheduled(trainer)
 
 
-def rewrite_loop_state(
-    state: dict[str, Any],
-    *,
-    epochs_done: int,
-    batches_done: int,
-    total_batches: int,
-    logger_step: int,
-    is_last: bool,
-) -> None:
-    """Make saved loop counters say "between two batches", whichever hook saved them.
-
-    Left alone, Lightning guesses the hook from the counters, and may skip or repeat validation, an epoch's
-    end or a batch.
-    """
-
-    def counted(count: int, begun: int = 0) -> dict[str, int]:
-        return {"ready": count + begun, "started": count + begun, "processed": count, "completed": count}
-
-    is_mid_epoch = int(batches_done > 0)
-    state["epoch_progress"] = {
-        "total": counted(epochs_done, is_mid_epoch),
-        "current": counted(epochs_done, is_mid_epoch),
-    }
-    state["epoch_loop.batch_progress"] = {
-        "total": counted(total_batches),
-        "current": counted(batches_done),
-        "is_last_batch": is_last,
-    }
-    state["epoch_loop.val_loop.batch_progress"] = {
-        "total": counted(0),
-        "current": counted(0),
-        "is_last_batch": False,
-    }
-    state["epoch_loop.state_dict"] = {**state["epoch_loop.state_dict"], "_batches_that_stepped": logger_step}
 
 
-def resume_at_epoch_start(trainer: Trainer) -> None:
-    """Make Lightning open the loader anew, after the sampler has its epoch, as an unbroken run does."""
-    trainer.fit_loop._resuming_from_checkpoint = False
-    trainer.fit_loop.epoch_loop.restarting = False
 
 
-def reopen_train_loader(trainer: Trainer, skip: int = 0) -> None:
-    """Lightning opened it before the epoch and the position were known."""
-    fetcher = trainer.fit_loop._data_fetcher
-    assert fetcher is not None
-    iter(fetcher)
-    for _ in range(skip):
-        next(fetcher, None)
-    fetcher.fetched -= skip  # The loop adds the batches done again.
 
 
-def training_batches(trainer: Trainer) -> Iterator[Any]:
-    """A new pass over the training loaders, apart from the loop's own."""
-    combined = trainer.fit_loop._combined_loader
-    assert combined is not None
-    return (batch for batch, _, _ in CombinedLoader(combined.iterables, mode_of(combined)))
 
 
 def transfer_batch(trainer: Trainer, batch: Any) -> Any:
@@ -276,19 +172,6 @@ def transfer_batch(trainer: Trainer, batch: Any) -> Any:
     return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
 
 
-def resume_within_epoch(trainer: Trainer, batches_done: int, *, ends_window: bool, validate_first: bool) -> None:
-    """Where validation is due, Lightning's first iteration after a restart trains nothing: it validates or not."""
-    loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
-    assert fetcher is not None
-    loop.batch_progress.current.reset()
-    loop.batch_progress.current.increment_by(batches_done)
-    if loop.batch_progress.is_last_batch:
-        fetcher.reset()
-        fetcher.done = True
-    if validation_is_scheduled(trainer):
-        loop._batches_that_stepped -= ends_window  # That iteration counts the window again.
-        if validate_first:
-            loop.val_loop._restart_stage = RestartStage.RESTARTED_MID_EVALUATION
 
 
 def loaders_of(trainer: Trainer) -> list[Any]:
@@ -318,35 +201,10 @@ def cluster_environment(trainer: Trainer) -> ClusterEnvironment:
     return trainer._accelerator_connector.cluster_environment
 
 
-def is_stopping(trainer: Trainer) -> bool:
-    """`should_stop` waits for `min_epochs` and `min_steps`."""
-    epochs = trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
-    has_minimum = epochs >= (trainer.min_epochs or 0) and trainer.global_step >= (trainer.min_steps or 0)
-    return trainer.should_stop and has_minimum
 
 
-def write_pending_row(trainer: Trainer) -> None:
-    """Lightning writes a step's `self.log` values after the hook in which a signalled run leaves."""
-    trainer._logger_connector.update_train_step_metrics()
 
 
-@contextlib.contextmanager
-def wrapping_train_loader(trainer: Trainer, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """Wrap the loader after Lightning has given it a distributed sampler, and before it is opened."""
-    source = trainer.fit_loop._data_source
-    process = functools.partial(_process_dataloader, trainer, TrainerFn.FITTING, RunningStage.TRAINING)
-
-    def dataloader() -> Any:
-        loader = type(source).dataloader(source)
-        if not isinstance(loader, Mapping | list | tuple | CombinedLoader):
-            return wrap(process(loader))
-        combined = loader if isinstance(loader, CombinedLoader) else CombinedLoader(loader, "max_size_cycle")
-        combined = CombinedLoader(combined.iterables, mode_of(combined))
-        combined.flattened = list(map(process, combined.flattened))
-        return wrap(combined)
-
-    with overriding(source, dataloader=dataloader):
-        yield
 
 
 @contextlib.contextmanager
@@ -371,38 +229,10 @@ def given_data(trainer: Trainer) -> tuple[object, object]:
     return trainer.fit_loop._data_source.instance, trainer.fit_loop.epoch_loop.val_loop._data_source.instance
 
 
-def reload_as_of(trainer: Trainer, epoch: int) -> None:
-    """Ask for the training loader again, as that epoch did. A resumed run would count reloads from its own start."""
-    loop, progress = trainer.fit_loop, trainer.fit_loop.epoch_progress.current
-    with overriding(progress, processed=epoch, completed=epoch):
-        loop._combined_loader = None
-        loop.setup_data()
-    loop.epoch_loop.val_loop._last_val_dl_reload_epoch = epoch
 
 
-def validate_now(trainer: Trainer) -> None:
-    """One more validation, from `on_train_epoch_end`. Its values join the last row."""
-    loop = trainer.fit_loop.epoch_loop
-    trainer.validating = True
-    with overriding(loop, _batches_that_stepped=loop._batches_that_stepped - 1):
-        loop.val_loop.run()
-    trainer.training = True
 
 
-class ValidationClock:
-    """With a timed `val_check_interval` each rank would read its own clock, and several times for one batch."""
-
-    def __init__(self, trainer: Any) -> None:
-        self.trainer = trainer
-        self.last = time.monotonic()
-
-    def is_due(self) -> bool:
-        if math.isfinite(last := self.trainer._last_val_time):  # Lightning sets it after each validation.
-            self.last = last
-        return time.monotonic() - self.last >= self.trainer._val_check_time_interval
-
-    def decide(self, is_due: bool) -> None:
-        self.trainer._last_val_time = -math.inf if is_due else math.inf
 
 
 def without_signal_handlers(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
@@ -415,14 +245,6 @@ def as_logged(params: Any) -> dict[str, Any]:
     return _flatten_dict(_convert_params(params))
 
 
-@contextlib.contextmanager
-def without_sigterm_broadcasts(trainer: Trainer, note: Callable[[], None]) -> Iterator[None]:
-    """On several ranks Lightning broadcasts its flag before every batch and waits for it, and again in the handler."""
-    with (
-        overriding(trainer.fit_loop.epoch_loop, _broadcast_sigterm_tensor=lambda: None),
-        overriding(trainer._signal_connector, _sigterm_notifier_fn=lambda *_: note()),
-    ):
-        yield
 
 
 def pass_on_sigterm(trainer: Trainer) -> None:
@@ -430,14 +252,8 @@ def pass_on_sigterm(trainer: Trainer) -> None:
     trainer._signal_connector.received_sigterm = True
 
 
-def move_trainer(trainer: Trainer, folder: Path) -> None:
-    """Before its first run. Building another would need another strategy, which is the user's."""
-    trainer._default_root_dir = str(folder)  # type: ignore[attr-defined]
 
 
-def move_logger(logger: TensorBoardLogger, folder: Path) -> None:
-    """The same."""
-    logger._root_dir = str(folder)
 
 
 def timeout_of(strategy: Strategy) -> timedelta | None:
@@ -450,8 +266,6 @@ def fit_loaders(trainer: Trainer) -> list[Any]:
     return [loader for combined in found if combined is not None for loader in combined.flattened]
 
 
-def set_up_validation_data(trainer: Trainer) -> None:
-    trainer.fit_loop.epoch_loop.val_loop.setup_data()
 
 
 def skips_backward(trainer: Trainer) -> bool:
@@ -472,11 +286,6 @@ def count_steps_as_manual(checkpoint: dict[str, Any]) -> None:
         loop["epoch_loop.manual_optimization.optim_step_progress"]["total"] = steps
 
 
-def restore_finished_run(trainer: Trainer, module: LightningModule, checkpoint: Mapping[str, Any]) -> None:
-    """So that a later `test` finds the module, and logs at the run's last step."""
-    trainer.strategy.connect(module)
-    trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
-    trainer.fit_loop.restarting = trainer.fit_loop._resuming_from_checkpoint = False
 
 
 class QuickTransfer(LightningModule):
@@ -501,3 +310,294 @@ class QuickTransfer(LightningModule):
 def has_transfer_hooks(module: LightningModule, datamodule: LightningDataModule | None) -> bool:
     hooks = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
     return any(is_overridden(hook, owner) for hook in hooks for owner in (module, datamodule))
+
+
+def may_save_at(saver: ModelCheckpoint, step: int) -> bool:
+    """Say whether a saver's interval in steps has come round, or it has one in seconds and monitors a value."""
+    every = saver._every_n_train_steps
+    return bool(every and step % every == 0) or (saver._train_time_interval is not None and saver.monitor is not None)
+
+
+def noting_sigterm(trainer: Trainer, note: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """Have a SIGTERM only noted. On several ranks Lightning's handler broadcasts, and so hangs if one rank gets it."""
+    return overriding(trainer._signal_connector, _sigterm_notifier_fn=lambda *_: note())
+
+
+def restore_finished_run(trainer: Trainer, module: LightningModule) -> None:
+    """Connect the module, so that a later `test` finds it."""
+    trainer.strategy.connect(module)
+
+
+# Standing in for Lightning's fit loop
+
+
+class InHook:
+    """Inside this context, `self.log` takes its defaults from the named hook."""
+
+    def __init__(self, module: LightningModule, hook: str) -> None:
+        self._attributes, self._hook = vars(module), hook
+
+    def __enter__(self) -> None:
+        self._outer, self._attributes[CURRENT_HOOK] = self._attributes[CURRENT_HOOK], self._hook
+
+    def __exit__(self, *_: object) -> None:
+        self._attributes[CURRENT_HOOK] = self._outer
+
+
+class UnopenedLoaders(CombinedLoader):
+    """Lightning opens the training loaders as soon as it has set them up. Through this class, it opens nothing."""
+
+    def __iter__(self) -> Any:
+        return iter(())
+
+    def __len__(self) -> int:
+        lengths = [math.inf if (length := sized_len(one)) is None else length for one in self.flattened]
+        limited = map(min, lengths, self.limits or lengths)
+        return (min if self._mode == "min_size" else max)(limited)  # type: ignore[return-value]
+
+    def _state_dicts(self) -> list[dict[str, Any]]:
+        return []  # Their position is part of `Progress`.
+
+
+@contextlib.contextmanager
+def replacing_fit_loop(trainer: Trainer, run: Callable[[], None]) -> Iterator[None]:
+    """Have the Trainer call `run` in place of its fit loop, and leave it to that to read the training loaders."""
+    source = trainer.fit_loop._data_source
+
+    def dataloader() -> UnopenedLoaders:
+        given = type(source).dataloader(source)
+        if not isinstance(given, CombinedLoader):
+            return UnopenedLoaders(given, "max_size_cycle")
+        if given._mode == "sequential":
+            raise ValueError('train: a CombinedLoader cannot have mode="sequential". Use ConcatDataset, or a Mixture.')
+        return UnopenedLoaders(given.iterables, given._mode)
+
+    with overriding(trainer.fit_loop, run=run), overriding(source, dataloader=dataloader):
+        yield
+
+
+def begin_fit_loop(trainer: Trainer) -> None:
+    """After a checkpoint was loaded, the validation loop would otherwise go on from its saved batch."""
+    trainer.fit_loop.epoch_loop.restarting = False
+    torch.set_grad_enabled(True)
+
+
+@contextlib.contextmanager
+def automatic_optimization(module: LightningModule) -> Iterator[None]:
+    """Inside, Lightning's callbacks take the module for an ordinary one. `ModelCheckpoint` saves by time only then."""
+    before, module.automatic_optimization = module.automatic_optimization, True
+    try:
+        yield
+    finally:
+        module.automatic_optimization = before
+
+
+def training_step_of(trainer: Trainer) -> Callable[[Any, int], Any]:
+    """Return the strategy's way to `training_step`, through autocast and DDP. An override may take no `batch_idx`."""
+    if is_param_in_hook_signature(trainer.lightning_module.training_step, "batch_idx", min_args=2):
+        return trainer.strategy.training_step
+    return lambda batch, _: trainer.strategy.training_step(batch)
+
+
+@contextlib.contextmanager
+def profiling_batch(trainer: Trainer) -> Iterator[None]:
+    """Use Lightning's labels. `PyTorchProfiler` counts its steps by the second one."""
+    label = f"[Strategy]{type(trainer.strategy).__name__}.training_step"
+    with trainer.profiler.profile("run_training_batch"), trainer.profiler.profile(label):
+        yield
+
+
+def set_up_training_data(trainer: Trainer) -> CombinedLoader | None:
+    """Return the training loaders. Lightning asks for them at the first call, and again when a reload is due."""
+    trainer.fit_loop.setup_data()
+    return trainer.fit_loop._combined_loader
+
+
+def measure_training_data(trainer: Trainer) -> None:
+    """Have Lightning work out the epoch's length and the validation interval again, for the same loaders."""
+    loop = trainer.fit_loop
+    loaders, loop._combined_loader = loop._combined_loader, None
+    with overriding(loop._data_source, dataloader=lambda: loaders), overriding(loop, _last_train_dl_reload_epoch=0):
+        loop.setup_data()
+
+
+def epochs_between_reloads(trainer: Trainer) -> int:
+    return trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
+
+
+def reload_as_of(trainer: Trainer, epoch: int) -> None:
+    """Ask for the training loaders as that epoch did. A resumed run would count reloads from its own start."""
+    loop = trainer.fit_loop
+    with overriding(loop.epoch_progress.current, processed=epoch, completed=epoch):
+        loop._combined_loader = None
+        loop.setup_data()
+    loop.epoch_loop.val_loop._last_val_dl_reload_epoch = epoch
+
+
+def set_up_validation_data(trainer: Trainer) -> None:
+    if trainer.val_dataloaders is None:
+        with overriding(trainer.state, stage=trainer.state.stage if trainer.sanity_checking else RunningStage.VALIDATING):
+            trainer.fit_loop.epoch_loop.val_loop.setup_data()
+
+
+def seconds_between_validations(trainer: Trainer) -> float:
+    """Return a `val_check_interval` that was given as a time."""
+    return trainer._val_check_time_interval  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def validating(trainer: Trainer) -> Iterator[Callable[[Callable[[], None]], None]]:
+    """Inside, the Trainer is validating. It yields a function that runs the loop, given one that calls the end hooks."""
+    loop, connector = trainer.fit_loop.epoch_loop.val_loop, trainer._logger_connector
+
+    def run(call_end_hooks: Callable[[], None]) -> None:
+        def end() -> None:
+            call_end_hooks()
+            trainer.strategy.on_validation_end()
+            connector.reset_results()
+
+        with InHook(trainer.lightning_module, "on_validation_model_zero_grad"):
+            trainer.lightning_module.on_validation_model_zero_grad()
+        with overriding(loop, _on_evaluation_end=end):
+            loop.run()
+
+    trainer.validating, is_first_batch = True, connector._first_loop_iter
+    yield run
+    trainer.training, connector._first_loop_iter = True, is_first_batch
+
+
+Wrapper = Callable[[Callable[[], None]], None]
+
+
+@contextlib.contextmanager
+def wrapping_evaluation(trainer: Trainer, start: Wrapper, epoch_end: Wrapper, end: Wrapper) -> Iterator[None]:
+    """Wrap the steps of the evaluation loops that call hooks. No callback can come both before and after all others."""
+    with contextlib.ExitStack() as stack:
+        for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+            wrapped = {
+                "on_run_start": functools.partial(start, loop.on_run_start),
+                "_on_evaluation_epoch_end": functools.partial(epoch_end, loop._on_evaluation_epoch_end),
+                "_on_evaluation_end": functools.partial(end, loop._on_evaluation_end),
+            }
+            stack.enter_context(overriding(loop, **wrapped))
+        yield
+
+
+# Lightning's counters, which its callbacks and `self.log` read
+
+
+class Counters(NamedTuple):
+    epochs: int  # Finished ones.
+    batches_of_open_epoch: int
+    total_batches: int
+    logger_step: int
+
+
+def read_counters(trainer: Trainer) -> Counters:
+    epochs: Any = trainer.fit_loop.epoch_progress.current
+    loop, batches = trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.batch_progress
+    done = batches.current.processed if epochs.ready > epochs.processed else 0  # type: ignore[attr-defined]
+    return Counters(epochs.processed, done, batches.total.ready, loop._batches_that_stepped)
+
+
+def write_epochs(trainer: Trainer, *, finished: int, is_open: bool) -> None:
+    progress = trainer.fit_loop.epoch_progress
+    for tracker in (progress.current, progress.total):
+        vars(tracker).update(ready=finished + is_open, started=finished + is_open, processed=finished, completed=finished)
+
+
+def write_batches(trainer: Trainer, in_epoch: int, total: int) -> None:
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    for tracker, count in ((progress.current, in_epoch), (progress.total, total)):
+        vars(tracker).update(ready=count, started=count, processed=count, completed=count)
+
+
+def write_is_last_batch(trainer: Trainer, is_last: bool) -> None:
+    trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = is_last
+
+
+def write_global_step(trainer: Trainer, step: int) -> None:
+    """Lightning reads one of two counters, by whether optimization is automatic at that moment."""
+    loop = trainer.fit_loop.epoch_loop
+    automatic, manual = loop.automatic_optimization.optim_progress.optimizer.step, loop.manual_optimization.optim_step_progress
+    automatic.total.ready = automatic.total.completed = manual.total.ready = manual.total.completed = step
+
+
+def write_logger_step(trainer: Trainer, step: int) -> None:
+    """Set the x of the rows that go to the loggers."""
+    trainer.fit_loop.epoch_loop._batches_that_stepped = step
+
+
+# The values of `self.log` during training
+
+
+def begin_train_batch(trainer: Trainer, batch: Any) -> None:
+    trainer._logger_connector.on_batch_start(batch)
+
+
+def end_train_batch(trainer: Trainer, *, writes_row: bool) -> None:
+    trainer._logger_connector.on_batch_end()
+    if writes_row:
+        trainer._logger_connector.update_train_step_metrics()
+
+
+def end_train_batches(trainer: Trainer) -> None:
+    """From here on, the logged values are the epoch's."""
+    trainer._logger_connector.epoch_end_reached()
+    trainer.fit_loop.epoch_progress.increment_processed()
+
+
+def log_train_epoch(trainer: Trainer) -> None:
+    connector = trainer._logger_connector
+    connector.on_epoch_end()
+    connector.log_metrics(connector.metrics["log"])
+
+
+def forget_train_epoch(trainer: Trainer) -> None:
+    trainer._logger_connector.reset_results()
+
+
+def logged_metrics(trainer: Trainer) -> list[Metric]:
+    """Return the torchmetrics that `self.log` has been given in this epoch's training."""
+    return [one.value for one in trainer.fit_loop.epoch_loop._results.values() if not (one.is_tensor or one.has_reset)]
+
+
+def read_epoch_sums(trainer: Trainer) -> dict[str, dict[str, Any]]:
+    """Return each name's `value` and `weight` so far, and the `options` that log it. A metric has its own state."""
+    sums = {}
+    for key, result in trainer.fit_loop.epoch_loop._results.items():
+        meta = result.meta
+        if result.has_reset or not (meta.on_epoch or not result.is_tensor):
+            continue
+        options = {name: getattr(meta, name) for name in _LOG_OPTIONS}
+        options |= {"reduce_fx": meta.reduce_fx.__name__, "sync_dist": meta.sync.should and meta.sync.group is None}
+        value, weight = result.value if result.is_tensor else None, getattr(result, "cumulated_batch_size", 0)
+        sums[key] = {"options": options, "value": value, "weight": weight}
+    return sums
+
+
+@contextlib.contextmanager
+def continuing_epoch_sums(trainer: Trainer, waiting: dict[str, dict[str, Any]]) -> Iterator[None]:
+    """Start each name's sum from the one in `waiting`, and remove it there, when the name is next logged."""
+    results = trainer.fit_loop.epoch_loop._results
+
+    def update_metrics(key: str, value: Any, batch_size: int) -> None:
+        if (saved := waiting.pop(key, None)) and saved["value"] is not None:
+            results[key].value = saved["value"].to(value.device)
+            if results[key].meta.is_mean_reduction:
+                results[key].cumulated_batch_size = torch.as_tensor(saved["weight"], device=value.device)
+        type(results).update_metrics(results, key, value, batch_size)
+
+    with overriding(results, update_metrics=update_metrics):
+        yield
+
+
+def log_nothing(trainer: Trainer, saved: Mapping[str, Any]) -> None:
+    """Log a value that changes no sum, under the name and the options of one of `read_epoch_sums`."""
+    module, options = trainer.lightning_module, saved["options"]
+    if options["metric_attribute"]:
+        value: Any = module.get_submodule(options["metric_attribute"])
+    else:
+        value = torch.tensor({"max": -math.inf, "min": math.inf}.get(options["reduce_fx"], 0.0), device=module.device)
+    results = trainer.fit_loop.epoch_loop._results
+    results.log(value=value, batch_size=0, sync_dist_fn=trainer.strategy.reduce, **options)

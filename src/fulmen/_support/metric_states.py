@@ -9,6 +9,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat, dim_zero_sum
+from torchmetrics.wrappers import Running
 
 from fulmen._support.ranks import Ranks
 
@@ -21,6 +22,8 @@ def parts_of(metric: Metric) -> list[Metric]:
 
 
 def count_updates(metric: Metric) -> int:
+    if isinstance(metric, Running):
+        return metric._num_vals_seen
     return sum(part.update_count for part in parts_of(metric)) if metric._modules else metric.update_count
 
 
@@ -29,7 +32,7 @@ def metric_state(metric: Metric) -> dict[str, Any]:
     state = {
         name: value.clone() if isinstance(value, Tensor) else list(value) for name, value in metric.metric_state.items()
     }
-    return {"state": state, "updates": metric.update_count}
+    return {"state": state, "updates": metric._num_vals_seen if isinstance(metric, Running) else metric.update_count}
 
 
 def set_metric_state(metric: Metric, saved: dict[str, Any]) -> None:
@@ -38,7 +41,24 @@ def set_metric_state(metric: Metric, saved: dict[str, Any]) -> None:
             setattr(metric, name, value.to(metric.device, copy=True))
         else:
             setattr(metric, name, [item.to(metric.device) if isinstance(item, Tensor) else item for item in value])
-    metric._update_count, metric._computed = saved["updates"], None
+    metric._computed = None
+    if isinstance(metric, Running):
+        metric._num_vals_seen = saved["updates"]
+    else:
+        metric._update_count = saved["updates"]
+
+
+def has_updates(metric: Metric) -> bool:
+    """Say whether the metric itself, apart from any inside it, has been updated. `Running` keeps its own count."""
+    return bool(metric._num_vals_seen if isinstance(metric, Running) else metric.update_count)
+
+
+def cache_running_value(value: object) -> None:
+    """Give a `Running` wrapper the cached value that Lightning logs for a step. Its `forward` leaves none."""
+    if isinstance(value, Running) and value._num_vals_seen:
+        syncs, value.base_metric._to_sync = value.base_metric._to_sync, False  # A step's value is this rank's.
+        value._forward_cache = value.compute()
+        value.base_metric._to_sync = syncs
 
 
 def joined_states(metric: Metric, states: Sequence[dict[str, Any]]) -> dict[str, Any]:

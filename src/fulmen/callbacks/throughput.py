@@ -1,5 +1,6 @@
 """How fast training goes, and whether it waits for data."""
 
+import math
 import time
 from typing import Any
 
@@ -37,13 +38,12 @@ class Throughput(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, state: Any, batch: object, index: int
     ) -> None:
-        if batch is None:
-            return
-        context, given = Context(module), state.get("num_items")
-        self._items += (size_of(batch) or 1) if given is None else given
-        self._working += time.perf_counter() - self._began
+        context = Context(module)
+        if batch is not None:
+            self._items += (size_of(batch) or 1) if state.get("num_items") is None else state["num_items"]
+            self._working += time.perf_counter() - self._began
         if context.is_logging_step or trainer.is_last_batch or index + 1 == trainer.num_training_batches:
-            seconds = self._working + self._waiting
+            seconds = (self._working + self._waiting) or math.inf  # All batches may have been None.
             mine = (float(self._items), seconds, self._waiting / seconds, peak_bytes(module.device) / 2**20)
             items, times, shares, peaks = zip(*context.all_gather(mine), strict=True)
             context.log("items_per_second", sum(items) / max(times))

@@ -11,17 +11,18 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import IterableDataset, default_collate
 
 from fulmen._support import batch as batches
-from fulmen._support import lightning, rng
+from fulmen._support import lightning
 from fulmen._support.names import listing
 from fulmen.checking.samples import NotChecked
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import sample_at
-from fulmen.engine.algorithms.arguments import loss_with_graph
-from fulmen.engine.forward.global_loss import GlobalLoss
-from fulmen.engine.forward.micro_batches import Learner, MicroBatcher
+from fulmen.engine.global_loss.arguments import loss_with_graph
+from fulmen.engine.global_loss.loss import GlobalLoss
+from fulmen.engine.forward.runner import ForwardRunner, Learner
+from fulmen.engine.batch import Pass
 from fulmen.engine.forward.output import StepOutput
-from fulmen.engine.forward.rollback import Rollback
-from fulmen.engine.recording.user_log import UserLog
+from fulmen.engine.forward.snapshot import Snapshot
+from fulmen.engine.logging.user_log import UserLog
 from fulmen.module import Module
 
 _TOLERANCE = 1e-3  # Of the gradient's norm. float32 rounds far below it.
@@ -114,24 +115,23 @@ class _Gradient:
     def __init__(self, module: Module) -> None:
         self.module = module
         self.parameters = [p for p in module.parameters(with_callbacks=False) if p.requires_grad]
-        self._batcher = MicroBatcher(module, "fit", None, UserLog(), None)
-        self._buffers = Rollback(module)
-        self._buffers.remember()
+        self._runner = ForwardRunner(module, "fit", None, UserLog())
+        self._buffers = Snapshot(module)
+        self._buffers.take()
         self.is_global = False
 
     def __call__(self, *parts: Any, seed: int = 0) -> _Result:
         """Of one batch, or of several that a GlobalLoss joins."""
         waiting: list[GlobalLoss] = []
 
-        def backward(output: StepOutput, *_: object) -> None:
+        def backward(_: object, output: StepOutput) -> None:
             waiting.extend(filter(None, [output.global_loss]))
             if output.num_items and (losses := [loss for loss in output.losses.values() if loss.requires_grad]):
                 torch.autograd.backward(losses)
 
         self.module.zero_grad()
-        rng.seed_all(seed)
         for batch in move_data_to_device(copy.deepcopy(parts), self.module.device):
-            output = self._batcher.run(batch, Learner([], backward, list))
+            output = self._runner.run(Pass(0, batch, seed), Learner(backward, []))
         if waiting:
             self.is_global = True
             loss_with_graph(waiting).backward()

@@ -1,1 +1,1 @@
-"""From loss to update. `engine.py` ties the parts together, and `training.py` is one batch's path."""
+"""The training loop and all that it calls. Start with `fit_loop.py`."""

@@ -17,7 +17,7 @@ from fulmen._support.metrics import Metrics
 from fulmen.checkpoint.owned import CallbackModules
 from fulmen.checkpoint.weights import is_callback_owned
 from fulmen.data.passes import Passes
-from fulmen.engine.passes.delivery import Delivery
+from fulmen.engine.forward.delivery import Delivery
 
 Parallelize = Callable[[Any, DeviceMesh], object]
 WORKING_DIR = "system.working_dir"
@@ -28,6 +28,8 @@ _NOT_THE_USERS = {
 
 
 class ModuleBase(lightning.QuickTransfer):
+    """The part of `fulmen.Module` that the engine reads, so that the engine need not import the Module."""
+
     optim: Any
     metrics: Metrics
     micro_batch_size: int | str | None
@@ -40,49 +42,52 @@ class ModuleBase(lightning.QuickTransfer):
     _keywords: tuple[str, ...] = ()  # The names of the attributes that it was built with.
     _references: Mapping[str, str] = {}  # For hparams from the environment: what is stored in their place.
     _has_own_weights = False  # Whether it has trained, or been loaded.
-    _moves_keywords = True
     _is_from_cli = False
     _phases: tuple[str, ...] = ()  # If forward is a dict.
     _phase: str | None = None  # The one that the engine is running.
-    _transfer_random: dict[str, Any] | None = None
-    _notes_transfer_random = False
+    _training_step_calls = 0  # How often an override has reached `Module.training_step` for this micro-batch.
+    _transfer_seed = 0  # For the draws of the transfer hooks on the next batch's passes.
 
     def _on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
-        if self.moves_batches_plainly or type(batch) is Passes:
-            return batch
-        if self._notes_transfer_random:  # A resume must repeat what the hooks draw for a held batch.
-            vars(self)["_transfer_random"] = rng.capture(self.device)
-        return super()._on_before_batch_transfer(batch, dataloader_idx)
+        return batch if type(batch) is Passes else super()._on_before_batch_transfer(batch, dataloader_idx)
 
     def _apply_batch_transfer_handler(
         self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
     ) -> Any:
+        """Under `global_batch_size`, move the passes one by one, and give Lightning's hooks all of them joined."""
         if type(batch) is not Passes:
             return super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
         moved = []
         for number, one in zip(batch.indices or [0], batch.batches, strict=True):
-            if not self.moves_batches_plainly:
-                rng.seed_on(self.device, rng.derive_seed(batch.seed, "transfer", number))
+            if one is not None and not self.moves_batches_plainly:
+                rng.seed_on(self.device, rng.derive_seed(self._transfer_seed, "transfer", number))
                 one = super()._on_before_batch_transfer(one, dataloader_idx)
-            moved.append(super()._apply_batch_transfer_handler(one, device, dataloader_idx))
-        if not self.moves_batches_plainly:
-            rng.seed_on(self.device, rng.derive_seed(batch.seed, "hooks"))
+            moved.append(None if one is None else super()._apply_batch_transfer_handler(one, device, dataloader_idx))
         delivery = vars(self)["_delivery"] = Delivery(batch._replace(batches=moved))
         return delivery.joined
 
     def _take_delivery(self) -> Delivery | None:
-        """The passes of the batch that was last moved, if it came in passes."""
+        """Return the passes of the batch that was last moved, if it came in passes."""
         return vars(self).pop("_delivery", None)
+
+    def _own_scalars(self) -> dict[str, Any]:
+        """Return its attributes and buffers that are numbers or tensors with one element."""
+        found = self._own_attributes() | self._buffers
+        return {
+            name: value
+            for name, value in found.items()
+            if type(value) in (int, float, bool) or (isinstance(value, Tensor) and value.numel() == 1)
+        }
 
     def _own_numbers(self) -> dict[str, Any]:
         return {name: value for name, value in self._own_attributes().items() if type(value) in (int, float, bool)}
 
     def _own_attributes(self) -> dict[str, Any]:
-        """Those that its user has set, other than networks and parameters."""
+        """Return the attributes that its user has set, other than networks and parameters."""
         return {name: value for name, value in vars(self).items() if name[0] != "_" and name not in _NOT_THE_USERS}
 
     def _loose_attributes(self) -> dict[str, Tensor | nn.Module]:
-        """Tensors and networks among the keywords that torch does not know of, as they are in no torch container."""
+        """Return the tensors and networks among the keywords that torch does not know of."""
         found = {name: vars(self).get(name) for name in self._keywords}
         for name, value in list(found.items()):
             found |= {f"{name}.{key}": member for key, member in fields_of(value) if isinstance(member, nn.Module)}
@@ -98,13 +103,13 @@ class ModuleBase(lightning.QuickTransfer):
         """Keywords and metrics follow to the device. Keywords keep their dtype, and metrics at least 32 bits."""
         here = next(self.parameters(), torch.empty(0)).device
         probe = change(torch.empty(0, dtype=torch.float32, device=here))
+        narrowed = [one for one in self.modules() if isinstance(one, Metric)] if probe.element_size() < 4 else []
         with contextlib.ExitStack() as stack:
-            for metric in self.modules() if probe.element_size() < 4 else ():
-                if isinstance(metric, Metric):
-                    move = functools.partial(type(metric)._apply, metric, lambda tensor: tensor.to(probe.device))
-                    stack.enter_context(lightning.overriding(metric, _apply=lambda *_, move=move: move()))
+            for metric in narrowed:
+                move = functools.partial(type(metric)._apply, metric, lambda tensor: tensor.to(probe.device))
+                stack.enter_context(lightning.overriding(metric, _apply=lambda *_, move=move: move()))
             super()._apply(change, recurse)
-        if self._moves_keywords and probe.device != here:
+        if probe.device != here:
             self._move_keywords(probe.device)
         return self
 

@@ -21,15 +21,16 @@ from fulmen._support import memory, messages, rng
 from fulmen._support.batch import duplicate
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import sample_at
-from fulmen.engine.algorithms.arguments import loss_with_graph
+from fulmen.engine.global_loss.arguments import loss_with_graph
 from fulmen.engine.base import ModuleBase
+from fulmen.engine.batch import Pass
 from fulmen.engine.engine import engine_of
-from fulmen.engine.forward.micro_batches import Learner, MicroBatcher
+from fulmen.engine.forward.runner import ForwardRunner, Learner
 from fulmen.engine.forward.output import StepOutput
-from fulmen.engine.forward.rollback import Rollback
+from fulmen.engine.forward.snapshot import Snapshot
 from fulmen.engine.optimization.assembly import build_optimizers
 from fulmen.engine.parallel.base import has_collective_layers
-from fulmen.engine.recording.user_log import UserLog
+from fulmen.engine.logging.user_log import UserLog
 from fulmen.optim.optimizers import has_modes
 from fulmen.optim.spec import parse_optim
 
@@ -119,16 +120,16 @@ def _trial(
 ) -> Iterator[Callable[[int], None]]:
     precision = trainer.precision_plugin if trainer else Precision()
     setting = module.micro_batch_size if module.micro_batch_size != "auto" else None
-    batcher = MicroBatcher(module, "fit" if is_training else "predict", setting, UserLog(), None)
+    runner = ForwardRunner(module, "fit" if is_training else "predict", setting, UserLog())
 
-    def backward(output: StepOutput, *_: object) -> None:
+    def backward(_: object, output: StepOutput) -> None:
         found = [loss_with_graph([output.global_loss])] if output.global_loss else output.losses.values()
         if losses := [loss for loss in found if loss.requires_grad]:
             torch.autograd.backward(losses)
 
     with _left_as_found(module, data.first_dataset(), device), torch.set_grad_enabled(is_training):
         optimizers = _spare_optimizers(module) if is_training else {}
-        learner = Learner([], backward, list) if optimizers else None
+        learner = Learner(backward, []) if optimizers else None
         if not is_training:
             module.eval()
 
@@ -138,8 +139,8 @@ def _trial(
             # The first step makes the optimizer's state, and every later one has to fit beside it.
             for _ in range(1 if all(optimizer.state for optimizer in optimizers) else 2):
                 for phase in module._phases or (None,):
-                    with precision.forward_context(), engine_of(module).user_log.held_back(), batcher.in_phase(phase):
-                        batcher.run(duplicate(batch) if phase else batch, learner)
+                    with precision.forward_context(), engine_of(module).run.user_log.discarding(), runner.in_phase(phase):
+                        runner.run(Pass(0, duplicate(batch) if phase else batch, 0), learner)
                 for optimizer, takes_closure in optimizers.items():
                     if takes_closure:
                         optimizer.step(lambda: 0.0)
@@ -158,10 +159,10 @@ def _samples(dataset: Any, count: int) -> list[Any]:
 
 def _spare_optimizers(module: ModuleBase) -> dict[Optimizer, bool]:
     """Of the run's own kinds where those are known by now, at a learning rate of 0. True: it takes a closure."""
-    training = engine_of(module).training
-    if training is not None and training.trainer.state.status == "running":
+    setup = engine_of(module).setup
+    if setup is not None and setup.trainer.state.status == "running":
         shared = {id(parameter): parameter for parameter in module.parameters()}
-        optimizers = {copy.deepcopy(m.optimizer, dict(shared)): m.takes_closure for m in training.optimizers}
+        optimizers = {copy.deepcopy(m.optimizer, dict(shared)): m.takes_closure for m in setup.optimizers}
     else:
         optimizers = {m.optimizer: m.takes_closure for m in build_optimizers(module, parse_optim(module.optim))}
     for optimizer in filter(has_modes, optimizers):
@@ -177,15 +178,15 @@ def _left_as_found(module: ModuleBase, dataset: Any, device: torch.device) -> It
     parameters = [(p, p.detach().to("cpu", copy=True), p.grad) for p in module.parameters() if p.requires_grad]
     modes = {child: child.training for child in module.modules()}
     stream_state = copy.deepcopy(dataset.state_dict()) if hasattr(dataset, "state_dict") else None
-    rollback = Rollback(module, (child for child in module.modules() if isinstance(child, Metric)))
-    rollback.remember()
+    snapshot = Snapshot(module, (child for child in module.modules() if isinstance(child, Metric)))
+    snapshot.take()
     for parameter, _, _ in parameters:
         parameter.grad = None
     try:
         with rng.set_aside(device):
             yield
     finally:
-        rollback.restore()
+        snapshot.restore()
         for parameter, value, gradient in parameters:
             parameter.detach().copy_(value)
             parameter.grad = gradient

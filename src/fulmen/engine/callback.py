@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from fulmen._support.batch import detached
 from fulmen.engine.base import ModuleBase
-from fulmen.engine.engine import engine_of, training_of
+from fulmen.engine.engine import engine_of, loop_of, setup_of
 from fulmen.engine.optimization.gradients import local_gradients
 from fulmen.engine.optimization.update import Update
 
@@ -44,28 +44,35 @@ class Context:
     @property
     def run_dir(self) -> Path | None:
         """The folder of `fulmen.fit` or `create_trainer`. None under the stock Trainer."""
-        return self._engine.settings.run_dir
+        return self._engine.run.settings.run_dir
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
         """The module's optimizers by name, from `on_fit_start` on."""
-        return {managed.name: managed.optimizer for managed in training_of(self.module).optimizers}
+        return {managed.name: managed.optimizer for managed in setup_of(self.module).optimizers}
 
     @property
     def total_steps(self) -> int | None:
         """The `global_step` at which the run will end, from `on_train_start` on. None if that is unknown."""
-        return training_of(self.module).run_length.total_steps()
+        return loop_of(self.module).training.run_length.total_steps()
+
+    @property
+    def total_batches(self) -> int:
+        """The batches of all updates so far. A checkpoint resumes after these."""
+        loop = self._engine.loop
+        return loop.progress.total_batches if loop else self.trainer.fit_loop.total_batch_idx + 1
 
     @property
     def is_logging_step(self) -> bool:
         """Whether the current batch's update is one of every `log_every_n_steps`."""
-        training = self._engine.training
-        return bool(training and training.batch and training.batch.is_logging_step)
+        loop = self._engine.loop
+        return loop is not None and loop.training.moment.is_logging_step
 
     @property
     def is_filler(self) -> bool:
         """Whether this rank ran the current batch only to keep in step with the others. Ignore its rows."""
-        return self._engine.is_filler
+        batch = self._engine.run.batch
+        return batch is not None and batch.is_filler
 
     def log(self, name: str, value: float | Tensor, *, dataloader_idx: int | None = None) -> None:
         """Record a value, without waiting for the device. Rank 0's latest one goes into the loggers' next row.
@@ -75,11 +82,11 @@ class Context:
             value: A number, or a tensor with one element.
             dataloader_idx: In evaluation over several loaders, the one that the value belongs to.
         """
-        self._engine.callback_log.add(self.trainer, name, value, dataloader_idx)
+        self._engine.run.callback_log.add(self.trainer, name, value, dataloader_idx)
 
     def flush_log(self) -> None:
         """Send what `log` has recorded to the loggers now, also between logging steps."""
-        self._engine.callback_log.flush(self.trainer)
+        self._engine.run.callback_log.flush(self.trainer)
 
     def all_gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order. All ranks must call it.
@@ -87,7 +94,7 @@ class Context:
         Args:
             value: Anything that pickles. Tensors may differ in shape, and arrive detached on the module's device.
         """
-        ranks, value = self._engine.ranks, detached(value)
+        ranks, value = self._engine.run.ranks, detached(value)
         values = ranks.all_gather(move_data_to_device(value, "cpu") if ranks.size > 1 else value)
         return move_data_to_device(values, self.module.device)
 
@@ -99,7 +106,7 @@ class Context:
         """
         given = list(parameters)
         values = local_gradients(given)
-        return training_of(self.module).loop.reducer.norm(given, values) if values else torch.zeros(())
+        return setup_of(self.module).reducer.norm(given, values) if values else torch.zeros(())
 
     def read_monitor(self, name: str) -> float | None:
         """A logged value when it is new, else None. Call it in `on_validation_end` and `on_train_epoch_end`.
@@ -110,16 +117,18 @@ class Context:
         Args:
             name: One that nobody logs is an error.
         """
-        return training_of(self.module).monitors.read(name, "a callback") if self.trainer.state.fn == "fit" else None
+        loop = self._engine.loop if self.trainer.state.fn == "fit" else None
+        return loop.training.monitors.read(name, "a callback") if loop else None
 
     def request_checkpoint(self) -> None:
         """Ask for a checkpoint at the end of this update, validation or epoch. One rank's request holds for all."""
-        training_of(self.module).requests.request_checkpoint()
+        setup_of(self.module)  # Only a fit saves.
+        self._engine.run.requests.wants_checkpoint = True
 
     def evaluation_weights(self) -> AbstractContextManager[None]:
         """Inside this context, a schedule-free optimizer's parameters have the weights that validation uses."""
-        training = self._engine.training
-        return training.evaluation_weights.applied() if training else nullcontext()
+        setup = self._engine.setup
+        return setup.evaluation_weights.applied() if setup else nullcontext()
 
     def during_evaluation(self, manager: AbstractContextManager[object]) -> None:
         """Enter a context manager now, and leave it before any callback hears that this evaluation has ended.
@@ -127,7 +136,7 @@ class Context:
         Args:
             manager: One that swaps weights in, say. Checkpoints of that moment then have the live ones.
         """
-        self._engine.until_evaluation_ends.enter_context(manager)
+        self._engine.run.until_evaluation_ends.enter_context(manager)
 
 
 class Callback(LightningCallback):

@@ -16,12 +16,12 @@ from fulmen._support.config import limit
 from fulmen._support.names import listing, uncompiled
 from fulmen._support.ranks import Ranks
 from fulmen.checkpoint.weights import is_callback_owned
-from fulmen.data.batching import BatchLoader
+from fulmen.data.batch_loader import BatchLoader
 from fulmen.engine.base import ModuleBase
 from fulmen.engine.optimization.gradients import sparse_weights
 from fulmen.engine.optimization.guard import running_statistics
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
-from fulmen.engine.passes.conditions import PassPlan
+from fulmen.engine.parallel.passes import PassPlan
 
 _BATCHES_TO_WATCH = 20
 _TAKE_SPARSE_GRADIENTS = (torch.optim.SGD, torch.optim.SparseAdam, torch.optim.Adagrad)
@@ -41,7 +41,6 @@ class Inspector:
         self._may_end_apart = False
         self._in_eval_mode: dict[str, list[Tensor]] = {}
         self._batches_to_watch = 0
-        check_optimizers(module.trainer, module, optimizers)
 
     def at_start(self) -> None:
         self._is_first_batch = self._is_first_update = self._is_new_epoch = True

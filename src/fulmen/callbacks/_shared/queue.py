@@ -1,5 +1,6 @@
 """The latest rows of training over all ranks, with no collective until they are needed."""
 
+import math
 from collections import deque
 from typing import Any
 
@@ -31,22 +32,27 @@ class Queue:
         while self._rows - _count(self._recent[0][1]) >= self.length:
             self._rows -= _count(self._recent.popleft()[1])
 
-    def merged(self, context: Context) -> dict[str, Tensor]:
-        """A collective. The rows are in the order that one rank would have seen them in."""
+    def merged(self, context: Context, before: float = math.inf) -> dict[str, Tensor]:
+        """Return all ranks' rows, in the order that one rank would have seen them in. All ranks must call this.
+
+        The run's batches from number `before` on are left for a later call.
+        """
         held = context.module.callbacks_modules.held(self.name)
-        batches = [batch for theirs in context.all_gather(list(self._recent)) for batch in theirs]
+        mine = [batch for batch in self._recent if batch[0] < before]
+        batches = [batch for theirs in context.all_gather(mine) for batch in theirs]
         batches.sort(key=lambda batch: batch[0])
         parts = [columns for columns in (held.tensors, *(columns for _, columns in batches)) if columns]
         held.tensors = {
             key: torch.cat([part[key].to(context.module.device) for part in parts])[-self.length :].clone()
             for key in (parts[0] if parts else ())
         }
-        self._recent, self._rows = deque(), 0
+        self._recent = deque(batch for batch in self._recent if batch[0] >= before)
+        self._rows = sum(_count(columns) for _, columns in self._recent)
         return held.tensors
 
     def save_into(self, context: Context, checkpoint: dict[str, Any]) -> None:
-        """Lightning has taken the state dict before any callback hears of a checkpoint."""
-        for key, column in self.merged(context).items():
+        """Lightning has taken the state dict before any callback hears of a checkpoint. An open window is left out."""
+        for key, column in self.merged(context, context.total_batches).items():
             checkpoint["state_dict"][f"callbacks_modules.{self.name}.{key}"] = column
 
 

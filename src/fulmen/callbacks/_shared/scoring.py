@@ -15,8 +15,8 @@ from fulmen.callbacks._shared.reader import Reader
 from fulmen.engine.callback import Context
 from fulmen.engine.callback_loop import parts_of_batch
 from fulmen.engine.forward.output import StepOutput
-from fulmen.engine.passes.conditions import PassPlan
-from fulmen.engine.recording.evaluation import Evaluation
+from fulmen.engine.parallel.passes import PassPlan
+from fulmen.engine.logging.evaluation import Evaluation
 
 
 class Accuracy(Metric):

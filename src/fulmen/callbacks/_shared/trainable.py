@@ -16,7 +16,6 @@ from fulmen.callbacks._shared.reader import Reader
 from fulmen.callbacks._shared.scoring import ScoringCallback
 from fulmen.engine.callback import Context
 from fulmen.engine.callback_loop import CallbackLoop
-from fulmen.engine.forward.micro_batches import Learner
 from fulmen.engine.forward.output import StepOutput, read_output, without_graph
 from fulmen.optim.spec import parse_optim
 
@@ -43,7 +42,6 @@ class TrainableCallback(ScoringCallback):
         self.network = network
         self._entry = dataclasses.replace(entries[0], name=name)
         self._loop: CallbackLoop | None = None
-        self._saved: dict[str, Any] | None = None
 
     def forward(self, read: Reader, stage: str) -> Mapping[str, Any] | None:
         """What a Module's forward returns, with one loss; or None to pass over the batch.
@@ -54,9 +52,7 @@ class TrainableCallback(ScoringCallback):
         """
         raise NotImplementedError
 
-    def output_of(
-        self, module: LightningModule, read: Reader, stage: str, learner: Learner | None = None
-    ) -> StepOutput | None:
+    def output_of(self, module: LightningModule, read: Reader, stage: str) -> StepOutput | None:
         place = module.trainer.fit_loop.total_batch_idx if stage == "fit" else 0  # Every evaluation draws the same.
         seed = rng.derive_seed(self.name, stage, read.part, place)
         try:
@@ -69,18 +65,16 @@ class TrainableCallback(ScoringCallback):
         if returned is None:
             return None
         size = size_of(dict(returned)) or size_of(read.batch) if isinstance(returned, Mapping) else None
-        count = self._loop.unread_count(returned) if learner and self._loop else None
+        count = self._loop.unread_count(returned) if stage == "fit" and self._loop else None
         returned = returned if count is None else {**returned, "num_items": None}
-        output = read_output(returned, size, optimizers=learner and learner.optimizers)
+        output = read_output(returned, size, optimizers=[self.name] if stage == "fit" else None)
         if output.global_loss:
             raise ValueError(f"{self}: a callback's forward cannot return a GlobalLoss. Return a mean over its batch.")
         if output.losses:  # It has one, named or not.
             output = StepOutput(
                 output.state, {None: next(iter(output.losses.values()))}, output.num_items, items_on_device=count
             )
-        if learner:
-            learner.backward(output, 1, True)
-        return without_graph(output)
+        return output if stage == "fit" else without_graph(output)
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         super().setup(trainer, module, stage)
@@ -92,7 +86,7 @@ class TrainableCallback(ScoringCallback):
                 tensor.data = tensor.data.clone()
         owner.callbacks_modules.claim(self.name, self.network)
         if stage == "fit":
-            self._loop = self._saved = None
+            self._loop = None
             del owner.callbacks_modules[self.name]  # Until DDP or FSDP2 has wrapped the module.
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
@@ -104,11 +98,6 @@ class TrainableCallback(ScoringCallback):
         if self.name in Context(module).optimizers:
             raise ValueError(f"{self}: an optimizer of the module has that name, and logs under it. Choose another.")
         self._loop = CallbackLoop(module, self.network, self._entry, self.metrics.of("fit"))
-        if self._saved:
-            self._loop.load_state_dict(self._saved)
-        else:
-            self._loop.start()
-        self._saved = None
         self.network.train()
 
     def on_train_batch_end(
@@ -116,8 +105,8 @@ class TrainableCallback(ScoringCallback):
     ) -> None:
         assert self._loop is not None
 
-        def forward(read: Reader | None, learner: Learner | None) -> StepOutput | None:
-            return self.output_of(module, read, "fit", learner) if read else None
+        def forward(read: Reader | None) -> StepOutput | None:
+            return self.output_of(module, read, "fit") if read else None
 
         readers = self.readers(module, state, batch)
         self._loop.train_on([(read.part if read else None, functools.partial(forward, read)) for read in readers])
@@ -125,12 +114,6 @@ class TrainableCallback(ScoringCallback):
     def begin_evaluation(self, module: LightningModule, stage: str) -> None:
         super().begin_evaluation(module, stage)
         Ranks(module.trainer.world_size).copy_from_first(self.network.buffers())
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._loop.state_dict() if self._loop else {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._saved = state
 
 
 def _tensors_of(network: nn.Module) -> list[Tensor]:

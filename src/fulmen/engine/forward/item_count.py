@@ -1,6 +1,6 @@
 """How many items a loss is the mean of, when forward does not say. A count that is only a guess is named once."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fulmen._support import batch as batches
 from fulmen._support import messages
+from fulmen.engine.forward.splitter import Splitter
 
 _IGNORED = -100
 _BATCHES_TO_INSPECT = 10
@@ -18,23 +19,24 @@ _PAIRINGS = (("shift_labels", False), ("labels", True), ("labels", False), ("inp
 
 
 class ItemCounter:
-    def __init__(self, has_several_loaders: Callable[[], bool] = bool) -> None:
-        self._has_several_loaders = has_several_loaders
-        self.matters = True  # Not where the only batch is the whole of the data.
-        self.is_time_major = False
+    """Counts a transformers model's labels, and warns where the rows of a batch are only a guess."""
+
+    def __init__(self, layout: Splitter) -> None:
+        self._layout = layout
         self._inspected = 0
         self._pairing: tuple[str, bool] | None = None
         self._has_warned = False
 
     def count(self, returned: Mapping[str, Any], batch: object, size: int | None) -> int | Tensor | None:
-        """None: the batch's size will do."""
+        """Return the items behind the loss, or None if the batch's size will do."""
         is_from_transformers = hasattr(returned, "to_tuple") and isinstance(returned.get("logits"), Tensor)
         if is_from_transformers and isinstance(batch, Mapping) and not self._has_warned:
             return self._tokens(returned["loss"], returned["logits"], batch)
-        if self._inspected < _BATCHES_TO_INSPECT and self.matters and not self._has_warned:
+        if self._inspected < _BATCHES_TO_INSPECT and not self._layout.is_only_batch and not self._has_warned:
             self._inspected += 1
-            layout = "The batch has its samples on the second axis" if self.is_time_major else None
-            if doubt := layout or _has_ignored_labels(batch) or batches.doubt_about(batch, self._has_several_loaders()):
+            layout = "The batch has its samples on the second axis" if self._layout.is_time_major else None
+            doubt = layout or _has_ignored_labels(batch) or batches.doubt_about(batch, self._layout.has_several_loaders)
+            if doubt:
                 self._warn(f"{doubt}, and it is weighed as {1 if size is None else size}")
         return None
 
@@ -75,7 +77,7 @@ def _valid(labels: Tensor, shift: bool) -> Tensor:
 
 @torch.no_grad()
 def _error(loss: Tensor, logits: Tensor, labels: Tensor, shift: bool) -> float:
-    """Relative, between the model's loss and the cross-entropy, in 32 bits or as the logits are."""
+    """Return how far the model's loss is from the cross-entropy, in 32 bits or as the logits are, as a share."""
     if ((labels != _IGNORED) & ((labels < 0) | (labels >= logits.shape[-1]))).any():
         return float("inf")
     targets = (F.pad(labels[..., 1:], (0, 1), value=_IGNORED) if shift else labels).flatten().to(logits.device)

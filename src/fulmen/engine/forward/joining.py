@@ -1,4 +1,4 @@
-"""The outputs of a batch's parts, as if forward had run on all of it."""
+"""Joining the outputs of a batch's parts, as if forward had run on all of it."""
 
 import numbers
 from collections.abc import Mapping, Sequence
@@ -8,38 +8,47 @@ import torch
 from torch import Tensor
 
 from fulmen._support import batch as batches
-from fulmen._support import messages
 from fulmen.engine.forward.output import StepOutput
 
 
 def join_outputs(outputs: Sequence[StepOutput], sizes: Sequence[int]) -> StepOutput:
-    weights = [output.num_items for output in outputs]
-    state = batches.join([output.state for output in outputs], weights, sizes)
-    _join_counts(state, [output.state for output in outputs], sizes)
+    """Concatenate rows, and average floats by their items.
+
+    A whole number may be a count, a maximum or a constant, so no one rule joins it. The state gets a list of the
+    parts' values instead, and "log" gets their sum, minimum and maximum, each under a name of its own.
+    """
+    weights, states = [output.num_items for output in outputs], [output.state for output in outputs]
+    state = batches.join(states, weights, sizes)
+    _list_whole_numbers(state, states)
+    if "log" in state:
+        state["log"] = _with_lists_reduced(state["log"])
     if "num_items" in state:
         state["num_items"] = sum(weights)
     losses = batches.join([output.losses for output in outputs], weights, sizes)
     return StepOutput(state, losses, sum(weights), tuple(outputs))
 
 
-def _join_counts(
-    joined: dict[str, Any], states: Sequence[Mapping[str, Any]], sizes: Sequence[int], path: str = ""
-) -> None:
-    """A whole number is probably a count, which must be added up; but it may be a constant."""
-    for key, first in states[0].items():
+def _list_whole_numbers(joined: dict[str, Any], states: Sequence[Mapping[str, Any]]) -> None:
+    for key, value in joined.items():
         values = [state[key] for state in states if state.get(key) is not None]
-        if type(first) is dict:
-            _join_counts(joined[key], values, sizes, f"{path}{key}.")
-        elif key != "num_items" and values and all(map(_is_whole_number, values)):
-            is_count = len(set(map(int, values))) > 1 or list(map(int, values)) == list(sizes)
-            joined[key] = sum(values) if is_count else values[0]
-            messages.warn_once(
-                f"forward returns a whole number as {path + str(key)!r}. Where micro-batches or passes give different "
-                "ones they are added up, and otherwise it is kept. Return a float to have it averaged, or a tensor "
-                "with one row per sample."
-            )
+        if type(value) is dict:
+            _list_whole_numbers(value, values)
+        elif values and all(map(_is_whole_number, values)):
+            joined[key] = values
+
+
+def _with_lists_reduced(log: Mapping[str, Any]) -> dict[str, Any]:
+    reduced = {}
+    for name, value in log.items():
+        if isinstance(value, list):
+            stacked = torch.stack([torch.as_tensor(part) for part in value])
+            reduced |= {f"{name}_sum": stacked.sum(), f"{name}_min": stacked.min(), f"{name}_max": stacked.max()}
+        else:
+            reduced[name] = value
+    return reduced
 
 
 def _is_whole_number(value: object) -> bool:
-    is_scalar_tensor = isinstance(value, Tensor) and not value.ndim and value.dtype in (torch.long, torch.int)
-    return is_scalar_tensor or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
+    if isinstance(value, Tensor):
+        return not (value.ndim or value.is_floating_point() or value.is_complex() or value.dtype == torch.bool)
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fulmen._support.batch import detached
 from fulmen._support.names import did_you_mean, listing
-from fulmen.engine.forward.global_loss import GlobalLoss
+from fulmen.engine.global_loss.loss import GlobalLoss
 
 
 class StepOutput(NamedTuple):
@@ -25,27 +25,14 @@ class StepOutput(NamedTuple):
     items_on_device: Tensor | None = None  # A callback's true count, where reading it would wait for the device.
 
     def states(self) -> list[dict[str, Any]]:
-        """What metrics are updated with."""
+        """Return the states that metrics are updated with: one for each micro-batch."""
         return [part.state for part in self.parts or (self,)] if self.num_items else []
 
     def items_behind(self, optimizer: str) -> float:
+        """Count the items of the losses that reach this optimizer."""
         if self.parts:
             return sum(part.items_behind(optimizer) for part in self.parts)
         return self.num_items if None in self.losses or optimizer in self.losses else 0
-
-
-class NamedLosses(dict):
-    """Lightning calls `.detach()` on whatever a step returns as "loss"."""
-
-    def detach(self) -> dict[str, Tensor]:
-        return dict(self)
-
-
-class _UnknownLoss:
-    """Lightning fails on a "loss" of None, and passes on what `detach` returns."""
-
-    def detach(self) -> None:
-        return None
 
 
 def check_signature(forward: object, path: str = "forward") -> None:
@@ -66,7 +53,10 @@ def check_signature(forward: object, path: str = "forward") -> None:
 
 
 def read_output(returned: object, size: int | None, *, optimizers: Collection[str] | None) -> StepOutput:
-    """`optimizers` are the names that a loss must reach. None: no loss is needed, and any name will do."""
+    """Check and split what forward has returned.
+
+    `optimizers` are the names that a loss must reach. None: no loss is needed, and any name will do.
+    """
     if not isinstance(returned, dict | Mapping):
         raise ValueError(f"forward returned {type(returned).__name__}. Return a dict: {{'loss': loss}}.")
     state = dict(returned)
@@ -81,16 +71,20 @@ def read_output(returned: object, size: int | None, *, optimizers: Collection[st
     if isinstance(loss, Tensor) or not isinstance(loss, Mapping):
         losses: dict[str | None, Tensor] = {} if loss is None else {None: _scalar(loss, "loss")}
     else:
-        for name in loss if optimizers else ():
-            if optimizers and name not in optimizers:
-                raise ValueError(
-                    f"loss.{name}: no optimizer has this name.{did_you_mean(name, optimizers)} Optimizers: "
-                    f"{listing(optimizers)}. To record the parts of one loss, return them under 'log'."
-                )
+        _check_loss_names(loss, optimizers)
         losses = {name: _scalar(value, f"loss.{name}") for name, value in loss.items() if value is not None}
     if "log" in state:
         _check_log(state["log"])
     return StepOutput(state, losses, _count_items(state.get("num_items"), size))
+
+
+def _check_loss_names(names: Collection[str], optimizers: Collection[str] | None) -> None:
+    for name in names:
+        if optimizers and name not in optimizers:
+            raise ValueError(
+                f"loss.{name}: no optimizer has this name.{did_you_mean(name, optimizers)} Optimizers: "
+                f"{listing(optimizers)}. To record the parts of one loss, return them under 'log'."
+            )
 
 
 def without_graph(output: StepOutput) -> StepOutput:
@@ -100,22 +94,11 @@ def without_graph(output: StepOutput) -> StepOutput:
 
 
 def with_result(output: StepOutput, result: StepOutput) -> StepOutput:
-    """A batch's output, with what its GlobalLoss's function has returned."""
+    """Add to a batch's output what the function of its GlobalLoss has returned."""
     state = output.state | {"loss": result.state["loss"]}
     if "log" in result.state:
         state["log"] = {**state.get("log", {}), **result.state["log"]}
     return output._replace(state=state, losses=result.losses, terms=(output, result))
-
-
-def for_lightning(state: dict[str, Any], *, keeps_none: bool = False) -> dict[str, Any]:
-    loss = state.get("loss")
-    if loss is None and keeps_none:
-        state["loss"] = _UnknownLoss()
-    elif loss is None:
-        state.pop("loss", None)
-    elif not isinstance(loss, Tensor):
-        state["loss"] = NamedLosses(loss)
-    return state
 
 
 def _scalar(loss: object, path: str) -> Tensor:

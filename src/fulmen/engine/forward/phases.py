@@ -1,8 +1,6 @@
 """A forward that is a dict of functions, one for each optimizer."""
 
-import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from types import CodeType
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -13,16 +11,20 @@ from fulmen._support.compare import write_mark
 from fulmen._support.names import did_you_mean, listing
 from fulmen.engine.base import ModuleBase
 from fulmen.engine.forward.output import StepOutput
+from fulmen.engine.forward.reads import ReadWatcher
 
 
 def check_names(phases: Collection[str], optimizers: Collection[str]) -> None:
-    for name in phases if optimizers else ():
+    """Refuse phases and optimizers that do not pair up by name."""
+    if not (phases and optimizers):
+        return
+    for name in phases:
         if name not in optimizers:
             raise ValueError(
                 f"forward.{name}: no optimizer has this name.{did_you_mean(name, optimizers)} Optimizers: "
                 f"{listing(optimizers)}. Give optim an entry for each phase: {{{name!r}: {{'modules': ...}}, ...}}."
             )
-    for name in optimizers if phases else ():
+    for name in optimizers:
         if name not in phases:
             raise ValueError(
                 f"optim.{name}: no phase has this name, so it would never step. Phases: {listing(phases)}. Add one "
@@ -31,7 +33,7 @@ def check_names(phases: Collection[str], optimizers: Collection[str]) -> None:
 
 
 def call_phases(functions: Mapping[str, Callable[..., Any]], module: ModuleBase, batch: Any, stage: str) -> Any:
-    """The phase that the engine is running. For anyone else, all of them."""
+    """Call the phase that the engine is running. For any other caller, call all of them and merge their states."""
     if module._phase is not None:
         return functions[module._phase](module, batch, stage)
     states = {name: dict(function(module, duplicate(batch), stage)) for name, function in functions.items()}
@@ -39,31 +41,43 @@ def call_phases(functions: Mapping[str, Callable[..., Any]], module: ModuleBase,
     return _merged_states(list(states.values())) | ({"loss": losses} if losses else {})
 
 
-def code_of(function: object) -> CodeType | None:
-    return getattr(getattr(function, "func", function), "__code__", None)
+class Handovers:
+    """Warns if a phase reads a tensor that an earlier one has left on the module, where that is only a part's value."""
 
+    def __init__(self, module: ModuleBase) -> None:
+        self._module = module
+        self._writers: dict[str, str] = {}  # The phase that has last written each tensor in this window.
+        self._cleared: set[str] = set()  # Phases that have been watched while they computed a loss.
 
-@contextlib.contextmanager
-def watching_handovers(module: ModuleBase, is_split: Callable[[], bool]) -> Iterator[None]:
-    """Around a phase's forward. A tensor that it leaves on the module for a later phase is only its last part's."""
-    later = module._phases[module._phases.index(module._phase or "") + 1 :]
-    names = {name for phase in later if (code := code_of(module._forward_function[phase])) for name in code.co_names}
+    def _tensors(self) -> dict[str, Tensor]:
+        found = vars(self._module) | self._module._buffers
+        return {name: value for name, value in found.items() if isinstance(value, Tensor) and value.ndim}
 
-    def marks() -> dict[str, tuple[int, int]]:
-        found = {name: vars(module).get(name, module._buffers.get(name)) for name in names}
-        return {name: write_mark(value) for name, value in found.items() if isinstance(value, Tensor) and value.ndim}
-
-    before = marks()
-    yield
-    if (written := sorted(name for name, mark in marks().items() if mark != before.get(name))) and is_split():
-        messages.warn_once(
-            f"Phase {module._phase} sets self.{written[0]}, and a later phase uses it. With accumulation or "
-            "micro-batches that phase finds only the last part's value, for every part. Compute it there again."
-        )
+    def watch(self, phase: str, run: Callable[[], StepOutput], *, is_split: bool) -> StepOutput:
+        """Call `run`, which runs the phase on one pass. `is_split`: the window has several micro-batches."""
+        if phase == self._module._phases[0]:
+            self._writers = {name: writer for name, writer in self._writers.items() if writer == phase}
+        before = self._tensors()
+        marks = {name: write_mark(tensor) for name, tensor in before.items()}
+        handed = {name: tensor for name, tensor in before.items() if self._writers.get(name, phase) != phase}
+        if handed and is_split and phase not in self._cleared:
+            with ReadWatcher(handed) as watcher:
+                output = run()
+            if output.losses:
+                self._cleared.add(phase)
+            for name in sorted(watcher.names)[:1]:
+                messages.warn_once(
+                    f"Phase {self._writers[name]} sets self.{name}, and a later phase uses it. With accumulation or "
+                    "micro-batches that phase finds only the last part's value, for every part. Compute it there again."
+                )
+        else:
+            output = run()
+        self._writers |= {name: phase for name, tensor in self._tensors().items() if write_mark(tensor) != marks.get(name)}
+        return output
 
 
 def merged(outputs: Sequence[StepOutput]) -> StepOutput:
-    """One batch's output from those of its phases. Later ones win a key, and each loss keeps its own count."""
+    """Make one output of those of a batch's phases. Later ones win a key, and each loss keeps its own count."""
     if len(outputs) == 1:
         return outputs[0]
     losses = {name: loss for output in outputs for name, loss in output.losses.items()}

@@ -1,1 +1,1 @@
-"""From losses to optimizer steps. Start with `loop.py`."""
+"""The way from losses to optimizer steps. Start with `updater.py`."""

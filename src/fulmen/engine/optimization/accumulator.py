@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fulmen._support.batch import copied
 from fulmen._support.sharding import is_sharded, local_part
+from fulmen.checkpoint.schema import PendingState
 from fulmen.engine.forward.output import StepOutput
 from fulmen.engine.optimization import gradients
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
@@ -20,6 +22,8 @@ from fulmen.engine.parallel.base import Reducer
 
 
 class Accumulator:
+    """Weighs each loss by its items, and counts the items behind each optimizer's pending gradient."""
+
     def __init__(self, optimizers: Sequence[ManagedOptimizer], reducer: Reducer, *, normalizes: bool = True) -> None:
         """Without `normalizes` the gradients are plain sums, which needs no agreement between ranks."""
         self.optimizers = optimizers
@@ -28,21 +32,31 @@ class Accumulator:
         self.loss_normalizer: float | None = None if normalizes else 1
         self.pending_items: dict[str, float] = {}  # On this rank, behind each optimizer's gradients.
         self.window_items: float = 0  # On this rank, behind any loss since the last update.
-        self.batches_pending = 0  # Since the last update.
+        self.passes_pending = 0  # Since the last update.
         self.clear(optimizers)
 
-    def backward(self, output: StepOutput, micro_batches: int, window: int, *, is_last: bool) -> None:
-        """For one of a batch's `micro_batches`, in a `window` of batches. `is_last`: the update follows at once."""
+    def parameters(self) -> list[Tensor]:
+        return [parameter for managed in self.optimizers for parameter in managed.parameters]
+
+    def agree_on_normalizer(self, expected_items: float) -> None:
+        """Choose the first normalizer from the ranks' guesses at their items. All must call this in the first batch."""
+        if self.loss_normalizer is None:
+            self.loss_normalizer = self.reducer.first_normalizer(expected_items) or 1
+
+    def backward(self, output: StepOutput, *, micro_batches: int = 1, batches: int = 1, is_last: bool) -> None:
+        """Add an output's gradient. Its pass has that many `micro_batches`, and a window that many `batches`.
+
+        `is_last` says that the update follows at once.
+        """
         items, ranks = output.num_items, self.reducer.ranks
-        is_whole_update = is_last and micro_batches == ranks.size == 1 and not self.batches_pending
+        is_whole_update = is_last and micro_batches == ranks.size == 1 and not self.passes_pending
         is_whole_update &= not self.reducer.has_fixed_order
         if is_whole_update and self.normalizes and items and not any(self.pending_items.values()):
-            self.loss_normalizer = items  # A weight of 1, so the gradients need no scaling afterwards.
-        elif self.loss_normalizer is None:
-            self.loss_normalizer = self.reducer.first_normalizer(items * micro_batches * window) or 1
+            self.loss_normalizer = items  # The weight is then 1, so the gradients need no scaling afterwards.
+        self.agree_on_normalizer(items * micro_batches * batches)
         if not items and not self.reducer.has_collective_layers:
             return
-        losses, weight = self._losses(output), items / self.loss_normalizer
+        losses, weight = self._losses(output), self.weight_of(items)
         for number, (loss, only) in enumerate(losses, start=1):
             if output.items_on_device is not None:
                 loss, weight = loss * output.items_on_device, 1
@@ -51,18 +65,15 @@ class Accumulator:
             is_final = number == len(losses)
             self.reducer.backward(loss, weight, only, retain=not is_final, is_last=is_last and is_final)
 
-    def count(self, output: StepOutput | None) -> None:
-        """Called once a batch is through, so that a try that ran out of memory counts for nothing."""
-        self.batches_pending += 1
-        if output is not None:
-            self.count_items(output)
-
     def count_items(self, output: StepOutput) -> None:
+        """Count a pass once it is through, so that a try that ran out of memory counts for nothing."""
+        self.passes_pending += 1
         for name in self.pending_items:
             items: Any = output.items_on_device if output.losses else None
             self.pending_items[name] += self._summable(output.items_behind(name)) if items is None else items.float()
         for part in output.parts or (output,):
-            self.window_items += self._summable(part.num_items) if part.losses or not self.optimizers else 0
+            if part.losses or not self.optimizers:
+                self.window_items += self._summable(part.num_items)
 
     def _summable(self, items: float) -> float:
         """Multiples of 2**-32 add up exactly, and so in any order."""
@@ -122,7 +133,7 @@ class Accumulator:
 
     def begin_window(self, items_on_all_ranks: Iterable[float]) -> None:
         """Called after an update, with the counts behind it."""
-        self.batches_pending = self.window_items = 0
+        self.passes_pending = self.window_items = 0
         if self.normalizes and (counts := [count for count in items_on_all_ranks if count]):
             normalizer = min(counts) / self.reducer.divisor
             if self.loss_normalizer is not None and normalizer != self.loss_normalizer:
@@ -133,33 +144,45 @@ class Accumulator:
         for managed in self.optimizers:
             gradients.multiply(gradients.local_gradients(managed.parameters), factor)
 
-    def state_dict(self, rank: int) -> dict[str, Any]:
-        """The gradients are None where they equal rank 0's, as they do under DDP after an update."""
-        pending = {
-            managed.name: [p.grad if p.grad is None else local_part(p.grad) for p in managed.parameters]
-            for managed in self.optimizers
-            if any(parameter.grad is not None for parameter in managed.parameters)
-        }
-        has_shards = any(is_sharded(parameter) for managed in self.optimizers for parameter in managed.parameters)
-        return {
-            **({"is_summed": True} if self.reducer.has_fixed_order else {}),
-            "unit": self.loss_normalizer,
-            "batches_pending": self.batches_pending,
-            "items": {name: n.item() if isinstance(n, Tensor) else n for name, n in self.pending_items.items()},
-            "window_items": self.window_items,
-            "gradients": None if rank and not self.batches_pending and not has_shards else pending,
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.loss_normalizer, self.batches_pending = state["unit"], state["batches_pending"]
-        self.pending_items, self.window_items = dict(state["items"]), state.get("window_items", 0)
+    def state_dict(self) -> PendingState:
+        """Return a copy of what optimizers with a `frequency` still have pending after an update."""
+        pending: dict[str, list[Tensor | None]] = {}
         for managed in self.optimizers:
-            for parameter, saved in zip(managed.parameters, state["gradients"].get(managed.name, ()), strict=False):
-                if saved is not None and saved.is_sparse:
-                    parameter.grad = saved.to(parameter.device)
-                elif saved is not None:
+            found = [parameter.grad for parameter in managed.parameters]
+            if any(one is not None for one in found):
+                pending[managed.name] = [None if one is None else local_part(one).clone() for one in found]
+        return {"normalizer": self.loss_normalizer, "items": copied(self.pending_items), "gradients": pending}
+
+    def load_state_dict(self, saved: Sequence[PendingState], *, was_summed: bool) -> None:
+        """Take this rank's share of what all ranks have saved. On another number of ranks, the sums stay the same."""
+        ranks = self.reducer.ranks
+        by_rank = [(saved[0] if one["gradients"] is None else one)["gradients"] or {} for one in saved]
+        is_alike = (len(saved), was_summed) == (ranks.size, self.reducer.has_fixed_order)
+        self.loss_normalizer = saved[0]["normalizer"]
+        for managed in self.optimizers:
+            name = managed.name
+            if is_alike:
+                items, values = saved[ranks.own]["items"][name], by_rank[ranks.own].get(name, [])
+            else:
+                lists = [theirs[name] for theirs in by_rank if name in theirs]
+                values = _new_share(managed.parameters, lists[:1] if was_summed else lists, self.reducer.divisor)
+                items = sum(one["items"][name] for one in saved) if values and not ranks.own else 0
+            self.pending_items[name] = items.item() if isinstance(items, Tensor) else items
+            for parameter, value in zip(managed.parameters, values, strict=False):
+                if value is not None and value.is_sparse:
+                    parameter.grad = value.to(parameter.device)
+                elif value is not None:
                     parameter.grad = torch.zeros_like(parameter)
-                    local_part(parameter.grad).copy_(saved)
+                    local_part(parameter.grad).copy_(value)
+
+
+def _new_share(parameters: list[Tensor], by_rank: list[list[Tensor | None]], divisor: int) -> list[Tensor | None]:
+    """Return the ranks' gradients, added up and divided. Shards of another layout are lost, and give an empty list."""
+    columns = [[one for one in column if one is not None] for column in zip(*by_rank, strict=True)]
+    pairs = zip(parameters, columns, strict=False)
+    if any(is_sharded(parameter) or one.shape != parameter.shape for parameter, column in pairs for one in column):
+        return []
+    return [sum(column[1:], column[0]) / divisor if column else None for column in columns]
 
 
 def _zero_every_gradient_of(loss: Tensor) -> None:

@@ -32,15 +32,11 @@ def sparse_weights(network: nn.Module) -> list[Tensor]:
     return [m.weight for m in network.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse]
 
 
-def norms_of(gradients: list[Tensor]) -> Tensor:
-    """One norm per tensor. 16-bit ones are summed in 32 bits, where they cannot overflow."""
-    if all(gradient.element_size() >= 4 for gradient in gradients):
-        norms = list(torch._foreach_norm(gradients))
-    else:
-        norms = [torch.linalg.vector_norm(g, dtype=torch.promote_types(g.dtype, torch.float32)) for g in gradients]
-    if len(devices := {norm.device for norm in norms}) > 1:  # A user may keep a large table on the CPU.
-        norms = [norm.to(max(devices, key=lambda device: device.type != "cpu")) for norm in norms]
-    return torch.stack(norms)
+def total_norm(gradients: list[Tensor]) -> Tensor:
+    """Return the norm of these gradients together. 16-bit ones are summed in 32 bits, where they cannot overflow."""
+    terms = [one if one.itemsize >= 4 else torch.linalg.vector_norm(one, dtype=torch.float32) for one in gradients]
+    # torch puts the result on the first one's device, and a user may keep a large table on the CPU.
+    return nn.utils.get_total_norm(sorted(terms, key=lambda one: one.is_cpu))
 
 
 def multiply(gradients: list[Tensor], factor: float | Tensor) -> None:

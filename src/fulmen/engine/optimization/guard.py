@@ -1,30 +1,31 @@
 """What happens when an update is dropped: because it is not finite, or because a callback asks."""
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from fulmen._support import messages
+from fulmen.checkpoint.schema import GuardState
 from fulmen.checkpoint.weights import is_callback_owned
-from fulmen.engine.forward.rollback import Rollback
+from fulmen.engine.forward.snapshot import Snapshot
 
 POLICIES = ("skip", "raise", "ignore")
 MOST_SKIPS_IN_A_ROW = 25
 
 
 class NonFiniteGuard:
+    """Counts dropped updates, and puts the network's buffers back as the window found them."""
+
     def __init__(self, policy: str, network: nn.Module) -> None:
         self.policy = policy
         self.skipped = 0
         self._in_a_row = 0
-        self._statistics = list(running_statistics(network))
-        self._buffers = Rollback(network, layers=lambda name: not is_callback_owned(name), spares_constants=True)
-        self._buffers.remember()
+        self._buffers = Snapshot(network, with_callbacks=False, spares_constants=True)
+        self._buffers.take()
+        self._has_skipped_on_device: Tensor | bool = False
 
-    def begin_window(self, may_be_skipped: bool) -> None:
-        """`may_be_skipped`: by a callback, whatever the policy."""
+    def begin_window(self, *, may_be_skipped: bool) -> None:
+        """`may_be_skipped` says that a callback can drop the update, whatever the policy."""
         if may_be_skipped or self.policy == "skip":
-            self._buffers.remember()
+            self._buffers.take()
 
     def accept(self) -> None:
         self._in_a_row = 0
@@ -35,7 +36,7 @@ class NonFiniteGuard:
         messages.warn(f"The update at step {step} {problem}, so it is skipped ({self.skipped} so far).")
 
     def reject(self, step: int, what: str) -> None:
-        """The "loss" or the "gradient" is not finite."""
+        """Skip the update or raise, as the policy says. `what` is not finite: the "loss" or the "gradient"."""
         problem = f"has a {what} that is not finite"
         if self.policy == "raise":
             raise FloatingPointError(
@@ -49,36 +50,37 @@ class NonFiniteGuard:
                 "and the learning rate; Trainer(detect_anomaly=True) finds the operation."
             )
 
-    def state_dict(self, is_mid_window: bool) -> dict[str, Any]:
-        copies = dict(self._buffers.copies)
-        statistics = [copies.pop(name) for name in self._statistics if name in copies]
-        state = {"skipped": self.skipped, "in_a_row": self._in_a_row, "statistics": statistics}
-        return state | {"buffers": copies} if is_mid_window and copies else state
+    def skip_unless(self, is_finite: Tensor) -> None:
+        """Put the buffers back on the device, without a wait. `report_skips_on_device` tells of it later."""
+        for name, buffer in self._buffers.writable().items():
+            if (before := self._buffers.copies.get(name)) is not None and before.shape == buffer.shape:
+                buffer.data.copy_(buffer.where(is_finite, before))
+        self._has_skipped_on_device = ~is_finite | self._has_skipped_on_device
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def report_skips_on_device(self) -> None:
+        """The model's updates are never skipped there."""
+
+    def state_dict(self) -> GuardState:
+        return {"skipped": self.skipped, "in_a_row": self._in_a_row}
+
+    def load_state_dict(self, state: GuardState) -> None:
         self.skipped, self._in_a_row = state["skipped"], state["in_a_row"]
-        self._buffers.load(dict(zip(self._statistics, state["statistics"], strict=False)) | state.get("buffers", {}))
 
 
 class CallbackGuard(NonFiniteGuard):
-    """For a callback's network, whose trouble must not end the run or count as the model's."""
+    """Guards a callback's network, whose trouble must neither end the run nor count as the model's."""
 
     def __init__(self, name: str, network: nn.Module) -> None:
         super().__init__("skip", network)
-        self.name = name
+        self._warning = f"{name} skips updates of its own whose loss or gradient is not finite."
 
     def reject(self, step: int, what: str) -> None:
         self._buffers.restore()
-        self.tell_of_skips()
+        messages.warn_once(self._warning)
 
-    def restore_unless(self, is_finite: Tensor) -> None:
-        """On the device, without a wait."""
-        for name, buffer in self._buffers.tensors().items():
-            if (before := self._buffers.copies.get(name)) is not None and before.shape == buffer.shape:
-                buffer.data.copy_(buffer.where(is_finite, before))
-
-    def tell_of_skips(self) -> None:
-        messages.warn_once(f"{self.name} skips updates of its own whose loss or gradient is not finite.")
+    def report_skips_on_device(self) -> None:
+        if self._has_skipped_on_device:
+            messages.warn_once(self._warning)
 
 
 def running_statistics(network: nn.Module) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Building, stepping and resuming a loop's schedulers. Lightning steps none under manual optimization."""
+"""Building, stepping and resuming a network's schedulers."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -12,8 +12,8 @@ from fulmen._support import messages
 from fulmen._support.monitor import infer_mode
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.optimization.timing import RunLength
-from fulmen.engine.recording.monitor import MonitorTracker
-from fulmen.engine.resume.position import Position
+from fulmen.checkpoint.schema import SchedulesState
+from fulmen.engine.logging.monitor import MonitorTracker
 from fulmen.optim.optimizers import counters_of
 from fulmen.optim.schedulers import build_scheduler, carry_plateau, is_plateau
 from fulmen.optim.warmup import Warmup, set_lr
@@ -43,12 +43,12 @@ class LRSchedules:
         self.configs = configs
         self._plateau_checks: dict[int, int] = {}  # By position in the list.
 
-    def start(self, position: Position | None) -> None:
+    def start(self) -> None:
         """Build them for optimizers that have not stepped yet."""
         for managed in self.optimizers:
             managed.read_base_lrs(managed.optimizer.param_groups)
             if managed.entry:
-                self._add(managed, self.run_length.of_schedule(managed, position)[1])
+                self._add(managed, self.run_length.of_schedule(managed)[1])
 
     def warn_of_endless_warmups(self) -> None:
         for config in self.configs():
@@ -131,8 +131,8 @@ class LRSchedules:
             for _ in range(steps):
                 self._advance(config)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"limits": self.run_length.limits(), "plateau_checks": self._plateau_checks}
+    def state_dict(self) -> SchedulesState:
+        return {"limits": self.run_length.limits(), "plateau_checks": dict(self._plateau_checks)}
 
     def state_of(self, managed: ManagedOptimizer) -> dict[str, Any] | None:
         """It is saved in that optimizer's record, as "schedule"."""
@@ -141,19 +141,19 @@ class LRSchedules:
                 return {"length": one.length, "last_position": one.last_position, "state": one.scheduler.state_dict()}
         return None
 
-    def load_state_dict(self, state: Mapping[str, Any], position: Position | None, keep_config: bool) -> None:
-        self._plateau_checks = state["plateau_checks"]
-        records = {record["name"]: record for record in state["optimizers"]}
+    def load_state_dict(self, state: SchedulesState, records: Mapping[str, Any], *, keep_config: bool) -> None:
+        """`records` are those of the optimizers, by name."""
+        self._plateau_checks = dict(state["plateau_checks"])
         keeps_length = state["limits"] == self.run_length.limits() and not keep_config
         for managed in self.optimizers:
             if managed.entry:
-                self.resume(managed, records[managed.name], position, keeps_length, keep_config)
+                self.resume(managed, records[managed.name], keeps_length=keeps_length, keep_config=keep_config)
 
     def resume(
         self,
         managed: ManagedOptimizer,
         record: Mapping[str, Any],
-        position: Position | None = None,
+        *,
         keeps_length: bool = False,
         keep_config: bool = False,
     ) -> None:
@@ -171,7 +171,7 @@ class LRSchedules:
             if lr is not None:
                 set_lr(group, lr)
 
-        steps, length = self.run_length.of_schedule(managed, position)
+        steps, length = self.run_length.of_schedule(managed)
         length = saved["length"] if saved and keeps_length else length
         if (schedule := self._add(managed, length, _finished_warmup(saved, steps))) is None:
             return

@@ -110,7 +110,7 @@ class ManagedOptimizer:
     def load_state_dict(self, state: Mapping[str, Any], keep_config: bool) -> list[str]:
         """Unless `keep_config`, the saved settings replace this run's. Returns those that differed."""
         self.times_due, self.steps_completed = state["times_due"], state["steps_completed"]
-        self.last_lrs, self.times_idle = state["last_rates"], state.get("times_idle", 0)
+        self.last_lrs, self.times_idle = state["last_rates"], state["times_idle"]
         for key, inner in self._inner.items():
             if key in state.get("inner", {}):
                 inner.load_state_dict(state["inner"][key])

@@ -4,23 +4,14 @@ import bisect
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lightning.pytorch import Trainer
 
 from fulmen._support.config import limit
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
-from fulmen.engine.passes.conditions import PassPlan
-from fulmen.engine.resume.position import Position
-
-
-class BatchInfo(NamedTuple):
-    """Where in the run a training batch stands."""
-
-    step: int  # `global_step` before it.
-    batches_done: int  # In its epoch, itself included.
-    ends_epoch: bool
-    is_logging_step: bool  # Whether it ends an update of the model's that is logged.
+from fulmen.engine.parallel.passes import PassPlan
+from fulmen.engine.progress import Progress
 
 
 class UpdateSchedule(NamedTuple):
@@ -34,6 +25,11 @@ class UpdateSchedule(NamedTuple):
         frequencies = [managed.frequency for managed in optimizers]
         is_rare = min(frequencies, default=1) > 1
         return cls(trainer.accumulate_grad_batches, frequencies, is_rare and PassPlan.of(trainer) is not None)
+
+    @property
+    def may_pass_over_windows(self) -> bool:
+        """Whether accumulation can end with no optimizer due, so that an update spans several such stretches."""
+        return min(self.frequencies, default=1) > 1 and not self.always_updates
 
     def due(self, batches_done: int, ends_epoch: bool) -> list[int] | None:
         """The optimizers due after this many batches of an epoch. None: `global_step` stays."""
@@ -84,10 +80,11 @@ class UpdateSchedule(NamedTuple):
 class RunLength:
     """How long the run is. `optimizers` are the model's, whose updates `global_step` counts."""
 
-    def __init__(self, trainer: Trainer, optimizers: Sequence[ManagedOptimizer]) -> None:
+    def __init__(self, trainer: Trainer, optimizers: Sequence[ManagedOptimizer], progress: Progress) -> None:
         self.trainer = trainer
+        self.progress = progress
         self.optimizers = optimizers
-        self.first_epoch = trainer.current_epoch
+        self.first_epoch = progress.epoch  # The one that the schedules began with.
 
     def total_steps(self) -> int | None:
         """The `global_step` at which the run will end, if that is known."""
@@ -101,28 +98,21 @@ class RunLength:
         trainer, (window, frequencies, _) = self.trainer, UpdateSchedule.of(self.trainer, self.optimizers)
         return [trainer.max_epochs, trainer.max_steps, trainer.num_training_batches, window, *frequencies]
 
-    def of_schedule(self, managed: ManagedOptimizer, position: Position | None) -> tuple[int, int | None]:
-        """How often the optimizer's scheduler has stepped, and how often it is due from the run's start to its end."""
-        trainer, entry = self.trainer, managed.entry
+    def of_schedule(self, managed: ManagedOptimizer) -> tuple[int, int | None]:
+        """Count how often the optimizer's scheduler has stepped, and how often it is due over the whole run."""
+        trainer, progress, entry = self.trainer, self.progress, managed.entry
         assert entry is not None
-        is_mid_epoch = position is not None and not position.epoch_is_closed
-        ends_epoch = bool(position and is_mid_epoch and position.is_last_batch)
-        epoch = trainer.current_epoch + ends_epoch
+        is_trained = progress.epoch_stage == "trained"
+        epoch = progress.epoch + is_trained
         steps, epochs = UpdateSchedule.of(trainer, self.optimizers).remaining(
             managed.frequency,
             batches_per_epoch=trainer.num_training_batches,
-            batches_done=position.batches_done if position and is_mid_epoch and not ends_epoch else 0,
+            batches_done=0 if is_trained else progress.batches_done,
             epochs=max(0, limit(trainer.max_epochs) - epoch),
-            steps=max(0, limit(trainer.max_steps) - trainer.global_step),
+            steps=max(0, limit(trainer.max_steps) - progress.step),
         )
         stepped, due, left = managed.steps_completed, managed.times_due, steps
         if entry.interval == "epoch":
             stepped, due, left = epoch - self.first_epoch, epoch - self.first_epoch, epochs
         every = entry.scheduler_frequency
         return stepped // every, None if left is None else max(1, math.ceil((due + left) / every))
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"first_epoch": self.first_epoch}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.first_epoch = state["first_epoch"]

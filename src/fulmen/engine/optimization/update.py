@@ -1,11 +1,21 @@
 """The result of finishing a window, as callbacks see it."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from torch import Tensor
+
+from fulmen.engine.logging.means import Term, total_of
+
+
+class Moment(NamedTuple):
+    """Where in the run an update stands."""
+
+    step: int  # `global_step` before it.
+    seed: int  # For its optimizers and hooks. It is the same on all ranks.
+    ends_epoch: bool
+    is_logging_step: bool
 
 
 @dataclass(frozen=True)
@@ -25,10 +35,10 @@ class Update:
     optimizers: tuple[str, ...]
     num_items: float
     ends_epoch: bool
-    # Both are (value, divisor). A tensor stays on its device until it is read.
-    _losses: Mapping[str | None, tuple[float | Tensor, float]] = field(repr=False)
-    _norms: Mapping[str, tuple[float | Tensor, float]] = field(repr=False)
-    _skip_reasons: list[str] | None = field(default=None, repr=False)  # None: it is too late to skip.
+    # A tensor in these two stays on its device until it is read.
+    _losses: Mapping[str | None, Sequence[Term]] = field(repr=False)
+    _norms: Mapping[str, tuple[float | Tensor, float | Tensor]] = field(repr=False)  # Each with its divisor.
+    _reasons: list[str] | None = field(default=None, repr=False)  # None: it is too late to skip.
     _stepped: tuple[str, ...] | None = field(default=None, repr=False)
 
     @property
@@ -36,18 +46,18 @@ class Update:
         """The optimizers that have stepped. With phases, earlier ones may have although a later one was dropped."""
         if self._stepped is not None:
             return self._stepped
-        return self.optimizers if self.status == "applied" and self._skip_reasons is None else ()
+        return self.optimizers if self.status == "applied" and self._reasons is None else ()
 
     @property
     def loss(self) -> float | dict[str, float] | None:
         """The weighted mean since the last update: a dict by optimizer for named losses, None if there was none."""
-        means = {name: float(total) / items if items else math.nan for name, (total, items) in self._losses.items()}
+        means = {name: total_of(terms).mean for name, terms in self._losses.items()}
         return means.get(None) if means.keys() <= {None} else {str(name): mean for name, mean in means.items()}
 
     @property
     def grad_norms(self) -> dict[str, float]:
         """By optimizer: the norm of the mean gradient, unscaled and before clipping."""
-        return {name: float(norm) / divisor for name, (norm, divisor) in self._norms.items()}
+        return {name: float(norm) / float(divisor) for name, (norm, divisor) in self._norms.items()}
 
     def skip(self, reason: str) -> None:
         """Drop this update on all ranks: no optimizer, schedule or average moves, and buffers are put back.
@@ -55,13 +65,13 @@ class Update:
         Args:
             reason: Shown in the run's message about it.
         """
-        if self._skip_reasons is None:
+        if self._reasons is None:
             raise RuntimeError("update.skip: this update is over. Call it in on_before_update.")
-        self._skip_reasons.append(str(reason))
+        self._reasons.append(str(reason))
 
 
 def joined(phases: Sequence[Update]) -> Update:
-    """The phases that ran, as one update. Only the last can have been dropped."""
+    """Make one update of the phases that ran. Only the last can have been dropped."""
     return replace(
         phases[-1],
         optimizers=tuple(name for phase in phases for name in phase.optimizers),

@@ -1,4 +1,4 @@
-"""Finishing a window: average, unscale, check, ask the callbacks, clip, step, schedule, zero."""
+"""From a window's gradients to an update: average, unscale, check, ask the callbacks, clip, step, schedule, zero."""
 
 import dataclasses
 import math
@@ -10,16 +10,19 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.amp import GradScaler
 
+from fulmen._support import lightning, rng
+from fulmen.checkpoint.schema import UpdaterState
+from fulmen.engine.forward.output import StepOutput
+from fulmen.engine.hooks import Hooks
+from fulmen.engine.logging import means
+from fulmen.engine.logging.means import Term, Terms
+from fulmen.engine.logging.train_log import TrainLog
 from fulmen.engine.optimization import gradients
 from fulmen.engine.optimization.accumulator import Accumulator
 from fulmen.engine.optimization.guard import NonFiniteGuard
-from fulmen.engine.optimization.hooks import LoopHooks
 from fulmen.engine.optimization.lr_schedules import LRSchedules
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
-from fulmen.engine.optimization.timing import BatchInfo
-from fulmen.engine.optimization.update import Update, joined
-from fulmen.engine.recording.means import Totals
-from fulmen.engine.recording.train_log import TrainLog
+from fulmen.engine.optimization.update import Moment, Update, joined
 
 # Steps an optimizer, given the first evaluation's loss. It returns what was not finite, if the step is taken back.
 StepWithClosure = Callable[[ManagedOptimizer, float], str | None]
@@ -27,139 +30,160 @@ StepWithClosure = Callable[[ManagedOptimizer, float], str | None]
 
 class UpdateResult(NamedTuple):
     update: Update
-    rows: Sequence[Totals]  # By rank: the sums since the last logged row, on a logging step.
-    sync_payloads: Sequence[Any]  # By rank.
-    items: Sequence[float]  # By due optimizer, over all ranks.
+    payloads: Sequence[Any]  # What each rank has sent along.
+    items: Sequence[float]  # Behind each due optimizer, over all ranks.
     scale: Tensor | None  # fp16's, if there was a gradient to unscale.
 
 
 class _Report(NamedTuple):
     """What a rank tells the others. It is the one small collective of an update."""
 
-    items: list[float]  # By due optimizer.
+    items: list[float]  # Behind each due optimizer.
     window_items: float
-    losses: Totals  # Only if a callback reads updates.
-    loss_is_finite: bool
-    unused: list[int]
-    row: Totals
-    terms: Totals  # Under `global_batch_size`: each pass's values, which the other totals then lack.
-    sync_payload: object
+    unused: list[int]  # The parameters that it had no gradient for.
+    terms: Terms  # Its losses and logged values, if they are on the host.
+    payload: object
 
 
-class _Step(NamedTuple):
+class _Ready(NamedTuple):
     """An optimizer that is about to step."""
 
     managed: ManagedOptimizer
     gradients: list[Tensor]
-    factor: float  # What turns its gradients into the mean.
-    norm: Tensor | None  # Before that, if it is known.
+    factor: float | Tensor  # What turns its gradients into the mean.
+    norm: Tensor | None  # Their norm before that, if it is known.
 
 
+@dataclasses.dataclass
 class Updater:
-    def __init__(
-        self,
-        trainer: Trainer,
-        accumulator: Accumulator,
-        guard: NonFiniteGuard,
-        schedules: LRSchedules,
-        hooks: LoopHooks,
-        scaler: GradScaler | None,
-    ) -> None:
-        self.trainer = trainer
-        self.accumulator = accumulator
-        self.reducer = accumulator.reducer
-        self.guard = guard
-        self.schedules = schedules
-        self.hooks = hooks
-        self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        self.applied = 0  # Updates in which some optimizer stepped.
-        self.loss_scale: float | None = None  # At the latest update.
+    """Steps the optimizers of one network. The model has one, and so has each network that a callback trains."""
+
+    trainer: Trainer
+    accumulator: Accumulator
+    guard: NonFiniteGuard
+    schedules: LRSchedules
+    log: TrainLog
+    hooks: Hooks | None = None  # Nobody listens to a callback's updates.
+    scaler: GradScaler | None = None
+    # The device itself then skips a step that is not finite, and the host never waits. The schedule moves on anyway.
+    skips_on_device: bool = False
+    loss_scale: float | None = None  # At the latest update.
+
+    def __post_init__(self) -> None:
+        self.reducer, self.optimizers = self.accumulator.reducer, self.accumulator.optimizers
+
+    # Each pass of a window
+
+    def begin_batch(self) -> None:
+        if not self.accumulator.passes_pending:
+            self.guard.begin_window(may_be_skipped=self._is_heard("on_before_update"))
+        self.reducer.note_trainable()
+        self.log.begin_pass()
+
+    def record(self, output: StepOutput, *, updates_metrics: bool = True) -> None:
+        """Count and log an output whose gradient is in place."""
+        self.accumulator.count_items(output)
+        self.log.record(output, updates_metrics=updates_metrics)
+
+    # The window's end
+
+    def has_open_window(self) -> bool:
+        """Say whether any optimizer, on any rank, has batches that it has not stepped on. All ranks must call this."""
+        pending = self.accumulator.passes_pending or any(self.accumulator.pending_items.values())
+        return any(self.reducer.ranks.exchange(bool(pending)))
 
     def step(
         self,
         due: Sequence[ManagedOptimizer],
-        batch: BatchInfo,
-        log: TrainLog,
-        payload: object,
-        closure: StepWithClosure | None,
-        is_idle: bool,
+        moment: Moment,
+        payload: object = None,
+        closure: StepWithClosure | None = None,
+        *,
+        is_idle: bool = False,
     ) -> UpdateResult:
-        """Step the due optimizers. `payload` rides along to the other ranks. `is_idle`: none has a new gradient."""
-        accumulator, ranks, is_read = self.accumulator, self.reducer.ranks, bool(self.hooks.reads_updates or closure)
-        is_shared = self.reducer.has_fixed_order or (ranks.size > 1 and not is_idle)
-        everything = [p for managed in accumulator.optimizers for p in managed.parameters] if is_shared else []
-        unused = self.reducer.average_gradients(everything) if everything else []
-        scale = self._unscale(due)
-        is_checked = bool(accumulator.optimizers) and (self.guard.policy != "ignore" or scale is not None)
+        """Step the due optimizers. `payload` rides along to the other ranks. `is_idle`: no rank has a new gradient."""
+        accumulator, ranks = self.accumulator, self.reducer.ranks
+        is_reduced = self.reducer.has_fixed_order or (ranks.size > 1 and not is_idle)
+        parameters = accumulator.parameters() if is_reduced else []
+        unused = self.reducer.average_gradients(parameters) if parameters else []
+        scale, terms = self._unscale(due), self.log.take_window()
+
+        is_guarded = self.guard.policy != "ignore"
+        is_checked = bool(self.optimizers) and (is_guarded or bool(self.scaler)) and not self.skips_on_device
+        is_read = bool(closure) or self._is_heard("on_before_update") or self._is_heard("on_after_update")
         norms = self._norms(due) if is_checked or is_read else {}
-        on_host, loss_is_finite = self._check(norms, scale, log) if is_checked else ({}, True)
+        waits = is_checked or (is_read and ranks.size > 1)
+        norms_on_host = self._wait(norms, scale, terms) if waits else {}
 
-        terms = log.take_terms()
-        losses = log.window_losses() if is_read else {}
-        log.end_window(keep=loss_is_finite or self.guard.policy == "ignore")
-        pending = [accumulator.pending_items[managed.name] for managed in due]
-        row = log.row_totals() if batch.is_logging_step else {}
-        reports = ranks.exchange(
-            _Report(pending, accumulator.window_items, losses, loss_is_finite, unused, row, terms, payload)
-        )
-        if unused:
-            gradients.drop_unused(everything, [report.unused for report in reports])
-        counts, window_items, all_losses, are_finite, _, rows, all_terms, payloads = zip(*reports, strict=True)
-        items, loss_is_finite = list(map(sum, zip(*counts, strict=True))), all(are_finite)
-        if any(all_terms):
-            whole, kept = log.add_terms(all_terms, keep=loss_is_finite or self.guard.policy == "ignore")
-            all_losses, rows = (whole,), (*rows, kept)
+        pending = [0 if self.skips_on_device else accumulator.pending_items[managed.name] for managed in due]
+        reports = ranks.exchange(_Report(pending, accumulator.window_items, unused, terms if waits else {}, payload))
+        gradients.drop_unused(parameters, [report.unused for report in reports])
+        items = [sum(counts) for counts in zip(*(report.items for report in reports), strict=True)]
+        loss_is_finite = True
+        if waits:
+            terms = means.joined(report.terms for report in reports)
+            loss_is_finite = self.log.has_finite_losses(terms)
+            self.log.add_window(terms, counts=loss_is_finite or not (is_guarded and is_checked))
+        else:
+            self.log.add_unread_window(terms)
 
-        steps = []
+        ready = []
         for managed, count in zip(due, items, strict=True):
             managed.count_due()
-            if count and (values := gradients.local_gradients(managed.parameters)):
-                steps.append(_Step(managed, values, accumulator.mean_factor(count), norms.get(managed)))
+            if (count or self.skips_on_device) and (values := gradients.local_gradients(managed.parameters)):
+                ready.append(_Ready(managed, values, accumulator.mean_factor(count or 1), norms.get(managed)))
         update = Update(
-            batch.step,
+            moment.step,
             "applied",
-            tuple(step.managed.name for step in steps),
-            sum(window_items[:: ranks.copies]),
-            batch.ends_epoch,
-            log.by_optimizer(all_losses) if is_read else {},
+            tuple(one.managed.name for one in ready),
+            sum(report.window_items for report in reports[:: ranks.copies]),
+            moment.ends_epoch,
+            self.log.losses_in(terms) if is_read else {},
             {
-                s.managed.name: (on_host.get(s.managed, s.norm), 1 / s.factor)
-                for s in steps
-                if is_read and s.norm is not None
+                one.managed.name: (norms_on_host.get(one.managed, one.norm), 1 / one.factor)
+                for one in ready
+                if is_read and one.norm is not None
             },
         )
-        if not (all(map(math.isfinite, on_host.values())) and (loss_is_finite or self.guard.policy == "ignore")):
+        if is_checked and not (all(map(math.isfinite, norms_on_host.values())) and (loss_is_finite or not is_guarded)):
             update = self._reject(update, due, loss_is_finite)
-        elif steps:
-            update = self._apply(update, steps, closure)
-        if update.status == "applied" and len(steps) < len(due):
-            for managed in (managed for managed in due if managed.name not in update.optimizers):
+        elif self.skips_on_device:
+            update = self._apply_unless_nonfinite(update, ready, moment, terms)
+        elif ready:
+            update = self._apply(update, ready, moment, closure)
+        for managed in due:
+            if update.status == "applied" and managed.name not in update.optimizers:
                 managed.times_idle += 1
                 self.schedules.after_step(managed, is_idle=True)
         accumulator.clear(due)
         accumulator.begin_window(())
-        return UpdateResult(update, rows, payloads, items, scale)
+        return UpdateResult(update, [report.payload for report in reports], items, scale)
 
-    def end_update(self, phases: Sequence[UpdateResult]) -> UpdateResult:
-        """What happens once, however many phases have stepped."""
+    def end_update(self, phases: Sequence[UpdateResult], moment: Moment) -> UpdateResult:
+        """Do what happens once for an update, however many phases have stepped."""
         result = phases[0]
         if len(phases) > 1:
             scale = next((phase.scale for phase in phases if phase.scale is not None), None)
             items = [count for phase in phases for count in phase.items]
             result = phases[-1]._replace(update=joined([phase.update for phase in phases]), items=items, scale=scale)
-        if result.update.stepped:
-            self.applied += 1
-            if result.update.status == "applied":
-                self.guard.accept()
+        if result.update.stepped and result.update.status == "applied":
+            self.guard.accept()
         if self.scaler is not None and (scale := result.scale) is not None:
             self.scaler.update()
-            if len(result.items) < len(self.accumulator.optimizers):
+            if len(result.items) < len(self.optimizers):
                 self.accumulator.rescale_pending(self.scaler.scale(torch.ones_like(scale)) / scale)
         self.accumulator.begin_window(result.items)
+        if moment.is_logging_step or moment.ends_epoch:
+            self.guard.report_skips_on_device()
+        if moment.is_logging_step:
+            self.log.write_row(self.gauges())
         return result
 
+    def _is_heard(self, hook: str) -> bool:
+        return self.hooks is not None and self.hooks.has_listener(hook)
+
     def _unscale(self, due: Sequence[ManagedOptimizer]) -> Tensor | None:
-        """Returns the scale, if there was anything to unscale."""
+        """Take fp16's scale off the gradients, and return it if there were any."""
         if self.scaler is None:
             return None
         found = [(managed, values) for managed in due if (values := gradients.local_gradients(managed.parameters))]
@@ -178,37 +202,31 @@ class Updater:
                 norms[managed] = self.reducer.norm(parameters, values)
         return norms
 
-    def _check(
-        self, norms: dict[ManagedOptimizer, Tensor], scale: Tensor | None, log: TrainLog
-    ) -> tuple[dict[ManagedOptimizer, float], bool]:
-        """The norms as floats, and whether this rank's losses are finite. The one wait for the device."""
-        values = log.fetch([*norms.values(), *([] if scale is None else [scale])])
+    def _wait(
+        self, norms: dict[ManagedOptimizer, Tensor], scale: Tensor | None, terms: Terms
+    ) -> dict[ManagedOptimizer, float]:
+        """Bring the norms, the scale and the terms to the host. This is the update's one wait for the device."""
+        values = means.fetch([terms], [*norms.values(), *([] if scale is None else [scale])])
         if scale is not None:
             self.loss_scale = values.pop()
-        return dict(zip(norms, values, strict=True)), log.loss_is_finite()
+        return dict(zip(norms, values, strict=True))
 
-    def _apply(self, update: Update, steps: list[_Step], closure: StepWithClosure | None) -> Update:
-        for step in steps:
-            gradients.multiply(step.gradients, step.factor)
-        # Every hook comes before any step, so each sees all gradients and all weights of this update.
-        may_have_changed = False
-        for step in steps:
-            may_have_changed |= self.hooks.call("on_before_optimizer_step", step.managed.optimizer)
-        if may_have_changed and self.hooks.reads_updates:
-            norms = self._norms([step.managed for step in steps])
-            update = dataclasses.replace(update, _norms={managed.name: (norm, 1) for managed, norm in norms.items()})
-        if self.hooks.before_update:
-            may_have_changed, reasons = True, list[str]()
-            for hook in self.hooks.before_update:
-                hook(dataclasses.replace(update, _skip_reasons=reasons))
-            if reasons := [reason for theirs in self.reducer.ranks.exchange(reasons) for reason in theirs]:
-                return self._skip(update, "; ".join(dict.fromkeys(reasons)))
+    def _apply(self, update: Update, ready: list[_Ready], moment: Moment, closure: StepWithClosure | None) -> Update:
+        for one in ready:
+            gradients.multiply(one.gradients, one.factor)
+        # Every hook comes before any step, so that each sees all gradients and all weights of this update.
+        may_have_changed = self._is_heard("on_before_optimizer_step") or self._is_heard("on_before_update")
+        if self.hooks and may_have_changed:
+            update = self._ask_hooks(self.hooks, update, [one.managed for one in ready], moment)
+            if update.status == "skipped":
+                return update
         if closure:  # It must find the other optimizers' weights where their gradients were taken.
-            steps = sorted(steps, key=lambda step: not step.managed.takes_closure)
-        for managed, values, factor, norm in steps:
+            ready = sorted(ready, key=lambda one: not one.managed.takes_closure)
+        for managed, values, factor, norm in ready:
             if may_have_changed:
                 values = gradients.local_gradients(managed.parameters)
-            self.clip(managed, values, None if may_have_changed or factor != 1 else norm)
+            self.clip(managed, values, norm if norm is not None and factor == 1 and not may_have_changed else None)
+            rng.seed_on(self.trainer.strategy.root_device, rng.derive_seed(moment.seed, "optimizer", managed.name))
             if not (closure and managed.takes_closure):
                 managed.optimizer.step()
             elif problem := closure(managed, _loss_of(update, managed)):
@@ -216,8 +234,45 @@ class Updater:
                 return dataclasses.replace(update, status="skipped")
             managed.steps_completed += 1
             self.schedules.after_step(managed)
-            self.hooks.call("on_before_zero_grad", managed.optimizer)
         return update
+
+    def _ask_hooks(self, hooks: Hooks, update: Update, stepping: list[ManagedOptimizer], moment: Moment) -> Update:
+        """Call the two hooks that come before a step. They may change the gradients, or turn the update down."""
+        for managed in stepping:
+            hooks.call("on_before_optimizer_step", (moment.seed, managed.name), managed.optimizer)
+        if update._norms and hooks.has_listener("on_before_optimizer_step"):
+            norms = {managed.name: (norm, 1) for managed, norm in self._norms(stepping).items()}
+            update = dataclasses.replace(update, _norms=norms)
+        if not hooks.has_listener("on_before_update"):
+            return update
+        reasons: list[str] = []
+        hooks.call("on_before_update", (moment.seed, update.optimizers), dataclasses.replace(update, _reasons=reasons))
+        reasons = [reason for theirs in self.reducer.ranks.exchange(reasons) for reason in theirs]
+        if not reasons:
+            return update
+        # A slower optimizer has the same batches in its pending gradient.
+        self.accumulator.clear(one for one in self.optimizers if None in update._losses or one.name in update._losses)
+        self.guard.skip(update.step, f"was turned down by a callback ({'; '.join(dict.fromkeys(reasons))})")
+        return dataclasses.replace(update, status="skipped")
+
+    def _apply_unless_nonfinite(self, update: Update, ready: list[_Ready], moment: Moment, terms: Terms) -> Update:
+        """Apply the update of the only optimizer under the flag that fused kernels take for fp16's overflows."""
+        (managed,) = self.optimizers
+        if not (values := gradients.local_gradients(managed.parameters)):
+            return update
+        items = values[0].new_zeros((), dtype=means.widest_float(values[0]))
+        items += self.accumulator.pending_items[managed.name]
+        for own in self.log.losses_in(terms).values():
+            for loss, weight in own:  # A loss that is not finite makes the count NaN, and so reaches all ranks.
+                items += torch.where(items.new_zeros(()) + weight > 0, 0 * loss, 0)
+        self.reducer.ranks.add_up(items)  # Counts add up exactly, so the order of the ranks does not matter.
+        is_finite = self.reducer.norm(managed.parameters, values).isfinite() & items.isfinite()
+        self.guard.skip_unless(is_finite)
+        for own in terms.values():
+            own[:] = [Term(value, weight * is_finite) for value, weight in own]
+        ready = [one._replace(factor=(self.reducer.divisor / items).float()) for one in ready]
+        with lightning.overriding(managed.optimizer, found_inf=(~is_finite | (items == 0)).float(), grad_scale=None):
+            return self._apply(update, ready, moment, None)
 
     def clip(self, managed: ManagedOptimizer, values: list[Tensor], norm: Tensor | None) -> None:
         limit, algorithm = managed.clipping(self.trainer)
@@ -227,16 +282,9 @@ class Updater:
         elif values and limit > 0:
             gradients.clip_by_value(values, limit)
 
-    def _skip(self, update: Update, reason: str) -> Update:
-        # A slower optimizer has the same batches in its pending gradient.
-        losses = update._losses
-        self.accumulator.clear(m for m in self.accumulator.optimizers if None in losses or m.name in losses)
-        self.guard.skip(update.step, f"was turned down by a callback ({reason})")
-        return dataclasses.replace(update, status="skipped")
-
     def _reject(self, update: Update, due: Sequence[ManagedOptimizer], loss_is_finite: bool) -> Update:
-        # A slower optimizer that caught the same values would otherwise spoil a later update as well.
-        others = self._norms([managed for managed in self.accumulator.optimizers if managed not in due])
+        # A slower optimizer that has caught the same values would otherwise spoil a later update as well.
+        others = self._norms([managed for managed in self.optimizers if managed not in due])
         self.accumulator.clear(managed for managed, norm in others.items() if not norm.isfinite())
         is_overflow = loss_is_finite and self.loss_scale is not None and self.loss_scale > 1
         if is_overflow or self.guard.policy == "ignore":
@@ -244,11 +292,35 @@ class Updater:
         self.guard.reject(update.step, "gradient" if loss_is_finite else "loss")
         return dataclasses.replace(update, status="skipped")
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"applied": self.applied, "loss_scale": self.loss_scale}
+    def gauges(self) -> dict[str, float]:
+        """Return what is logged as it stands, and not as a mean."""
+        values = {name: lr for managed in self.optimizers for name, lr in managed.named_lrs().items()}
+        if self.loss_scale is not None:
+            values["loss_scale"] = self.loss_scale
+        if self.guard.skipped:
+            values["skipped_updates"] = self.guard.skipped
+        return values
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.applied, self.loss_scale = state["applied"], state["loss_scale"]
+    def state_dict(self) -> UpdaterState:
+        """Return what all ranks share between two updates, without torch's own states. All ranks must call this."""
+        return {
+            "optimizers": [one.state_dict() | {"schedule": self.schedules.state_of(one)} for one in self.optimizers],
+            "schedules": self.schedules.state_dict(),
+            "guard": self.guard.state_dict(),
+            "log": self.log.state_dict(),
+            "loss_scale": self.loss_scale,
+            "is_summed": self.reducer.has_fixed_order,
+        }
+
+    def load_state_dict(self, state: UpdaterState, *, keep_config: bool) -> list[str]:
+        """Follow torch's loading. Unless `keep_config`, the saved settings win; it returns those that did."""
+        records = {record["name"]: record for record in state["optimizers"]}
+        changes = [change for one in self.optimizers for change in one.load_state_dict(records[one.name], keep_config)]
+        self.schedules.load_state_dict(state["schedules"], records, keep_config=keep_config)
+        self.guard.load_state_dict(state["guard"])
+        self.log.load_state_dict(state["log"])
+        self.loss_scale = state["loss_scale"]
+        return changes
 
 
 def _loss_of(update: Update, managed: ManagedOptimizer) -> float:

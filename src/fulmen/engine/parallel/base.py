@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from fulmen._support.ranks import Ranks
 from fulmen._support.sharding import is_sharded
-from fulmen.engine.optimization.gradients import norms_of
+from fulmen.engine.hooks import Hooks
+from fulmen.engine.optimization.gradients import total_norm
 
 # Where a pass's gradient comes from: its own loss, a GlobalLoss's function, or that function's arguments.
 FORWARD, FUNCTION, ARGUMENTS = range(3)
@@ -74,29 +74,23 @@ class Reducer:
 
     def norm(self, parameters: Sequence[Tensor], gradients: list[Tensor]) -> Tensor:
         """The norm of the parameters' whole gradient, of which `gradients` is this rank's part."""
-        return torch.linalg.vector_norm(norms_of(gradients))
-
-    def after_update(self) -> None:
-        """Called outside the step, once per update."""
+        return total_norm(gradients)
 
     def share_buffers(self) -> None:
-        """Give every rank the first one's buffers, such as BatchNorm's statistics."""
-
-    def keep_buffers(self) -> None:
-        """Leave every rank its own until the next update or validation."""
+        """Give every rank the first one's buffers, such as BatchNorm's statistics. All ranks must call this."""
 
     def close(self) -> None:
         """Remove whatever was attached to the parameters."""
 
 
 class ModuleReducer(Reducer):
-    """For the Module, whose backward goes through Lightning's strategy, precision plugin and hooks."""
+    """Runs backward for the Module, through Lightning's strategy, precision plugin and hooks."""
 
-    def __init__(self, module: LightningModule, ranks: Ranks) -> None:
-        super().__init__(module, ranks)
-        self.module = module
+    def __init__(self, hooks: Hooks, ranks: Ranks) -> None:
+        super().__init__(hooks.module, ranks)
+        self.module, self.hooks = hooks.module, hooks
 
     def backward(self, loss: Tensor, weight: float, only: list[Tensor] | None, *, retain: bool, is_last: bool) -> None:
         self.note_trainable()  # Forward may have unfrozen some.
         options = {} if only is None and not retain else {"inputs": only, "retain_graph": retain}
-        self.module.manual_backward(loss if weight == 1 else loss * weight, **options)
+        self.hooks.backward(loss if weight == 1 else loss * weight, **options)

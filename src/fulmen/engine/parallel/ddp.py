@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fulmen._support.ranks import Ranks
 from fulmen.engine.base import ModuleBase
+from fulmen.engine.hooks import Hooks
 from fulmen.engine.optimization.gradients import sparse_weights
 from fulmen.engine.parallel.base import ModuleReducer
 
@@ -65,9 +66,16 @@ def remove_anchor(module: ModuleBase) -> None:
 
 
 class DDPReducer(ModuleReducer):
-    def __init__(self, module: LightningModule, ranks: Ranks, wrapper: DistributedDataParallel) -> None:
-        super().__init__(module, ranks)
-        self.wrapper = wrapper
+    """Arms DDP's reducer once for each update.
+
+    The wrapper would also broadcast buffers and rebuild its buckets at the start of a forward. Ranks need not call
+    forward equally often, so both happen at the update instead.
+    """
+
+    def __init__(self, hooks: Hooks, ranks: Ranks, wrapper: DistributedDataParallel) -> None:
+        super().__init__(hooks, ranks)
+        module, self.wrapper = hooks.module, wrapper
+        wrapper.require_forward_param_sync = False
         self._in_reducer = {
             id(parameter): parameter
             for name, parameter in module.named_parameters()
@@ -78,7 +86,7 @@ class DDPReducer(ModuleReducer):
         self._reached: set[int] = set()
         self._is_armed = False
         # On the very nodes where the reducer listens, so that both see the same.
-        self._hooks = [
+        self._handles = [
             get_gradient_edge(parameter).node.register_hook(partial(self._note_reached, key))
             for key, parameter in self._in_reducer.items()
         ]
@@ -106,18 +114,15 @@ class DDPReducer(ModuleReducer):
             if not self._is_armed:
                 self.module.trainer.strategy.pre_backward(loss)
             loss.backward()
-        self._is_armed = False
-
-    def after_update(self) -> None:
-        self.share_buffers()
+        self._is_armed = self.wrapper.require_forward_param_sync = False
+        self.wrapper.reducer._rebuild_buckets()  # It does so once, in the order in which the gradients have come.
 
     def share_buffers(self) -> None:
-        """At the next forward. Under manual optimization the wrapper would never do it again."""
         self.wrapper.require_forward_param_sync = True
-
-    def keep_buffers(self) -> None:
+        if self.wrapper.will_sync_module_buffers():
+            self.wrapper._sync_buffers()
         self.wrapper.require_forward_param_sync = False
 
     def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        for handle in self._handles:
+            handle.remove()

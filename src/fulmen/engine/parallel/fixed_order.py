@@ -175,6 +175,9 @@ class FixedOrderReducer(Reducer):
             self._tree.add(node, [one if one is None else _like(one, parameter) for one, parameter in pairs])
         return self._tree.total(len(parameters))
 
+    def share_buffers(self) -> None:
+        self._inner.share_buffers()
+
     def close(self) -> None:
         self._inner.close()
 

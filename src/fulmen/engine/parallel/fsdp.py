@@ -19,7 +19,8 @@ from fulmen._support.ranks import Ranks
 from fulmen._support.sharding import is_sharded
 from fulmen.checkpoint.weights import CALLBACK_OWNED
 from fulmen.engine.base import Parallelize
-from fulmen.engine.optimization.gradients import norms_of
+from fulmen.engine.hooks import Hooks
+from fulmen.engine.optimization.gradients import total_norm
 from fulmen.engine.optimization.guard import running_statistics
 from fulmen.engine.parallel.base import ModuleReducer
 
@@ -84,9 +85,11 @@ def _blocks(network: nn.Module) -> Iterator[nn.Module]:
 
 
 class FSDPReducer(ModuleReducer):
-    def __init__(self, module: LightningModule, ranks: Ranks) -> None:
-        super().__init__(module, ranks)
-        self._statistics = list(running_statistics(module).values())
+    """Leaves the averaging of shards to FSDP2, and averages the parameters that are in no unit."""
+
+    def __init__(self, hooks: Hooks, ranks: Ranks) -> None:
+        super().__init__(hooks, ranks)
+        self._statistics = list(running_statistics(self.module).values())
         self._unwrapped = [parameter for parameter in self._parameters if not is_sharded(parameter)]
 
     def backward(self, loss: Tensor, weight: float, only: list[Tensor] | None, *, retain: bool, is_last: bool) -> None:
@@ -100,9 +103,11 @@ class FSDPReducer(ModuleReducer):
             parameter.grad = gradient
 
     def norm(self, parameters: Sequence[Tensor], gradients: list[Tensor]) -> Tensor:
-        shares = [self._shards(p.grad) / self.ranks.size for p in parameters if p.grad is not None]
-        norms = norms_of(gradients)
-        squared = norms.square().mul(norms.new_tensor(shares)).sum() if set(shares) != {1} else norms.square().sum()
+        by_shards: dict[int, list[Tensor]] = {}
+        for parameter, gradient in zip((p for p in parameters if p.grad is not None), gradients, strict=True):
+            by_shards.setdefault(self._shards(parameter.grad), []).append(gradient)
+        squares = [total_norm(alike).square() * (shards / self.ranks.size) for shards, alike in by_shards.items()]
+        squared = sum(squares[1:], squares[0])
         dist.all_reduce(squared)
         return squared.sqrt()
 
@@ -113,9 +118,6 @@ class FSDPReducer(ModuleReducer):
         sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
         return math.prod(size for size, placement in sizes if not placement.is_replicate())
 
-    def after_update(self) -> None:
-        self.ranks.copy_from_first(self._statistics)
-
     def share_buffers(self) -> None:
-        """The others stay each rank's own, or training would depend on how often it validates."""
-        self.after_update()
+        """Only running statistics are shared. FSDP2 leaves the other buffers to each rank."""
+        self.ranks.copy_from_first(self._statistics)

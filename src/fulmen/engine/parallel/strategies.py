@@ -17,13 +17,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fulmen._support import lightning
 from fulmen._support.ranks import Ranks
-from fulmen.engine.optimization.hooks import LoopHooks
+from fulmen.engine.hooks import Hooks
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.parallel.base import ModuleReducer, Reducer
 from fulmen.engine.parallel.ddp import DDPReducer
 from fulmen.engine.parallel.fixed_order import FixedOrderReducer
 from fulmen.engine.parallel.fsdp import FSDPReducer
-from fulmen.engine.passes.conditions import PassPlan
+from fulmen.engine.parallel.passes import PassPlan
 
 _DDP_REFUSALS = {
     "static_graph": "cannot skip the all-reduce within a window",
@@ -47,20 +47,13 @@ def check_strategy(trainer: Trainer) -> None:
                 raise ValueError(f"strategy: DDP with {name} {reason}. Leave it out.")
 
 
-def reducer_for(module: LightningModule, ranks: Ranks, hooks: LoopHooks) -> Reducer:
-    trainer, strategy = module.trainer, module.trainer.strategy
+def reducer_for(hooks: Hooks, ranks: Ranks) -> Reducer:
+    strategy = hooks.trainer.strategy
     if isinstance(strategy.model, DistributedDataParallel):
-        return DDPReducer(module, ranks, strategy.model)
+        return DDPReducer(hooks, ranks, strategy.model)
     if isinstance(strategy, ModelParallelStrategy):
-        return FSDPReducer(module, ranks)
-    leaves_backward_alone = (
-        type(strategy) is SingleDeviceStrategy
-        and type(trainer.precision_plugin) in (Precision, MixedPrecision, HalfPrecision, DoublePrecision)
-        and trainer.scaler is None
-        and not is_overridden("backward", module)
-        and getattr(module.manual_backward, "__module__", None) == "fulmen.module"
-    )
-    return _DirectReducer(module, ranks, hooks) if leaves_backward_alone else ModuleReducer(module, ranks)
+        return FSDPReducer(hooks, ranks)
+    return ModuleReducer(hooks, ranks)
 
 
 def in_order(reducer: Reducer, optimizers: Sequence[ManagedOptimizer], plan: PassPlan | None) -> Reducer:
@@ -68,17 +61,3 @@ def in_order(reducer: Reducer, optimizers: Sequence[ManagedOptimizer], plan: Pas
     if not (plan and plan.has_fixed_order):
         return reducer
     return FixedOrderReducer(reducer, lambda: [p for managed in optimizers for p in managed.parameters], plan.passes)
-
-
-class _DirectReducer(ModuleReducer):
-    """Calls `loss.backward()` itself while no hook listens, which saves Lightning's time."""
-
-    def __init__(self, module: LightningModule, ranks: Ranks, hooks: LoopHooks) -> None:
-        super().__init__(module, ranks)
-        self._hooks = hooks
-
-    def backward(self, loss: Tensor, weight: float, only: list[Tensor] | None, *, retain: bool, is_last: bool) -> None:
-        if self._hooks.overridden.isdisjoint(("on_before_backward", "on_after_backward")):
-            loss.backward(None if weight == 1 else torch.full_like(loss, weight), retain_graph=retain, inputs=only)
-        else:
-            super().backward(loss, weight, only, retain=retain, is_last=is_last)

@@ -1,0 +1,103 @@
+"""What the engine keeps in a checkpoint, under `checkpoint["fulmen"]["training"]`.
+
+It is nested by owner. What all ranks share stands once, and what each has for itself stands in `ranks`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+from torch import Tensor
+
+
+class LogState(TypedDict):
+    """Each logged name's weighted sum and weight, over all ranks."""
+
+    row: dict[str, Sequence[float]]  # Since the last row.
+    epoch: dict[str, Sequence[float]]
+
+
+class GuardState(TypedDict):
+    skipped: int
+    in_a_row: int
+
+
+class SchedulesState(TypedDict):
+    limits: list[float | None]  # What the schedules' lengths followed from.
+    plateau_checks: dict[int, int]
+
+
+class UpdaterState(TypedDict):
+    optimizers: list[dict[str, Any]]  # Each one's name, settings, counters and schedule.
+    schedules: SchedulesState
+    guard: GuardState
+    log: LogState
+    loss_scale: float | None
+    is_summed: bool  # Whether pending gradients are the sum over ranks, and not their mean.
+
+
+class CallbackState(TypedDict):
+    """The optimization of a network that a callback trains."""
+
+    updater: UpdaterState
+    optimizer: dict[str, Any]  # torch's state.
+
+
+class PendingState(TypedDict):
+    """The gradients that optimizers with a `frequency` are still gathering."""
+
+    normalizer: float | None
+    items: dict[str, float]
+    gradients: dict[str, list[Tensor | None]] | None  # None: they are rank 0's.
+
+
+class ModuleState(TypedDict):
+    """What training has changed in the module, and its state dict lacks."""
+
+    tensors: dict[str, Tensor | None]
+    numbers: dict[str, Any]
+    objects: dict[str, Any]  # The states of attributes that have a `state_dict`.
+
+
+class EpochStart(TypedDict):
+    """What this epoch's start hooks found, so that a resume can call them on the same values."""
+
+    scalars: dict[str, Any]
+    objects: dict[str, Any]
+
+
+class ShownState(TypedDict):
+    """The values that callbacks can see."""
+
+    values: dict[str, Tensor]
+    earlier_names: list[str]  # Of those from before this epoch.
+    callback_names: list[str]
+    validation_names: list[str]  # Of those that validation logs.
+    unwritten: dict[str, Tensor]  # What callbacks have logged since the last row.
+
+
+class SharedState(TypedDict):
+    seed: int | None  # None: the run takes the current one.
+    progress: dict[str, Any]
+    first_epoch: int
+    model: UpdaterState
+    callbacks: dict[str, CallbackState]
+    shown: ShownState
+    global_phases: list[str | None]  # The phases that return a GlobalLoss.
+    passes: dict[str, Any] | None  # Under `global_batch_size`: their size, and what decides how kernels round.
+
+
+class RankState(TypedDict):
+    data: dict[str, Any] | None  # Its loader's position.
+    model: PendingState
+    callbacks: dict[str, PendingState]
+    module: ModuleState
+    metrics: dict[str, Any]
+    user_log: dict[str, dict[str, Any]]  # The epoch's sums of `self.log`.
+    micro_batch_sizes: dict[str, int | None]  # By stage, where "auto" chooses them.
+    epoch_start: EpochStart | None
+    flags: dict[str, dict[str, bool]]  # By listener: the modes and `requires_grad` that its epoch hooks have set.
+
+
+class TrainingState(TypedDict):
+    shared: SharedState
+    ranks: list[RankState]

@@ -1,1 +1,0 @@
-"""Phases, closures and losses over the whole batch: all that runs a window more than once."""

@@ -1,0 +1,142 @@
+"""Validation, testing and prediction. Lightning runs their loops, and the Module's steps come here."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.fabric.utilities.data import sized_len
+from torch import nn
+
+from fulmen._support import lightning, messages, rng
+from fulmen._support.batch import without_rows
+from fulmen._support.names import listing
+from fulmen._support.sharding import local_part
+from fulmen.data.batch_loader import BatchLoader
+from fulmen.engine.batch import Batch
+from fulmen.engine.forward.delivery import passes_of
+from fulmen.engine.forward.pass_buffers import PassBuffers
+from fulmen.engine.forward.snapshot import Snapshot
+from fulmen.engine.forward_only import ForwardOnly
+from fulmen.engine.inspection import padded_samples
+from fulmen.engine.logging.evaluation import Evaluation
+from fulmen.engine.logging.publish import set_name
+from fulmen.engine.parallel.passes import PassPlan, refuse_loose_passes
+from fulmen.engine.trainer_run import TrainerRun
+
+
+class Evaluator:
+    """Every evaluation draws the same random numbers, so that scores differ by the weights alone."""
+
+    def __init__(self, run: TrainerRun) -> None:
+        self._run, self._module, self._ranks = run, run.module, run.ranks
+        self._stages: dict[str, ForwardOnly] = {}
+        self._evaluation: Evaluation | None = None
+        self._pass_buffers: PassBuffers | None = None
+        self._prediction_seed = 0
+        self._has_watched_buffers = False
+        self._watched_buffers: Snapshot | None = None  # During the first validation of a fit.
+
+    # Each of the next three stands in for a method of Lightning's loop, and gets that method.
+
+    def begin(self, call_start_hooks: Callable[[], None]) -> None:
+        module, trainer, ranks = self._module, self._module.trainer, self._ranks
+        stage = "test" if trainer.testing else "validate"
+        if ranks.size > 1:
+            for finding in padded_samples(trainer):
+                messages.warn_once(finding)
+            mine = [isinstance(one, BatchLoader) or sized_len(one) for one in lightning.loaders_of(trainer)]
+            lengths = ranks.exchange(mine)
+            self._stage(stage).are_in_step = all(theirs == mine and all(theirs) for theirs in lengths)
+        plan = PassPlan.of(trainer)  # A cache that grows with a rank's samples would show in the bits.
+        self._pass_buffers = PassBuffers(module, ranks, 1, keeps_changes=False) if plan and plan.wants_same_bits else None
+        self._evaluation = Evaluation(stage, module.metrics.of(stage))
+        self._isolate()
+        call_start_hooks()
+
+    def end_epoch(self, call_epoch_end_hooks: Callable[[], None]) -> None:
+        trainer = self._module.trainer
+        self._warn_of_changed_buffers()
+        if self._evaluation and not trainer.sanity_checking:
+            self._evaluation.finish(trainer, self._ranks, self._run.user_log.names)
+        call_epoch_end_hooks()
+        self._run.callback_log.add_to_results(trainer)
+
+    def end(self, call_end_hooks: Callable[[], None]) -> None:
+        self._run.end_evaluation()
+        call_end_hooks()
+        self._run.callback_log.flush(self._module.trainer)
+
+    def _isolate(self) -> None:
+        """Make sure that the evaluation leaves the random generators and the weights as they are."""
+        module, undo = self._module, self._run.until_evaluation_ends
+        if module.trainer.state.fn != "fit":  # The loop seeds them before it needs them.
+            undo.enter_context(rng.set_aside(module.device))
+        rng.seed_on(module.device, rng.derive_seed("evaluation", self._run.data_rank))
+        vars(module)["_transfer_seed"] = 0
+        for layer in module.modules():
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:  # It rescales rows.
+                weight = local_part(layer.weight).detach()
+                undo.callback(weight.copy_, weight.to("cpu", copy=True))
+
+    def _warn_of_changed_buffers(self) -> None:
+        watched, self._watched_buffers = self._watched_buffers, None
+        changed = set(watched.changed()) if watched else set()
+        if changed and (names := changed & {*self._module.state_dict(), *self._module._keywords}):
+            messages.warn(
+                f"Validation changes {listing(sorted(names))}, so the run depends on how often it validates. In "
+                "forward, change buffers only if stage == 'fit'."
+            )
+
+    # The steps
+
+    def evaluate(self, stage: str, data: Any, index: int, loader: int | None) -> dict[str, Any]:
+        evaluation = self._evaluation
+        assert evaluation is not None
+        if not self._has_watched_buffers and lightning.is_validating_in_fit(self._module.trainer):
+            self._has_watched_buffers, self._watched_buffers = True, Snapshot(self._module, spares_constants=True)
+            self._watched_buffers.take()
+        batch = self._begin_batch(stage, data, index, loader or 0, rng.derive_seed("evaluation", loader, index))
+        evaluation.begin_batch(loader, in_passes=batch.is_in_passes)
+        return self._stage(stage).run(batch, evaluation.record, evaluation.record_means, self._pass_buffers).state
+
+    def begin_prediction(self) -> None:
+        """Unlike an evaluation, a prediction takes its seed from torch's generator, and so draws anew each time."""
+        self._prediction_seed = rng.draw_seed()
+        self._run.until_evaluation_ends.enter_context(rng.set_aside(self._module.device))
+        if metrics := self._module.metrics.of("predict"):
+            metrics.reset()
+
+    def predict(self, data: Any, index: int, loader: int) -> dict[str, Any]:
+        batch = self._begin_batch("predict", data, index, loader, rng.derive_seed(self._prediction_seed, loader, index))
+        state = self._stage("predict").run(batch, _ignore, _ignore).state
+        return without_rows(state) if batch.is_filler else state
+
+    def name_of_set(self) -> str | None:
+        """Return the name of the validation or test set whose forward is running, if it has one."""
+        evaluation = self._evaluation if self._run.user_log.is_in_forward else None
+        return set_name(self._module.trainer, evaluation.loader) if evaluation else None
+
+    def _stage(self, stage: str) -> ForwardOnly:
+        if stage not in self._stages:
+            self._stages[stage] = ForwardOnly(self._run.runner(stage), self._ranks, are_in_step=False)
+        return self._stages[stage]
+
+    def _begin_batch(self, stage: str, data: Any, index: int, loader_index: int, seed: int) -> Batch:
+        module, splitter, delivery = self._module, self._run.runner(stage).splitter, self._module._take_delivery()
+        batch = self._run.batch = Batch(index, data, seed, is_in_passes=delivery is not None)
+        loader = None
+        if self._ranks.size > 1 or not index:
+            loaders = lightning.loaders_of(module.trainer)
+            loader = loaders[loader_index] if loader_index < len(loaders) else None
+        if delivery:
+            batch.is_filler, vars(module)["_transfer_seed"] = delivery.is_filler, seed
+        elif isinstance(loader, BatchLoader):
+            refuse_loose_passes(loader)
+            batch.is_filler = index >= loader.first_filler
+        batch.passes = splitter.pad_passes(passes_of(batch, delivery, self._run.data_rank), module.device)
+        if batch.passes and not index:
+            splitter.begin_loader(batch.passes[0].data, loader, self._ranks)
+        return batch
+
+
+def _ignore(_: object) -> None:
+    """Predictions are not recorded."""

@@ -1,0 +1,304 @@
+"""The training loop: epochs, windows, hooks and validation, in the order in which they happen.
+
+A window is the batches of one update. The run validates, saves and stops only between two windows.
+"""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from fulmen._support import lightning, rng
+from fulmen._support.config import limit
+from fulmen.engine.batch import Batch
+from fulmen.engine.checkpointer import RankStatus
+from fulmen.engine.epoch_hooks import EpochHooks
+from fulmen.engine.forward.delivery import passes_of
+from fulmen.engine.optimization.timing import UpdateSchedule
+from fulmen.engine.optimization.update import Moment, Update
+from fulmen.engine.state import State
+from fulmen.engine.step import Step
+from fulmen.engine.training import Training
+from fulmen.engine.validation_schedule import ValidationSchedule
+from fulmen.engine.window import Window
+
+
+class FitLoop:
+    """Runs in place of Lightning's fit loop. Lightning keeps the devices, the loggers and the evaluation loops."""
+
+    def __init__(self, training: Training, checkpoint: dict[str, Any] | None) -> None:
+        self.training = training
+        self.module, self.trainer, self.hooks = training.module, training.trainer, training.hooks
+        self.progress, self.data, self.checkpointer = training.progress, training.data, training.run.checkpointer
+        self.step = Step(training)
+        self.epoch_hooks = EpochHooks(training)
+        self.state = State(training, self.epoch_hooks, checkpoint)
+        self.validation = ValidationSchedule(self.trainer, training.run.settings.validate_every)
+        self.outputs: dict[str, Any] | None = None  # What forward has returned for the latest batch.
+        self._statuses: list[RankStatus] = []  # What the ranks have told each other at the latest update.
+
+    def run(self) -> None:
+        self.state.restore_position()
+        if self.is_done():
+            return
+        self.state.restore()
+        self.begin_training()
+        while not self.is_done():
+            self.begin_epoch()
+            self.validate_if_pending()
+            for window in self.windows():
+                if self.train_on(window):
+                    self.checkpointer.after_update(self._statuses)  # It may save, and leave if a signal has come.
+                    self.validate_if_pending()
+            self.end_epoch()
+        self.end_training()
+
+    def is_done(self) -> bool:
+        has_epochs_left = self.progress.epoch < limit(self.trainer.max_epochs)
+        return self.is_stopping() or not (has_epochs_left and self.data.has_batches())
+
+    def is_stopping(self) -> bool:
+        """Say whether the run ends before its next window."""
+        return self.progress.step >= limit(self.trainer.max_steps) or self.is_told_to_stop()
+
+    def is_told_to_stop(self) -> bool:
+        """Say whether `should_stop` is set. It waits for `min_epochs` and `min_steps`."""
+        trainer, progress = self.trainer, self.progress
+        may_stop = progress.epoch >= (trainer.min_epochs or 0) and progress.step >= (trainer.min_steps or 0)
+        return trainer.should_stop and may_stop
+
+    def begin_training(self) -> None:
+        if self.validation.allows(self.progress.epoch):
+            lightning.set_up_validation_data(self.trainer)
+        self.training.announce()
+        self.hooks.call("on_train_start", (self.training.seed,))
+        self.trainer.strategy.on_train_start()
+        self.module.callbacks_modules.unclaimed.clear()  # They belong to weights that are about to change.
+        self.validation.restart_clock()
+
+    def end_training(self) -> None:
+        self.training.evaluation_weights.eval()
+        lightning.write_logger_step(self.trainer, self.progress.logger_step - 1)  # Values logged now join the last row.
+        self.hooks.call("on_train_end", (self.training.seed,))
+        self.training.run.callback_log.flush(self.trainer)
+        self.trainer.strategy.on_train_end()
+        lightning.write_logger_step(self.trainer, self.progress.logger_step)
+
+    # An epoch
+
+    def begin_epoch(self) -> None:
+        training, progress = self.training, self.progress
+        lightning.write_logger_step(self.trainer, progress.logger_step)
+        self.hooks.refresh()
+        self.data.begin_epoch()
+        training.inspector.begin_epoch()
+        if progress.epoch_stage == "new":
+            training.shown.begin_epoch()
+            for updater in training.updaters:
+                updater.log.begin_epoch()
+            self.epoch_hooks.call_start()
+            progress.epoch_stage = "training"
+        else:  # The run resumes within this epoch.
+            self.epoch_hooks.repeat_start()
+        self.data.follow_length()  # The hooks may have changed the data.
+        self.state.begin_epoch()
+        progress.write_to(self.trainer)
+        lightning.write_logger_step(self.trainer, progress.logger_step - 1)  # A pending validation joins the last row.
+
+    def windows(self) -> Iterator[Window]:
+        """Yield the epoch's windows from the current position on, until the data ends or the run stops."""
+        training, progress = self.training, self.progress
+        with contextlib.closing(self.data.batches()) as batches:
+            while progress.epoch_stage == "training" and not self.is_stopping():
+                schedule = UpdateSchedule.of(self.trainer, training.optimizers)
+                self.state.mark_window_start(schedule)
+                yield Window(progress.step, rng.derive_seed(training.seed, "step", progress.step), batches, schedule)
+
+    def end_epoch(self) -> None:
+        """End the epoch. If the run stops within it, the hooks are called all the same, and `progress` stays there."""
+        training, trainer, epoch = self.training, self.trainer, self.progress.epoch
+        is_whole = training.monitors.epoch_is_whole = self.progress.epoch_stage == "trained"
+        lightning.end_train_batches(trainer)
+        training.carried_sums.finish_epoch()
+        for updater in training.updaters:
+            updater.log.end_epoch(updater.gauges())
+        if is_whole:
+            training.warn_of_idle_optimizers()
+            self.progress.begin_next_epoch()
+
+        calls: dict[str, tuple[object, ...]] = {"on_train_epoch_end": ()}
+        if is_whole and not trainer.enable_validation:
+            calls = {"on_metrics": (), **calls}
+        self.epoch_hooks.call_end(calls, epoch, "all but monitors")
+        training.run.callback_log.flush(trainer)
+        training.report_to_plateaus()
+        self.epoch_hooks.call_end(calls, epoch, "monitors")
+
+        lightning.log_train_epoch(trainer)
+        self.checkpointer.after_epoch()
+        lightning.forget_train_epoch(trainer)
+        lightning.write_epochs(trainer, finished=epoch + 1, is_open=False)
+
+    # A window
+
+    def train_on(self, window: Window) -> bool:
+        """Train on a window's batches, and say whether that has made an update."""
+        for batch in window:
+            if not self.begin_batch(window, batch):
+                break
+            with self._stepping():
+                self.step.run_batch(window, batch)
+                update = self.update(window) if batch.ends_window else None
+            self.end_batch(batch, update)
+            if update:
+                return True
+        return self.end_data_early(window)
+
+    def begin_batch(self, window: Window, batch: Batch) -> bool:
+        """Move the batch to the device and call its start hooks. It returns False if they skip the epoch's rest."""
+        training, trainer = self.training, self.trainer
+        self.hooks.refresh()
+        lightning.write_logger_step(trainer, self.progress.logger_step)
+        lightning.write_is_last_batch(trainer, batch.ends_epoch)
+        delivery = self.data.transfer(batch)
+        lightning.write_batches(trainer, batch.index + 1, self.progress.total_batches + window.length)
+        lightning.begin_train_batch(trainer, batch.data)
+        training.run.batch = batch
+        training.moment = self._moment(window, is_update=batch.ends_window)
+        if batch.data is not None:
+            place = (batch.seed, 0 if batch.is_in_passes else training.run.data_rank)
+            response = self.hooks.call("on_train_batch_start", place, batch.data, batch.index)
+            trainer.strategy.on_train_batch_start(batch.data, batch.index)
+            if response == -1:
+                return False
+        batch.passes = passes_of(batch, delivery, training.run.data_rank)
+        training.before_batch(batch)
+        return True
+
+    def update(self, window: Window) -> Update:
+        """Step the optimizers that are due, and move `progress` past the window."""
+        training, progress = self.training, self.progress
+        mine = RankStatus(
+            training.run.requests.wants_checkpoint,
+            self.checkpointer.stop_signal,
+            self.checkpointer.seconds_since_save,
+            time.monotonic() - self.validation.last_time,
+        )
+        result = self.step.finish(window, training.moment, mine)
+        self._statuses = list(result.payloads)
+        self.state.end_window()
+        progress.advance(window.length, window.position)
+        lightning.write_global_step(self.trainer, progress.step)
+        seconds = self._statuses[0].seconds_since_validation  # Rank 0's clock decides for all.
+        progress.validation_is_pending = self.validation.is_due(progress, window, seconds)
+        if window.ends_epoch:
+            progress.epoch_stage = "trained"
+            training.updater.schedules.after_epoch(progress.epoch + 1)
+        return result.update
+
+    def end_batch(self, batch: Batch, update: Update | None) -> None:
+        """Call the batch's end hooks: those of the callbacks, then those of the savers, and last the module's."""
+        training, place = self.training, (batch.seed,)
+        self.outputs = self.step.take_outputs(batch)
+        arguments = (self.outputs, batch.data, batch.index)
+        calls: dict[str, tuple[object, ...]] = {"on_train_batch_end": arguments}
+        if update:
+            calls = {"on_after_update": (update,), **calls}
+        self.hooks.call_together(calls, place, "all but savers")
+        if update:
+            training.show_values_to_savers()
+        self.hooks.call_together(calls, place, "savers")
+        self.hooks.call("on_train_batch_end", place, *arguments, audience="module")
+        lightning.end_train_batch(self.trainer, writes_row=update is not None)
+        training.run.batch = None
+
+    def end_data_early(self, window: Window) -> bool:
+        """End an epoch whose last batch was not known to be the last, and say whether that has made an update.
+
+        That happens when a loader overstates its length, or `on_train_batch_start` returns -1.
+        """
+        training, progress = self.training, self.progress
+        if not (window.length or progress.batches_done):
+            raise ValueError(
+                f"train: the data gave no batch in epoch {progress.epoch}. A generator can be read only once: "
+                "pass something whose __iter__ starts again. With drop_last, check the batch size."
+            )
+        window.cut_short()
+        lightning.write_is_last_batch(self.trainer, True)
+        training.run.batch, update = None, None
+        has_update = training.updater.has_open_window()
+        training.moment = self._moment(window, is_update=has_update)
+        if has_update:
+            lightning.write_logger_step(self.trainer, progress.logger_step)
+            with self._stepping():
+                update = self.update(window)
+            self.step.take_outputs(None)
+        else:
+            self.state.end_window()
+            progress.pass_over(window.length, window.position)
+            progress.epoch_stage = "trained"
+            lightning.write_logger_step(self.trainer, progress.logger_step - 1)
+            training.updater.schedules.after_epoch(progress.epoch + 1)
+        training.end_callbacks_epoch_early()
+        if update:
+            self.hooks.call_together({"on_after_update": (update,)}, (window.seed,), "callbacks")
+        return has_update
+
+    def _moment(self, window: Window, *, is_update: bool) -> Moment:
+        is_logging_step = is_update and lightning.logs_at(self.trainer, window.step + 1)
+        return Moment(window.step, window.seed, window.ends_epoch, is_logging_step)
+
+    @contextlib.contextmanager
+    def _stepping(self) -> Iterator[None]:
+        """Inside, Lightning takes optimization for manual, which leaves it to us when DDP averages gradients."""
+        self.module.automatic_optimization = False
+        try:
+            with lightning.InHook(self.module, "training_step"), lightning.profiling_batch(self.trainer):
+                yield
+        finally:
+            self.module.automatic_optimization = True
+
+    # Validation
+
+    def validate_if_pending(self) -> None:
+        """Validate if the schedule says so, or, as Lightning does, if the run has just been told to stop."""
+        progress = self.progress
+        if progress.validation_is_pending:
+            self.validate(counts=True)
+        elif self.is_told_to_stop() and not progress.is_validated and self.validation.allows(progress.epoch):
+            self.validate(counts=False)
+
+    def validate(self, *, counts: bool, is_final: bool = False) -> None:
+        """Run Lightning's validation loop. Only one that `counts` steers plateaus, patience and listeners.
+
+        The checkpointer is not told of one that `is_final`, which it has asked for itself.
+        """
+        training = self.training
+        with lightning.validating(self.trainer) as run_validation:
+            training.show_epoch_so_far(with_metrics=True)
+            training.monitors.begin_validation(counts=counts)
+            training.run.until_evaluation_ends.enter_context(training.evaluation_weights.applied())
+            rng.seed_on(self.module.device, rng.derive_seed("validation loaders"))
+            run_validation(self._end_validation)
+            if not is_final:
+                self.checkpointer.after_validation()
+        self.validation.restart_clock()
+
+    def _end_validation(self) -> None:
+        """Call `on_validation_end`, in place of Lightning's validation loop."""
+        training, place = self.training, (self.training.seed, self.progress.step)
+        training.run.end_evaluation()
+        self.progress.validation_is_pending, self.progress.is_validated = False, True
+        logged_so_far = training.monitors.note_validation_values()
+        training.report_to_plateaus(lambda monitor: monitor in logged_so_far)
+
+        self.hooks.refresh()
+        calls: dict[str, tuple[object, ...]] = {"on_validation_end": ()}
+        if training.monitors.validation_counts:
+            calls = {"on_metrics": (), **calls}
+        self.hooks.call_together(calls, place, "all but savers")
+        training.run.callback_log.flush(self.trainer)
+        training.monitors.note_validation_values()
+        training.report_to_plateaus(lambda monitor: monitor not in logged_so_far)
+        self.hooks.call_together(calls, place, "savers")
+        self.hooks.call("on_validation_end", place, audience="module")

@@ -1,0 +1,99 @@
+"""Every pass starts from the same buffers, and those that the update's first pass leaves are kept."""
+
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+import torch
+from lightning.pytorch.utilities import move_data_to_device
+from torch import nn
+
+from fulmen._support import messages
+from fulmen._support.compare import digest
+from fulmen._support.names import listing
+from fulmen._support.ranks import Ranks
+from fulmen.engine.forward.snapshot import Snapshot, layers_of
+
+
+T = TypeVar("T")
+
+
+class PassBuffers:
+    """Sets a network's buffers around each pass. Numbers that are attributes of a layer count as buffers."""
+
+    def __init__(self, network: nn.Module, ranks: Ranks, passes: int, *, keeps_changes: bool = True) -> None:
+        """An update has this many `passes` over all ranks. Without `keeps_changes`, not even the first one's stay."""
+        self.network, self.ranks = network, ranks
+        self._start, self._first = (
+            Snapshot(network, with_callbacks=False, spares_constants=True, with_numbers=True) for _ in range(2)
+        )
+        self._keeps_changes, self._is_watching = keeps_changes, keeps_changes and passes > 1
+        self._layers = dict(layers_of(network, with_callbacks=False))
+        self._updates = 0
+        self._has_samples = False
+        self.is_shared = True  # Whether all ranks have the same buffers.
+
+    def around(self, passes: Sequence[T], *, has_samples: bool) -> Iterator[T]:
+        """Yield this rank's passes, and set the buffers before each one and after the last."""
+        self._updates, has_samples = self._updates + 1, has_samples and self._keeps_changes
+        is_watched = self._is_watching and self._updates.bit_count() == 1  # Comparing waits for the device.
+        versions = self._versions() if is_watched else {}
+        self._start.take()
+        yield from passes[:1]
+        if is_watched:
+            self._warn_of([name for name, now in self._versions().items() if now != versions.get(name, now)])
+        if len(passes) > 1:
+            self._first.take()
+            for one in passes[1:]:
+                self._start.restore()
+                yield one
+        if len(passes) > 1 or not has_samples:
+            (self._first if has_samples else self._start).restore()
+        self._has_samples, self.is_shared = has_samples, self.ranks.size == 1 or not self._keeps_changes
+
+    def broadcast(self) -> None:
+        """Copy the buffers from the lowest rank that had data. All ranks must call this."""
+        was_shared, self.is_shared = self.is_shared, True
+        if was_shared:
+            return
+        tensors, numbers = self._start.writable(), move_data_to_device(self._start.changed_numbers(), "cpu")
+        layout = digest(repr([(name, *tensor.shape) for name, tensor in tensors.items()]))
+        everyone = self.ranks.exchange((self._has_samples, layout, numbers))
+        have_samples, layouts, all_numbers = zip(*everyone, strict=True)
+        source, device = have_samples.index(max(have_samples)), next(self.network.parameters(), torch.empty(0)).device
+        if len(set(layouts)) == 1:
+            self.ranks.copy_together(list(tensors.values()), source)
+        else:  # One of them is a cache, which has grown with a rank's samples.
+            theirs = self.ranks.broadcast(move_data_to_device(self._start.live(), "cpu"), source)
+            self._start.write(move_data_to_device(theirs, device))
+        self._start.restore_numbers(move_data_to_device(all_numbers[source], device))
+
+    def _versions(self) -> dict[str, int]:
+        return {name: parameter._version for name, parameter in self.network.named_parameters()}
+
+    def _warn_of(self, parameters: list[str]) -> None:
+        changed = [*self._start.changed(), *self._start.changed_numbers()]
+        caches = {name.rpartition(".")[0] for name in changed if self._is_cache(name)}
+        if names := [n for n in changed if n.rpartition(".")[0] not in caches - {""} and not self._is_harmless(n)]:
+            messages.warn_once(
+                f"global_batch_size: forward changes {listing(names)}. Every pass starts from the same values, and "
+                "only the first one's change is kept. To have it see all samples, change it in the function of a "
+                "fulmen.GlobalLoss; initialise a layer from data before fit."
+            )
+        if parameters:
+            messages.warn_once(
+                f"global_batch_size: forward writes to the parameters {listing(parameters)}, so they depend on how "
+                "many passes a rank runs, and may differ between ranks. Do it in a callback's on_after_update."
+            )
+        self._is_watching = not (names or parameters)
+
+    def _is_cache(self, name: str) -> bool:
+        """Say whether a buffer is no part of the state dict, and changes its shape."""
+        path, _, key = name.rpartition(".")
+        return key in self._layers[path]._non_persistent_buffers_set and self._start.is_resized(name)
+
+    def _is_harmless(self, name: str) -> bool:
+        """Say whether a buffer is a cache, a norm layer's statistics, or a vector of a spectral norm."""
+        path, _, key = name.rpartition(".")
+        has_statistics = "running" in key or key == "num_batches_tracked"
+        is_norm = any("Norm" in kind.__name__ for kind in type(self._layers[path]).__mro__)
+        return (is_norm and has_statistics) or key in ("_u", "_v", "weight_u", "weight_v") or self._is_cache(name)

@@ -1,0 +1,21 @@
+"""Seeing which of some tensors a piece of the user's code reads."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+
+class ReadWatcher(TorchFunctionMode):
+    """Inside this context, `names` gains the name of each of the given tensors that a torch function receives."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+        self._watched = {id(tensor): (name, tensor) for name, tensor in tensors.items()}
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.names.update(self._watched[id(one)][0] for one in tree_leaves((args, kwargs)) if id(one) in self._watched)
+        return function(*args, **kwargs or {})

@@ -1,0 +1,250 @@
+"""A `GlobalLoss`'s arguments joined over micro-batches and ranks, and its function run on them."""
+
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+from lightning.pytorch.utilities import move_data_to_device
+from torch import Tensor
+
+from fulmen._support import messages, rng
+from fulmen._support.batch import detached
+from fulmen._support.names import listing
+from fulmen._support.ranks import Ranks
+from fulmen.checkpoint.weights import is_callback_owned
+from fulmen.engine.global_loss.arguments import Arguments, call_with, may_compare
+from fulmen.engine.global_loss.loss import GlobalLoss
+from fulmen._support.memory import is_out_of_memory
+from fulmen._support.sharding import is_sharded
+from fulmen.engine.base import ModuleBase
+from fulmen.engine.forward.reads import ReadWatcher
+from fulmen.engine.forward.output import StepOutput, read_output
+
+_PATIENCE = timedelta(minutes=5)
+
+
+def require_switch_on_all(ranks: Ranks, place: str) -> None:
+    """For the first GlobalLoss after ordinary losses. Ranks that have only had those no longer ask the others."""
+    if ranks.size > 1 and not ranks.meet(place, _PATIENCE):
+        raise ValueError(
+            f"GlobalLoss: rank {ranks.own} has its first one {place}, after ordinary losses, and another rank did not "
+            "come with its own. Switch on all ranks at once, as by self.global_step, or return a GlobalLoss from the "
+            "first batch on."
+        )
+
+
+class _Block(NamedTuple):
+    """One micro-batch's rows. They sort into the data's order."""
+
+    pass_number: int
+    rank: int
+    number: int  # Among its rank's micro-batches.
+    counts: list[int]  # By tensor; 0 for a scalar.
+    size: int | None
+
+
+class _Share(NamedTuple):
+    """What a rank tells the others."""
+
+    traits: list[dict[str, str]]  # The distinct ones.
+    attributes: list[dict[str, str]]  # The same.
+    forms: list[tuple[torch.Size, torch.dtype]]
+    blocks: list[_Block]
+    num_items: list[float]  # By micro-batch.
+
+
+class WholeBatch:
+    """Building one is a collective. `parts` are this rank's micro-batches, of which there may be none."""
+
+    def __init__(self, parts: Sequence[Arguments], module: ModuleBase, ranks: Ranks, *, is_in_passes: bool) -> None:
+        if ranks.copies > 1:
+            raise ValueError(
+                "GlobalLoss: under tensor parallelism it would get each sample several times. Use FSDP2 alone."
+            )
+        self._parts, self._module, self._ranks, self._is_in_passes = parts, module, ranks, is_in_passes
+        self._shares = ranks.exchange(self._share())
+        _require_alike([traits for share in self._shares for traits in share.traits])
+        self.num_items = sum(sorted(count for share in self._shares for count in share.num_items))
+        self.callers = sum(bool(share.traits) for share in self._shares)  # Ranks that have the function.
+        self.tensors: list[Tensor] = []
+        self._blocks = sorted(block for share in self._shares for block in share.blocks)
+        self.has_first_rows = bool(self._blocks) and self._blocks[0].rank == module.global_rank
+        if self.num_items:
+            self._join()
+
+    def _share(self) -> _Share:
+        traits, attributes, blocks = [], [], []
+        for number, part in enumerate(self._parts):
+            named = zip(part.names, part.tensors, strict=True)
+            scalars = {name: tensor for name, tensor in named if not tensor.ndim and may_compare(self._module)}
+            if (found := part.traits | {name: repr(tensor.item()) for name, tensor in scalars.items()}) not in traits:
+                traits.append(found)
+            if part.attributes not in attributes:
+                attributes.append(part.attributes)
+            if not part.is_weightless:
+                counts = [len(tensor) if tensor.ndim else 0 for tensor in part.tensors]
+                blocks.append(_Block(part.pass_number, self._module.global_rank, number, counts, part.size))
+        forms = [(tensor.shape[1:], tensor.dtype) for part in self._parts[:1] for tensor in part.tensors]
+        return _Share(traits, attributes, forms, blocks, [part.num_items for part in self._parts])
+
+    def _join(self) -> None:
+        mine = [part.tensors for part in self._parts if not part.is_weightless]
+        rows = {(self._module.global_rank, number): part.tensors for number, part in enumerate(self._parts)}
+        if self._ranks.size > 1:
+            rows = self._gather(mine)
+        self._rows = [rows[block.rank, block.number] for block in self._blocks]
+        for index, own in enumerate(self._parts[-1].tensors if self._parts else ()):
+            whole = torch.cat([tensors[index] for tensors in self._rows]).to(own.device) if own.ndim else own.clone()
+            self.tensors.append(
+                whole.contiguous().requires_grad_(any(part.need_gradients[index] for part in self._parts))
+            )
+
+    def _gather(self, mine: list[list[Tensor]]) -> dict[tuple[int, int], list[Tensor]]:
+        """All tensors in one collective, as bytes, padded to the rank with the most."""
+        forms = next(share.forms for share in self._shares if share.traits)
+        counts = [[[b.counts[index] for b in share.blocks] for index in range(len(forms))] for share in self._shares]
+        widths = [
+            16 * (max(sum(theirs[index]) for theirs in counts) * math.prod(shape) * dtype.itemsize // 16 + 1)
+            for index, (shape, dtype) in enumerate(forms)
+        ]
+
+        def blocks_in(memory: Tensor, rank: int) -> list[list[Tensor]]:
+            columns = [
+                chunk.view(dtype)[: sum(rows) * math.prod(shape)].view(sum(rows), *shape).split(rows)
+                for chunk, rows, (shape, dtype) in zip(memory.split(widths), counts[rank], forms, strict=True)
+            ]
+            return [[column[number] for column in columns] for number in range(len(self._shares[rank].blocks))]
+
+        memory = torch.zeros(sum(widths), dtype=torch.uint8, device=self._module.device)
+        for places, tensors in zip(blocks_in(memory, self._module.global_rank), mine, strict=True):
+            for place, tensor in zip(places, tensors, strict=True):
+                place.copy_(tensor)
+        return {
+            (rank, block.number): tensors
+            for rank, theirs in enumerate(self._ranks.all_gather_tensor(memory))
+            for block, tensors in zip(self._shares[rank].blocks, blocks_in(theirs, rank), strict=True)
+        }
+
+    def warn_of_constants(self) -> None:
+        """A queue, or a temperature of shape [1], looks like rows and is repeated once per micro-batch."""
+        for index, whole in enumerate(self.tensors if len(self._blocks) > 1 else ()):
+            first, *others = (tensors[index] for tensors in self._rows)
+            may_be_counts = whole.ndim < 2 and not whole.requires_grad
+            if not whole.ndim or may_be_counts or not first.numel() or len(first) == self._blocks[0].size:
+                continue
+            if all(torch.equal(first, other) for other in others):
+                messages.warn_once(
+                    f"GlobalLoss: {self._parts[0].names[index]} is the same in every micro-batch, and its copies are "
+                    "joined as rows. Let the function read it from the module, or give a scalar no dimensions."
+                )
+
+    def evaluate(self, loss: GlobalLoss | None, seed: int) -> StepOutput:
+        """Return the function's result, with this rank's items. `seed` decides its draws, alike on all ranks."""
+        output = None
+        if loss is not None:
+            rng.seed_on(self._module.device, seed)
+            output = self._call(loss)
+        if self.callers < self._ranks.size:
+            output = self._pass_on(output)
+        assert output is not None
+        if self._is_in_passes:  # One rank counts them all, as shares of the loss would be rounded.
+            return output._replace(num_items=self.num_items if self.has_first_rows else 0)
+        return output._replace(num_items=sum(part.num_items for part in self._parts))
+
+    def _differing_attributes(self) -> dict[str, Tensor]:
+        """Return the module's tensor attributes that forward has left with other values in some micro-batch."""
+        found = [attributes for share in self._shares for attributes in share.attributes]
+        names = {name for one in found for name in one if any(other.get(name) != one[name] for other in found)}
+        return {name: one for name in names if isinstance(one := vars(self._module).get(name), Tensor)}
+
+    def _call(self, loss: GlobalLoss) -> StepOutput:
+        first_node, differing = torch.autograd._get_sequence_nr(), self._differing_attributes()
+        watcher = ReadWatcher(differing)
+        try:
+            with watcher if differing else contextlib.nullcontext():
+                returned = call_with(loss, [tensor.clone() for tensor in self.tensors])  # It may write to them.
+        except (RuntimeError, ValueError, IndexError) as error:
+            _refuse_reads(watcher.names)
+            if is_out_of_memory(error) or not any(map(is_sharded, self._module.parameters())):
+                raise
+            raise ValueError(
+                f"GlobalLoss: the function failed ({error}). Under FSDP2 it may call the module's networks, but cannot "
+                "read a sharded weight itself. Put the weight in a network of its own, or pass a scalar as an argument."
+            ) from error
+        _refuse_reads(watcher.names)
+        state = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
+        if "loss" not in state or state.keys() - {"loss", "log"}:
+            raise ValueError(f"GlobalLoss: the function's dict has {listing(state)}. It takes 'loss' and 'log'.")
+        value = state["loss"]
+        if not (isinstance(value, Tensor) and value.numel() == 1):
+            found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            raise ValueError(f"GlobalLoss: the function must return a scalar tensor, such as a mean; got {found}.")
+        _refuse_older_nodes(value, first_node)
+        return read_output(state, None, optimizers=None)
+
+    def _pass_on(self, output: StepOutput | None) -> StepOutput:
+        """To ranks whose forward returned None throughout: the result, and the buffers that the function left."""
+        buffers = {name: buffer for name, buffer in self._module.named_buffers() if not is_callback_owned(name)}
+        mine = output and move_data_to_device((detached(output.state), buffers), "cpu")
+        state, theirs = move_data_to_device(next(filter(None, self._ranks.all_gather(mine))), self._module.device)
+        for name, buffer in theirs.items() if output is None else ():
+            owner, _, key = name.rpartition(".")
+            setattr(self._module.get_submodule(owner), key, buffer)
+        return output or read_output(state, None, optimizers=None)
+
+    def gradients(self, *, is_counted_once: bool) -> list[list[Tensor | None]]:
+        """After the function's backward: for each of this rank's micro-batches, those of its tensors.
+
+        Every caller has the whole gradient, and ranks are averaged. So that of rows, which only one rank has, is
+        multiplied; and that of a scalar goes to one micro-batch on each. With `is_counted_once` ranks are added, and
+        a scalar's goes to the first micro-batch of all.
+        """
+        found: list[list[Tensor | None]] = [[None] * len(self.tensors) for _ in self._parts]
+        for index, whole in enumerate(self.tensors):
+            if whole.grad is None or not whole.ndim:
+                if not is_counted_once or self.has_first_rows:
+                    found[self._blocks[0].number if is_counted_once else -1][index] = whole.grad
+                continue
+            for block, rows in zip(
+                self._blocks, whole.grad.split([b.counts[index] for b in self._blocks]), strict=True
+            ):
+                if block.rank == self._module.global_rank:
+                    found[block.number][index] = rows * (1 if is_counted_once else self.callers)
+        return found
+
+
+def _require_alike(traits: Sequence[Mapping[str, str]]) -> None:
+    for other in traits[1:]:
+        for name in {**traits[0], **other}:
+            if (one := traits[0].get(name, "missing")) != (another := other.get(name, "missing")):
+                raise ValueError(
+                    f"GlobalLoss: {name} differs between micro-batches or ranks: {one}, and {another}. What belongs "
+                    "to the samples must be an argument with a row for each, padded to one shape; what belongs to "
+                    "the whole batch, such as its size, is computed inside the function."
+                )
+
+
+def _refuse_reads(attributes: set[str]) -> None:
+    if attributes:
+        raise ValueError(
+            f"GlobalLoss: 'self.{min(attributes)}', which the function captures, differs between micro-batches or "
+            "ranks. What belongs to the samples must be an argument with a row for each."
+        )
+
+
+def _refuse_older_nodes(loss: Tensor, first_node: int) -> None:
+    """torch numbers a graph's nodes as it makes them. A parameter's own node has the highest number there is."""
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is None or node in seen:
+            continue
+        if node._sequence_nr() < first_node:
+            raise ValueError(
+                f"GlobalLoss: the function uses a tensor that forward has computed from parameters ({node.name()}). "
+                "Pass it as an argument, as in GlobalLoss(f, a, b, self.logit_scale.exp()), or compute it inside."
+            )
+        seen.add(node)
+        waiting.extend(following for following, _ in node.next_functions)

@@ -1,0 +1,174 @@
+"""Calling the hooks of the callbacks and the module during training.
+
+Before each call the random generators are seeded from the place in the run and from who is called. So nothing that a
+hook draws can change training, or what another hook draws.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
+from torch import Tensor
+
+from fulmen._support import lightning, messages, rng
+from fulmen._support.monitor import scalar_metrics
+from fulmen._support.ranks import Ranks
+
+# Whom a call is for. Savers come last among the callbacks, and at an epoch's end the monitors follow the module.
+Audience = Literal["everyone", "callbacks", "all but savers", "savers", "all but monitors", "monitors", "module"]
+Place = tuple[object, ...]  # Anything that tells this moment of the run from the others.
+_OWN_HOOKS = ("on_before_update", "on_after_update", "on_metrics")
+_LOGS_AS = {"on_before_update": "on_before_optimizer_step", "on_after_update": "on_train_batch_end"}
+_AUDIENCES: dict[Audience, Callable[[object], bool]] = {
+    "everyone": lambda _: True,
+    "callbacks": lambda owner: isinstance(owner, Callback),
+    "all but savers": lambda owner: isinstance(owner, Callback) and not isinstance(owner, Checkpoint),
+    "savers": lambda owner: isinstance(owner, Checkpoint),
+    "all but monitors": lambda owner: not isinstance(owner, Checkpoint | EarlyStopping),
+    "monitors": lambda owner: isinstance(owner, Checkpoint | EarlyStopping),
+    "module": lambda owner: isinstance(owner, LightningModule),
+}
+
+
+class Listener(NamedTuple):
+    """One hook that a callback or the module defines."""
+
+    owner: object
+    key: str  # It tells the owner from all others, also in a resumed run.
+    hook: str
+    function: Callable[..., Any]
+    label: str  # For the profiler.
+
+
+class Hooks:
+    """Finds out who defines which hook, and calls only those."""
+
+    def __init__(self, trainer: Trainer, own_type: type[Callback], context: object) -> None:
+        """Callbacks of `own_type` have a priority and three more hooks, which get `context` as their first argument."""
+        self.trainer, self.module = trainer, trainer.lightning_module
+        self.first: Callback | None = None  # It stays at the head of the Trainer's list.
+        self._own_type, self._context = own_type, context
+        self._callbacks: list[Callback] | None = None
+        self._listeners: dict[tuple[tuple[str, ...], Audience], list[Listener]] = {}
+        self._relay = _BackwardRelay(self)
+
+    def refresh(self) -> None:
+        """Sort the Trainer's callbacks if their list has changed, which any hook or a tuner may do."""
+        callbacks = lightning.callbacks_of(self.trainer)
+        if callbacks == self._callbacks:
+            return
+        self._callbacks, self._listeners = sorted(callbacks, key=self._rank), {}
+        lightning.set_callbacks(self.trainer, list(self._callbacks))
+        for callback in callbacks:
+            for hook in _OWN_HOOKS[:2]:
+                if hasattr(callback, hook) and not isinstance(callback, self._own_type):
+                    name = type(callback).__name__
+                    messages.warn_once(
+                        f"{name}.{hook} is never called. Make {name} a subclass of fulmen.callbacks.Callback."
+                    )
+
+    def _rank(self, callback: Callback) -> tuple[bool, bool, int]:
+        priority = getattr(callback, "priority", 0) if isinstance(callback, self._own_type) else 0
+        return callback is not self.first, isinstance(callback, Checkpoint), priority
+
+    def listeners(self, *hooks: str, audience: Audience = "everyone") -> list[Listener]:
+        """List those who define these hooks: owner by owner, and the module last."""
+        if (hooks, audience) not in self._listeners:
+            found = [listener for listener in self._find(hooks) if _AUDIENCES[audience](listener.owner)]
+            self._listeners[hooks, audience] = found
+        return self._listeners[hooks, audience]
+
+    def _find(self, hooks: tuple[str, ...]) -> Iterator[Listener]:
+        trainer, module, seen = self.trainer, self.module, Counter[str]()
+        for callback in self._callbacks or ():
+            name = callback.state_key
+            key = f"{name} {seen[name]}"
+            seen[name] += 1
+            for hook in hooks:
+                base, first = (self._own_type, [self._context]) if hook in _OWN_HOOKS else (Callback, [trainer, module])
+                if isinstance(callback, base) and _defines(callback, hook, base):
+                    function = functools.partial(getattr(callback, hook), *first)
+                    if hook == "on_metrics":
+                        function = functools.partial(self._with_metrics, function)
+                    yield Listener(callback, key, hook, function, f"[Callback]{name}.{hook}")
+        for hook in hooks:
+            if hook not in _OWN_HOOKS and _defines(module, hook, LightningModule):
+                label = f"[LightningModule]{type(module).__name__}.{hook}"
+                yield Listener(module, "module", hook, getattr(module, hook), label)
+
+    def _with_metrics(self, on_metrics: Callable[[dict[str, float]], None]) -> None:
+        """Pass rank 0's values as they stand at this callback's turn, with those that earlier ones have logged."""
+        on_metrics(Ranks(self.trainer.world_size).all_gather(scalar_metrics(self.trainer))[0])
+
+    def has_listener(self, hook: str) -> bool:
+        return bool(self.listeners(hook))
+
+    def call(self, hook: str, place: Place, *args: object, audience: Audience = "everyone") -> Any:
+        """Call a hook, and return what the module's own has returned."""
+        returned = None
+        for listener in self.listeners(hook, audience=audience):
+            result = self.call_one(listener, place, *args)
+            returned = result if listener.owner is self.module else None
+        return returned
+
+    def call_together(self, calls: Mapping[str, tuple[object, ...]], place: Place, audience: Audience) -> None:
+        """Call several hooks with their arguments, all of one callback's before the next callback's."""
+        for listener in self.listeners(*calls, audience=audience):
+            self.call_one(listener, place, *calls[listener.hook], logs_as=next(reversed(calls)))
+
+    def call_one(self, listener: Listener, place: Place, *args: object, logs_as: str | None = None) -> Any:
+        """Seed the generators and call. `logs_as` is the hook whose defaults `self.log` takes, if not its own."""
+        rng.seed_on(self.module.device, rng.derive_seed(place, listener.hook, listener.key))
+        logs_as = logs_as or listener.hook
+        logs_as = _LOGS_AS.get(logs_as, logs_as)
+        with lightning.InHook(self.module, logs_as), self.trainer.profiler.profile(listener.label):
+            return listener.function(*args)
+
+    # Backward
+
+    def before_backward(self, seed: int, place: Place) -> None:
+        """Say which seed the next backward passes start from, and where their hooks are in the run."""
+        self._relay.seed, self._relay.place = seed, place
+
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        """Run the strategy's backward. Its precision plugin calls the two hooks around it, and reaches the relay."""
+        trainer = self.trainer
+        self._relay.callbacks = lightning.callbacks_of(trainer)
+        lightning.set_callbacks(trainer, [self._relay])
+        try:
+            trainer.strategy.backward(loss, None, **options)
+        finally:
+            lightning.set_callbacks(trainer, self._relay.callbacks)
+
+
+class _BackwardRelay(Callback):
+    """Stands for all callbacks during a backward pass, so that they are seeded there as everywhere else."""
+
+    def __init__(self, hooks: Hooks) -> None:
+        self.hooks = hooks
+        self.callbacks: list[Callback] = []
+        self.seed = 0
+        self.place: Place = ()
+
+    def on_before_backward(self, trainer: Trainer, module: LightningModule, loss: Tensor) -> None:
+        self._relay("on_before_backward", loss)
+        rng.seed_on(module.device, self.seed)
+
+    def on_after_backward(self, trainer: Trainer, module: LightningModule) -> None:
+        self._relay("on_after_backward")
+        if self.hooks.listeners("on_after_backward", audience="module"):
+            rng.seed_on(module.device, rng.derive_seed(self.place, "on_after_backward"))
+
+    def _relay(self, hook: str, *args: object) -> None:
+        if self.hooks.listeners(hook, audience="callbacks"):
+            lightning.set_callbacks(self.hooks.trainer, self.callbacks)
+            self.hooks.call(hook, self.place, *args, audience="callbacks")
+            lightning.set_callbacks(self.hooks.trainer, [self])
+
+
+def _defines(owner: object, hook: str, base: type) -> bool:
+    method = getattr(owner, hook, None)
+    return callable(method) and getattr(method, "__func__", None) is not getattr(base, hook)

@@ -1,0 +1,48 @@
+"""The epoch's sums behind `self.log(..., on_epoch=True)`, carried through a checkpoint. Lightning saves none of them."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from fulmen._support import lightning
+
+Sums = dict[str, dict[str, Any]]  # By Lightning's key. `lightning.read_epoch_sums` says what each one has.
+_JOINS = {"mean": torch.add, "sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+
+
+class CarriedSums:
+    """A saved sum joins Lightning's at the next call of `self.log` for its name, or else at the epoch's end."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._waiting: Sums = {}
+        self._undo = contextlib.ExitStack()
+
+    def state_dict(self) -> Sums:
+        return self._waiting | lightning.read_epoch_sums(self._trainer)
+
+    def load_state_dict(self, by_rank: Sequence[Sums], rank: int, ranks: int) -> None:
+        """On another number of ranks, the first one takes over all of those that are synced."""
+        self._waiting = dict(by_rank[rank if len(by_rank) == ranks else 0])
+        for key, own in list(self._waiting.items()):
+            if len(by_rank) == ranks or not own["options"]["sync_dist"] or own["value"] is None:
+                continue
+            alike = [theirs[key] for theirs in by_rank if key in theirs]
+            value = functools.reduce(_JOINS[own["options"]["reduce_fx"]], [one["value"] for one in alike])
+            self._waiting[key] = own | {"value": value, "weight": sum(one["weight"] for one in alike)}
+            if rank:
+                self._waiting[key] = own | {"value": None, "weight": 0}
+        if self._waiting:
+            self._undo.enter_context(lightning.continuing_epoch_sums(self._trainer, self._waiting))
+
+    def finish_epoch(self) -> None:
+        for own in list(self._waiting.values()):
+            lightning.log_nothing(self._trainer, own)
+        self.close()
+
+    def close(self) -> None:
+        self._undo.close()

@@ -1,0 +1,86 @@
+"""Weighted means, whose terms stay on the device until someone needs them."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fulmen.engine.forward.output import StepOutput
+
+
+class Term(NamedTuple):
+    """One pass's share of a mean. Either field may be a tensor on the device."""
+
+    value: float | Tensor
+    weight: float | Tensor
+
+
+class Total(NamedTuple):
+    """The weighted sum of some terms, on the host."""
+
+    sum: float = 0.0
+    weight: float = 0
+
+    @property
+    def mean(self) -> float:
+        return self.sum / self.weight if self.weight else math.nan
+
+
+Terms = dict[str, list[Term]]  # By the name that is logged.
+
+
+def add_terms(terms: Terms, output: StepOutput, prefix: str) -> None:
+    """Add a pass's losses and `log` entries, under names that begin with `prefix`."""
+    for part in output.terms:
+        add_terms(terms, part, prefix)
+    if output.terms or not output.num_items:
+        return
+    values = {loss_name(prefix, name): loss for name, loss in output.losses.items()}
+    values |= {f"{prefix}_{name}": value for name, value in output.state.get("log", {}).items() if value is not None}
+    weight = output.num_items if output.items_on_device is None else output.items_on_device
+    for name, value in values.items():
+        if isinstance(value, Tensor) and not value.is_cpu:
+            term = Term(value.reshape(()).to(widest_float(value), copy=True), weight)  # It may be a weight's alias.
+        else:
+            term = Term(float(value), weight)
+        terms.setdefault(name, []).append(term)
+
+
+def fetch(groups: Iterable[Terms], also: Sequence[Tensor] = ()) -> list[float]:
+    """Bring these terms to the host in place, and return the values of `also`, all in one wait for the device."""
+    lists = [own for terms in groups for own in terms.values()]
+    waiting = [*also, *(field for own in lists for term in own for field in term if isinstance(field, Tensor))]
+    on_device = next((tensor for tensor in waiting if not tensor.is_cpu), None)
+    if on_device is None:
+        values = [tensor.item() for tensor in waiting]
+    else:
+        values = torch.stack([tensor.to(on_device.device, widest_float(on_device)) for tensor in waiting]).tolist()
+    if len(waiting) > len(also):
+        fetched = iter(values[len(also) :])
+        for own in lists:
+            own[:] = [Term(*(next(fetched) if isinstance(field, Tensor) else field for field in term)) for term in own]
+    return values[: len(also)]
+
+
+def total_of(terms: Iterable[Term]) -> Total:
+    """Add terms up. Sorting them first makes the sum the same however the ranks have shared them."""
+    counting = [(float(value), float(weight)) for value, weight in terms if weight]  # A mean of nothing may be NaN.
+    return Total(sum(sorted(value * weight for value, weight in counting)), sum(sorted(w for _, w in counting)))
+
+
+def joined(per_rank: Iterable[Terms]) -> Terms:
+    found: Terms = {}
+    for terms in per_rank:
+        for name, own in terms.items():
+            found.setdefault(name, []).extend(own)
+    return found
+
+
+def loss_name(prefix: str, optimizer: str | None) -> str:
+    return f"{prefix}_loss" if optimizer is None else f"{prefix}_loss_{optimizer}"
+
+
+def widest_float(tensor: Tensor) -> torch.dtype:
+    return torch.float32 if tensor.is_mps else torch.float64

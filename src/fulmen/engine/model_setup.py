@@ -1,0 +1,30 @@
+"""What a `fit` builds and checks along with its optimizers, before any hook has touched the module."""
+
+from collections.abc import Sequence
+
+from fulmen.engine.hooks import Hooks
+from fulmen.engine.inspection import check_optimizers
+from fulmen.engine.module_state import UnsavedState
+from fulmen.engine.optimization.assembly import unowned_parameters
+from fulmen.engine.optimization.evaluation_weights import EvaluationWeights
+from fulmen.engine.optimization.optimizer import ManagedOptimizer
+from fulmen.engine.optimization.support import check_support
+from fulmen.engine.parallel.passes import PassPlan
+from fulmen.engine.parallel.strategies import in_order, reducer_for
+from fulmen.engine.trainer_run import TrainerRun
+
+
+class ModelSetup:
+    """It outlives the loop, which a tuner may run several times before training begins."""
+
+    def __init__(self, run: TrainerRun, hooks: Hooks, optimizers: Sequence[ManagedOptimizer]) -> None:
+        module, self.trainer = run.module, run.module.trainer
+        run.runner("fit")  # It may refuse the module's settings.
+        check_optimizers(self.trainer, module, optimizers)
+        check_support(module, optimizers)
+        self.hooks, self.optimizers = hooks, optimizers
+        self.plan = PassPlan.of(self.trainer)
+        self.reducer = in_order(reducer_for(hooks, run.ranks), optimizers, self.plan)
+        self.unowned = unowned_parameters(module, optimizers)
+        self.unsaved_state = UnsavedState(module)
+        self.evaluation_weights = EvaluationWeights(module, optimizers)

@@ -1,0 +1,137 @@
+"""What fulmen adds around a Module's own hooks, whether or not a subclass overrides them.
+
+Lightning calls these five outside the training loop. No callback can serve them: they have a result, or must come
+after every callback and after the user's own code.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import nn
+
+from fulmen._support import config, environment, lightning
+from fulmen.checkpoint import format as checkpoint_format
+from fulmen.checkpoint import frozen, migrate, weights
+from fulmen.checkpoint.snapshot import loadable_settings, on_cpu
+from fulmen.checkpoint.writer import CheckpointWriter
+from fulmen.engine.base import WORKING_DIR
+from fulmen.engine.engine import Engine, engine_of
+from fulmen.engine.parallel.strategies import check_strategy
+from fulmen.engine import keywords
+from fulmen.engine.attach import attach
+
+Own = Callable[[], Any]  # The module's own hook, with its arguments bound.
+_NEVER_CALLED = {
+    "optimizer_step": "on_before_optimizer_step",
+    "optimizer_zero_grad": "on_before_optimizer_step to read the gradients",
+    "configure_gradient_clipping": "gradient_clip_val in optim, or on_before_optimizer_step",
+}
+
+
+def configure_callbacks(engine: Engine, own: Own) -> Any:
+    module, trainer, returned = engine.module, lightning.attached_trainer(engine.module), own()
+    if trainer is None:
+        return returned
+    check_strategy(trainer)
+    module._check_settings()
+    keywords.check_trainer(trainer)
+    for hook, instead in _NEVER_CALLED.items():
+        if is_overridden(hook, module, LightningModule):
+            raise ValueError(f"{type(module).__name__}.{hook} would never be called. Use {instead}.")
+    attach(engine, trainer)
+    return returned
+
+
+def configure_model(engine: Engine, own: Own) -> None:
+    own()
+    engine.shard()
+    if engine.run.settings.frozen and engine.setup is None and (trainer := lightning.attached_trainer(engine.module)):
+        layer = nn.BatchNorm1d(1, dtype=torch.float32)  # To see what a true precision will make of parameters.
+        dtype = trainer.precision_plugin.convert_module(layer).weight.dtype
+        engine.run.settings.frozen.note_start(None if dtype == torch.float32 else dtype)  # type: ignore[arg-type]
+
+
+def configure_optimizers(engine: Engine, own: Own) -> Any:
+    trainer = lightning.attached_trainer(engine.module)
+    is_starting = (
+        trainer is not None
+        and (trainer.state.fn, trainer.state.status) == ("fit", "running")
+        and engine.setup is None
+    )
+    return engine.prepare_training(own) if is_starting else own()
+
+
+def on_save_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> None:
+    trainer = lightning.attached_trainer(engine.module)
+    engine.save_into(checkpoint)
+    own()
+    checkpoint["state_dict"] = weights.without_compile_wrappers(checkpoint["state_dict"])
+    if engine.run.settings.frozen:
+        engine.run.settings.frozen.leave_out(checkpoint)
+    if "hyper_parameters" in checkpoint:
+        part, references = checkpoint[checkpoint_format.KEY], engine.module._references
+        checkpoint["hyper_parameters"] = environment.replaced(config.plain(checkpoint["hyper_parameters"]), references)
+        part["from_environment"] = sorted(references.values())
+        if engine.module._is_from_cli:  # LightningCLI takes every key for an argument of `__init__`.
+            part["working_dir"] = checkpoint["hyper_parameters"].pop(WORKING_DIR, None)
+        checkpoint.pop("hparams_type", None)
+    for key in {"optimizer_states", "lr_schedulers", checkpoint_format.KEY} & checkpoint.keys():
+        checkpoint[key] = loadable_settings(checkpoint[key])
+    strategy = trainer and trainer.strategy
+    if not (strategy and (lightning.saves_shards(strategy) or isinstance(strategy.checkpoint_io, CheckpointWriter))):
+        checkpoint.update(on_cpu(checkpoint))
+
+
+def on_load_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> None:
+    migrate.upgrade(checkpoint)
+    if not checkpoint_format.own_part(checkpoint):
+        lightning.count_steps_as_manual(checkpoint)
+    if not engine.keeps_weights:
+        frozen.put_back(checkpoint, engine.module)
+    if engine.loop is None and engine.run.settings.edit_checkpoint:
+        engine.run.settings.edit_checkpoint(checkpoint)
+    own()
+    engine.load_from(checkpoint)
+
+
+_AROUND: dict[str, Callable[..., Any]] = {
+    hook.__name__: hook
+    for hook in (configure_callbacks, configure_model, configure_optimizers, on_save_checkpoint, on_load_checkpoint)
+}
+
+
+def install(cls: type) -> None:
+    """Wrap the class's hooks, its own or inherited ones."""
+    for name in _AROUND:
+        method = getattr(cls, name)
+        if getattr(method, "_wrapper", None) is not method:
+            setattr(cls, name, _wrapped(method, name))
+
+
+def for_instance(module: LightningModule, name: str, value: Any) -> Any:
+    """The same for a hook that is set on one module, as LightningCLI does for `--optimizer`."""
+    if name not in _AROUND or not callable(value):
+        return value
+    return lambda *args, **kwargs: _call(module, name, value, args, kwargs)
+
+
+def _call(module: LightningModule, name: str, own: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    around, bound = _AROUND[name], functools.partial(own, *args, **kwargs)
+    return (
+        around(engine_of(module), bound, *args, **kwargs) if "checkpoint" in name else around(engine_of(module), bound)
+    )
+
+
+def _wrapped(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def hook(self: LightningModule, *args: Any, **kwargs: Any) -> Any:
+        if getattr(type(self), name) is not hook or name in vars(self):  # Only the outermost wrapper acts.
+            return method(self, *args, **kwargs)
+        return _call(self, name, method.__get__(self), args, kwargs)
+
+    hook._wrapper = hook  # type: ignore[attr-defined]
+    return hook

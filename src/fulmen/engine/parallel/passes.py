@@ -1,0 +1,115 @@
+"""What the same bits on any number of ranks rest on. A run that asks for them is told what is missing."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import nn
+
+from fulmen._support import lightning, messages
+from fulmen._support.ranks import Ranks
+from fulmen.checkpoint.schema import SharedState
+from fulmen.data.batch_loader import BatchLoader
+from fulmen.data.datamodule import DataModule
+from fulmen.engine.base import ModuleBase
+from fulmen.engine.batch import Pass
+
+
+class PassPlan(NamedTuple):
+    """A run's `global_batch_size`."""
+
+    passes: int  # In a full update.
+    batch_size: int
+    wants_same_bits: bool
+    has_fixed_order: bool  # Of the sum of the passes' gradients.
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "PassPlan | None":
+        data = lightning.datamodule_of(trainer)
+        if not (isinstance(data, DataModule) and data.global_batch_size):
+            return None
+        is_asked = torch.are_deterministic_algorithms_enabled()  # `deterministic=True` sets it.
+        is_sharded = isinstance(trainer.strategy, ModelParallelStrategy)
+        return cls(data.global_batch_size // data.batch_size, data.batch_size, is_asked, is_asked and not is_sharded)
+
+
+def broken(cause: str) -> str:
+    return f"The weights will depend on the number of ranks, in their last bits at least: {cause}"
+
+
+def refuse_accumulation(trainer: Trainer) -> None:
+    if (count := trainer.accumulate_grad_batches) > 1:
+        raise ValueError(
+            f"accumulate_grad_batches: global_batch_size is the size of an update already. Leave out the {count}, and "
+            f"make global_batch_size {count} times as large if you meant both."
+        )
+
+
+def refuse_loose_passes(loader: object) -> None:
+    """Refuse a loader with a `global_batch_size` that has reached the run without its DataModule."""
+    if isinstance(loader, BatchLoader) and loader.batching.global_batch_size:
+        raise ValueError("global_batch_size: give the DataModule itself to fit or the Trainer, not its loaders.")
+
+
+def arithmetic_of(device: torch.device) -> dict[str, Any]:
+    """What decides how kernels round, besides their inputs."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    kind = f"CPU ({torch.backends.cpu.get_cpu_capability()})" if device.type == "cpu" else name
+    return {"device": kind, "thread count": torch.get_num_threads(), "torch": str(torch.__version__)}
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    return "; ".join(f"{name}: {before[name]} and {now[name]}" for name in now if before[name] != now[name])
+
+
+def advice_on(found: str) -> str:
+    fix = " Set OMP_NUM_THREADS, or launchers choose the thread count by the number of ranks."
+    return f"({found}).{fix if 'thread count' in found else ''}"
+
+
+def changes_since(saved: SharedState, plan: PassPlan, device: torch.device, report: Callable[[str], None]) -> list[str]:
+    """Return how the passes differ from a checkpoint's, and `report` what else keeps the bits from being the same."""
+    before = saved["passes"]
+    assert before is not None
+    if plan.wants_same_bits and (found := differences(before, arithmetic_of(device))):
+        report(f"The run will not match an unbroken one bit for bit, as its arithmetic has changed {advice_on(found)}")
+    elif saved["model"]["is_summed"] and not plan.has_fixed_order:
+        report("The run had deterministic=True. Without it, it matches an unbroken one only to rounding.")
+    if before["batch_size"] == plan.batch_size:
+        return []
+    return [f"passes of {before['batch_size']} and now has {plan.batch_size}"]
+
+
+def check_conditions(plan: PassPlan, module: ModuleBase, ranks: Ranks) -> None:
+    """Before the first step. A collective."""
+    refuse_accumulation(module.trainer)
+    if plan.has_fixed_order and lightning.has_communication_hook(module.trainer.strategy):
+        raise ValueError(
+            "strategy: with global_batch_size and deterministic=True fulmen adds the gradients itself, so the "
+            "communication hook would never run. Leave out one of the three."
+        )
+    if plan.wants_same_bits and (causes := list(_causes(plan, module, ranks))):
+        messages.warn(broken(" Also, ".join(causes)))
+
+
+def check_collective(passes: Sequence[Pass], ranks: Ranks) -> None:
+    """Called when forward gathers from other ranks. A collective."""
+    counts = ranks.exchange(sum(not one.is_filler for one in passes))
+    fix = "Return a fulmen.GlobalLoss, which gets the rows of all passes."
+    if len(set(counts)) > 1:
+        raise ValueError(f"self.all_gather: the ranks have {counts} passes, so some would wait for ever. {fix}")
+    messages.warn_once(f"self.all_gather in forward sees one pass of each rank, so it depends on their number. {fix}")
+
+
+def _causes(plan: PassPlan, module: ModuleBase, ranks: Ranks) -> Iterator[str]:
+    if not plan.has_fixed_order:
+        yield "FSDP2 adds gradients in an order of its own. Use DDP."
+    if any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules()):
+        yield "SyncBatchNorm sees the passes that run at the same time. Use BatchNorm, which sees one."
+    if any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm for layer in module.modules()):
+        yield "an embedding with max_norm rescales the rows that its rank has looked up. Leave that out."
+    first, *others = ranks.exchange(arithmetic_of(module.device))
+    if found := next(filter(None, (differences(first, other) for other in others)), None):
+        yield f"the ranks differ {advice_on(found)}"

@@ -1,1 +1,0 @@
-"""`global_batch_size`: an update in passes that do not depend on the ranks."""

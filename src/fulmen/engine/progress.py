@@ -1,0 +1,56 @@
+"""Where a run stands. Lightning's counters are written from this, and never read back while the loop runs."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from lightning.pytorch import Trainer
+
+from fulmen._support import lightning
+
+
+@dataclass
+class Progress:
+    """The position after the latest update. It does not move inside a window, so a checkpoint can always use it."""
+
+    epoch: int = 0  # The current one, which is also the number of finished ones.
+    epoch_stage: Literal["new", "training", "trained"] = "new"  # Before its start hooks, and after its last batch.
+    step: int = 0  # `global_step`.
+    batches_done: int = 0  # In this epoch.
+    total_batches: int = 0
+    logger_step: int = 0  # The x of the next update's row. It equals `step` unless another loop began the run.
+    validation_is_pending: bool = False  # The schedule calls for a validation before the next window.
+    is_validated: bool = True  # No update has followed the latest validation.
+    data: dict[str, Any] | None = None  # This rank's place in its data, as the loader gave it.
+
+    @classmethod
+    def of(cls, trainer: Trainer, *, may_be_mid_epoch: bool) -> "Progress":
+        """Take over from Lightning's counters: at a second `fit`, or from a checkpoint that Lightning's loop wrote."""
+        counters = lightning.read_counters(trainer)
+        progress = cls(counters.epochs, "new", trainer.global_step, 0, counters.total_batches, counters.logger_step)
+        if may_be_mid_epoch and counters.batches_of_open_epoch:
+            progress.batches_done = counters.batches_of_open_epoch
+            progress.epoch_stage = "trained" if trainer.is_last_batch else "training"
+        return progress
+
+    def advance(self, batches: int, data: dict[str, Any] | None) -> None:
+        """Count an update that was made on this many batches, which end at that place in the data."""
+        self.step += 1
+        self.logger_step += 1
+        self.is_validated = False
+        self.pass_over(batches, data)
+
+    def pass_over(self, batches: int, data: dict[str, Any] | None) -> None:
+        self.batches_done += batches
+        self.total_batches += batches
+        self.data = data or self.data
+
+    def begin_next_epoch(self) -> None:
+        self.epoch, self.epoch_stage, self.batches_done = self.epoch + 1, "new", 0
+
+    def write_to(self, trainer: Trainer) -> None:
+        """Set all of Lightning's counters, as they stand before the next window."""
+        lightning.write_epochs(trainer, finished=self.epoch, is_open=self.epoch_stage != "new")
+        lightning.write_batches(trainer, self.batches_done, self.total_batches)
+        lightning.write_is_last_batch(trainer, self.epoch_stage == "trained")
+        lightning.write_global_step(trainer, self.step)
+        lightning.write_logger_step(trainer, self.logger_step)

@@ -1,0 +1,67 @@
+"""What all parts of the engine share during one call of a Trainer's `fit`, `validate`, `test` or `predict`."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from fulmen._support import messages
+from fulmen._support.ranks import Ranks
+from fulmen._support.sharding import is_sharded
+from fulmen.checkpoint.frozen import FrozenParameters
+from fulmen.engine.base import ModuleBase
+from fulmen.engine.batch import Batch
+from fulmen.engine.checkpointer import Checkpointer, Requests, StockCheckpointer
+from fulmen.engine.forward.runner import ForwardRunner
+from fulmen.engine.logging.callback_log import CallbackLog
+from fulmen.engine.logging.user_log import UserLog
+from fulmen.engine.parallel.base import has_collective_layers
+
+
+@dataclasses.dataclass
+class RunSettings:
+    """What `fulmen.fit` adds to a run. The defaults are the stock Trainer's."""
+
+    run_dir: Path | None = None
+    seed: int | None = None  # None: a checkpoint's, or else torch's current one.
+    keep_config: bool = False  # resume_hparams="config"
+    report_change: Callable[[str], None] = messages.warn  # It is told what differs from the checkpoint's run.
+    edit_checkpoint: Callable[[dict[str, Any]], None] | None = None  # It is called before a checkpoint is loaded.
+    prepare_loaders: Callable[[list[Any]], None] | None = None  # It gets each new set of training loaders.
+    validate_every: int | None = None
+    frozen: FrozenParameters | None = None  # save_frozen=False
+
+
+class TrainerRun:
+    """Holds the ranks, the logs, the current batch, and one forward runner for each stage."""
+
+    def __init__(self, module: ModuleBase, ranks: Ranks, data_rank: int = 0) -> None:
+        self.module, self.ranks = module, ranks
+        self.data_rank = data_rank  # Ranks that have the same samples, as under tensor parallelism, share one.
+        self.settings = RunSettings()
+        self.user_log, self.callback_log = UserLog(), CallbackLog()
+        self.requests = Requests(ranks)
+        self.checkpointer: Checkpointer = StockCheckpointer(module, self.requests)
+        self.batch: Batch | None = None  # The one whose step or hooks are running.
+        self.until_evaluation_ends = contextlib.ExitStack()
+        self.runners: dict[str, ForwardRunner] = {}
+
+    def end_evaluation(self) -> None:
+        """Undo what was set for the evaluation, such as averaged weights. This comes before any end hook."""
+        self.until_evaluation_ends.close()
+        self.batch = None
+
+    def runner(self, stage: str) -> ForwardRunner:
+        if stage not in self.runners:
+            module, setting = self.module, self.module.micro_batch_size
+            # SyncBatchNorm does not communicate in eval mode.
+            communicates = has_collective_layers(module) if stage == "fit" else any(map(is_sharded, module.parameters()))
+            lockstep = self.ranks if self.ranks.size > 1 and communicates else None
+            if lockstep and setting == "auto":
+                raise ValueError(
+                    "micro_batch_size: 'auto' cannot work where layers talk across ranks (FSDP2, SyncBatchNorm): "
+                    "one rank would start again while the others wait for it. Give an int."
+                )
+            self.runners[stage] = ForwardRunner(module, stage, setting, self.user_log, lockstep)
+        return self.runners[stage]

@@ -1,0 +1,132 @@
+"""The training loaders: having Lightning set them up, and reading an epoch's batches from the current position."""
+
+import itertools
+import math
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from lightning.fabric.utilities.data import sized_len
+
+from fulmen._support import lightning, messages, rng
+from fulmen.data.loader import LoadedBatch, Loader
+from fulmen.data.passes import Passes
+from fulmen.data.replayed import as_loader
+from fulmen.engine.batch import Batch
+from fulmen.engine.forward.delivery import Delivery
+from fulmen.engine.progress import Progress
+from fulmen.engine.trainer_run import TrainerRun
+
+
+class TrainingData:
+    """Lightning asks for the loaders and adds samplers to them. Only this class reads them."""
+
+    def __init__(self, run: TrainerRun, progress: Progress) -> None:
+        self._run, self._trainer, self._progress = run, run.module.trainer, progress
+        self.seed = 0  # The run's.
+        self.parts: list[Any] = []  # The user's loaders.
+        self._loader: Loader | None = None
+        self._source: object = None  # What Lightning had set up when `_loader` was made.
+        self._length: int | None = None
+        self._spare: Any = None  # On several ranks, the latest batch that was not None.
+
+    @property
+    def loader(self) -> Loader:
+        assert self._loader is not None
+        return self._loader
+
+    def has_batches(self) -> bool:
+        return self._loader is not None and self._trainer.num_training_batches > 0
+
+    def set_up(self, seed: int, first_epoch: int) -> None:
+        """Get the loaders. With reloads, a resumed run asks for them as the epoch of the latest reload did."""
+        self.seed, epoch = seed, self._progress.epoch
+        if (every := lightning.epochs_between_reloads(self._trainer)) and epoch > first_epoch:
+            lightning.reload_as_of(self._trainer, epoch - (epoch - first_epoch) % every)
+        self.begin_epoch()
+
+    def begin_epoch(self) -> None:
+        """Reload the loaders if that is due, and tell them the epoch."""
+        trainer, source = self._trainer, lightning.set_up_training_data(self._trainer)
+        if source is None:
+            return
+        if source is not self._source:
+            self.close()
+            self._source, self.parts = source, source.flattened
+            if self._run.settings.prepare_loaders:
+                self._run.settings.prepare_loaders(self.parts)
+            replicas = trainer.world_size // self._run.ranks.copies
+            self._loader = as_loader(source, seed=self.seed, rank=self._run.data_rank, replicas=replicas)
+            self._length = sized_len(self._loader)
+        self.loader.set_epoch(self._progress.epoch)
+
+    def follow_length(self) -> None:
+        """Have Lightning measure the epoch again if the data has another length now. All ranks must call this."""
+        before, self._length = self._length, sized_len(self.loader)
+        if any(self._run.ranks.exchange(self._length != before)):
+            lightning.measure_training_data(self._trainer)
+
+    def resume(self) -> list[str]:
+        """Fit a checkpoint's position to the data as it is now, and return what has changed."""
+        progress = self._progress
+        if progress.data is None:
+            return []
+        if progress.epoch_stage == "training" and progress.batches_done:
+            progress.batches_done = self.loader.batches_behind(progress.data)
+        return self.loader.changes_since(progress.data)
+
+    def batches(self) -> Generator[Batch, None, None]:
+        """Yield the rest of the epoch. A loader of unknown length is read one batch ahead, to know the last one."""
+        progress, length = self._progress, self._trainer.num_training_batches
+        epoch, index, source = progress.epoch, progress.batches_done, self._read()
+        loaded = self._next(source) if index < length else None
+        while loaded is not None:
+            following = self._next(source) if math.isinf(length) else None
+            is_last = following is None if math.isinf(length) else index + 1 == length
+            yield self._as_batch(loaded, epoch, index, is_last)
+            if is_last:
+                return
+            index, loaded = index + 1, following or self._next(source)
+
+    def _read(self) -> Iterator[LoadedBatch]:
+        progress = self._progress
+        if progress.data is not None or not progress.batches_done:
+            return self.loader.read(progress.epoch, progress.data, is_mid_epoch=progress.batches_done > 0)
+        # The checkpoint is from a loop that saved no position. Lightning has loaded any state that the loaders have.
+        batches = self.loader.read(progress.epoch, None, is_mid_epoch=False)
+        if all(hasattr(part, "load_state_dict") and not isinstance(part, Loader) for part in self.parts):
+            return batches
+        messages.warn(
+            f"The checkpoint is from batch {progress.batches_done} of an epoch, and does not have that epoch's order. "
+            "If the loader shuffles, this epoch repeats some samples and skips others."
+        )
+        return itertools.islice(batches, progress.batches_done, None)
+
+    def _next(self, source: Iterator[LoadedBatch]) -> LoadedBatch | None:
+        with self._trainer.profiler.profile("[_TrainingEpochLoop].train_dataloader_next"):
+            return next(source, None)
+
+    def _as_batch(self, loaded: LoadedBatch, epoch: int, index: int, is_last: bool) -> Batch:
+        data, is_filler, is_in_passes = loaded.data, loaded.is_filler, type(loaded.data) is Passes
+        if self._run.ranks.size > 1:  # A rank whose batch is None runs a filler, since hooks and forward may be collectives.
+            found = [one for one in (data.batches if is_in_passes else [data]) if one is not None]
+            if found:
+                self._spare = found[0]
+            elif self._spare is not None:
+                data, is_filler = data._replace(indices=[], batches=[self._spare]) if is_in_passes else self._spare, True
+        seed = rng.derive_seed(self.seed, "batch", epoch, index)
+        return Batch(index, data, seed, is_filler, is_in_passes=is_in_passes, ends_epoch=is_last, position=loaded.position)
+
+    def transfer(self, batch: Batch) -> Delivery | None:
+        """Move a batch to the device, through the user's transfer hooks. It returns the passes, if there are any."""
+        module = self._run.module
+        if not module.moves_batches_plainly:
+            vars(module)["_transfer_seed"] = batch.seed
+            rng.seed_on(module.device, rng.derive_seed(batch.seed, "transfer", self._run.data_rank))
+        batch.data = lightning.transfer_batch(self._trainer, batch.data)
+        return module._take_delivery()
+
+    def close(self) -> None:
+        """End the workers. Those that are left to the garbage collector take seconds each."""
+        self._spare = None
+        if self._loader is not None:
+            self._loader.close()

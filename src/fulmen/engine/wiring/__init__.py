@@ -1,1 +1,0 @@
-"""The engine's place among Lightning's hooks and tools."""
