@@ -2,32 +2,30 @@
 
 import contextlib
 import errno
-import fcntl
 import filecmp
 import itertools
 import os
 import shutil
-import time
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, ClassVar
+
+from filelock import FileLock, Timeout
 
 from fulmen._support import messages
 from fulmen._support.locks import LOCK
 
 _PARTIAL = ".partial"
-_TRIES = 5
+_SECONDS_TO_WAIT = 0.2  # A process that asks whether a run is live holds its lock for a moment.
 
 
 def partial_path(target: Path) -> Path:
-    """Beside the target, because a rename is atomic only within one file system."""
+    """Return the temporary name of `target`. It is in the same folder, since only there is a rename atomic."""
     return target.with_name(f".{target.name}{_PARTIAL}")
 
 
 @contextlib.contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """Yields a path to write to. It becomes `target` only if the block succeeds."""
+    """Yield a temporary path to write to, which becomes `target` only if the block succeeds."""
     partial = partial_path(target)
     try:
         yield partial
@@ -38,6 +36,7 @@ def replacing(target: Path) -> Iterator[Path]:
 
 
 def commit(partial: Path, target: Path) -> None:
+    """Sync a finished file or folder to the disk, and rename it to `target`."""
     usual_mode = _usual_mode(partial)
     for path in [*partial.rglob("*"), partial]:
         if path.is_file() and path.stat().st_mode != usual_mode:  # safetensors writes for the owner alone.
@@ -51,7 +50,7 @@ def commit(partial: Path, target: Path) -> None:
 
 
 def _usual_mode(beside: Path) -> int:
-    """That of a new file. Reading the umask would mean setting it, under other threads."""
+    """Return the mode that a new file gets. Reading the umask would mean setting it, under other threads."""
     probe = partial_path(beside)
     probe.touch()
     mode = probe.stat().st_mode
@@ -62,7 +61,8 @@ def _usual_mode(beside: Path) -> int:
 def set_aside(path: Path, label: str) -> Path:
     """Rename `name.ext` to `name.label.ext`, or a numbered one. An equal file that is there already will do."""
     for number in itertools.count(1):
-        kept = path.with_name(f"{path.stem}.{label}{f'-{number}' * (number > 1)}{path.suffix}")
+        numbered = label if number == 1 else f"{label}-{number}"
+        kept = path.with_name(f"{path.stem}.{numbered}{path.suffix}")
         if not kept.exists() or filecmp.cmp(path, kept, shallow=False):
             break
     return path.replace(kept)
@@ -91,77 +91,69 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _locked(path: Path, operation: int) -> IO[str]:
-    while True:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("a")
-        try:
-            fcntl.flock(file, operation)
-        except OSError as error:
-            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-                file.close()
-                raise
-            messages.warn(f"The file system of {path.parent} has no locks, so a second run would go unnoticed.")
-        if os.fstat(file.fileno()).st_nlink:  # The last holder may have removed it between our opening and locking.
-            return file
-        file.close()
+def _acquire(path: Path, timeout: float) -> FileLock:
+    """Lock `path` with `flock`, which a kill frees and which filelock closes in forked workers.
+
+    filelock's fallback to a marker file is off, because a killed run would leave that marker behind.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path, thread_local=False, fallback_to_soft=False)
+    try:
+        lock.acquire(timeout, poll_interval=0.02)
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
+        messages.warn(f"The file system of {path.parent} has no locks, so a second run would go unnoticed.")
+    return lock
+
+
+def _release(lock: FileLock) -> None:
+    """Delete the lock's file while it is still held. A process that was waiting for it then makes a new one."""
+    Path(lock.lock_file).unlink(missing_ok=True)
+    lock.release()
 
 
 @contextlib.contextmanager
 def exclusive(path: Path) -> Iterator[None]:
-    """Processes take turns inside. The file is there only meanwhile."""
-    with _locked(path, fcntl.LOCK_EX):
-        try:
-            yield
-        finally:
-            path.unlink(missing_ok=True)
+    """Let one process at a time into the block. The lock file at `path` exists only meanwhile."""
+    lock = _acquire(path, timeout=-1)
+    try:
+        yield
+    finally:
+        _release(lock)
 
 
 class FolderLock:
-    """Held until `release`, or until the process ends in any way. Taking it clears half-written files."""
+    """Keeps other writers out of a folder, until `release` is called or the process ends in any way.
 
-    _held: ClassVar[weakref.WeakSet] = weakref.WeakSet()
+    Taking the lock creates the folder, and clears the half-written files of a killed run.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self._path, self._is_new = folder / LOCK, not folder.exists()
+        self._folder, self._is_new, self._owner = folder, not folder.exists(), os.getpid()
         try:
-            for tries_left in reversed(range(_TRIES)):  # Someone who asks whether a run is live holds it for a moment.
-                try:
-                    self._file = _locked(self._path, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:
-                    if not tries_left:
-                        raise
-                    time.sleep(0.02)
-        except BlockingIOError:
+            self._lock: FileLock | None = _acquire(folder / LOCK, _SECONDS_TO_WAIT)
+        except Timeout:
             raise RuntimeError(f"{folder} is in use by another run. Wait for it, or choose another folder.") from None
         except OSError as error:
             raise type(error)(
                 error.errno, f"Cannot write to {folder}: {error.strerror}. Choose another folder"
             ) from error
-        self._held.add(self)
         for stale in folder.glob(f".*{_PARTIAL}"):
             remove(stale)
 
     def release(self) -> None:
-        if not self._file.closed:
-            self._path.unlink(missing_ok=True)
-            self._file.close()
-            if self._is_new:
-                with contextlib.suppress(OSError):  # It fails unless the folder is empty.
-                    self._path.parent.rmdir()
+        """Free the folder, and remove it if the lock created it and it is still empty. A forked child does nothing."""
+        if self._lock is None or os.getpid() != self._owner:
+            return
+        _release(self._lock)
+        self._lock = None
+        if self._is_new:
+            with contextlib.suppress(OSError):  # It fails unless the folder is empty.
+                self._folder.rmdir()
 
     def __enter__(self) -> "FolderLock":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.release()
-
-
-def _let_go_in_child() -> None:
-    """A loader's worker outlives a killed run by some seconds, and would keep its lock."""
-    for lock in FolderLock._held:
-        lock._file.close()
-
-
-os.register_at_fork(after_in_child=_let_go_in_child)

@@ -1,4 +1,4 @@
-"""Whether a folder is in use. `files.FolderLock` takes the lock; this part imports no torch."""
+"""Asks whether a folder is in use, without importing torch. `files.FolderLock` takes the lock."""
 
 import fcntl
 from pathlib import Path
@@ -7,6 +7,10 @@ LOCK = ".fulmen.lock"
 
 
 def is_locked(folder: Path) -> bool:
+    """Return whether a live process holds the folder's lock.
+
+    filelock can only ask by taking the lock, which creates its file and needs write access. This needs neither.
+    """
     try:
         with (folder / LOCK).open() as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
