@@ -1,3 +1,4 @@
+import contextlib
 import json
 import shutil
 import subprocess
@@ -5,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from wcwidth import wcswidth
 
 from fulmen.browsing.command import main
@@ -14,8 +16,20 @@ from tests.run.sweeps import At, crash, fit, module
 ODD = "a|b $x^$ \n\x1b[31m 実験"
 
 
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    with contextlib.chdir(tmp_path_factory.mktemp("sweep")):
+        return Path.cwd(), train_sweep()
+
+
 @pytest.fixture
-def sweep():
+def sweep(trained):
+    shutil.copytree(trained[0] / "runs", "runs")
+    return trained[1]
+
+
+def train_sweep():
+    torch.manual_seed(0)
     options = {"monitor": "val_loss", "config": {"same": 1, "note": "plain"}}
     results = {lr: fit(f"runs/lr/{lr}", module(lr), **options) for lr in (0.3, 0.01)}
     with pytest.raises(InterruptedError):

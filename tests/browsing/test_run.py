@@ -107,26 +107,19 @@ def test_what_is_no_run_is_refused():
             call()
 
 
-SCRIPT = """
-import sys
-from tests.run.sweeps import fit
-fit(max_epochs=int(sys.argv[1]))
-"""
-
-
 def test_each_stretch_has_its_versions_devices_and_commit(monkeypatch):
     def git(*arguments):
         return subprocess.check_output(
             ["git", "-c", "user.name=a", "-c", "user.email=a@example.org", *arguments], text=True
         )
 
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    Path("train.py").write_text(SCRIPT)
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(Path("train.py").resolve()), raising=False)
+    Path("train.py").write_text("")
     for arguments in (["init"], ["add", "train.py"], ["commit", "-m", "first"]):
         git(*arguments)
-    for epochs in "12":
-        subprocess.run([sys.executable, "train.py", epochs], check=True)
-        Path("train.py").write_text(SCRIPT + "# changed\n")
+    for epochs in (1, 2):
+        fit(max_epochs=epochs)
+        Path("train.py").write_text("# changed\n")
     first, second = fulmen.Run("runs/a").config["fulmen"]["provenance"]
     commit = git("rev-parse", "HEAD").strip()
     assert [(one["from_step"], one["git"]) for one in (first, second)] == [

@@ -38,7 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except BrokenPipeError:  # As after `| head`.
         os._exit(128 + signal.SIGPIPE)
     except (ValueError, OSError, re.error) as error:
-        sys.exit(f"fulmen: {'--values: ' * isinstance(error, re.error)}{printable(error)}")
+        option = "--values: " if isinstance(error, re.error) else ""
+        sys.exit(f"fulmen: {option}{printable(error)}")
 
 
 def _listing(args: argparse.Namespace) -> str:

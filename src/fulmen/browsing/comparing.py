@@ -109,10 +109,6 @@ def sort_key(value: Any) -> tuple[bool, Any]:
 def as_text(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
-    return (
-        "-"
-        if value is None
-        else value
-        if isinstance(value, str)
-        else json.dumps(value, ensure_ascii=False, default=str)
-    )
+    if value is None:
+        return "-"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

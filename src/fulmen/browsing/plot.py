@@ -24,8 +24,9 @@ def draw(runs: Sequence[Found], output: Path, values: re.Pattern[str] | None) ->
         from matplotlib.figure import Figure
     except ImportError:
         raise ValueError("plot needs matplotlib. Install it: pip install matplotlib") from None
-    for run in (run for run in runs if run.status is None):
-        raise ValueError(f"{run.storage}: {run.problem}")
+    for run in runs:
+        if run.status is None:
+            raise ValueError(f"{run.storage}: {run.problem}")
     curves = [{name: _thinned(points) for name, points in history_of(run.storage).items()} for run in runs]
     names = _panels({name for own in curves for name in own}, values)
     labels, across = _labels(runs), min(len(names), 2 if len(names) == 4 else 3)

@@ -16,10 +16,14 @@ M = TypeVar("M", bound="nn.Module")
 
 
 class Run:
-    """A run's folder or its mirror, also while it trains. Each attribute is read anew, and nothing is written.
+    """Opens a run's folder or its mirror, also while it trains. Each attribute is read anew, and nothing is written.
 
     Args:
         path: A folder, or an fsspec URL.
+
+    Example:
+        run = fulmen.Run("runs/a")
+        print(run.status, run.metrics["val_loss"])
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -71,6 +75,9 @@ class Run:
         Args:
             module: Any torch module with the networks under the run's keywords. It may lack some of them.
             only: A regex that chooses submodules by name, as `modules` does in `optim`.
+
+        Example:
+            fulmen.Run("runs/a").load_into(module, only="backbone")
         """
         from fulmen.optim.selector import parse_patterns
         from fulmen.run_folder import final

@@ -1,11 +1,11 @@
-"""`fulmen ls`: one row for each run."""
+"""Builds the output of `fulmen ls`, which has one row for each run."""
 
 import json
-import math
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
+from prettytable import PrettyTable
 from wcwidth import wcswidth
 
 from fulmen._support.names import unknown
@@ -13,11 +13,11 @@ from fulmen._support.text import printable
 from fulmen.browsing.comparing import Found, as_text, differing_settings, sort_key
 
 _NARROWEST = 8
-_GAP = "  "
+_GAP = 2  # Spaces between two columns.
 
 
 def columns_of(runs: Sequence[Found], also: Sequence[str] = ()) -> dict[str, list[Any]]:
-    """`also` are logged values to show beside each run's monitor."""
+    """Return each column's values by its title. `also` names logged values to show beside each run's monitor."""
     statuses = [run.status for run in runs]
     columns: dict[str, list[Any]] = {
         "run": [run.storage.shown for run in runs],
@@ -28,13 +28,17 @@ def columns_of(runs: Sequence[Found], also: Sequence[str] = ()) -> dict[str, lis
     for name in filter(None, dict.fromkeys([*main, *also])):
         for moment in ("best", "last"):
             values = [status and getattr(status, moment).get(name) for status in statuses]
-            columns |= {f"{moment} {name}": values} if any(value is not None for value in values) else {}
+            if any(value is not None for value in values):
+                columns[f"{moment} {name}"] = values
     columns["time"] = [status and status.seconds for status in statuses]
     return columns | differing_settings(statuses)
 
 
 def order_by(columns: dict[str, list[Any]], name: str, *, reverse: bool) -> list[int]:
-    """Runs without a value come last. A value's name alone means its best, or else its last; "best" the first such."""
+    """Return the rows' indices, sorted by a column. Runs without a value come last.
+
+    A logged value's name alone means its best, or else its last. "best" alone means the first such column.
+    """
     fitting = [name, f"best {name}", f"last {name}", *(one for one in columns if one.startswith(f"{name} "))]
     if (key := next((one for one in fitting if one in columns), None)) is None:
         raise unknown(f"--sort {name}", "column", name, columns)
@@ -55,35 +59,27 @@ def as_json(runs: Sequence[Found], order: Sequence[int]) -> str:
             row |= {"monitor": status.monitor, "best": status.best, "last": status.last}
             row["settings"] = {name: values[index] for name, values in settings.items()}
         rows.append(row)
-    return json.dumps(_finite(rows), indent=1, default=str)
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict | list):
-        return {k: _finite(one) for k, one in value.items()} if isinstance(value, dict) else list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    finite = json.loads(json.dumps(rows, default=str), parse_constant=lambda _: None)  # JSON has no NaN.
+    return json.dumps(finite, indent=1)
 
 
 def as_table(runs: Sequence[Found], columns: dict[str, list[Any]], order: Sequence[int], width: float) -> str:
+    """Return the table as text no wider than `width`. A damaged run has its problem in place of its values."""
     cells = [[printable(name), *(_cell(name, values[index]) for index in order)] for name, values in columns.items()]
-    widths = _fitted(
-        [max(map(wcswidth, column)) for column in cells], len(list(columns)[: [*columns].index("time") + 1]), width
-    )
-    lines = []
-    for number, row in enumerate(zip(*cells[: len(widths)], strict=True)):
-        padded = [
-            _padded(cell, size, keeps_end=not at) for at, (cell, size) in enumerate(zip(row, widths, strict=True))
-        ]
-        if number and (problem := runs[order[number - 1]].problem):
-            room = width - sum(widths[:2]) - 2 * len(_GAP)
-            padded[2:] = [_padded(printable(problem), max(1, int(min(room, len(printable(problem))))), keeps_end=True)]
-        lines.append(_GAP.join(padded).rstrip())
+    widths = _fitted([max(map(wcswidth, column)) for column in cells], list(columns).index("time") + 1, width)
+    table = PrettyTable(header=False, border=False)
+    table.left_padding_width, table.right_padding_width = 0, _GAP  # The constructor takes a 0 for "not given".
+    for number, size in enumerate(widths):
+        table.add_column(str(number), [_shortened(cell, size, keeps_end=number == 0) for cell in cells[number]], "l")
+    header, *rows = table.get_string().split("\n")
+    lines, start = [header], sum(widths[:2]) + 2 * _GAP
+    for index, row in zip(order, rows, strict=True):
+        if problem := runs[index].problem:  # It spans all columns after the name and the status.
+            row = _left(row, start) + _shortened(printable(problem), width - start, keeps_end=True)
+        lines.append(row)
     if left_out := len(cells) - len(widths):
-        lines.append(
-            _padded(f"{left_out} more column(s) do not fit. See --json.", int(width), keeps_end=False).rstrip()
-        )
-    return "\n".join(lines)
+        lines.append(_shortened(f"{left_out} more column(s) do not fit. See --json.", width, keeps_end=False))
+    return "\n".join(line.rstrip() for line in lines)
 
 
 def _cell(name: str, value: Any) -> str:
@@ -97,21 +93,29 @@ def _cell(name: str, value: Any) -> str:
 
 
 def _fitted(widths: list[int], fixed: int, room: float) -> list[int]:
-    """The widest of the name and the settings give way first, and then the last columns are dropped."""
+    """Narrow the widest of the name and the settings, and then drop the last columns, until the table fits."""
     widths = [min(width, 200) for width in widths]
-    while len(widths) > 2 and sum(widths) + len(_GAP) * (len(widths) - 1) > room:
+    while len(widths) > 2 and sum(widths) + _GAP * (len(widths) - 1) > room:
         widest = max([0, *range(fixed, len(widths))], key=widths.__getitem__)
-        if widths[widest] > _NARROWEST * (1 + (len(widths) > fixed + 3)):
+        narrowest = 2 * _NARROWEST if len(widths) > fixed + 3 else _NARROWEST
+        if widths[widest] > narrowest:
             widths[widest] -= 1
         else:
             widths.pop()
     return widths
 
 
-def _padded(text: str, width: int, *, keeps_end: bool) -> str:
-    if wcswidth(text) > width:
-        text = text[-width:] if keeps_end else text[:width]
-        while wcswidth(text) >= width:
-            text = text[1:] if keeps_end else text[:-1]
-        text = f"…{text}" if keeps_end else f"{text}…"
-    return text + " " * (width - wcswidth(text))
+def _shortened(text: str, width: float, *, keeps_end: bool) -> str:
+    """Cut a text to `width` cells of the terminal, with an ellipsis where something is missing."""
+    if wcswidth(text) <= width:
+        return text
+    room = max(0, int(width) - 1)
+    return "…" + _left(text[::-1], room)[::-1] if keeps_end else _left(text, room) + "…"
+
+
+def _left(text: str, width: int) -> str:
+    """Return as much of a text's start as fits in `width` cells. Some characters take two."""
+    text = text[:width]
+    while wcswidth(text) > width:
+        text = text[:-1]
+    return text
