@@ -1,1 +1,1 @@
-"""What a checkpoint holds, and how it reaches the disk."""
+"""Defines what a checkpoint holds, and how it reaches the disk and comes back."""

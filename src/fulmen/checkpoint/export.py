@@ -1,4 +1,4 @@
-"""A run's final weights, and the file that holds them alone."""
+"""Writes a run's final weights to a safetensors file of their own."""
 
 import copy
 import functools
@@ -23,7 +23,7 @@ FROZEN = "fulmen.frozen"  # In the metadata: the fingerprints of what `save_froz
 
 
 def final_weights(weights: Mapping[str, Any]) -> OrderedDict[str, Any]:
-    """A state dict with the averages that it holds in place of the live weights."""
+    """Return a state dict with an EMA's averages, if it holds any, in place of the live weights."""
     final = copy.copy(weights) if isinstance(weights, OrderedDict) else OrderedDict(weights)
     for name, average in weights.items():
         if name.startswith(f"callbacks_modules.{AVERAGE_OF}"):
@@ -32,7 +32,7 @@ def final_weights(weights: Mapping[str, Any]) -> OrderedDict[str, Any]:
 
 
 def warn_of_averages(weights: Mapping[str, Any], source: object) -> None:
-    """For someone who loads a checkpoint's live weights."""
+    """Warn someone who loads a checkpoint's live weights that its run was scored with their average."""
     if any(name.startswith(f"callbacks_modules.{AVERAGE_OF}") for name in weights):
         exported = Path(source).parent.parent / WEIGHTS if isinstance(source, str | Path) else None
         where = f" The run's final ones are in {exported}." if exported and exported.exists() else ""
@@ -43,7 +43,7 @@ def warn_of_averages(weights: Mapping[str, Any], source: object) -> None:
 
 
 def export(weights: Mapping[str, Any], path: Path, frozen: Mapping[str, str] | None = None) -> str:
-    """Returns a hash of what it wrote. A tied weight stands under each name, for a strict `load_state_dict`."""
+    """Write the weights and return their hash. A tied one stands under each name, for a strict `load_state_dict`."""
     tensors, storages, left_out = {}, set(), []
     for name, tensor in weights.items():
         if is_callback_owned(name) or tensor is None:
@@ -64,7 +64,7 @@ def export(weights: Mapping[str, Any], path: Path, frozen: Mapping[str, str] | N
 
 
 def hash_of(tensors: Mapping[str, torch.Tensor]) -> str:
-    """Of the names, types, shapes and bits."""
+    """Hash the tensors' names, types, shapes and bits."""
     found = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
         found.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())

@@ -1,4 +1,4 @@
-"""A run's checkpoints: their names, their order, and the newest one that loads."""
+"""Finds the newest checkpoint in a folder that loads, and tells damage from other faults."""
 
 import pickle
 import re
@@ -16,13 +16,15 @@ _DAMAGE = (OSError, RuntimeError, EOFError, KeyError, ValueError, pickle.PickleE
 
 
 class Found(NamedTuple):
+    """Holds a checkpoint that loads, with its path."""
+
     path: Path
     checkpoint: dict[str, Any]
-    damaged: list[str]  # Names of newer ones.
+    damaged: list[str]  # The names of newer checkpoints that do not load.
 
 
 def read_if_whole(path: Path) -> dict[str, Any] | None:
-    """None, and a warning, for a damaged one."""
+    """Read a checkpoint and verify its checksums. For a damaged one, warn and return None."""
     try:
         if path.is_file():
             with zipfile.ZipFile(path) as archive:
@@ -37,12 +39,11 @@ def read_if_whole(path: Path) -> dict[str, Any] | None:
         _explain_unsafe(path, error)
         messages.warn(f"{path} is damaged ({str(error).partition(chr(10))[0]}). It is skipped and left in place.")
         return None
-    checkpoint_format.own_part(checkpoint)
     return checkpoint
 
 
 def read_outline(path: Path) -> dict[str, Any]:
-    """A checkpoint that this process has just written, without reading its tensors."""
+    """Read the plain values of a checkpoint that is known to be whole, and explain what `weights_only` refuses."""
     try:
         return reading.read_without_tensors(path)
     except pickle.UnpicklingError as error:
@@ -59,7 +60,7 @@ def _explain_unsafe(path: Path, error: Exception) -> None:
 
 
 def newest_whole(folder: Path) -> Found | None:
-    """None only if there is no checkpoint at all."""
+    """Return the newest checkpoint that loads, or None if the folder has none at all. Raise if all are damaged."""
     damaged: list[str] = []
     for path in reversed(oldest_first(folder)):
         if (checkpoint := read_if_whole(path)) is not None:

@@ -1,4 +1,4 @@
-"""`save_frozen=False`: frozen parameters that have not changed are left out, and their fingerprints kept."""
+"""Leaves unchanged frozen parameters out of checkpoints and keeps their fingerprints, for `save_frozen=False`."""
 
 import copy
 import functools
@@ -21,7 +21,10 @@ _CHUNK = 2**20  # Words.
 
 
 def fingerprint(tensor: Tensor, dtype: torch.dtype | None = None) -> str:
-    """Of its values as `dtype`. They stay on their device: integer sums are alike on any. A collective for shards."""
+    """Hash a tensor's values as `dtype`. All ranks must call this for a sharded one.
+
+    The values stay on their device, since sums of integers are the same on any.
+    """
     whole = tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
     if dtype and whole.is_floating_point() and dtype.is_floating_point and whole.dtype != dtype:
         whole = whole.detach().to(dtype)
@@ -31,7 +34,7 @@ def fingerprint(tensor: Tensor, dtype: torch.dtype | None = None) -> str:
 
 
 def _plain_parts(tensor: Any) -> list[Tensor]:
-    """A quantized tensor is made of several."""
+    """Return the ordinary tensors that a tensor is made of. A quantized one has several."""
     if not hasattr(tensor, "__tensor_flatten__"):
         return [tensor.detach().to_dense()]
     return [part for name in tensor.__tensor_flatten__()[0] for part in _plain_parts(getattr(tensor, name))]
@@ -44,7 +47,7 @@ def _checksums(tensor: Tensor) -> Iterator[Tensor]:
 
 @functools.cache
 def _factors(device: torch.device) -> Tensor:
-    """Odd, so that one changed word always shows, and without a pattern that several could cancel in."""
+    """Return the checksum's factors. They are odd, so one changed word shows, and random, so several do not cancel."""
     stream = bytearray(hashlib.shake_128(b"fulmen").digest(8 * _CHUNK))
     return (torch.frombuffer(stream, dtype=torch.int64) | 1).to(device)
 
@@ -59,7 +62,7 @@ def fingerprints_in(checkpoint: Mapping[str, Any]) -> Fingerprints:
 
 
 def differing(module: nn.Module, fingerprints: Fingerprints) -> list[str]:
-    """The names for which the module has other values, or none."""
+    """Return the names for which the module has other values, or none."""
     live, dtypes = _parameters(module), {n: _dtype(mark.split()[0]) for n, mark in fingerprints.items()}
     return [n for n, mark in fingerprints.items() if n not in live or fingerprint(live[n], dtypes[n]) != mark]
 
@@ -78,16 +81,20 @@ def _dtype(name: str) -> torch.dtype:
 
 
 def _holders(checkpoint: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
-    """Each dict with a state dict in it, and its key there. `RestoreBest` has one too."""
+    """Return each dict that holds a state dict, with its key there. `RestoreBest` has one too."""
     others = [checkpoint_format.own_part(checkpoint).get("restore_best")]
     others += [state for key, state in checkpoint.get("callbacks", {}).items() if key.startswith("RestoreBest(")]
     return [(checkpoint, "state_dict"), *((state, "weights") for state in others if state)]
 
 
 def _source_of(key: str) -> str:
-    """The average of a constant is that constant."""
+    """Return the name of the weight that a key holds an average of, or else the key itself."""
     is_average = key.startswith("callbacks_modules.") and AVERAGE_OF in key
     return key.rpartition(".")[2].replace("/", ".") if is_average else key
+
+
+def _is_average_of(key: str, names: Collection[str]) -> bool:
+    return _source_of(key) != key and _source_of(key) in names
 
 
 def put_back(checkpoint: dict[str, Any], module: nn.Module) -> None:
@@ -102,21 +109,27 @@ def put_back(checkpoint: dict[str, Any], module: nn.Module) -> None:
 
 
 class FrozenParameters:
-    """Which of a run's parameters are still as its script builds them."""
+    """Tracks which of a run's parameters are still as its script builds them."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self._at_start: Fingerprints = {}
-        self._left_out: dict[str, Tensor] = {}  # Of any checkpoint so far, and not trained since.
-        self._originals: dict[str, Tensor] = {}  # Of those that are trained later. The best checkpoint needs them.
+        self._left_out: dict[str, Tensor] = {}  # A checkpoint lacks these, and they have not trained since.
+        self._originals: dict[str, Tensor] = {}  # The best checkpoint needs these values of ones that train now.
         self._has_told = False
 
     def note_start(self, dtype: torch.dtype | None) -> None:
-        """Before any checkpoint is loaded. `dtype`: the one that the Trainer's precision will give them."""
+        """Fingerprint the parameters before any checkpoint is loaded, in the `dtype` that the Trainer will give
+        them.
+        """
         self._at_start = {name: fingerprint(one, dtype) for name, one in _parameters(self.module).items()}
 
     def note_resume(self, checkpoint: Mapping[str, Any], of_the_best: Collection[str], *, is_fresh: bool) -> None:
-        """Before it is loaded. Unless `is_fresh`, the module has been trained since it was built."""
+        """Take over a checkpoint's fingerprints before it is loaded.
+
+        `of_the_best` names what the best checkpoint leaves out. `is_fresh` says that the module is still as
+        built.
+        """
         fingerprints, live = fingerprints_in(checkpoint), _parameters(self.module)
         if fingerprints or not is_fresh:
             self._at_start = dict(fingerprints)
@@ -124,13 +137,14 @@ class FrozenParameters:
         self._originals = {n: _copy(live[n]) for n in of_the_best if n in live and n not in fingerprints}
 
     def leave_out(self, checkpoint: dict[str, Any]) -> None:
+        """Replace the frozen parameters that are unchanged, and their averages, by fingerprints."""
         live = _parameters(self.module)
         frozen = [name for name in self._at_start if name in live and not live[name].requires_grad]
         self._at_start = {
             n: mark for n, mark in self._at_start.items() if n not in frozen or fingerprint(live[n]) == mark
         }
         found = {name: self._at_start[name] for name in frozen if name in self._at_start}
-        averages = {n: str(v.dtype) for n, v in checkpoint["state_dict"].items() if n != _source_of(n) in found}
+        averages = {n: str(v.dtype) for n, v in checkpoint["state_dict"].items() if _is_average_of(n, found)}
         checkpoint_format.part_to_fill(checkpoint).update(frozen=found, frozen_averages=averages)
         for holder, key in _holders(checkpoint):
             holder[key] = copy.copy(holder[key])  # It may be a callback's own.
@@ -145,7 +159,7 @@ class FrozenParameters:
             )
 
     def keep_originals(self) -> None:
-        """Before each batch, for those that have been unfrozen since they were left out."""
+        """Copy the parameters that were left out and have been unfrozen since. Call this before each batch."""
         for name in [name for name, parameter in self._left_out.items() if parameter.requires_grad]:
             self._originals[name] = _copy(self._left_out.pop(name))
 

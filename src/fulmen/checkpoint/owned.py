@@ -1,4 +1,4 @@
-"""What callbacks keep in the module's state dict, so that it travels with the weights it belongs to."""
+"""Keeps what callbacks own in the module's state dict, so that it travels with the weights it belongs to."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -10,14 +10,14 @@ AVERAGE_OF = "average_of_"  # A `Held` under such a name has stand-ins for weigh
 
 
 class Held(nn.Module):
-    """Tensors of any number and shape. As buffers, DDP would send them every step and `.half()` round them."""
+    """Holds tensors of any number and shape. As buffers, DDP would send them each step and `.half()` round them."""
 
     def __init__(self) -> None:
         super().__init__()
         self.tensors: dict[str, Tensor] = {}
 
     def __getattr__(self, name: str) -> Any:
-        """torch's distributed state dict looks every key up as an attribute."""
+        """Offer the tensors as attributes, which is how torch's distributed state dict looks keys up."""
         tensors = vars(self).get("tensors", {})
         return tensors[name] if name in tensors else super().__getattr__(name)
 
@@ -34,7 +34,7 @@ class Held(nn.Module):
 
 
 class CallbackModules(nn.ModuleDict):
-    """Weights that are loaded before their callback has joined a run wait here for it."""
+    """Holds the callbacks' networks. Weights that are loaded before their callback has joined a run wait here."""
 
     def __init__(self) -> None:
         super().__init__()

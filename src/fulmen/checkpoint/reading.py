@@ -1,4 +1,4 @@
-"""Reading a checkpoint, be it one file or a folder of shards."""
+"""Reads a checkpoint, be it one file or a folder of shards."""
 
 import warnings
 from collections import OrderedDict
@@ -12,6 +12,7 @@ from torch import Tensor
 from fulmen._support.names import uncompiled
 from fulmen._support.sharding import is_sharded
 from fulmen.checkpoint import format as checkpoint_format
+from fulmen.checkpoint import migrate
 
 _META = "meta.pt"  # Lightning's name for all that is not sharded.
 _WEIGHTS = "state_dict."
@@ -19,12 +20,19 @@ _IN_SHARDS = "in shards, laid out like "
 
 
 def read(path: Path, *, like: Mapping[str, Tensor] | None = None, weights_only: bool | None = True) -> dict[str, Any]:
-    """An ordinary checkpoint, on the CPU. A file's tensors are mapped, and read only when used.
+    """Read a checkpoint onto the CPU, in today's format. A file's tensors are mapped, and read only when used.
 
-    From a folder, tensors come whole; or, given a sharded module's weights as `like`, as this rank's shards.
+    A folder's tensors come whole, or as this rank's shards if `like` has a sharded module's weights.
     """
-    if not path.is_dir():
-        return torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
+    if path.is_dir():
+        checkpoint = _read_shards(path, like, weights_only)
+    else:
+        checkpoint = torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
+    migrate.upgrade(checkpoint)
+    return checkpoint
+
+
+def _read_shards(path: Path, like: Mapping[str, Tensor] | None, weights_only: bool | None) -> dict[str, Any]:
     import torch.distributed.checkpoint as dcp  # Slow to import.
 
     checkpoint = torch.load(path / _META, map_location="cpu", weights_only=weights_only)
@@ -61,11 +69,12 @@ def read(path: Path, *, like: Mapping[str, Tensor] | None = None, weights_only: 
 
 
 def read_without_tensors(path: Path) -> dict[str, Any]:
-    return torch.load(path / _META if path.is_dir() else path, map_location="cpu", mmap=True, weights_only=True)
+    """Read a checkpoint for its plain values. A file's tensors are only mapped, and a folder's shards left out."""
+    return read(path / _META if path.is_dir() else path)
 
 
 def outline(state: dict[str, Any], names: list[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """An optimizer's state without its sharded tensors, and those by key. `names` are its parameters', in order."""
+    """Split an optimizer's state into its sharded tensors and the rest. `names` are its parameters', in order."""
     shards: dict[str, Tensor] = {}
     outlined = {}
     for parameter, values in state["state"].items():

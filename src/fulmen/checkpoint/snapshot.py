@@ -1,4 +1,4 @@
-"""A checkpoint's tensors on the CPU, with shared memory still shared and live state untouched."""
+"""Copies a checkpoint's tensors to the CPU, without touching the live state."""
 
 import copy
 from collections import OrderedDict
@@ -10,56 +10,69 @@ from torch import Tensor
 
 from fulmen._support import config
 
-_PLAIN = (bool, int, float, complex, str, bytes)
+_PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None)})
 
 
 def on_cpu(checkpoint: Any, *, frozen: bool = False) -> Any:
-    """The same structure on the CPU. `frozen` also copies what is there already, so training can go on."""
-    copies: dict[tuple[torch.device, int], torch.UntypedStorage] = {}
+    """Return the same structure with its tensors on the CPU. `frozen` also copies those that are there already."""
+    return _map_tensors(checkpoint, _Copier(copies_cpu=frozen))
 
-    def move(tensor: Tensor) -> Tensor:
-        if tensor.is_cpu and not frozen:
+
+def snapshot_of(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], int]:
+    """Return a copy on the CPU that further training cannot change, and the bytes that its tensors take."""
+    copier = _Copier(copies_cpu=True)
+    return _map_tensors(checkpoint, copier), copier.size
+
+
+class _Copier:
+    """Copies tensors to the CPU one storage at a time, so that tied weights stay tied."""
+
+    def __init__(self, *, copies_cpu: bool) -> None:
+        self.copies_cpu = copies_cpu
+        self.size = 0
+        self._copies: dict[tuple[torch.device, int], torch.UntypedStorage] = {}
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if tensor.is_cpu and not self.copies_cpu:
             return tensor
         tensor = tensor.detach()
         if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_quantized or not tensor.numel():
+            self.size += tensor.numel() * tensor.element_size()
             return tensor.to("cpu", copy=True)
         storage = tensor.untyped_storage()
         key = (tensor.device, storage.data_ptr())
-        if key not in copies:
-            copies[key] = torch.UntypedStorage(storage.nbytes()).copy_(storage)
+        if key not in self._copies:
+            self._copies[key] = torch.UntypedStorage(storage.nbytes()).copy_(storage)
+            self.size += storage.nbytes()
         view = torch.empty(0, dtype=tensor.dtype, device="cpu")
-        return view.set_(copies[key], tensor.storage_offset(), tensor.size(), tensor.stride())
-
-    return _map_tensors(checkpoint, move)
+        return view.set_(self._copies[key], tensor.storage_offset(), tensor.size(), tensor.stride())
 
 
 def _map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    if type(value) in _PLAIN:
-        return value
-    if isinstance(value, Tensor):
-        return change(value)
+    """Rebuild nested containers with changed tensors. torch's tree walk would lose a state dict's `_metadata`."""
     if isinstance(value, dict):
-        rebuilt = copy.copy(value)  # Keeps the type, and a state dict's `_metadata`.
+        rebuilt = copy.copy(value)
         for key, item in value.items():
-            rebuilt[key] = _map_tensors(item, change)
+            if type(item) not in _PLAIN:  # Most values are plain, and a call for each would double the time.
+                rebuilt[key] = _map_tensors(item, change)
         return rebuilt
     if isinstance(value, list | tuple):
-        items = [_map_tensors(item, change) for item in value]
+        items = [item if type(item) in _PLAIN else _map_tensors(item, change) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value
+    return change(value) if isinstance(value, Tensor) else value
 
 
 def loadable_settings(value: Any) -> Any:
-    """Optimizer or scheduler settings without the NumPy and OmegaConf values that `weights_only` refuses."""
+    """Return settings with plain values in place of the NumPy and OmegaConf ones that `weights_only` refuses."""
     if type(value) is dict:
-        return {key: loadable_settings(item) for key, item in value.items()}
+        return {key: item if type(item) in _PLAIN else loadable_settings(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(loadable_settings, value))
-    return value if type(value) in _PLAIN or isinstance(value, dict | Tensor | None) else config.unwrap(value)
+    return value if type(value) in _PLAIN or isinstance(value, dict | Tensor) else config.unwrap(value)
 
 
 def is_loadable(value: object) -> bool:
-    """Whether `weights_only` reads it."""
+    """Return whether `torch.load(weights_only=True)` can read this value."""
     if isinstance(value, dict | list | tuple) and type(value) in (dict, OrderedDict, list, tuple):
         return all(map(is_loadable, [*value, *value.values()] if isinstance(value, dict) else value))
-    return value is None or isinstance(value, Tensor | torch.dtype | torch.device) or type(value) in _PLAIN
+    return isinstance(value, Tensor | torch.dtype | torch.device) or type(value) in _PLAIN

@@ -1,4 +1,4 @@
-"""Saving and loading a module's weights, however it is compiled or sharded and whatever callbacks it has."""
+"""Saves and loads a module's weights, however it is compiled or sharded and whatever callbacks it has."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -24,7 +24,7 @@ def without_compile_wrappers(weights: Mapping[str, Any]) -> OrderedDict[str, Any
 
 
 def whole_weights(module: nn.Module, state: Mapping[str, Any] | None = None) -> OrderedDict[str, Any]:
-    """A copy of the state dict on the CPU, on every rank. A collective, if the module is sharded."""
+    """Copy the state dict to the CPU of every rank. All ranks must call this if the module is sharded."""
     weights = without_compile_wrappers(state or module.state_dict())
     for name, value in weights.items():
         if is_sharded(value):
@@ -33,7 +33,7 @@ def whole_weights(module: nn.Module, state: Mapping[str, Any] | None = None) -> 
 
 
 def load_weights(module: nn.Module, saved: Mapping[str, Any], *, strict: bool) -> None:
-    """Whole tensors or shards, into a module that is sharded or not."""
+    """Load whole tensors or shards into a module, be it sharded or not."""
     weights, live = fitted_to(module, saved, strict=strict), module.state_dict()
     for name in weights.keys() & live.keys():
         weights[name] = sharded_like(live[name], weights[name])
@@ -41,7 +41,7 @@ def load_weights(module: nn.Module, saved: Mapping[str, Any], *, strict: bool) -
 
 
 def fitted_to(module: nn.Module, saved: Mapping[str, Any], *, strict: bool) -> OrderedDict[str, Any]:
-    """`saved` under the module's own names. A callback's network that it lacks is left as it is."""
+    """Return `saved` under the module's own names. A callback's network that it lacks keeps its present weights."""
     live = module.state_dict()
     names = {uncompiled(name): name for name in live}
     modules = {uncompiled(name): name for name, _ in module.named_modules(remove_duplicate=False)}
@@ -69,7 +69,7 @@ def fitted_to(module: nn.Module, saved: Mapping[str, Any], *, strict: bool) -> O
 
 
 def _make_room_for_buffers(module: nn.Module, saved: Mapping[str, Any]) -> None:
-    """Forward may fill one that starts as None, or give it another shape."""
+    """Give buffers their saved shapes, since forward may fill one that starts as None or resize one."""
     device = next(module.parameters(), torch.empty(0)).device
     for prefix, layer in module.named_modules():
         for key, buffer in layer._buffers.items():

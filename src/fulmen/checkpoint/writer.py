@@ -1,8 +1,7 @@
-"""A `CheckpointIO` that never leaves a broken file and, by default, writes while training goes on."""
+"""Writes checkpoints so that no file is ever broken and, by default, while training goes on."""
 
 import pickle
 import types
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -10,93 +9,119 @@ import torch
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
 from fulmen._support import files
-from fulmen.checkpoint.snapshot import on_cpu
+from fulmen.checkpoint import migrate
+from fulmen.checkpoint.snapshot import snapshot_of
+from fulmen.checkpoint.write_queue import Write, WriteQueue
 
 
 class CheckpointWriter(TorchCheckpointIO):
-    """Writes beside the target, syncs, and renames. Pass it in a Trainer's `plugins`.
+    """Writes each checkpoint beside its target, syncs it and renames it, so that a kill leaves no broken file.
 
-    One write is in flight at a time, and an old file is removed only once the newer one is safe. A write
-    that fails is raised by the next call, or when the run ends.
+    An old file is removed only once the newer one is safe. A write that fails is raised by the next call, or when
+    the run ends.
 
     Args:
         blocking: Write before returning, and so save the memory of a snapshot.
+
+    Example:
+        trainer = lightning.Trainer(plugins=[fulmen.CheckpointWriter()])
     """
 
     def __init__(self, *, blocking: bool = False) -> None:
         self.blocking = blocking
         self._is_between_runs = False
-        self._thread: ThreadPoolExecutor | None = None
-        self._pending: Future[None] | None = None
-        self._run_dir: Path | None = None  # The run itself holds its lock.
+        self._queue: WriteQueue | None = None  # It exists only during a run, because it cannot be pickled.
+        self._run_dir: Path | None = None  # The run itself holds this folder's lock.
         self._locks: dict[Path, files.FolderLock] = {}
+        self._announced: dict[Path, Path | None] = {}  # See `announce`.
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if storage_options is not None or "://" in str(path):
             raise ValueError(f"CheckpointWriter writes local files only, and takes no storage_options: {path}")
-        self.wait()
         target = Path(path).expanduser().absolute()
-        if self._is_between_runs:  # Nobody would wait for it, or hear of a failure.
+        may_linger = target in self._announced
+        needs = self._announced.pop(target, None)
+        if not (may_linger and self._queue and self._queue.has_room()):
+            self.wait()
+        if self._is_between_runs:  # Nobody would wait for a thread, or hear of its failure.
             target.parent.mkdir(parents=True, exist_ok=True)
-            _write(checkpoint, target)
+            _write_from_device(checkpoint, target)
             return
-        if target.parent.resolve() not in (*self._locks, self._run_dir):
-            self._locks[target.parent.resolve()] = files.FolderLock(target.parent)
+        if (folder := target.parent.resolve()) not in (*self._locks, self._run_dir):
+            self._locks[folder] = files.FolderLock(target.parent)
         if self.blocking:
-            _write(checkpoint, target)
-        else:
-            self._thread = self._thread or ThreadPoolExecutor(1, "fulmen-checkpoint")
-            self._pending = self._thread.submit(_write, on_cpu(checkpoint, frozen=True), target)
+            _write_from_device(checkpoint, target)
+            return
+        self._queue = self._queue or WriteQueue(_write)
+        snapshot, size = snapshot_of(checkpoint)
+        self._queue.add(target, Write(snapshot, size, needs))
 
     def remove_checkpoint(self, path: Any) -> None:
-        if self._thread and self._pending:
-            self._pending = self._thread.submit(_remove_after, self._pending, Path(path).absolute())
+        if self._queue:
+            self._queue.remove(Path(path).expanduser().absolute())
         else:
             files.remove(Path(path))
 
     def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> dict[str, Any]:
-        """Lightning's default `map_location` is a function, which tensor subclasses such as torchao's refuse."""
+        """Load onto the CPU. Lightning's default `map_location` is a function, which torchao's tensors refuse."""
         self.wait()
-        return super().load_checkpoint(path, map_location, weights_only)
+        checkpoint = super().load_checkpoint(path, map_location, weights_only)
+        migrate.upgrade(checkpoint)
+        return checkpoint
 
     def wait(self) -> None:
-        """Return when everything saved so far is on the disk, or raise what went wrong."""
-        pending, self._pending = self._pending, None
-        if pending:
-            pending.result()
+        """Return when everything saved so far is on the disk, or raise what went wrong.
+
+        Example:
+            trainer.save_checkpoint("now.ckpt")
+            trainer.strategy.checkpoint_io.wait()
+        """
+        if self._queue:
+            self._queue.flush()
 
     def teardown(self) -> None:
         self._is_between_runs = True
         try:
             self.wait()
         finally:
-            if self._thread:
-                self._thread.shutdown()
             for lock in self._locks.values():
                 lock.release()
-            self._thread, self._locks = None, {}
+            self._queue, self._locks = None, {}
 
 
 def begin_run(io: object) -> None:
+    """Let the writer use its thread again. Like the next functions, this passes over any other `CheckpointIO`."""
     if isinstance(io, CheckpointWriter):
         io._is_between_runs = False
 
 
 def end_run(io: object) -> None:
+    """Finish all writes and free the locks. Later saves are written before they return."""
     if isinstance(io, CheckpointWriter):
         io.teardown()
 
 
 def belong_to(io: object, run_dir: Path) -> None:
+    """Tell the writer that its run has locked `run_dir` already."""
     if isinstance(io, CheckpointWriter):
         io._run_dir = run_dir.resolve()
 
 
+def announce(io: object, path: Path, needs: Path | None) -> None:
+    """Let the next save, to `path`, queue up behind earlier ones, and be skipped if it is removed before its turn.
+
+    `needs` is a checkpoint that must be on the disk whenever this one is the newest there.
+    """
+    if isinstance(io, CheckpointWriter):
+        io._announced = {path: needs}
+
+
 def flush(io: object) -> None:
+    """Wait until all checkpoints so far are on the disk."""
     if isinstance(io, CheckpointWriter):
         io.wait()
     elif isinstance(io, AsyncCheckpointIO):
-        io.teardown()  # Its only way to wait. The next save starts it again.
+        io.teardown()  # This is its only way to wait. The next save starts it again.
 
 
 class _CpuPickler(pickle._Pickler):
@@ -107,11 +132,15 @@ class _CpuPickler(pickle._Pickler):
         super().save_pers((kind, storage_type, key, "cpu", size))  # type: ignore[misc]
 
 
-def _write(checkpoint: dict[str, Any], target: Path) -> None:
-    module: Any = types.SimpleNamespace(__name__="pickle", Pickler=_CpuPickler)
+def _write_from_device(checkpoint: dict[str, Any], target: Path) -> None:
+    """Write live tensors. Only Python's slow pickler can relabel them, so a snapshot is written without it."""
+    _write(checkpoint, target, types.SimpleNamespace(__name__="pickle", Pickler=_CpuPickler))
+
+
+def _write(checkpoint: dict[str, Any], target: Path, pickle_module: Any = pickle) -> None:
     try:
         with files.replacing(target) as partial, partial.open("wb") as file:
-            torch.save(checkpoint, file, pickle_module=module)
+            torch.save(checkpoint, file, pickle_module=pickle_module)
     except (OSError, RuntimeError) as error:
         # torch follows the operating system's error with one of its own, which says less.
         cause = error if isinstance(error, OSError) else error.__context__
@@ -120,8 +149,3 @@ def _write(checkpoint: dict[str, Any], target: Path) -> None:
         raise type(cause)(
             cause.errno, f"Could not write {target}: {cause.strerror}. Earlier files are whole"
         ) from error
-
-
-def _remove_after(write: Future[None], path: Path) -> None:
-    write.result()
-    files.remove(path)
