@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fulmen._support import config, environment, lightning, messages
 from fulmen._support.metrics import Metrics, parse_metrics
-from fulmen.checkpoint import export
+from fulmen.checkpoint import export, migrate
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint.owned import CallbackModules
 from fulmen.engine.base import WORKING_DIR, ModuleBase, Parallelize
@@ -283,6 +283,7 @@ class Module(ModuleBase):
         """
         checkpoint = as_checkpoint(checkpoint_path)
         checkpoint = checkpoint or lightning.read_checkpoint(checkpoint_path, map_location or "cpu", weights_only)
+        migrate.upgrade(checkpoint)
         saved = load_hparams_from_yaml(hparams_file) if hparams_file else checkpoint.get("hyper_parameters", {})
         part = checkpoint_format.own_part(checkpoint)
         resolved = environment.resolve(part.get("from_environment", ()))

@@ -16,7 +16,7 @@ from torch import nn
 
 from fulmen._support import config, environment, lightning
 from fulmen.checkpoint import format as checkpoint_format
-from fulmen.checkpoint import frozen, weights
+from fulmen.checkpoint import frozen, migrate, weights
 from fulmen.checkpoint.snapshot import loadable_settings, on_cpu
 from fulmen.checkpoint.writer import CheckpointWriter
 from fulmen.engine.base import WORKING_DIR
@@ -120,6 +120,7 @@ def on_save_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> 
 
 
 def on_load_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> None:
+    migrate.upgrade(checkpoint)
     if not checkpoint_format.own_part(checkpoint):
         lightning.count_steps_as_manual(checkpoint)
     if not engine.keeps_weights:
