@@ -9,7 +9,6 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +18,6 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
 from lightning.pytorch.core.optimizer import _configure_optimizers
-from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.loops.evaluation_loop import RestartStage
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy, Strategy
@@ -428,16 +426,6 @@ def without_sigterm_broadcasts(trainer: Trainer, note: Callable[[], None]) -> It
 def pass_on_sigterm(trainer: Trainer) -> None:
     """Lightning then raises after the current batch."""
     trainer._signal_connector.received_sigterm = True
-
-
-def move_trainer(trainer: Trainer, folder: Path) -> None:
-    """Before its first run. Building another would need another strategy, which is the user's."""
-    trainer._default_root_dir = str(folder)  # type: ignore[attr-defined]
-
-
-def move_logger(logger: TensorBoardLogger, folder: Path) -> None:
-    """The same."""
-    logger._root_dir = str(folder)
 
 
 def timeout_of(strategy: Strategy) -> timedelta | None:

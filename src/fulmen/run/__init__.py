@@ -1,1 +1,1 @@
-"""Runs that survive: a Trainer wired to one folder, and `fit` around it."""
+"""Ties a Trainer to one folder, so that a run survives a kill. Start with `fit.py`, and then `folder.py`."""

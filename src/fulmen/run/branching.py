@@ -1,4 +1,4 @@
-"""`branch_from`: a new run that goes on from another run's checkpoint."""
+"""Starts a new run from another run's checkpoint, for `branch_from`."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -21,25 +21,28 @@ _START_AFRESH = (Checkpoint, EarlyStopping, Timer, callbacks.RestoreBest, callba
 
 
 def find_parent(source: Path, seed: int, limits: Mapping[str, float]) -> tuple[Path, Record]:
-    """The checkpoint, and the new run's first record. `seed` serves if the parent has none."""
+    """Return the checkpoint to branch from, and the new run's first record. `seed` serves if the parent has none."""
     if source.is_dir() and source.suffix != ".ckpt":
         status.check_format(Storage(source))
         found = folder.newest_whole(source / "checkpoints")
         path, checkpoint = (found.path, found.checkpoint) if found else (source, None)
     else:
-        with messages.captured():
-            path, checkpoint = source, folder.read_if_whole(source) if source.suffix != ".safetensors" else None
+        path, checkpoint = source, None
+        if source.suffix != ".safetensors":
+            with messages.captured():  # The error below says more than a warning of damage.
+                checkpoint = folder.read_if_whole(source)
     if checkpoint is None or "optimizer_states" not in checkpoint:
         raise ValueError(
             f"branch_from: {source} is neither a whole checkpoint nor a run with one. To start from weights alone, "
             "use fulmen.Run(...).load_into(module)."
         )
-    part, parent = checkpoint_format.own_part(checkpoint), Record.of(checkpoint)
-    position = part.get("training", {}).get("position")
-    epochs = position["epoch"] + position["epoch_is_closed"] if position else checkpoint["epoch"]
-    record = Record(parent.seed if "run" in part else seed, steps_completed=checkpoint["global_step"])
-    record.epochs_completed = epochs
-    record.parent = {"checkpoint": str(path), "id": parent.id, "step": record.steps_completed}
+    parent, epochs, steps = Record.of(checkpoint), _epochs_completed(checkpoint), checkpoint["global_step"]
+    record = Record(
+        seed=parent.seed if "run" in checkpoint_format.own_part(checkpoint) else seed,
+        parent={"checkpoint": str(path), "id": parent.id, "step": steps},
+        epochs_completed=epochs,
+        steps_completed=steps,
+    )
     if name := record.limit_reached(limits):
         raise ValueError(
             f"branch_from: {name} is {limits[name]}, and the checkpoint has done {record.steps_completed} steps and "
@@ -48,9 +51,16 @@ def find_parent(source: Path, seed: int, limits: Mapping[str, float]) -> tuple[P
     return path, record
 
 
+def _epochs_completed(checkpoint: Mapping[str, Any]) -> int:
+    """Read the engine's count, since a checkpoint from another saver has no record or an outdated one."""
+    position = checkpoint_format.own_part(checkpoint).get("training", {}).get("position")
+    return position["epoch"] + position["epoch_is_closed"] if position else checkpoint["epoch"]
+
+
 def adapt(checkpoint: dict[str, Any], trainer: Trainer, data: Mapping[str, Any]) -> None:
-    """Take out what does not carry on. `data` is this run's part of the recipe."""
-    part, recipes = checkpoint_format.own_part(checkpoint), Record.of(checkpoint).recipes
+    """Remove from the parent's checkpoint what a branch starts afresh. `data` is that section of the new recipe."""
+    part, recipe = checkpoint_format.own_part(checkpoint), Record.of(checkpoint).recipe
+    parents_data = {} if recipe.get("is_partial") else recipe.get("data", {})
     kept = {one.state_key for one in lightning.callbacks_of(trainer) if not isinstance(one, _START_AFRESH)}
     checkpoint["callbacks"] = {key: state for key, state in checkpoint.get("callbacks", {}).items() if key in kept}
     part.pop("restore_best", None)
@@ -60,7 +70,7 @@ def adapt(checkpoint: dict[str, Any], trainer: Trainer, data: Mapping[str, Any])
     training["plateau_checks"] = {}
     for record in training["optimizers"]:
         record["schedule"] = None  # Else the parent's finished warmup and its plateau would carry on.
-    if training["position"] and _is_other(recipes[-1].get("data", {}) if recipes else {}, data, training):
+    if training["position"] and _is_other(parents_data, data, training):
         messages.info("The data is not the parent's, so it starts at its beginning.")
         old = Position(**training["position"])
         epoch = old.epoch - (not (old.epoch_is_closed or old.is_last_batch))  # One that was begun starts again.
@@ -73,8 +83,8 @@ def adapt(checkpoint: dict[str, Any], trainer: Trainer, data: Mapping[str, Any])
 
 
 def _is_other(before: Mapping[str, Any], now: Mapping[str, Any], training: Mapping[str, Any]) -> bool:
-    """Other weights of a Mixture, or another batch size, leave the data the same."""
-    if not before:  # Format 1 has only the size.
+    """Return whether the branch has other data. Other weights of a Mixture, or another batch size, do not count."""
+    if not before:  # Without the parent's recipe, only the size of its data is known.
         place, size = training["ranks"][0]["data"], now.get("samples", {}).get("train")
         return bool(place and size and [place["sample_count"]] != size)
     if isinstance(old := before.get("sources"), dict) and isinstance(new := now.get("sources"), dict):

@@ -1,4 +1,4 @@
-"""A module's part of the recipe: its settings, its networks and its code."""
+"""Describes a module for the recipe: its settings, its networks and its code."""
 
 import ast
 import functools
@@ -22,13 +22,14 @@ _after_runs: weakref.WeakKeyDictionary[Module, tuple[dict[str, Any], dict[str, A
 
 
 def describe(module: Module) -> dict[str, Any]:
-    """What a run itself has changed does not show, so the same call on the same module has the same recipe."""
+    """Describe a module without what a run has changed in it, so that the same call again has the same recipe."""
     now = _describe(module)
     left, came = _after_runs.get(module, ({}, {}))
     return {key: came[key] if repr(value) == repr(left.get(key, ...)) else value for key, value in now.items()}
 
 
 def note_end_of_run(module: Module, recipe: dict[str, Any]) -> None:
+    """Remember how a run has left the module, and the recipe with which the module came."""
     _after_runs[module] = (_describe(module), recipe)
 
 
@@ -64,7 +65,7 @@ def _is_numbers(value: object) -> bool:
 
 
 def _setting(value: object) -> object:
-    """A text may be a path or a secret, and a tensor may be an initial weight."""
+    """Return what stands for a setting. A text may be a path or a secret, and a tensor may be an initial weight."""
     if isinstance(value, Tensor):
         return f"a tensor of shape {list(value.shape)}"
     if isinstance(value, str) and "/" not in value:
@@ -94,7 +95,7 @@ def _layer(layer: nn.Module) -> tuple[object, ...]:
 
 
 def _code(function: Any) -> str | None:
-    """A hash that its name, comments, docstring and layout do not change. None if there is no source to read."""
+    """Hash a function so that its name, comments and layout do not count. Return None if it has no source."""
     if isinstance(function, dict):
         phases = {name: _code(phase) for name, phase in function.items()}
         return None if None in phases.values() else digest(list(phases.items()))

@@ -1,9 +1,9 @@
-"""Fetching a run back from its mirror. Nothing local is lost by it."""
+"""Fetches a run back from its mirror, without losing any local file."""
 
 import dataclasses
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from fulmen._support import files, messages
@@ -17,7 +17,7 @@ from fulmen.run_folder.storage import Storage
 
 
 def read_mirror(storage: Storage) -> Status | None:
-    """None if it is empty."""
+    """Return the status of the run in a mirror, or None if the mirror is empty."""
     with storage.explained("Could not read the mirror"):
         entries = [name for name in storage.entries() if not name.startswith(".")]
         if not (entries or (storage.is_local and Path(storage.root).is_file())):
@@ -30,7 +30,10 @@ def read_mirror(storage: Storage) -> Status | None:
 
 
 def fetch_if_newer(storage: Storage, run_dir: Path) -> None:
-    """Every rank calls it, perhaps before there is a process group. The first one fetches, and the others wait."""
+    """Bring `run_dir` up to the mirror's state, if the mirror is ahead.
+
+    Every rank calls this, perhaps before there is a process group. The first one fetches, and the others wait.
+    """
     has_run = bool(names.oldest_first(run_dir / "checkpoints"))
     try:
         theirs = read_mirror(storage)
@@ -61,11 +64,13 @@ def fetch_if_newer(storage: Storage, run_dir: Path) -> None:
 
 
 def _id_of(status: Status | None, saved: list[Path]) -> str | None:
-    return status.id if status else Record.of(folder.read_outline(saved[-1])).id if saved else None
+    if status:
+        return status.id
+    return Record.of(folder.read_outline(saved[-1])).id if saved else None
 
 
 def _keep_other_branch(run_dir: Path, newest: Path) -> None:
-    """The two copies may have gone separate ways."""
+    """Move the local run's files aside, because it and the mirror's copy may have gone separate ways."""
     kept = run_dir / f"before-fetch-{newest.stem}"
     kept.mkdir(exist_ok=True)
     for name in (names.WEIGHTS, "summary.md", "metrics.csv", "config.yaml", "checkpoints"):
@@ -77,7 +82,10 @@ def _keep_other_branch(run_dir: Path, newest: Path) -> None:
 
 
 def _replace_damaged(storage: Storage, status: Status, run_dir: Path, *, is_level: bool) -> None:
-    """Or the damage would be copied over the only good copy. `is_level`: both have the same newest checkpoint."""
+    """Fetch the newest and the best checkpoint if they are damaged here, before that is copied over the good ones.
+
+    `is_level` says that the folder and the mirror have the same newest checkpoint.
+    """
     stored, best = statuses.checkpoints_of(storage, status), (status.mirror or {})["best"]
     for name in {best, *list(stored)[-1:]} & stored.keys():
         path = run_dir / "checkpoints" / name
@@ -95,17 +103,15 @@ def _is_still_best(run_dir: Path, name: str) -> bool:
 
 
 def _fetch(storage: Storage, status: Status, run_dir: Path, *, has_own_files: bool) -> None:
-    """The newest checkpoint is moved in last, so a fetch that is killed is made again."""
+    """Copy the mirror's run into `run_dir`. The newest checkpoint arrives last, so a killed fetch is made again."""
     stored, staging = statuses.checkpoints_of(storage, status), files.partial_path(run_dir / "fetch")
     files.remove(staging)
     try:
         _download(storage, status, stored, staging)
         others = [path for path in staging.rglob("*") if path.is_file() and staging / "checkpoints" not in path.parents]
         targets = {path: run_dir / path.relative_to(staging) for path in others}
-        if theirs := [
-            files.set_aside(one, "user").name for one in targets.values() if one.exists() and not has_own_files
-        ]:
-            messages.warn(f"{run_dir} has files of yours under names that the run has too. It keeps {listing(theirs)}.")
+        if not has_own_files:
+            _set_users_files_aside(run_dir, targets.values())
         targets |= {staging / "checkpoints" / name: run_dir / "checkpoints" / name for name in stored}
         for path, target in targets.items():
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -116,15 +122,21 @@ def _fetch(storage: Storage, status: Status, run_dir: Path, *, has_own_files: bo
         messages.info(f"Fetched the run from {storage}, at step {status.step}.")
 
 
+def _set_users_files_aside(run_dir: Path, targets: Iterable[Path]) -> None:
+    if kept := [files.set_aside(path, "user").name for path in targets if path.exists()]:
+        messages.warn(f"{run_dir} has files of yours under names that the run has too. It keeps {listing(kept)}.")
+
+
 def _download(storage: Storage, status: Status, stored: Mapping[str, str], staging: Path) -> None:
     with storage.explained("Could not fetch the run from"):
-        for name in storage.entries() if stored else ():
-            if name not in ("checkpoints", STATUS) and not name.startswith("."):
-                storage.download(name, staging / name, may_be_empty=True)
+        if stored:  # Without a checkpoint the run starts again, and needs none of its other files.
+            for name in storage.entries():
+                if name not in ("checkpoints", STATUS) and not name.startswith("."):
+                    storage.download(name, staging / name, may_be_empty=True)
         for name, source in stored.items():
             storage.download(f"checkpoints/{source}", staging / "checkpoints" / name)
     staging.mkdir(parents=True, exist_ok=True)
     (staging / STATUS).write_text(dataclasses.replace(status, mirror=None).to_json())
-    for name, (_, written) in (status.mirror or {})["sent"].items():  # So that they are not sent back.
+    for name, (_, written) in (status.mirror or {})["sent"].items():  # With these times they are not sent back.
         if (staging / name).is_file():
             os.utime(staging / name, ns=(written, written))

@@ -1,4 +1,4 @@
-"""The end of a run: its final weights, its export and its result. All of it is safe to repeat."""
+"""Ends a run: loads its final weights, exports them and builds the result. All of it is safe to repeat."""
 
 import copy
 import inspect
@@ -12,22 +12,25 @@ from torch import nn
 
 from fulmen._support import lightning, messages
 from fulmen._support.names import listing, uncompiled
-from fulmen.checkpoint import export, folder, frozen
-from fulmen.checkpoint import format as checkpoint_format
-from fulmen.checkpoint.names import WEIGHTS, oldest_first
+from fulmen.checkpoint import export, frozen
+from fulmen.checkpoint.names import WEIGHTS
 from fulmen.checkpoint.weights import is_callback_owned, load_weights, whole_weights
 from fulmen.engine.engine import engine_of
 from fulmen.module import Module
-from fulmen.optim.settings import differences
-from fulmen.run import recipe, reports, status_file
-from fulmen.run.options import Options
+from fulmen.run import changes, reports, status_file
+from fulmen.run.recipe import recipe_of
+from fulmen.run.trainer import RunTrainer
 from fulmen.run_folder.final import Final, choose
-from fulmen.run_folder.record import Record
 
 
 @dataclass(frozen=True)
 class Result:
-    """What `fulmen.fit` returns."""
+    """The outcome of a run, as `fulmen.fit` returns it.
+
+    Example:
+        result = fulmen.fit(module, data, run_dir="runs/a", max_epochs=10)
+        result.trainer.test(module, data)
+    """
 
     metrics: dict[str, float]
     """What was logged for the final weights: at the best moment with a `monitor`, else at the last."""
@@ -42,51 +45,43 @@ class Result:
 
 
 def take_up_finished(
-    trainer: Trainer,
-    module: Module,
-    data: tuple[object, object],
-    options: Options,
-    limits: Mapping[str, float],
-    checkpoint: Mapping[str, Any],
+    trainer: RunTrainer, module: Module, train: object, val: object, checkpoint: Mapping[str, Any]
 ) -> None:
-    """Leave the Trainer and the data as the run did, and say which new settings come too late."""
-    now = recipe.recipe_of(module, trainer, *data, options)
-    changes = recipe.changes_of_call(checkpoint, now, options, limits, with_optim=True)
-    if not getattr(data[0], "global_batch_size", None):
-        devices = len(checkpoint_format.own_part(checkpoint)["training"]["ranks"])
-        changes += differences(devices, trainer.world_size, "devices")
-    if changes:
+    """Leave the Trainer and the data as a finished run left them, and say which new settings come too late."""
+    folder = trainer.folder
+    recipe = recipe_of(module, trainer, train, val, folder.options)
+    found = changes.from_record(folder.record, recipe, folder.options, folder.limits, with_optim=True)
+    if not getattr(train, "global_batch_size", None):
+        found += changes.of_devices(folder.record, trainer.world_size)
+    if found:
         messages.warn(
-            f"The finished run had another recipe: {'; '.join(changes)}. A new one needs a new run_dir, or "
+            f"The finished run had another recipe: {'; '.join(found)}. A new one needs a new run_dir, or "
             "on_change='new'."
         )
     if {name.partition(".")[0] for name in checkpoint["state_dict"]} - set(dir(module)):
-        _build_late_layers(trainer, module, data[0])
+        _build_late_layers(trainer, module, train)
     lightning.restore_finished_run(trainer, module, checkpoint)
-    if isinstance(data[0], LightningDataModule) and (state := checkpoint.get(type(data[0]).__qualname__)):
-        data[0].load_state_dict(state)
+    if isinstance(train, LightningDataModule) and (state := checkpoint.get(type(train).__qualname__)):
+        train.load_state_dict(state)
 
 
 def _build_late_layers(trainer: Trainer, module: Module, data: object) -> None:
-    """Those that Lightning would have had the module build before training."""
+    """Build the layers that Lightning would have had the module build before training."""
     module.trainer = trainer
     if isinstance(data, LightningDataModule):
         vars(trainer)["datamodule"], data.trainer = data, trainer
         data.setup("fit")
     module.setup("fit")
-    module.trainer = None  # So that nothing is sharded.
+    module.trainer = None  # Without a Trainer nothing is sharded.
     module.configure_model()
 
 
-def final_record(options: Options, known: Record) -> Record:
-    paths = [path for path in oldest_first(options.checkpoints) if path.name not in known.damaged]
-    if not paths:
-        raise ValueError("The run made no step. Check the training data, max_epochs and limit_train_batches.")
-    return Record.of(folder.read_outline(paths[-1]))
+def finish(trainer: RunTrainer, module: Module, finished_by: str | None) -> Result:
+    """Load and export the final weights, and write the summary.
 
-
-def finish(module: Module, trainer: Trainer, options: Options, record: Record, finished_by: str | None) -> Result:
-    """`finished_by` is the reason of a run that was finished before this call."""
+    `finished_by` is the stop reason of a run that was finished before this call, and otherwise None.
+    """
+    options, record = trainer.folder.options, trainer.folder.record
     stop_reason, last_path = finished_by or record.stop_reason or "callback", options.checkpoints / record.kept[-1]
     final = choose(options.run_dir, record, last_path, trusts_export=finished_by is not None)
     weights = _load(module, final, is_repeated=finished_by is not None)
@@ -99,14 +94,15 @@ def finish(module: Module, trainer: Trainer, options: Options, record: Record, f
 
 
 def _load(module: Module, final: Final, *, is_repeated: bool) -> Mapping[str, Any]:
-    """Returns the weights to export."""
+    """Load the final weights into the module, and return those to export."""
     if is_repeated:
         frozen.require_same(module, final.frozen)
     # A hook may have left weights out of the checkpoints, such as frozen ones. The module has those.
     has_hook = inspect.unwrap(type(module).on_save_checkpoint) is not LightningModule.on_save_checkpoint
     is_strict = module.strict_loading and is_repeated and not (has_hook or final.frozen)
     weights, watcher = copy.copy(final.weights), engine_of(module).settings.frozen
-    weights.update(watcher.originals(final.frozen) if watcher and not is_repeated else {})  # type: ignore[attr-defined]
+    if watcher and not is_repeated:
+        weights.update(watcher.originals(final.frozen))  # type: ignore[attr-defined]
     load_weights(module, weights, strict=is_strict)
     if not is_repeated and (names := frozen.differing(module, final.frozen)):
         messages.warn(

@@ -1,4 +1,4 @@
-"""Scoring a run's last weights. It decides the final weights and nothing else, so a longer run goes on unchanged."""
+"""Scores a run's last weights. That only decides the final weights, so a longer run goes on unchanged."""
 
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 
@@ -7,7 +7,7 @@ from fulmen.engine.training import Training
 
 
 def last_metrics(training: Training) -> dict[str, float]:
-    """Validates, unless that has been done since the last batch. Called in `on_train_epoch_end`."""
+    """Return the metrics of the last weights, after one more validation if they have had none."""
     trainer, position = training.trainer, training.position
     if not (position and position.awaits_validation and trainer.enable_validation) or lightning.is_fast_dev_run(
         trainer

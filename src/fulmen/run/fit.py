@@ -1,32 +1,26 @@
-"""`fit`: train, or go on training, or find that there is nothing left to train."""
+"""Defines `fit`, which trains, goes on training, or finds that there is nothing left to train."""
 
-import contextlib
 import inspect
-import os
-import signal
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
-from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import CombinedLoader
-from torch.multiprocessing import ProcessExitedException
 from torch.utils.data import IterableDataset
 
-from fulmen._support import lightning, messages, rng
+from fulmen._support import messages, rng
 from fulmen._support.batch import fields_of
 from fulmen._support.monitor import scalar_metrics
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import is_array, refuse_columns, several
 from fulmen.module import Module
-from fulmen.run import ending, noise
+from fulmen.run import ending, noise, signals
 from fulmen.run.ending import Result
-from fulmen.run.entering import RunParts, entered
 from fulmen.run.options import KEEP_LAST, Options, parse_options, parse_trainer_flags
-from fulmen.run.signals import STOP_SIGNALS, handling
-from fulmen.run.trainer import build_run
+from fulmen.run.trainer import RunTrainer, build_run
 
 
 def fit(
@@ -75,44 +69,49 @@ def fit(
         save_frozen: False leaves out of all files the frozen parameters that have not changed.
         mirror: A folder or an fsspec URL. The run is copied there as it goes, and fetched from there if need be.
         **trainer_flags: For `lightning.Trainer`.
+
+    Example:
+        result = fulmen.fit(module, data, run_dir="runs/a", max_epochs=10, monitor="val_loss")
+        print(result.metrics["val_loss"], result.best_path)
     """
-    parts = build_run(parse_options(**locals()), parse_trainer_flags(trainer_flags))
+    trainer = build_run(parse_options(**locals()), parse_trainer_flags(trainer_flags))
     with rng.left_as_found():
-        return fit_with(parts, module, train, val)
+        return fit_with(trainer, module, train, val)
 
 
 def parse_fit_options(
     run_dir: str | Path, given: Mapping[str, Any], also_known: Iterable[str] = ()
 ) -> tuple[Options, dict[str, Any]]:
-    """For a caller that passes `fit`'s keywords on."""
+    """Parse `fit`'s keywords into options and Trainer flags, for a caller that passes them on."""
     arguments = inspect.signature(fit).bind(None, None, run_dir=run_dir, **given)
     arguments.apply_defaults()
     return parse_options(**arguments.arguments), parse_trainer_flags(arguments.arguments["trainer_flags"], also_known)
 
 
-def fit_with(parts: RunParts, module: Module, train: Any, val: Any = None) -> Result:
-    trainer, _, checkpointer = parts
-    options, data = checkpointer.options, data_arguments(module, train, val)
-    with noise.held_back(), entered(parts, module, train, val) as found:
-        stop_reason = found and checkpointer.record.reason_to_stay_finished(checkpointer.limits)
-        if found and stop_reason:
-            messages.info(f"The run in {options.run_dir} is finished ({stop_reason}). Loading its final weights.")
-            ending.take_up_finished(trainer, module, (train, val), options, checkpointer.limits, found.checkpoint)
+def fit_with(trainer: RunTrainer, module: Module, train: Any, val: Any = None) -> Result:
+    """Do the work of `fit` with a Trainer from `build_run`."""
+    folder, data = trainer.folder, data_arguments(module, train, val)
+    with noise.held_back(), trainer.opened(module, train, val) as found:
+        finished_by = folder.reason_to_stay_finished() if found else None
+        if found and finished_by:
+            messages.info(f"The run in {folder.path} is finished ({finished_by}). Loading its final weights.")
+            ending.take_up_finished(trainer, module, train, val, found.checkpoint)
         else:
-            del found  # Or its file would stay mapped, and take up the disk after it is deleted.
-            with _signals_passed_on(trainer):
+            del found  # Otherwise its file would stay mapped, and take up the disk after it is deleted.
+            with signals.passed_on_to_ranks(trainer):
                 trainer.fit(module, **data)
         trainer.ckpt_path = None
-        if lightning.is_fast_dev_run(trainer):
-            return Result(scalar_metrics(trainer), None, None, "max_steps", trainer, run_dir=options.run_dir)
-        if stop_reason is None:  # From the file, because the training may have been in other processes.
-            checkpointer.record = ending.final_record(options, checkpointer.record)
-        result = ending.finish(module, trainer, options, checkpointer.record, stop_reason)
+        if folder.is_trial:
+            return Result(scalar_metrics(trainer), None, None, "max_steps", trainer, run_dir=folder.path)
+        if finished_by is None:
+            folder.reload_record()
+        result = ending.finish(trainer, module, finished_by)
     trainer.strategy.barrier()
     return result
 
 
 def data_arguments(module: object, train: Any, val: Any) -> dict[str, Any]:
+    """Check the module and the data, and return the data as keywords for `Trainer.fit`."""
     if not isinstance(module, Module):
         raise ValueError(f"module: expected a fulmen.Module, got {type(module).__name__}.")
     if isinstance(train, LightningDataModule):
@@ -126,9 +125,12 @@ def data_arguments(module: object, train: Any, val: Any) -> dict[str, Any]:
     refuse_columns((train, val), "train and val")
     for name, given in (("train", train), ("val", val)):
         refuse_columns(given, name)
-        given = given.flattened if isinstance(given, CombinedLoader) else given
-        for loader in given if isinstance(given, list | tuple) else [given]:
-            _check_loader(loader, name, is_in_list=loader is not given)
+        loaders = given.flattened if isinstance(given, CombinedLoader) else given
+        if isinstance(loaders, list | tuple):
+            for loader in loaders:
+                _check_loader(loader, name, is_in_list=True)
+        else:
+            _check_loader(given, name, is_in_list=False)
     return {"train_dataloaders": train, "val_dataloaders": val}
 
 
@@ -150,29 +152,3 @@ def _check_loader(loader: object, name: str, *, is_in_list: bool) -> None:
         ) from error
     if is_empty:
         raise ValueError(f"{name}: the loader has no batch. Check the data, and batch_size with drop_last.")
-
-
-@contextlib.contextmanager
-def _signals_passed_on(trainer: Trainer) -> Iterator[None]:
-    """Under `ddp_spawn` and `ddp_fork` this process only waits, and speaks for those that train."""
-    launcher: Any = trainer.strategy.launcher
-    if not hasattr(launcher, "get_extra_results"):
-        yield
-        return
-    parent = os.getpid()
-
-    def pass_on(number: int, _frame: object) -> None:
-        if os.getpid() != parent or not launcher.procs:
-            raise SystemExit(128 + number)
-        # As SIGTERM, since a terminal's SIGINT has reached the ranks too, and a second one would stop them unsaved.
-        received.append(number)
-        os.kill(launcher.procs[0].pid, signal.SIGTERM)
-
-    received: list[int] = []
-    try:
-        with handling(STOP_SIGNALS, pass_on):
-            yield
-    except ProcessExitedException as error:
-        if error.exit_code - 128 not in STOP_SIGNALS:
-            raise
-        raise SystemExit(128 + received[0] if received else error.exit_code) from None

@@ -1,4 +1,4 @@
-"""metrics.csv: one row per step, each once however often the run is resumed."""
+"""Writes metrics.csv, which has each step once however often the run is resumed."""
 
 import contextlib
 import csv
@@ -9,40 +9,27 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from fulmen._support import config, files, messages
-from fulmen.run_folder.record import Record
-
-
-def rewind_loggers(loggers: Iterable[Logger], record: Record) -> None:
-    """Forget what a run logged after the checkpoint that it goes on from."""
-    for logger in loggers:
-        if isinstance(logger, MetricsFile):
-            logger.rewind(record.last_row, record.own_rows)
-        elif isinstance(logger, TensorBoardLogger) and not record.own_rows:
-            _purge(logger, record.last_row + 1)
-
-
-@rank_zero_only
-def _purge(logger: TensorBoardLogger, step: int) -> None:
-    """TensorBoard hides the events from `step` on that came before a writer with this setting."""
-    logger.finalize("restarted")
-    if len(list(Path(logger.log_dir).glob("events.*"))) > 1:
-        type(logger.experiment)(logger.log_dir, purge_step=step).close()
+from fulmen.run.folder import RunFolder
 
 
 class MetricsFile(Logger):
-    """Lightning's `CSVLogger` deletes the file of an earlier start."""
+    """Logs to the run's metrics.csv. Lightning's `CSVLogger` would delete the file of an earlier start."""
 
-    def __init__(self, run_dir: Path) -> None:
+    def __init__(self, folder: RunFolder) -> None:
         super().__init__()
-        self.path = run_dir / "metrics.csv"
-        self._columns: list[str] | None = None  # None: the file has not been read yet.
+        self.folder = folder
+        self._columns: list[str] | None = None  # It is None until the file has been read.
         self._last_row: dict[str, Any] = {}
         self._last_row_start = self._size = self._row_count = 0
-        self.rows_with_own_step = 0  # How many there are, if the user gives some their x.
+        self.rows_with_own_step = 0  # The number of rows, once the user has logged a "step" of their own.
+
+    @property
+    def path(self) -> Path:
+        return self.folder.path / "metrics.csv"
 
     @property
     def name(self) -> str:
@@ -56,8 +43,8 @@ class MetricsFile(Logger):
     def save_dir(self) -> str:
         return str(self.path.parent)
 
-    def log_hyperparams(self, *_: Any, **__: Any) -> None:
-        """They are in config.yaml."""
+    def log_hyperparams(self, *_: object, **__: object) -> None:
+        """Do nothing, since config.yaml has them."""
 
     @rank_zero_only
     def rewind(self, last_step: int, own_rows: int) -> None:
@@ -77,6 +64,7 @@ class MetricsFile(Logger):
 
     @contextlib.contextmanager
     def _never_failing(self) -> Iterator[None]:
+        """Turn a failure to write into a warning, since training must not end over its log."""
         try:
             yield
         except OSError as error:
@@ -84,13 +72,12 @@ class MetricsFile(Logger):
             messages.warn_once(f"Rows are missing from {self.path}, which could not be written: {error.strerror}.")
 
     def _write(self, metrics: Mapping[str, float], step: int | None) -> None:
-        if self._columns is not None and not (self.path.exists() and self.path.stat().st_size == self._size):
-            self._columns = None
-            if not self.path.exists():
-                messages.warn_once(f"{self.path} was deleted during the run. It starts again without the earlier rows.")
-        if self._columns is None:
+        """Append a row, or add to the last one if it has this step. Only a new column rewrites the whole file."""
+        if self._columns is None or not self._is_as_written():
             self._rewrite(self._read())
-        row: dict[str, Any] = {name: config.plain(value) for name, value in metrics.items()}
+        row: dict[str, Any] = {
+            name: value if type(value) is float else config.plain(value) for name, value in metrics.items()
+        }
         row["step"] = str(self._last_row.get("step", 0) if step is None else step)
         joins_last_row = row["step"] == self._last_row.get("step")
         row = self._last_row | row if joins_last_row else row
@@ -102,17 +89,26 @@ class MetricsFile(Logger):
             self._last_row_start = file.seek(self._last_row_start) if joins_last_row else file.seek(0, io.SEEK_END)
             file.write(self._lines([row]).encode())
             self._size = file.truncate()
-        self._last_row, self._row_count = row, self._row_count + (not joins_last_row)
+        self._last_row = row
+        if not joins_last_row:
+            self._row_count += 1
+
+    def _is_as_written(self) -> bool:
+        try:
+            return self.path.stat().st_size == self._size
+        except FileNotFoundError:
+            messages.warn_once(f"{self.path} was deleted during the run. It starts again without the earlier rows.")
+            return False
 
     def _read(self) -> list[dict[str, Any]]:
-        """A file with lines that are no rows of ours is kept under another name."""
+        """Return the file's rows. If it has other lines too, the file is kept under another name."""
         text = self.path.read_text("utf-8-sig", "replace") if self.path.exists() else ""
         lines = text.partition("\0")[0].splitlines(keepends=True)  # A power cut leaves zeros for unsynced lines.
         if lines and not lines[-1].endswith("\n") and lines[-1].count(",") < lines[0].count(","):
             lines.pop()  # A kill has cut it.
         rows = [{n: value for n, value in row.items() if value} for row in csv.DictReader(lines) if any(row.values())]
         for row in rows:
-            row["step"] = re.sub(r"\.0*$", "", row.get("step", "").strip())  # As a spreadsheet writes it.
+            row["step"] = re.sub(r"\.0*$", "", row.get("step", "").strip())  # A spreadsheet saves 3 as 3.0.
         usable = [row for row in rows if re.fullmatch(r"-?\d+", row["step"]) and None not in row]
         if len(usable) < len(rows):
             kept = files.set_aside(self.path, "unreadable")

@@ -1,4 +1,4 @@
-"""`mirror`: the thread that copies a run's folder somewhere else."""
+"""Runs the thread that copies a run's folder to its `mirror`."""
 
 import contextlib
 import threading
@@ -20,44 +20,63 @@ _TRIES_AT_THE_END = 3
 
 @contextlib.contextmanager
 def mirroring(storage: Storage, run_dir: Path) -> Iterator[None]:
-    """A thread copies the folder meanwhile. It only looks at the disk, so training never waits for it."""
-    uploader, is_over, is_done = Uploader(storage, run_dir, uuid.uuid4().hex), threading.Event(), threading.Event()
-    problems: list[str] = []  # Since the last copy that worked.
-
-    def work() -> None:
-        tries_left = _TRIES_AT_THE_END
-        while tries_left:
-            is_last = is_over.is_set()
-            try:
-                uploader.sync()
-                problems.clear()
-            except Usurped as error:
-                problems.append(str(error))
-                messages.warn(f"{error} This run no longer copies to it.")
-                return
-            except Exception as error:  # noqa: BLE001  # Each driver has errors of its own.
-                problems.append(storage.describe(error))
-                if len(problems) == 1 and not is_last:
-                    messages.warn(
-                        f"Could not copy the run to {storage} ({problems[0]}). Training goes on; so do tries."
-                    )
-            if is_last and not problems:
-                is_done.set()
-                return
-            tries_left -= is_last
-            if is_last:
-                time.sleep(_POLL)
-            else:
-                is_over.wait(min(_LONGEST_PAUSE, _POLL * 2 ** min(9, len(problems))))
-
-    thread = threading.Thread(target=work, name="fulmen-mirror", daemon=True)
+    """Copy the folder in a thread during the block. The thread only reads the disk, so training never waits."""
+    thread = _MirrorThread(Uploader(storage, run_dir, uuid.uuid4().hex))
     thread.start()
     try:
         yield
     finally:
-        is_over.set()
-        thread.join(min(_LONGEST_WAIT, _LEAST_WAIT + uploader.bytes_to_send() / _SLOWEST))
+        thread.finish()
+
+
+class _MirrorThread(threading.Thread):
+    """Copies again and again while the run lasts, and once more when it is over."""
+
+    def __init__(self, uploader: Uploader) -> None:
+        super().__init__(name="fulmen-mirror", daemon=True)
+        self.uploader = uploader
+        self._run_is_over = threading.Event()
+        self._is_complete = False
+        self._problems: list[str] = []  # What has gone wrong since the last copy that worked.
+
+    def run(self) -> None:
+        try:
+            while not self._run_is_over.is_set():
+                if not self._try_to_copy() and len(self._problems) == 1:
+                    messages.warn(
+                        f"Could not copy the run to {self.uploader.storage} ({self._problems[0]}). "
+                        "Training goes on; so do tries."
+                    )
+                self._run_is_over.wait(min(_LONGEST_PAUSE, _POLL * 2 ** min(9, len(self._problems))))
+            for _ in range(_TRIES_AT_THE_END):
+                if self._try_to_copy():
+                    self._is_complete = True
+                    return
+                time.sleep(_POLL)
+        except Usurped as error:
+            self._problems.append(str(error))
+            messages.warn(f"{error} This run no longer copies to it.")
+
+    def finish(self) -> None:
+        """Wait a limited time for the last copy, and warn if the mirror is still behind."""
+        uploader = self.uploader
+        self._run_is_over.set()
+        self.join(min(_LONGEST_WAIT, _LEAST_WAIT + uploader.bytes_to_send() / _SLOWEST))
         uploader.is_abandoned = True
-        if not is_done.is_set():
-            cause = problems[-1] if problems else "the copy takes too long"
-            messages.warn(f"The mirror {storage} is behind {run_dir} ({cause}). The same call again goes on copying.")
+        if not self._is_complete:
+            cause = self._problems[-1] if self._problems else "the copy takes too long"
+            messages.warn(
+                f"The mirror {uploader.storage} is behind {uploader.run_dir} ({cause}). "
+                "The same call again goes on copying."
+            )
+
+    def _try_to_copy(self) -> bool:
+        try:
+            self.uploader.sync()
+        except Usurped:
+            raise
+        except Exception as error:  # noqa: BLE001  # Each driver has errors of its own.
+            self._problems.append(self.uploader.storage.describe(error))
+            return False
+        self._problems.clear()
+        return True

@@ -1,4 +1,4 @@
-"""Lines of Lightning's that say nothing about a run. They are held back only while fulmen builds or runs one."""
+"""Hides the lines of Lightning's that say nothing about a run, only while fulmen builds or runs one."""
 
 import contextlib
 import logging
@@ -20,7 +20,7 @@ def _is_worth_saying(record: logging.LogRecord) -> bool:
 
 @contextlib.contextmanager
 def held_back() -> Iterator[None]:
-    """Not `catch_warnings`, which would also undo the filters that other code adds meanwhile."""
+    """Hide those lines during the block. `catch_warnings` would also undo filters that other code adds meanwhile."""
     warnings.filterwarnings("ignore", _WARNINGS)
     own = warnings.filters[0]
     for name in _LOGGERS:

@@ -1,4 +1,4 @@
-"""The options of `fit` and `create_trainer` that are fulmen's own, checked before anything is written."""
+"""Checks the options of `fit` and `create_trainer`, before anything is written."""
 
 import inspect
 import os
@@ -19,7 +19,7 @@ from fulmen._support.text import without_credentials
 from fulmen.run_folder.storage import Storage
 
 _TRAINER_FLAGS = list(inspect.signature(Trainer.__init__).parameters)[1:]
-_COUNTS = {  # With the least that each may be.
+_COUNTS = {  # These flags are whole numbers, each with its minimum.
     **dict.fromkeys(("max_epochs", "max_steps", "num_sanity_val_steps"), -1),
     **dict.fromkeys(("min_epochs", "min_steps", "log_every_n_steps", "reload_dataloaders_every_n_epochs"), 0),
     **dict.fromkeys(("accumulate_grad_batches", "num_nodes", "check_val_every_n_epoch"), 1),
@@ -27,7 +27,7 @@ _COUNTS = {  # With the least that each may be.
 
 
 class _Default(int):
-    """A default that can be told from the same number given on purpose."""
+    """Marks a default, so that it can be told from the same number given on purpose."""
 
     def __reduce__(self) -> str:
         return "KEEP_LAST"
@@ -36,8 +36,10 @@ class _Default(int):
 KEEP_LAST: int = _Default(2)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options:
+    """The parsed options of one call. `fit` explains each."""
+
     run_dir: Path
     seed: int | None
     monitor: str | None
@@ -60,7 +62,7 @@ class Options:
 
 
 def sibling_of(options: Options, number: int) -> Options:
-    """With runs/a-2 for runs/a, and the same for the mirror. Number 1 is the folder itself."""
+    """Return the options with runs/a-2 for runs/a, and likewise for the mirror. Number 1 is the folder itself."""
     if number == 1:
         return options
     address, mark, query = (options.mirror or "").partition("?")
@@ -68,7 +70,7 @@ def sibling_of(options: Options, number: int) -> Options:
     return replace(options, run_dir=options.run_dir.with_name(f"{options.run_dir.name}-{number}"), mirror=mirror)
 
 
-def _parse_mirror(given: Any, run_dir: Path) -> str | None:
+def _parse_mirror(given: object, run_dir: Path) -> str | None:
     if configs.is_none(given):
         return None
     if not isinstance(given, str | os.PathLike) or not str(given).strip() or re.match(r"\w[\w+.-]+:/[^/]", str(given)):
@@ -83,53 +85,65 @@ def _parse_mirror(given: Any, run_dir: Path) -> str | None:
 
 
 def parse_options(**given: Any) -> Options:
+    """Check the arguments of `fit` or `create_trainer`, which may come from a config file as text."""
     monitor = None if configs.is_none(given["monitor"]) else str(given["monitor"]).strip()
     for name in ("patience", "mode"):
         if monitor is None and not configs.is_none(given[name]):
             raise ValueError(f"{name}: needs a value to watch. Pass one, such as monitor='val_loss'.")
-    config = configs.plain({} if given["config"] is None else given["config"])
-    if not isinstance(config, dict):
-        raise ValueError(f"config: expected a mapping, got {type(given['config']).__name__}.")
-    hidden = {text: Unresolved(ref) for text, ref in references_in(given["config"]).items()}
-    seed, save_every = configs.optional_count(given["seed"], "seed", minimum=0), given["save_every"]
+    seed = configs.optional_count(given["seed"], "seed", minimum=0)
     if seed is not None and seed >= 2**32:
         raise ValueError(f"seed: must be below 2**32, got {seed}.")
     run_dir = configs.folder(given["run_dir"], "run_dir")
     mirror = _parse_mirror(given["mirror"], run_dir)
-    hidden |= {mirror: without_credentials(mirror)} if mirror and mirror not in hidden else {}  # type: ignore[dict-item]
-    validate_every = configs.optional_count(given["validate_every"], "validate_every")
-    for name in ("val_check_interval", "check_val_every_n_epoch") if validate_every else ():
-        if not configs.is_none(given["trainer_flags"].get(name)):
-            raise ValueError(f"validate_every: {name} also says when to validate. Leave one of them out.")
     on_change = configs.choice(given["on_change"], "on_change", ("warn", "error", "new"))
     parent = configs.optional_folder(given["branch_from"], "branch_from")
     if parent and parent.is_relative_to(run_dir) and on_change != "new":
         raise ValueError("branch_from: it is this run_dir's own run. Give the branch another, or pass on_change='new'.")
+    save_every, keep_last = given["save_every"], given["keep_last"]
+    if not isinstance(save_every, timedelta):
+        save_every = configs.optional_count(save_every, "save_every")
+    if keep_last is not KEEP_LAST:
+        keep_last = configs.optional_count(keep_last, "keep_last")
     return Options(
         run_dir=run_dir,
-        validate_every=validate_every,
-        on_change=on_change,
-        branch_from=parent,
-        save_frozen=configs.flag(given["save_frozen"], "save_frozen"),
-        mirror=mirror,
         seed=seed,
         monitor=monitor,
         mode=parse_mode(given["mode"], "mode"),
         patience=configs.optional_count(given["patience"], "patience", minimum=0),
-        save_every=save_every
-        if isinstance(save_every, timedelta)
-        else configs.optional_count(save_every, "save_every"),
-        keep_last=KEEP_LAST
-        if given["keep_last"] is KEEP_LAST
-        else configs.optional_count(given["keep_last"], "keep_last"),
+        save_every=save_every,
+        keep_last=keep_last,
         resume_hparams=configs.choice(given["resume_hparams"], "resume_hparams", ("checkpoint", "config")),
         sharded_checkpoints=configs.flag(given["sharded_checkpoints"], "sharded_checkpoints"),
-        config=replaced(config, hidden),
+        config=_parse_config(given["config"], mirror),
+        validate_every=_parse_validate_every(given["validate_every"], given["trainer_flags"]),
+        on_change=on_change,
+        branch_from=parent,
+        save_frozen=configs.flag(given["save_frozen"], "save_frozen"),
+        mirror=mirror,
     )
 
 
+def _parse_config(given: object, mirror: str | None) -> dict[str, Any]:
+    """Return the user's config as plain values, without values from the environment or the mirror's credentials."""
+    config = configs.plain({} if given is None else given)
+    if not isinstance(config, dict):
+        raise ValueError(f"config: expected a mapping, got {type(given).__name__}.")
+    hidden: dict[str, str] = {text: Unresolved(reference) for text, reference in references_in(given).items()}
+    if mirror:
+        hidden.setdefault(mirror, without_credentials(mirror))
+    return replaced(config, hidden)
+
+
+def _parse_validate_every(given: object, flags: Mapping[str, object]) -> int | None:
+    steps = configs.optional_count(given, "validate_every")
+    for name in ("val_check_interval", "check_val_every_n_epoch"):
+        if steps and not configs.is_none(flags.get(name)):
+            raise ValueError(f"validate_every: {name} also says when to validate. Leave one of them out.")
+    return steps
+
+
 def parse_trainer_flags(flags: Mapping[str, Any], also_known: Iterable[str] = ()) -> dict[str, Any]:
-    """A copy, with numbers and switches that a config file gave as text read as such."""
+    """Return a checked copy of the flags. Numbers and switches that a config file gave as text are converted."""
     parsed = {}
     for name, value in flags.items():
         if name not in _TRAINER_FLAGS:

@@ -1,4 +1,4 @@
-"""Progress for a log file, where a bar would write thousands of lines."""
+"""Reports progress in a log file, where a bar would write thousands of lines."""
 
 import math
 import time
@@ -11,6 +11,8 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 class ProgressLines(Callback):
+    """Logs the step and the progress bar's values every half minute."""
+
     def __init__(self) -> None:
         self._last_line = -math.inf
 

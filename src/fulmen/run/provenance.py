@@ -1,4 +1,4 @@
-"""What a stretch of a run ran on: versions, devices and the script's commit."""
+"""Finds out what a stretch of a run runs on: versions, devices and the script's commit."""
 
 import platform
 import subprocess
@@ -24,9 +24,12 @@ def provenance_of(trainer: Trainer) -> dict[str, Any]:
 
 
 def _commit_of_script() -> dict[str, Any] | None:
-    """Dirty: a tracked file has changed, or the script is not tracked. A notebook stands in its working folder."""
+    """Return the git commit of the script's folder, or of a notebook's working folder.
+
+    It is dirty if a tracked file has changed, or if the script is not tracked.
+    """
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    is_own = script and "site-packages" not in Path(script).parts  # As opposed to a launcher such as pytest.
+    is_own = script and "site-packages" not in Path(script).parts  # A launcher such as pytest lives there.
     folder = Path(script).resolve().parent if script and is_own else Path.cwd()
 
     def git(*arguments: str) -> str:

@@ -1,12 +1,10 @@
-"""A run's recipe: all that decides its weights and that fulmen can see, as plain values."""
+"""Builds a call's recipe: all that decides its weights and that fulmen can see, as plain values."""
 
 import inspect
-import math
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
@@ -15,7 +13,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from fulmen import callbacks
 from fulmen._support import config, environment, lightning, rng
 from fulmen._support.compare import digest
-from fulmen.checkpoint import format as checkpoint_format
+from fulmen._support.host_keys import drop_host_specific_keys, is_path
 from fulmen.data import hugging_face
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import datasets_in, is_array
@@ -23,11 +21,10 @@ from fulmen.data.mixture import Mixture
 from fulmen.data.shards import Shards
 from fulmen.engine.base import WORKING_DIR
 from fulmen.module import Module
-from fulmen.optim.settings import differences, settings_of
+from fulmen.optim.settings import settings_of
 from fulmen.optim.spec import parse_optim
 from fulmen.run.description import describe, name_of
 from fulmen.run.options import Options
-from fulmen.run_folder.record import Record
 from fulmen.run_folder.status import written_status
 from fulmen.run_folder.storage import Storage
 
@@ -36,10 +33,7 @@ _FLAGS = (
     *("limit_train_batches", "limit_val_batches", "val_check_interval", "check_val_every_n_epoch"),
     "reload_dataloaders_every_n_epochs",
 )
-_NO_PART = re.compile(r"(\w+_)?workers|max_(epochs|steps|time)|run_dir|mirror|(local_|global_|node_)rank")
-_LEFT_OUT_ONCE = re.compile(r"[._]epochs was (None |.* now None$)")
 _OF_DATA = ("steps_per_epoch", "shuffle", "drop_last", "seed_samples", "global_batch_size")
-_CODE = ("forward", "configure_optimizers")
 _STEERING = {  # Our callbacks that change the weights, and the attributes that hold their settings.
     callbacks.EMA: ("source", "target", "_decay"),
     callbacks.Unfreeze: ("_patterns", "epoch", "step"),
@@ -50,29 +44,40 @@ _STEERING = {  # Our callbacks that change the weights, and the attributes that 
 }
 
 
-def recipe_of(module: Module, trainer: Trainer, train: object, val: object, options: Options) -> dict[str, Any]:
-    """Taken before the run changes any of it."""
+class Recipe(NamedTuple):
+    """Describes what a call would train. `changes.py` compares it with a folder's run."""
+
+    settings: dict[str, Any]  # By section, such as "optim" and "data". These are what is compared.
+    paths: dict[str, str]  # Those in config and hparams. They may differ from one machine to the next.
+
+
+def recipe_of(module: Module, trainer: Trainer, train: object, val: object, options: Options) -> Recipe:
+    """Describe a call. This must come before the run changes the module, the data or the callbacks."""
     hparams = _hparams_of(module)
-    used, epochs = list(lightning.callbacks_of(trainer)), trainer.max_epochs if trainer.max_steps == -1 else None
-    if trainer.state.fn is None:  # A finished run, for which Lightning has not asked the module for its own.
+    hparams.pop(WORKING_DIR, None)
+    max_epochs = trainer.max_epochs if trainer.max_steps == -1 else None
+    settings = {
+        "optim": {entry.name: settings_of(entry) for entry in parse_optim(module.optim)},
+        "hparams": drop_host_specific_keys(hparams, max_epochs),
+        "config": drop_host_specific_keys(config.plain(options.config), max_epochs),
+        "monitor": options.monitor,
+        "validate_every": options.validate_every,
+        "data": _data(train, None if isinstance(val, LightningModule) else val),
+        "Trainer": {name: getattr(trainer, name, None) for name in _FLAGS},
+        "callbacks": sorted(filter(None, map(_settings_of_callback, _callbacks_of(module, trainer)))),
+        **describe(module),
+    }
+    if options.branch_from and options.branch_from.exists():
+        settings["branch_from"] = _parent_name(options.branch_from)
+    return Recipe(config.plain(settings), _paths_in({"config": config.plain(options.config), "hparams": hparams}))
+
+
+def _callbacks_of(module: Module, trainer: Trainer) -> list[object]:
+    used: list[object] = list(lightning.callbacks_of(trainer))
+    if trainer.state.fn is None:  # Lightning has not yet asked the module for its own.
         own = inspect.unwrap(type(module).configure_callbacks)(module)
         used += own if isinstance(own, Sequence) else [own]
-    return config.plain(
-        {
-            "optim": {entry.name: settings_of(entry) for entry in parse_optim(module.optim)},
-            "hparams": _without_the_machines(
-                {name: value for name, value in hparams.items() if name != WORKING_DIR}, epochs
-            ),
-            "config": _without_the_machines(config.plain(options.config), epochs),
-            "monitor": options.monitor,
-            "validate_every": options.validate_every,
-            **({"branch_from": _parent_name(parent)} if (parent := options.branch_from) and parent.exists() else {}),
-            "data": _data(train, None if isinstance(val, LightningModule) else val),
-            "Trainer": {name: getattr(trainer, name, None) for name in _FLAGS},
-            "callbacks": sorted(filter(None, map(_settings_of_callback, used))),
-            **describe(module),
-        }
-    )
+    return used
 
 
 def _hparams_of(module: Module) -> dict[str, Any]:
@@ -80,104 +85,25 @@ def _hparams_of(module: Module) -> dict[str, Any]:
 
 
 def _parent_name(path: Path) -> str:
-    """By its id where it has one, as it may move."""
+    """Name the run that a branch starts from: by its id if it has one, since its folder may move."""
     is_checkpoint = path.parent.name == "checkpoints"
     status = written_status(Storage(path.parent.parent if is_checkpoint else path))
-    return f"run {status.id[:8]}{f', {path.name}' * is_checkpoint}" if status and status.id else str(path)
+    if not (status and status.id):
+        return str(path)
+    return f"run {status.id[:8]}, {path.name}" if is_checkpoint else f"run {status.id[:8]}"
 
 
-def paths_of(module: Module, options: Options) -> dict[str, str]:
-    """Those in config and hparams, which the recipe leaves out."""
-    hparams = _hparams_of(module)
-    found = lightning.as_logged({"config": config.plain(options.config), "hparams": hparams}).items()
-    is_ours = re.compile(rf".*/({WORKING_DIR}|run_dir|mirror)").fullmatch
-    return {name.replace("/", "."): value for name, value in found if _is_path(value) and not is_ours(name)}
-
-
-def _is_path(value: object) -> bool:
-    return isinstance(value, str) and value.startswith(("/", "./", "../", "~"))
-
-
-def _without_the_machines(settings: Any, epochs: float | None = None) -> Any:
-    """Paths, workers and limits, which people keep in their configs too."""
-    if not isinstance(settings, dict):
-        return settings
+def _paths_in(settings: dict[str, Any]) -> dict[str, str]:
+    """Return the paths among nested settings by their dotted names, except for the run's own."""
     return {
-        name: _without_the_machines(value, epochs)
-        for name, value in settings.items()
-        if not (_NO_PART.fullmatch(str(name)) or _is_path(value))
-        if not (name in ("epochs", "num_epochs") and epochs in (None, value))  # Another count may be a warm-up's.
-    }
-
-
-def changes_since(checkpoint: Mapping[str, Any], recipe: Mapping[str, Any], *, with_optim: bool) -> list[str]:
-    """Of a folder at format 1, only what it recorded is compared."""
-    record = Record.of(checkpoint)
-    saved = dict(record.recipes[-1]) if record.recipes else _recorded_at_format_1(checkpoint, record)
-    return changes_between(saved, recipe, with_optim=with_optim, is_partial=not record.recipes)
-
-
-def changes_of_call(
-    checkpoint: Mapping[str, Any],
-    recipe: Mapping[str, Any],
-    options: Options,
-    limits: Mapping[str, float],
-    *,
-    with_optim: bool,
-) -> list[str]:
-    """The same, with the options that belong to the recipe."""
-    record = Record.of(checkpoint)
-    done = {"max_epochs": record.epochs_completed, "max_steps": record.steps_completed}
-    return changes_since(checkpoint, recipe, with_optim=with_optim) + changes_of_options(
-        vars(record), done, options, limits
-    )
-
-
-def changes_of_options(
-    saved: Mapping[str, Any], done: Mapping[str, int], options: Options, limits: Mapping[str, float]
-) -> list[str]:
-    """A seed or a mode that is given, and a limit below what the run has done."""
-    given = {
-        name: value for name in ("seed", "mode") if name in saved and (value := getattr(options, name)) is not None
-    }
-    changes = [change for name, value in given.items() for change in differences(saved[name], value, name)]
-    return changes + [
-        f"{n} is {limits[n]}, and the run has done {count}" for n, count in done.items() if limits[n] < count
-    ]
-
-
-def changes_between(
-    saved: Mapping[str, Any], recipe: Mapping[str, Any], *, with_optim: bool, is_partial: bool = False
-) -> list[str]:
-    found = ["branch_from is given, and that run is no branch"] * ("branch_from" in recipe.keys() - saved.keys())
-    for section in saved.keys() & recipe.keys() - (set() if with_optim else {"optim"}):
-        before, now = saved[section], recipe[section]
-        if section in ("Trainer", "data") and is_partial:
-            before = {name: value for name, value in before.items() if now.get(name, "auto") != "auto"}
-            now = {name: now[name] for name in before}
-        if section == "optim" and before.keys() == now.keys() == {"default"}:
-            before, now = before["default"], now["default"]
-        if section not in _CODE:
-            found += differences(before, now, section)
-        elif None not in (before, now) and before != now:
-            found.append(f"{section}'s code has changed")
-    return sorted(change for change in found if not _LEFT_OUT_ONCE.search(change))
-
-
-def _recorded_at_format_1(checkpoint: Mapping[str, Any], record: Record) -> dict[str, Any]:
-    optimizers = checkpoint_format.own_part(checkpoint)["training"]["optimizers"]
-    hparams = {name: value for name, value in checkpoint.get("hyper_parameters", {}).items() if name != WORKING_DIR}
-    saved = {"config": record.config, "Trainer": record.flags, "hparams": hparams, "monitor": record.monitor}
-    epochs = record.limits.get("max_epochs") if math.isinf(record.limits.get("max_steps", 0)) else None
-    if all(one["settings"] for one in optimizers):
-        saved["optim"] = {one["name"]: one["settings"] for one in optimizers}
-    saved |= {name: _without_the_machines(saved[name], epochs) for name in ("config", "hparams")}
-    return saved | {
-        "data": {"batch_size": size} if (size := checkpoint.get("DataModule", {}).get("batch_size")) else {}
+        name.replace("/", "."): value
+        for name, value in lightning.as_logged(settings).items()
+        if is_path(value) and not name.endswith(("/run_dir", "/mirror"))
     }
 
 
 def _data(train: object, val: object) -> dict[str, Any]:
+    """Describe the data by its sizes and settings, without reading a sample."""
     if isinstance(train, DataModule):
         sizes = {
             split: list(map(sized_len, datasets_in(given, split).values()))
@@ -197,7 +123,7 @@ def _data(train: object, val: object) -> dict[str, Any]:
         }
     if isinstance(train, LightningDataModule):
         numbers = {name: value for name, value in train.hparams.items() if isinstance(value, int | float)}
-        return _without_the_machines(
+        return drop_host_specific_keys(
             {"type": type(train).__name__, "batch_size": vars(train).get("batch_size"), **numbers}
         )
     given = {"train": train, "val": val}
@@ -205,6 +131,7 @@ def _data(train: object, val: object) -> dict[str, Any]:
 
 
 def _sampler(sampler: object) -> str | None:
+    """Describe a sampler by its class and its public numbers and arrays."""
     parts = rng.samplers_of(SimpleNamespace(sampler=sampler))
     values = [getattr(part, "__dict__", {}).items() for part in parts]
     settings = [
@@ -225,7 +152,7 @@ def _sources(dataset: object) -> object:
     return f"{dataset.identity}, buffer {dataset.shuffle_buffer}" if isinstance(dataset, Shards) else None
 
 
-def _flattened(loaders: Any) -> list[Any]:
+def _flattened(loaders: object) -> list[object]:
     return (loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)).flattened
 
 
@@ -241,6 +168,7 @@ def _loader(loader: object) -> dict[str, Any]:
 
 
 def _settings_of_callback(callback: object) -> str | None:
+    """Describe one of fulmen's callbacks that change the weights. Return None for any other."""
     for kind, names in _STEERING.items():
         if isinstance(callback, kind) and not (isinstance(callback, callbacks.EMA) and callback.average_name):
             values = [getattr(callback, name) for name in names]

@@ -1,4 +1,4 @@
-"""The two files of a run that are for people: config.yaml and summary.md."""
+"""Writes the two files of a run that are for people: config.yaml and summary.md."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -7,16 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule
+from lightning_utilities import apply_to_collection
 
 from fulmen._support import config, files, messages
 from fulmen._support.environment import Unresolved, replaced
 from fulmen._support.names import listing
-from fulmen._support.text import printable
+from fulmen._support.text import printable, without_credentials
 from fulmen.engine.optimization.table import COLUMNS
+from fulmen.run.options import Options
 from fulmen.run_folder.record import Record
 from fulmen.run_folder.status import FORMAT
 
-_OURS = {  # How each of the run's own files is known.
+_OURS = {  # The run's own files are recognised by these patterns.
     "config.yaml": r"^fulmen:\r?\n  format: ",
     "summary.md": r"\A# Run summary",
     "metrics.csv": r"\Astep,epoch\b",
@@ -30,20 +32,38 @@ _REASONS = {
 }
 
 
-def write_config(run_dir: Path, users_config: dict[str, Any], run: dict[str, Any]) -> None:
+def write_config(
+    options: Options, record: Record, module: LightningModule, flags: dict[str, Any], optim: dict[str, Any]
+) -> None:
+    """Write config.yaml: the user's config, and under "fulmen" all that describes the run."""
     from omegaconf import OmegaConf  # Slow to import.
 
-    content = config.plain(_literal({**users_config, "fulmen": {"format": FORMAT, **run}}))
-    files.write_text(run_dir / "config.yaml", OmegaConf.to_yaml(content))
+    own = {
+        "format": FORMAT,
+        **{name: value for name, value in vars(options).items() if name != "config"},
+        "seed": record.seed,
+        "keep_last": record.keep_last,
+        "mirror": without_credentials(options.mirror) if options.mirror else None,
+        "trainer": flags,
+        "optim": optim,
+        "hparams": _hparams_of(module),
+        "id": record.id,
+        "parent": record.parent,
+        "stretches": record.recipes,
+        "provenance": record.provenance,
+    }
+    content = apply_to_collection({**options.config, "fulmen": own}, (str, Path), _escaped)
+    files.write_text(options.run_dir / "config.yaml", OmegaConf.to_yaml(config.plain(content)))
 
 
-def hparams_of(module: LightningModule) -> dict[str, Any]:
+def _hparams_of(module: LightningModule) -> dict[str, Any]:
+    """Return the module's hparams, with references in place of the values that came from the environment."""
     references = {text: Unresolved(reference) for text, reference in module._references.items()}  # type: ignore[union-attr, operator]
     return replaced(config.plain(dict(module.hparams)), references)
 
 
 def set_users_files_aside(run_dir: Path, *, is_begun: bool, names: Iterable[str] = _OURS) -> None:
-    """Files that have the names of the run's own, but are not. Once a run has begun, metrics.csv is its."""
+    """Rename the user's files that have the names of the run's own. Once a run has begun, metrics.csv is the run's."""
     paths = [
         run_dir / name for name in names if (run_dir / name).is_file() and not (is_begun and name == "metrics.csv")
     ]
@@ -52,19 +72,14 @@ def set_users_files_aside(run_dir: Path, *, is_begun: bool, names: Iterable[str]
         messages.warn(f"{run_dir} has files of yours under names that the run writes. It keeps {listing(kept)}.")
 
 
-def _literal(value: Any) -> Any:
-    """OmegaConf would take `${...}` in any text for a reference."""
-    value = str(value) if isinstance(value, Path) else value
-    if isinstance(value, dict):
-        return {key: _literal(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_literal(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if type(value) is str else value
+def _escaped(text: str | Path) -> str:
+    """Escape `${...}`, which OmegaConf would take for a reference, unless the text is meant as one."""
+    return text if isinstance(text, Unresolved) else re.sub(r"(\\*)\$\{", r"\1\1\\${", str(text))
 
 
 def write_summary(run_dir: Path, record: Record, stop_reason: str, weights_hash: str) -> None:
     threads = " then ".join(map(str, record.threads))
-    facts: list[list[Any]] = [
+    facts: list[list[object]] = [
         ["stopped because", _REASONS[stop_reason]],
         ["epochs", record.epochs_completed],
         ["steps", record.steps_completed],
@@ -74,12 +89,11 @@ def write_summary(run_dir: Path, record: Record, stop_reason: str, weights_hash:
         ["final weights", f"{record.best_name}, the best by {record.monitor}" if record.best_name else "the last"],
         ["hash of the weights", f"{weights_hash} (threads per process: {threads})" if threads else weights_hash],
     ]
-    facts += [["branched from", f"{record.parent['checkpoint']}"]] if record.parent else []
-    moments = (
-        {"best": record.best_metrics, "last": record.last_metrics}
-        if record.best_name
-        else {"last": record.last_metrics}
-    )
+    if record.parent:
+        facts.append(["branched from", record.parent["checkpoint"]])
+    moments = {"best": record.best_metrics, "last": record.last_metrics}
+    if not record.best_name:
+        del moments["best"]
     names = sorted({name for metrics in moments.values() for name in metrics})
     values = [[name, *(f"{at[name]:.6g}" if name in at else "" for at in moments.values())] for name in names]
     sections = {
@@ -90,13 +104,13 @@ def write_summary(run_dir: Path, record: Record, stop_reason: str, weights_hash:
     files.write_text(run_dir / "summary.md", "\n".join(f"{title}\n\n{table}\n" for title, table in sections.items()))
 
 
-def markdown_table(rows: Iterable[Sequence[Any]], headers: Sequence[str]) -> str:
+def markdown_table(rows: Iterable[Sequence[object]], headers: Sequence[str]) -> str:
     from tabulate import tabulate  # Slow to import.
 
     cells = [[_as_text(cell) for cell in row] for row in rows]
     return tabulate(cells, [_as_text(header) for header in headers], tablefmt="github", disable_numparse=bool(cells))
 
 
-def _as_text(cell: Any) -> str:
-    """A regex's `|` must not begin a column, nor its `*` an emphasis."""
+def _as_text(cell: object) -> str:
+    """Escape a cell, so that a regex's `|` begins no column and its `*` no emphasis."""
     return re.sub(r"[\\|*`<\[&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(" ".join(str(cell).splitlines())))

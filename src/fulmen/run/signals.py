@@ -1,4 +1,4 @@
-"""Signals that ask a run to save and leave."""
+"""Handles the signals that ask a run to save and leave."""
 
 import contextlib
 import os
@@ -6,10 +6,11 @@ import signal
 import subprocess
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from torch.multiprocessing import ProcessExitedException
 
 from fulmen._support import lightning, messages
 from fulmen._support.ranks import Ranks
@@ -19,7 +20,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 @contextlib.contextmanager
 def handling(numbers: Iterable[int], handler: Callable[[int, object], None]) -> Iterator[None]:
-    """Only the main thread can."""
+    """Install a handler during the block. Outside the main thread Python allows none, and this does nothing."""
     is_main = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, handler) for number in numbers if is_main}
     try:
@@ -30,14 +31,15 @@ def handling(numbers: Iterable[int], handler: Callable[[int, object], None]) -> 
 
 
 class StopRequest:
-    """The handler only takes a note. Saving inside it would catch an update half done, and on one rank alone."""
+    """Notes a signal for the loop to act on. A save inside the handler would catch one rank in mid-update."""
 
     def __init__(self) -> None:
         self.number = 0
-        self.leaves_at_once = False  # While there is nothing to save and no other rank to tell.
+        self.leaves_at_once = False  # It is set while there is nothing to save and no other rank to tell.
 
     @contextlib.contextmanager
     def listening(self, trainer: Trainer) -> Iterator[None]:
+        """Note signals during the block, in place of Lightning's handlers. A second SIGINT exits at once."""
         requeue = _requeue_signal(trainer)
 
         def note(number: int, _frame: object) -> None:
@@ -52,7 +54,7 @@ class StopRequest:
 
 
 def leave(trainer: Trainer, number: int, ranks: Ranks, *, has_saved: bool) -> NoReturn:
-    """Called on every rank, once any checkpoint is on the disk."""
+    """Exit with 128 plus the signal, and requeue the job if SLURM asked. All ranks call this after any save."""
     done = f"saved at step {trainer.global_step}" if has_saved else "stopped before training began"
     messages.info(f"{signal.Signals(number).name}: {done}. Run it again to go on.")
     if trainer.is_global_zero and number == _requeue_signal(trainer):
@@ -60,6 +62,32 @@ def leave(trainer: Trainer, number: int, ranks: Ranks, *, has_saved: bool) -> No
     # Where Lightning itself started this rank, any other code would have it kill rank 0 before that has exited.
     is_child = os.getppid() in ranks.exchange(os.getpid()) or hasattr(trainer.strategy.launcher, "get_extra_results")
     raise SystemExit(0 if is_child and trainer.local_rank > 0 else 128 + number)
+
+
+@contextlib.contextmanager
+def passed_on_to_ranks(trainer: Trainer) -> Iterator[None]:
+    """Pass signals on to spawned ranks, and exit as they do. Under `ddp_spawn` and `ddp_fork` this process waits."""
+    launcher: Any = trainer.strategy.launcher
+    if not hasattr(launcher, "get_extra_results"):
+        yield
+        return
+    parent = os.getpid()
+
+    def pass_on(number: int, _frame: object) -> None:
+        if os.getpid() != parent or not launcher.procs:
+            raise SystemExit(128 + number)
+        # As SIGTERM, since a terminal's SIGINT has reached the ranks too, and a second one would stop them unsaved.
+        received.append(number)
+        os.kill(launcher.procs[0].pid, signal.SIGTERM)
+
+    received: list[int] = []
+    try:
+        with handling(STOP_SIGNALS, pass_on):
+            yield
+    except ProcessExitedException as error:
+        if error.exit_code - 128 not in STOP_SIGNALS:
+            raise
+        raise SystemExit(128 + received[0] if received else error.exit_code) from None
 
 
 def _requeue() -> None:

@@ -1,31 +1,34 @@
-"""A plain Trainer, wired to a run's folder."""
+"""Builds the Trainer of a run."""
 
-import functools
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from datetime import timedelta
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelSummary, ProgressBar
-from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
 
-from fulmen._support import lightning, rng
+from fulmen._support import lightning
+from fulmen.checkpoint.folder import Found
 from fulmen.checkpoint.writer import CheckpointWriter
 from fulmen.engine.engine import engine_of
+from fulmen.module import Module
 from fulmen.run import noise
 from fulmen.run.checkpointer import RunCheckpointer
-from fulmen.run.entering import RunParts, entered, resume_from_newest
-from fulmen.run.metrics_file import MetricsFile
+from fulmen.run.folder import RunFolder
+from fulmen.run.limits import limits_of
+from fulmen.run.loggers import with_own_loggers
 from fulmen.run.options import KEEP_LAST, Options, parse_options, parse_trainer_flags
 from fulmen.run.progress import ProgressLines
+from fulmen.run.recipe import recipe_of
 from fulmen.run.setup import RunSetup
-from fulmen.run_folder.record import Record, limits_of
+from fulmen.run_folder.storage import Storage
 
 
 def create_trainer(
@@ -47,7 +50,7 @@ def create_trainer(
     mirror: str | Path | None = None,
     **trainer_flags: Any,
 ) -> Trainer:
-    """The Trainer that `fit` uses, with the same options. Its next `fit` resumes from `run_dir`.
+    """Build the Trainer that `fit` uses, with the same options. Its next `fit` resumes from `run_dir`.
 
     Loading and exporting the final weights, and the summary, are left to `fulmen.fit`.
 
@@ -55,33 +58,74 @@ def create_trainer(
         run_dir, seed, monitor, mode, patience, save_every, keep_last: As for `fulmen.fit`.
         resume_hparams, sharded_checkpoints, config, validate_every, on_change, branch_from: The same.
         save_frozen, mirror, **trainer_flags: The same.
+
+    Example:
+        trainer = fulmen.create_trainer("runs/a", max_epochs=10)
+        trainer.fit(module, data)
     """
-    parts = build_run(parse_options(**locals()), parse_trainer_flags(trainer_flags))
-    options = parts.checkpointer.options
-    if options.on_change != "new":
-        resume_from_newest(parts)
-    if options.mirror or options.on_change != "warn":  # These need the module, or must outlast the Trainer's hooks.
-        vars(parts.trainer)["fit"] = functools.partial(_fit_in_folder, parts)
-    return parts.trainer
+    trainer = build_run(parse_options(**locals()), parse_trainer_flags(trainer_flags))
+    if trainer.folder.options.on_change != "new":  # Otherwise the folder is not known until `fit` sees the module.
+        trainer.folder.find_start()
+        trainer.ckpt_path = trainer.folder.start
+    return trainer
 
 
-def _fit_in_folder(
-    parts: RunParts,
-    model: Any,
-    train_dataloaders: Any = None,
-    val_dataloaders: Any = None,
-    datamodule: Any = None,
-    **more: Any,
-) -> None:
-    engine_of(model)
-    with entered(parts, model, train_dataloaders if datamodule is None else datamodule, val_dataloaders):
-        Trainer.fit(parts.trainer, model, train_dataloaders, val_dataloaders, datamodule, **more)
+class RunTrainer(Trainer):
+    """A Trainer that belongs to a `RunFolder`. `build_run` makes one.
+
+    It has no `__init__` of its own, because Lightning finds its `PL_TRAINER_*` variables by that signature.
+    """
+
+    folder: RunFolder
+    has_own_root_dir = True  # Whether `default_root_dir` is the user's, and not the run's folder.
+
+    @property
+    def default_root_dir(self) -> str:
+        return super().default_root_dir if self.has_own_root_dir else str(self.folder.path)
+
+    @contextlib.contextmanager
+    def opened(self, module: Module, train: object, val: object) -> Iterator[Found | None]:
+        """Open the folder for a fit of this module, set the Trainer to resume, and yield the newest checkpoint."""
+        options = self.folder.requested
+        if options.mirror and (shown := Storage(options.mirror).shown) != options.mirror:
+            module._record_hparams({}, {options.mirror: shown})  # The URL's credentials may be among the hparams.
+        recipe = None if options.on_change == "warn" else recipe_of(module, self, train, val, options)
+        with contextlib.ExitStack() as stack:
+            found = [stack.enter_context(self.folder.open(recipe, is_writer=self.is_global_zero))]
+            self.ckpt_path = self.folder.start
+            yield found.pop()  # As in `RunFolder.open`, no variable may keep the file mapped.
+
+    def fit(
+        self,
+        model: Any,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        datamodule: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """Open the folder first if `on_change` needs the module, or if a mirror must outlast the Trainer's hooks."""
+        options = self.folder.requested
+        with contextlib.ExitStack() as stack:
+            if not self.folder.is_open and (options.mirror or options.on_change != "warn"):
+                engine_of(model)  # This refuses any other kind of module.
+                train = train_dataloaders if datamodule is None else datamodule
+                stack.enter_context(self.opened(model, train, val_dataloaders))
+            super().fit(model, train_dataloaders, val_dataloaders, datamodule, *args, **kwargs)
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """Save as `sharded_checkpoints` says, also after the run. The user's strategy keeps its own setting."""
+        with contextlib.ExitStack() as stack:
+            if isinstance(self.strategy, ModelParallelStrategy):
+                stack.enter_context(lightning.saving_shards(self.strategy, self.folder.options.sharded_checkpoints))
+            super().save_checkpoint(*args, **kwargs)
 
 
-def build_run(options: Options, flags: dict[str, Any]) -> RunParts:
-    """Writes nothing."""
+def build_run(options: Options, flags: dict[str, Any]) -> RunTrainer:
+    """Build the Trainer of a run, with its callbacks, loggers and writer. Nothing is written yet."""
     described = {name: value for name, value in flags.items() if isinstance(value, int | float | str | timedelta)}
-    flags = {"default_root_dir": options.run_dir, "inference_mode": False, **flags}  # Its tensors cannot train later.
+    has_own_root_dir = "default_root_dir" in flags
+    flags = {"inference_mode": False, **flags}  # A tensor made in inference mode cannot be trained later.
     flags |= _from_launcher(flags)
     if options.validate_every:  # The engine decides when Lightning's timed validation is due.
         flags |= {"val_check_interval": timedelta(days=36500), "check_val_every_n_epoch": 1}
@@ -90,56 +134,39 @@ def build_run(options: Options, flags: dict[str, Any]) -> RunParts:
     if flags.get("enable_progress_bar") is None and not wants_bar:
         flags["enable_progress_bar"] = False
         callbacks.append(ProgressLines())
+    flags.setdefault("enable_model_summary", any(isinstance(callback, ModelSummary) for callback in callbacks))
     strategy = flags.get("strategy")
     if not (any(isinstance(plugin, CheckpointIO) for plugin in plugins) or lightning.has_checkpoint_io(strategy)):
         plugins.append(CheckpointWriter())
     if options.sharded_checkpoints and not isinstance(strategy, ModelParallelStrategy):
         raise ValueError("sharded_checkpoints: only a ModelParallelStrategy has shards.")
 
-    record = Record(seed=rng.run_seed() if options.seed is None else options.seed)
-    checkpointer = RunCheckpointer(options, record, {})
-    setup = RunSetup(options, record, described, checkpointer)
-    loggers = _loggers(flags.pop("logger", None), options.run_dir)
-    flags.setdefault("enable_model_summary", any(isinstance(callback, ModelSummary) for callback in callbacks))
+    folder = RunFolder(options)
+    checkpointer = RunCheckpointer(folder)
+    callbacks = [RunSetup(folder, described, checkpointer), checkpointer, *callbacks]
+    if (logger := flags.get("logger")) is not False:
+        flags["logger"] = with_own_loggers([] if logger is True else as_list(logger), folder)
     with noise.held_back():
-        trainer = Trainer(
-            callbacks=[setup, checkpointer, *callbacks], plugins=plugins, logger=loggers or False, **flags
-        )
-    if isinstance(strategy, ModelParallelStrategy):
-        vars(trainer)["save_checkpoint"] = functools.partial(_save, trainer, options.sharded_checkpoints)
-    checkpointer.limits = limits_of(trainer, options.patience)
-    return RunParts(trainer, setup, checkpointer)
+        trainer = RunTrainer(callbacks=callbacks, plugins=plugins, **flags)
+    trainer.folder, trainer.has_own_root_dir = folder, has_own_root_dir
+    folder.limits, folder.is_trial = limits_of(trainer, options.patience), lightning.is_fast_dev_run(trainer)
+    return trainer
 
 
 def _from_launcher(flags: dict[str, Any]) -> dict[str, Any]:
-    """torchrun's devices and nodes, which change from one start of an elastic job to the next."""
+    """Return torchrun's devices and nodes, which change from one start of an elastic job to the next."""
     wants_all = flags.get("devices", "auto") in ("auto", -1, "-1")
     if not (TorchElasticEnvironment.detect() and "LOCAL_WORLD_SIZE" in os.environ):
         return {"devices": "auto"} if wants_all else {}  # Lightning refuses -1 on the CPU.
     here = int(os.environ["LOCAL_WORLD_SIZE"])
-    return {"num_nodes": flags.get("num_nodes", int(os.environ["WORLD_SIZE"]) // here)} | (
-        {"devices": here} if wants_all else {}
-    )
-
-
-def _save(trainer: Trainer, sharded: bool, *args: Any, **kwargs: Any) -> None:
-    """The Trainer is ours, also after the run. The strategy is the user's, and keeps its own setting."""
-    with lightning.saving_shards(trainer.strategy, sharded):
-        Trainer.save_checkpoint(trainer, *args, **kwargs)
+    found = {"num_nodes": flags.get("num_nodes", int(os.environ["WORLD_SIZE"]) // here)}
+    if wants_all:
+        found["devices"] = here
+    return found
 
 
 def as_list(given: Any) -> list[Any]:
-    """A new list: Lightning appends to the one it is given."""
-    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
-
-
-def _loggers(given: Any, run_dir: Path) -> list[Logger]:
-    if given is False:
+    """Return a new list of one thing or several, because Lightning appends to the list that it is given."""
+    if given is None:
         return []
-    loggers = as_list(None if given is True else given)
-    # Now, because it deletes that file before any hook could refuse it.
-    if any(isinstance(logger, CSVLogger) and Path(logger.log_dir).resolve() == run_dir for logger in loggers):
-        raise ValueError("CSVLogger: the run writes metrics.csv there itself. Leave it out, or give it a name.")
-    if find_spec("tensorboard") and not any(isinstance(logger, TensorBoardLogger) for logger in loggers):
-        loggers.append(TensorBoardLogger(run_dir / "tensorboard", name="", version="", default_hp_metric=False))
-    return [*loggers, MetricsFile(run_dir)]  # Last, as `self.logger` is the first.
+    return list(given) if isinstance(given, list | tuple) else [given]

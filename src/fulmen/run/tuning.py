@@ -1,4 +1,4 @@
-"""The finders behind `batch_size="auto"` and `num_workers="auto"`, on demand."""
+"""Offers the searches behind `batch_size="auto"` and `num_workers="auto"` as functions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,12 +25,15 @@ def find_batch_size(
     collate_fn: Callable[[list[Any]], Any] | None = None,
     trainer: Trainer | None = None,
 ) -> int:
-    """The largest per-device batch whose training step fits, less some headroom. The module is left as it was.
+    """Find the largest per-device batch whose training step fits, less some headroom. The module is left as it was.
 
     Args:
         module: Its forward and optimizers are tried on real batches.
         dataset, max_batch_size, collate_fn: As for `DataModule`.
         trainer: Gives the device, precision, accumulation and number of ranks. Without one: the module's device.
+
+    Example:
+        size = fulmen.find_batch_size(module, dataset, max_batch_size=512)
     """
     engine_of(module)
     data = DataModule(dataset, batch_size="auto", max_batch_size=max_batch_size, collate_fn=collate_fn)
@@ -50,12 +53,15 @@ def find_num_workers(
     ranks_per_node: int = 1,
     seconds: float = 20.0,
 ) -> int:
-    """The fewest workers that load about as fast as any number.
+    """Find the fewest workers that load about as fast as any number.
 
     Args:
         dataset, batch_size, collate_fn: As for `DataModule`.
         ranks_per_node: How many processes share this machine's cores.
         seconds: About how long the search may take.
+
+    Example:
+        workers = fulmen.find_num_workers(dataset, batch_size=64)
     """
     check_dataset(dataset, "dataset")
     batching = Batching(config.whole_number(batch_size, "batch_size"), 0, shuffle=True, collate_fn=collate_fn)

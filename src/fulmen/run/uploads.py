@@ -1,4 +1,4 @@
-"""One round of copying a run to its mirror, in an order that leaves a whole run there wherever it is killed.
+"""Copies a run to its mirror, in an order that leaves a whole run there wherever it is killed.
 
 Checkpoints go first, then the other files, then fulmen.json, which lists the checkpoints that are whole. Only after
 that are older ones deleted.
@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fulmen._support import files
+from fulmen._support.locks import LOCK
 from fulmen.checkpoint import names, reading
 from fulmen.run import status_file
 from fulmen.run_folder import status as statuses
@@ -23,17 +24,19 @@ from fulmen.run_folder.storage import Storage
 
 
 class Usurped(Exception):
-    """Someone else writes to the mirror."""
+    """Raised when someone else writes to the mirror."""
 
 
 class Uploader:
+    """Copies what is new in a run's folder, in one round for each call of `sync`."""
+
     def __init__(self, storage: Storage, run_dir: Path, writer: str) -> None:
         """`writer` tells this start of the run from others."""
         self.storage, self.run_dir, self.writer = storage, run_dir, writer
         self.is_abandoned = False
         self._has_claimed = False
-        self._sent: dict[str, list[int]] = {}  # By name in the folder: size and time.
-        self._written: tuple[float, object] | None = None  # When fulmen.json was, and for which state.
+        self._sent: dict[str, list[int]] = {}  # The size and time of each file that the mirror has.
+        self._written: tuple[float, object] | None = None  # When the last round ended, and the state it copied.
 
     def bytes_to_send(self) -> int:
         with contextlib.suppress(OSError):
@@ -41,7 +44,7 @@ class Uploader:
         return 0
 
     def sync(self) -> None:
-        """It does nothing unless a checkpoint or the run's state is new, or a heartbeat is due."""
+        """Copy one round. This does nothing unless a checkpoint or the run's state is new, or a heartbeat is due."""
         own, saved = self._own_status(), names.oldest_first(self.run_dir / "checkpoints")
         if own is None:
             return
@@ -64,12 +67,12 @@ class Uploader:
         for path in self._files(self.run_dir):
             if self.run_dir / "checkpoints" not in path.parents and path.name != STATUS and self._is_new(path):
                 self._send_file(path)
-        if record and own.final is None:  # The folder's may be ahead of its checkpoints.
+        if record and own.final is None:  # The folder's status may be ahead of its checkpoints.
             status_file.note_progress(own, record)
         self._commit(own, stored, record)
-        for path in (path for path in reversed(saved) if path.name not in stored):  # Those that keep_last also keeps.
+        for path in (path for path in reversed(saved) if path.name not in stored):  # keep_last keeps these too.
             if names.oldest_first(path.parent)[-1:] != saved[-1:] or (self._own_status() or own).state != own.state:
-                return  # They wait for something newer.
+                return  # Something newer goes first.
             with self._held([path]) as (_, (held, *_)):
                 stored[path.name] = self._send_checkpoint(held, {})
             self._commit(own, stored, record)
@@ -90,7 +93,9 @@ class Uploader:
 
     @contextlib.contextmanager
     def _held(self, saved: list[Path]) -> Iterator[tuple[Record | None, list[Path]]]:
-        """Links to the last of these and to its best, which outlast a slow upload even if the run deletes them."""
+        """Link the last of these checkpoints and its best, so that they outlast a slow upload if the run deletes
+        them.
+        """
         staging = files.partial_path(self.run_dir / "upload")
         files.remove(staging)
         try:
@@ -102,19 +107,20 @@ class Uploader:
             files.remove(staging)
 
     def _send_checkpoint(self, path: Path, listed: dict[str, str]) -> str:
-        """Returns the name that it is stored under."""
+        """Upload a checkpoint unless the mirror has it, and return the name that it is stored under."""
         key, mark, old = f"checkpoints/{path.name}", _mark(path), listed.get(path.name)
         if old and self._sent.get(key) == mark:
             return old
         # A folder of shards cannot be replaced at one stroke.
         name = f"{path.name}.next" if path.is_dir() and old == path.name else path.name
-        for file in [one for one in path.rglob("*") if one.is_file()] if path.is_dir() else [path]:
+        parts = [one for one in path.rglob("*") if one.is_file()] if path.is_dir() else [path]
+        for file in parts:
             self._put(file, posixpath.normpath(f"checkpoints/{name}/{file.relative_to(path)}"))
         self._sent[key] = mark
         return name
 
     def _send_file(self, path: Path) -> None:
-        """From a copy, as a log grows meanwhile."""
+        """Upload a copy of a file, because a log grows meanwhile."""
         name, copy = path.relative_to(self.run_dir).as_posix(), files.partial_path(self.run_dir / "upload")
         try:
             mark = _mark(path)
@@ -129,20 +135,25 @@ class Uploader:
             files.remove(copy)
 
     def _commit(self, own: Status, stored: dict[str, str], record: Record | None) -> None:
+        """List the whole checkpoints in the mirror's status, and only then delete the others."""
         self._their_status(own)
         self._write_status(own, stored, record.best_name if record else None)
         for name, is_folder in self.storage.entries("checkpoints").items():
             is_ours = names.in_order([name.removeprefix(".").removesuffix(".partial").removesuffix(".next")])
             if is_ours and name not in stored.values():
-                path = self.storage.path(f"checkpoints/{name}")
-                for file in self.storage.fs.find(path) if is_folder else [path]:
-                    self.storage.fs.rm_file(file)
-                if is_folder:
-                    with contextlib.suppress(OSError):
-                        self.storage.fs.rmdir(path)
+                self._delete(self.storage.path(f"checkpoints/{name}"), is_folder=is_folder)
+
+    def _delete(self, path: str, *, is_folder: bool) -> None:
+        if not is_folder:
+            self.storage.fs.rm_file(path)
+            return
+        for file in self.storage.fs.find(path):
+            self.storage.fs.rm_file(file)
+        with contextlib.suppress(OSError):  # An object store has no folders.
+            self.storage.fs.rmdir(path)
 
     def _write_status(self, own: Status, stored: dict[str, str], best: str | None) -> None:
-        """The first one also tells an earlier start of this run to stop."""
+        """Write the mirror's fulmen.json. The first write also tells an earlier start of this run to stop copying."""
         self._sent = {name: mark for name, mark in self._sent.items() if (self.run_dir / name).exists()}
         own.mirror = {
             "writer": self.writer,
@@ -159,7 +170,7 @@ class Uploader:
             files.remove(copy)
 
     def _put(self, file: Path, name: str) -> None:
-        """A file appears whole or not at all. Object stores see to that themselves."""
+        """Upload a file so that it appears whole or not at all. Object stores see to that themselves."""
         if self.is_abandoned:
             raise Usurped("The run has ended.")
         fs, target = self.storage.fs, self.storage.path(name)
@@ -175,7 +186,7 @@ class Uploader:
 
     def _files(self, folder: Path) -> Iterator[Path]:
         for path in sorted(folder.iterdir()):
-            if not (path.name.endswith(".partial") or path.name == files.LOCK or path.is_symlink()):
+            if not (path.name.endswith(".partial") or path.name == LOCK or path.is_symlink()):
                 yield from self._files(path) if path.is_dir() else [path]
 
     def _is_new(self, path: Path) -> bool:
@@ -183,7 +194,7 @@ class Uploader:
 
 
 def _mark(path: Path) -> list[int]:
-    """A hard link has the same."""
+    """Return a file's size and time, by which a change is noticed. A hard link has the same."""
     found = (path / "meta.pt" if path.is_dir() else path).stat()
     return [found.st_size, found.st_mtime_ns]
 

@@ -1,1 +1,1 @@
-"""What a run's folder holds, here or in a mirror. `storage` and `status` import no torch."""
+"""Reads a run's folder, here or in a mirror. `storage`, `status` and `migrate` import no torch."""

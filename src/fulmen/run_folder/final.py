@@ -1,4 +1,4 @@
-"""A run's final weights: which they are, reading them, and loading them."""
+"""Finds a run's final weights, reads them, and loads them into a module."""
 
 import json
 import math
@@ -26,13 +26,15 @@ from fulmen.run_folder.storage import Storage
 
 
 class Final(NamedTuple):
+    """Holds a run's final weights and what was logged for them."""
+
     weights: Mapping[str, Any]
-    frozen: frozen.Fingerprints  # Of those that `save_frozen=False` has left out.
+    frozen: frozen.Fingerprints  # They stand for the weights that `save_frozen=False` has left out.
     metrics: dict[str, float]
-    best_path: Path | None = None  # If a `monitor` chose them.
+    best_path: Path | None = None  # It is set if a `monitor` chose the weights.
 
 
-def _of(checkpoint: Mapping[str, Any], metrics: dict[str, float], path: Path | None = None) -> Final:
+def _final_of(checkpoint: Mapping[str, Any], metrics: dict[str, float], path: Path | None = None) -> Final:
     return Final(export.final_weights(checkpoint["state_dict"]), frozen.fingerprints_in(checkpoint), metrics, path)
 
 
@@ -46,29 +48,35 @@ def read_export(path: Path, metrics: dict[str, float] | None = None) -> Final:
 
 
 def choose(run_dir: Path, record: Record, last_path: Path, *, trusts_export: bool) -> Final:
-    """The best, or else the last. It notes in `record` which."""
+    """Return the best weights, or else the last, and note in `record` which they are."""
     if record.final_name() == record.kept[-1]:
-        record.best_name, record.best_metrics = record.kept[-1], record.last_metrics
-        return _of(reading.read(last_path), record.last_metrics, last_path)
+        record.take_last_as_best()
+        return _final_of(reading.read(last_path), record.last_metrics, last_path)
     best_path = last_path.with_name(record.best_name) if record.best_name else None
     if best_path and (best := folder.read_if_whole(best_path)):
-        return _of(best, record.best_metrics, best_path)
-    if trusts_export and record.best_metrics and (run_dir / WEIGHTS).exists():  # The best's only copy now.
+        return _final_of(best, record.best_metrics, best_path)
+    if trusts_export and record.best_metrics and (run_dir / WEIGHTS).exists():  # It is the best's only copy now.
         return read_export(run_dir / WEIGHTS, record.best_metrics)
     if best_path:
         messages.warn("The best checkpoint does not load, so the last weights are final.")
-    last, record.best_name = reading.read(last_path), None
+    record.forget_best()
+    return _last_or_restored(reading.read(last_path), record)
+
+
+def _last_or_restored(last: Mapping[str, Any], record: Record) -> Final:
+    """Return the weights that a `RestoreBest` has chosen, unless there are none or the last ones scored better."""
     chosen = checkpoint_format.own_part(last).get("restore_best")
     if chosen and chosen.get("monitor", "").startswith("val_") and chosen["step"] < record.steps_completed:
         score = record.last_metrics.get(chosen["monitor"], math.nan)
-        chosen = None if BestScore(chosen["score"]).update(score, chosen["mode"]) else chosen
-    return (
-        _of({**last, "state_dict": chosen["weights"]}, chosen["metrics"]) if chosen else _of(last, record.last_metrics)
-    )
+        if BestScore(chosen["score"]).update(score, chosen["mode"]):
+            chosen = None
+    if chosen:
+        return _final_of({**last, "state_dict": chosen["weights"]}, chosen["metrics"])
+    return _final_of(last, record.last_metrics)
 
 
 def read_final(storage: Storage) -> Final:
-    """For a run that is not finished: those that would be final if it ended now."""
+    """Read a run's final weights. For an unfinished run, those are the ones that would be final if it ended now."""
     status = read_status(storage)
     is_exported = status.final is not None and WEIGHTS in storage.entries()
     if not storage.is_local:
@@ -94,7 +102,7 @@ def _read_here(run_dir: Path, storage: Storage, exported_metrics: dict[str, floa
 
 
 def load_into(module: nn.Module, final: Final, only: Patterns = ()) -> None:
-    """It changes nothing unless all of the module's weights, or all that `only` chooses, are there and fit."""
+    """Load the weights, or those that `only` chooses. Nothing changes unless all of them are there and fit."""
     live = {uncompiled(name): value for name, value in module.state_dict().items() if not is_callback_owned(name)}
     wanted = [name for name in live if not only or match_module(only, name)]
     if only and not wanted:
@@ -123,7 +131,7 @@ def load_into(module: nn.Module, final: Final, only: Patterns = ()) -> None:
 
 
 def as_checkpoint(source: object) -> dict[str, Any] | None:
-    """A run's folder or its exported weights, for `load_from_checkpoint`. None for anything else."""
+    """Read a run's folder or its export as a checkpoint, for `load_from_checkpoint`. Return None for anything else."""
     if not isinstance(source, str | Path):
         return None
     is_export, is_url = str(source).endswith(".safetensors"), "://" in str(source)
@@ -138,5 +146,8 @@ def as_checkpoint(source: object) -> dict[str, Any] | None:
             storage.download("", path)
         final = read_export(path) if is_export else read_final(storage)
     hparams = {} if is_export else read_config(storage)["fulmen"].get("hparams", {})
-    part = {"frozen": final.frozen, "frozen_averages": {}, "from_environment": environment.references_among(hparams)}
-    return {"state_dict": OrderedDict(final.weights), "hyper_parameters": hparams, checkpoint_format.KEY: part}
+    checkpoint = {"state_dict": OrderedDict(final.weights), "hyper_parameters": hparams}
+    checkpoint_format.part_to_fill(checkpoint).update(
+        frozen=final.frozen, frozen_averages={}, from_environment=environment.references_among(hparams)
+    )
+    return checkpoint

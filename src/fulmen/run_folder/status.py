@@ -1,4 +1,4 @@
-"""fulmen.json: how a run stands, for readers that open no checkpoint. A folder of format 1 has other files for it."""
+"""Reads fulmen.json, which says how a run stands to readers that open no checkpoint."""
 
 import dataclasses
 import json
@@ -13,9 +13,10 @@ import yaml
 from fulmen._support.locks import is_locked
 from fulmen.checkpoint import names
 from fulmen.checkpoint.format import require_readable
+from fulmen.run_folder import migrate
 from fulmen.run_folder.storage import Storage
 
-FORMAT = 2  # Of the whole folder. It only adds this file and some keys to format 1.
+FORMAT = 2  # The version of the folder's own files. Checkpoints have theirs.
 STATUS = "fulmen.json"
 HEARTBEAT = 60  # Seconds between a live run's writes to its mirror, at most.
 _FORMAT_IN_CONFIG = re.compile(r"^fulmen:\r?\n  format: (\d+)\r?$", re.M)
@@ -23,6 +24,8 @@ _FORMAT_IN_CONFIG = re.compile(r"^fulmen:\r?\n  format: (\d+)\r?$", re.M)
 
 @dataclass
 class Status:
+    """Holds the content of fulmen.json."""
+
     format: int = FORMAT
     id: str | None = None
     state: str = "stopped"  # Or "running" or "finished", as last written. A killed run cannot say that it has stopped.
@@ -46,12 +49,13 @@ def is_run(storage: Storage, entries: dict[str, bool]) -> bool:
 
 
 def check_format(storage: Storage) -> None:
+    """Refuse a folder that a newer fulmen has written."""
     if found := _FORMAT_IN_CONFIG.search(storage.text("config.yaml")):
         require_readable(f"The run folder {storage}", int(found[1]), FORMAT)
 
 
 def written_status(storage: Storage) -> Status | None:
-    """None without a whole fulmen.json. It is not synced, so a power cut may leave it empty."""
+    """Return fulmen.json as written, or None if it is missing or cut. It is not synced, so a power cut may empty it."""
     try:
         found = json.loads(storage.read(STATUS) or b"")
     except ValueError:
@@ -63,8 +67,8 @@ def written_status(storage: Storage) -> Status | None:
 
 
 def read_status(storage: Storage) -> Status:
-    """With `state` as it is now."""
-    status = written_status(storage) or _from_other_files(storage)
+    """Return a run's status with `state` as it is now, which for a killed run is not what it last wrote."""
+    status = written_status(storage) or Status(**migrate.status_fields(storage, read_config(storage)))
     if status.mirror is not None:
         is_live = status.state == "running" and time.time() - status.mirror["time"] < 3 * HEARTBEAT
     else:
@@ -75,13 +79,17 @@ def read_status(storage: Storage) -> Status:
 
 
 def checkpoints_of(storage: Storage, status: Status) -> dict[str, str]:
-    """Oldest first, each with the name that it is stored under. A mirror may hold others, half copied."""
+    """Map the whole checkpoints, oldest first, to the names that they are stored under.
+
+    A mirror may hold others too, which are half copied.
+    """
     if status.mirror is not None:
         return {name: status.mirror["checkpoints"][name] for name in names.in_order(status.mirror["checkpoints"])}
     return {name: name for name in names.in_order(storage.entries("checkpoints"))}
 
 
 def read_config(storage: Storage) -> dict[str, Any]:
+    """Return the content of a run's config.yaml, or raise an error that says why there is none."""
     text = storage.text("config.yaml")
     if not (text or storage.entries()):
         raise ValueError(
@@ -96,33 +104,8 @@ def read_config(storage: Storage) -> dict[str, Any]:
         raise ValueError(f"{storage}/config.yaml is damaged: {' '.join(str(error).split())}") from None
 
 
-def _unescaped(value: Any) -> Any:
-    """The file is written for OmegaConf, which would take `${...}` in any text for a reference."""
-    if isinstance(value, dict):
-        return {key: _unescaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_unescaped, value))
-    return re.sub(r"(\\*)\1\\\$\{", r"\1${", value) if isinstance(value, str) else value
+def _unescaped(config: dict[str, Any]) -> dict[str, Any]:
+    """Undo the escapes that keep OmegaConf from taking `${...}` in a text for a reference."""
+    from lightning_utilities import apply_to_collection  # `fulmen ls` seldom gets here, and should start fast.
 
-
-def _from_other_files(storage: Storage) -> Status:
-    config = read_config(storage)
-    own, saved, summary = (
-        config.pop("fulmen"),
-        names.in_order(storage.entries("checkpoints")),
-        storage.text("summary.md"),
-    )
-    hparams = {name: value for name, value in own.get("hparams", {}).items() if name != "system.working_dir"}
-    recipe = {"config": config, "optim": own.get("optim", {}), "hparams": hparams, "monitor": own.get("monitor")}
-    status = Status(own["format"], monitor=own.get("monitor"), recipe=recipe)
-    status.settings = {"seed": own.get("seed"), "trainer": own.get("trainer", {})}
-    status.step = names.order_of(saved[-1])[0] if saved else 0
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in summary.partition("## Optim")[0].splitlines()]
-    table = {row[0].replace("\\", ""): row[1:] for row in rows if row and not row[0].startswith("--")}
-    if table.get("steps") == [str(status.step)]:  # Otherwise the run has gone on since.
-        days, *clock = re.match(r"(?:(\d+) days?, )?(\d+):(\d+):(\d+)", table["training time"][0]).groups("0")  # type: ignore[union-attr]
-        status.state, status.seconds = "finished", sum(map(int.__mul__, map(int, (days, *clock)), (86400, 3600, 60, 1)))
-        metrics = list(table)[list(table).index("metric") + 1 :]
-        for column, moment in enumerate(table["metric"]):
-            setattr(status, moment, {name: float(table[name][column]) for name in metrics if table[name][column]})
-    return status
+    return apply_to_collection(config, str, lambda text: re.sub(r"(\\*)\1\\\$\{", r"\1${", text))

@@ -1,4 +1,4 @@
-"""A folder that is local, or behind an fsspec URL."""
+"""Gives one way to read a folder, be it local or behind an fsspec URL."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from fulmen._support.text import without_credentials
 
 
 class Storage:
-    """Names are relative to it. Nothing here reads a name as a pattern."""
+    """Stands for one folder. All names are relative to it, and none is read as a pattern."""
 
     def __init__(self, where: str | os.PathLike[str]) -> None:
         text = os.fspath(where).rstrip("/") or "/"
@@ -45,7 +45,7 @@ class Storage:
         return inner
 
     def describe(self, error: BaseException) -> str:
-        """A driver's error may quote the URL."""
+        """Return an error's text without the URL's credentials, which a driver may quote."""
         text = without_credentials(f"{type(error).__name__}: {error}")
         for secret in self._secrets:
             text = text.replace(secret, "...")
@@ -53,13 +53,14 @@ class Storage:
 
     @contextlib.contextmanager
     def explained(self, what: str) -> Iterator[None]:
+        """Turn any driver's error into an `OSError` that begins with `what` and has no credentials."""
         try:
             yield
         except Exception as error:  # noqa: BLE001  # Each driver has errors of its own.
             raise OSError(f"{what} {self.shown} ({self.describe(error)}).") from None
 
     def read(self, name: str) -> bytes | None:
-        """None if there is no such file."""
+        """Return a file's bytes, or None if there is no such file."""
         self.fs.invalidate_cache()
         try:
             return self.fs.cat_file(self.path(name))
@@ -70,7 +71,7 @@ class Storage:
         return (self.read(name) or b"").decode("utf-8-sig", "replace")
 
     def entries(self, name: str = "") -> dict[str, bool]:
-        """What is directly in a folder, and whether each is a folder itself."""
+        """Map each name directly in a folder to whether it is a folder itself."""
         self.fs.invalidate_cache()
         try:
             found = self.fs.ls(self.path(name), detail=True)
@@ -80,12 +81,12 @@ class Storage:
         return {posixpath.basename(info["name"].rstrip("/")): info["type"] == "directory" for info in own}
 
     def require_bucket(self) -> None:
-        """A missing bucket looks like an empty folder."""
+        """Raise if the bucket is missing, which would otherwise look like an empty folder."""
         if self.fs.async_impl:
             self.fs.ls(self.root.partition("/")[0])
 
     def download(self, name: str, target: Path, *, may_be_empty: bool = False) -> None:
-        """A file or a folder."""
+        """Copy a file or a whole folder to `target`."""
         if not ((sources := self.fs.find(self.path(name))) or may_be_empty):
             raise FileNotFoundError(f"{name or self.shown} is missing")
         for source in sources:

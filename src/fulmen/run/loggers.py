@@ -1,0 +1,55 @@
+"""Chooses a run's loggers, and takes them back to the checkpoint that a run resumes from."""
+
+from collections.abc import Iterable
+from importlib.util import find_spec
+from pathlib import Path
+
+from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
+from lightning.pytorch.utilities import rank_zero_only
+
+from fulmen.run.folder import RunFolder
+from fulmen.run.metrics_file import MetricsFile
+from fulmen.run_folder.record import Record
+
+
+class RunTensorBoard(TensorBoardLogger):
+    """Writes events into the folder that the run has chosen by the time it begins."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        super().__init__(self.save_dir, name="", version="", default_hp_metric=False)
+
+    @property
+    def save_dir(self) -> str:
+        return str(self.folder.path / "tensorboard")
+
+    @property
+    def root_dir(self) -> str:
+        return self.save_dir
+
+
+def with_own_loggers(given: list[Logger], folder: RunFolder) -> list[Logger]:
+    """Return the user's loggers and then the run's, so that `self.logger` is the user's first one."""
+    # This cannot wait for a hook, since a CSVLogger deletes metrics.csv before any hook runs.
+    if any(isinstance(logger, CSVLogger) and Path(logger.log_dir).resolve() == folder.path for logger in given):
+        raise ValueError("CSVLogger: the run writes metrics.csv there itself. Leave it out, or give it a name.")
+    if find_spec("tensorboard") and not any(isinstance(logger, TensorBoardLogger) for logger in given):
+        return [*given, RunTensorBoard(folder), MetricsFile(folder)]
+    return [*given, MetricsFile(folder)]
+
+
+def rewind_loggers(loggers: Iterable[Logger], record: Record) -> None:
+    """Forget what a run logged after the checkpoint that it goes on from."""
+    for logger in loggers:
+        if isinstance(logger, MetricsFile):
+            logger.rewind(record.last_row, record.own_rows)
+        elif isinstance(logger, TensorBoardLogger) and not record.own_rows:
+            _purge(logger, record.last_row + 1)
+
+
+@rank_zero_only
+def _purge(logger: TensorBoardLogger, step: int) -> None:
+    """Make TensorBoard hide the events from `step` on that earlier starts of the run have written."""
+    logger.finalize("restarted")
+    if len(list(Path(logger.log_dir).glob("events.*"))) > 1:
+        type(logger.experiment)(logger.log_dir, purge_step=step).close()
