@@ -184,23 +184,30 @@ def test_a_compiled_and_tied_model_exports_for_the_bare_network():
     assert_same(list(bare.parameters()), list(module.net.parameters()), exactly=True)
 
 
-def fit_on_a_rank(strategy):
-    for epochs in (1, 4):
-        module = classifier(forward=scripted, optim=sgd())
-        options = {"monitor": "val_loss", "sharded_checkpoints": strategy == "fsdp_sharded"}
-        flags = flags_for("ddp" if strategy == "ddp" else "fsdp_sharded")
-        _, result = run(module, max_epochs=epochs, **options, **flags)
-    return whole_weights(module), result.best_path.is_dir()
+STRATEGIES = ("ddp", "fsdp", "fsdp_sharded")
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "fsdp_sharded"])
-def test_two_ranks_end_with_the_best_weights_and_export_them_whole(strategy):
+def fit_on_a_rank():
+    ends = {}
+    for strategy in STRATEGIES:
+        for epochs in (1, 4):
+            module = classifier(forward=scripted, optim=sgd())
+            options = {"monitor": "val_loss", "sharded_checkpoints": strategy == "fsdp_sharded"}
+            options |= flags_for("ddp" if strategy == "ddp" else "fsdp_sharded")
+            _, result = fit_in(strategy, lambda: (loader(DATA), loader(DATA)), module, max_epochs=epochs, **options)
+        ends[strategy] = whole_weights(module), result.best_path.is_dir()
+    return ends
+
+
+def test_two_ranks_end_with_the_best_weights_and_export_them_whole():
     expected = nn.ModuleDict({"net": train_by_hand(mlp(), DATA * 2)})
-    for weights, is_sharded in on_ranks(fit_on_a_rank, strategy):
-        assert_same(weights, expected)
-        assert is_sharded == (strategy == "fsdp_sharded")
-    assert_same(load_file("run/model.safetensors"), expected)
-    assert len(checkpoints()) == 3
+    for ends in on_ranks(fit_on_a_rank):
+        for strategy in STRATEGIES:
+            weights, is_sharded = ends[strategy]
+            assert_same(weights, expected)
+            assert is_sharded == (strategy == "fsdp_sharded")
+            assert_same(load_file(f"{strategy}/model.safetensors"), expected)
+            assert len(list(Path(strategy, "checkpoints").iterdir())) == 3
 
 
 def test_a_checkpoint_of_a_plain_lightning_module_resumes():

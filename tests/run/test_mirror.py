@@ -118,6 +118,7 @@ def test_a_run_that_is_killed_and_loses_its_disk_ends_with_the_same_bits(url, tm
     assert capsys.readouterr().out.splitlines()[-1].split()[1:3] == ["finished", "15"]
 
 
+@pytest.mark.parametrize("url", ["folder", pytest.param("s3", marks=pytest.mark.slow)], indirect=True)
 def test_an_exception_waits_for_the_copy_and_an_older_folder_is_brought_up_to_date(url):
     for stop in (3, 11):
         with pytest.raises(InterruptedError):
@@ -129,7 +130,8 @@ def test_an_exception_waits_for_the_copy_and_an_older_folder_is_brought_up_to_da
     assert_same(weights("at-3"), weights(fit("whole", **OPTIONS).run_dir), exactly=True)
 
 
-def test_the_mirror_holds_a_run_that_resumes_at_every_moment(flaky, monkeypatch):
+@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.slow)])
+def test_the_mirror_holds_a_run_that_resumes_at_every_moment(stride, flaky, monkeypatch):
     moments = []
 
     def snapshot():
@@ -141,8 +143,9 @@ def test_the_mirror_holds_a_run_that_resumes_at_every_moment(flaky, monkeypatch)
     expected, steps = weights("runs/a"), []
     for number, moment in enumerate(moments):
         steps.append(len(mirrored(moment)))
-        fit(f"resumed/{number}", mirror=moment, **options)
-        assert_same(weights(f"resumed/{number}"), expected, exactly=True)
+        if number % stride == 0:
+            fit(f"resumed/{number}", mirror=moment, **options)
+            assert_same(weights(f"resumed/{number}"), expected, exactly=True)
     assert len(moments) > 12 and 0 not in steps[steps.index(1) :]
 
 
@@ -255,6 +258,7 @@ def sharded(stop):
         assert stop == 4
 
 
+@pytest.mark.slow
 def test_shards_of_two_ranks_come_back_from_the_mirror():
     processes.on_ranks(sharded, 4)
     shutil.rmtree("runs")
@@ -280,8 +284,18 @@ def test_a_fetch_loses_nothing_that_was_in_the_folder(said):
     assert_same(weights("apart/before-fetch-epoch=1-step=10"), apart, exactly=True)
 
 
-@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"cut")])
-@pytest.mark.parametrize("which", [0, -1])
+def cut(path):
+    path.write_bytes(b"cut")
+
+
+@pytest.mark.parametrize(
+    ("which", "damage"),
+    [
+        (0, Path.unlink),
+        (-1, cut),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(0, cut), (-1, Path.unlink)]),
+    ],
+)
 def test_a_damaged_checkpoint_is_fetched_and_not_copied_over_the_good_one(which, damage):
     with pytest.raises(InterruptedError):
         fit(mirror="store/a", callbacks=At(13, crash), **OPTIONS)

@@ -64,6 +64,15 @@ def test_create_trainer_takes_a_sibling_when_it_sees_the_module():
         assert (Path(running.default_root_dir).name, fulmen.Run(f"runs/{name}").status) == (name, "finished")
 
 
+def test_the_trainer_and_its_loggers_point_at_the_sibling():
+    folder_for(0.1)
+    trainer, chosen = fit(given=module(0.2), on_change="new").trainer, Path("runs/a-2").resolve()
+    assert (Path(trainer.default_root_dir), Path(trainer.log_dir)) == (chosen, chosen / "tensorboard")
+    assert Path(trainer.checkpoint_callback.dirpath) == chosen / "checkpoints"
+    own = fit(given=module(0.3), on_change="new", default_root_dir="mine").trainer
+    assert Path(own.default_root_dir).name == "mine"
+
+
 def at_once(barrier, lr):
     barrier.wait()
     return folder_for(lr)
@@ -105,7 +114,7 @@ def test_validate_every_counts_steps_across_epochs(accumulation, expected):
     assert_same(last_weights(result), last_weights(fit("plain", **options)), exactly=True)
 
 
-@pytest.mark.parametrize("stop", [4, 5, 6, 10, 11])
+@pytest.mark.parametrize("stop", [5, 6, *(pytest.param(stop, marks=pytest.mark.slow) for stop in (4, 10, 11))])
 @pytest.mark.parametrize("every", [2, 5])
 def test_validate_every_resumes_anywhere(every, stop):
     options = {"validate_every": every, "monitor": "val_loss", "max_epochs": 3, "save_every": 1}

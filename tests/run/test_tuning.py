@@ -1,4 +1,5 @@
 import copy
+import gc
 import os
 import time
 
@@ -17,6 +18,14 @@ def cramped(self, batch, stage):
     if len(batch[0]) > self.room:
         raise torch.OutOfMemoryError("out of memory")
     return classify(self, batch, stage)
+
+
+@pytest.fixture(autouse=True)
+def cheap_collections():
+    """The search collects garbage after each trial, which would walk all that other tests have imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def dataset(size):
@@ -90,6 +99,7 @@ class Slow(torch.utils.data.Dataset):
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="the cores are set through Linux's call")
+@pytest.mark.slow
 def test_workers_are_used_where_they_help_and_stay_within_the_cores(monkeypatch, said):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(4)))
     assert fulmen.find_num_workers(Slow(), batch_size=4, ranks_per_node=2, seconds=6) == 2
