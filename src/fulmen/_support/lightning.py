@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -426,6 +427,11 @@ def without_sigterm_broadcasts(trainer: Trainer, note: Callable[[], None]) -> It
 def pass_on_sigterm(trainer: Trainer) -> None:
     """Lightning then raises after the current batch."""
     trainer._signal_connector.received_sigterm = True
+
+
+def move_trainer(trainer: Trainer, folder: Path) -> None:
+    """Before its first run. Building another would need another strategy, which is the user's."""
+    trainer._default_root_dir = str(folder)  # type: ignore[attr-defined]
 
 
 def timeout_of(strategy: Strategy) -> timedelta | None:

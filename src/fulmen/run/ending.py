@@ -18,8 +18,8 @@ from fulmen.checkpoint.weights import is_callback_owned, load_weights, whole_wei
 from fulmen.engine.engine import engine_of
 from fulmen.module import Module
 from fulmen.run import changes, reports, status_file
+from fulmen.run.parts import RunParts
 from fulmen.run.recipe import recipe_of
-from fulmen.run.trainer import RunTrainer
 from fulmen.run_folder.final import Final, choose
 
 
@@ -45,10 +45,10 @@ class Result:
 
 
 def take_up_finished(
-    trainer: RunTrainer, module: Module, train: object, val: object, checkpoint: Mapping[str, Any]
+    parts: RunParts, module: Module, train: object, val: object, checkpoint: Mapping[str, Any]
 ) -> None:
     """Leave the Trainer and the data as a finished run left them, and say which new settings come too late."""
-    folder = trainer.folder
+    trainer, folder = parts
     recipe = recipe_of(module, trainer, train, val, folder.options)
     found = changes.from_record(folder.record, recipe, folder.options, folder.limits, with_optim=True)
     if not getattr(train, "global_batch_size", None):
@@ -76,12 +76,12 @@ def _build_late_layers(trainer: Trainer, module: Module, data: object) -> None:
     module.configure_model()
 
 
-def finish(trainer: RunTrainer, module: Module, finished_by: str | None) -> Result:
+def finish(parts: RunParts, module: Module, finished_by: str | None) -> Result:
     """Load and export the final weights, and write the summary.
 
     `finished_by` is the stop reason of a run that was finished before this call, and otherwise None.
     """
-    options, record = trainer.folder.options, trainer.folder.record
+    trainer, options, record = parts.trainer, parts.folder.options, parts.folder.record
     stop_reason, last_path = finished_by or record.stop_reason or "callback", options.checkpoints / record.kept[-1]
     final = choose(options.run_dir, record, last_path, trusts_export=finished_by is not None)
     weights = _load(module, final, is_repeated=finished_by is not None)

@@ -20,7 +20,8 @@ from fulmen.module import Module
 from fulmen.run import ending, noise, signals
 from fulmen.run.ending import Result
 from fulmen.run.options import KEEP_LAST, Options, parse_options, parse_trainer_flags
-from fulmen.run.trainer import RunTrainer, build_run
+from fulmen.run.parts import RunParts
+from fulmen.run.trainer import build_run
 
 
 def fit(
@@ -74,9 +75,9 @@ def fit(
         result = fulmen.fit(module, data, run_dir="runs/a", max_epochs=10, monitor="val_loss")
         print(result.metrics["val_loss"], result.best_path)
     """
-    trainer = build_run(parse_options(**locals()), parse_trainer_flags(trainer_flags))
+    parts = build_run(parse_options(**locals()), parse_trainer_flags(trainer_flags))
     with rng.left_as_found():
-        return fit_with(trainer, module, train, val)
+        return fit_with(parts, module, train, val)
 
 
 def parse_fit_options(
@@ -88,14 +89,15 @@ def parse_fit_options(
     return parse_options(**arguments.arguments), parse_trainer_flags(arguments.arguments["trainer_flags"], also_known)
 
 
-def fit_with(trainer: RunTrainer, module: Module, train: Any, val: Any = None) -> Result:
-    """Do the work of `fit` with a Trainer from `build_run`."""
-    folder, data = trainer.folder, data_arguments(module, train, val)
-    with noise.held_back(), trainer.opened(module, train, val) as found:
+def fit_with(parts: RunParts, module: Module, train: Any, val: Any = None) -> Result:
+    """Do the work of `fit` with what `build_run` has made."""
+    trainer, folder = parts
+    data = data_arguments(module, train, val)
+    with noise.held_back(), parts.opened(module, train, val) as found:
         finished_by = folder.reason_to_stay_finished() if found else None
         if found and finished_by:
             messages.info(f"The run in {folder.path} is finished ({finished_by}). Loading its final weights.")
-            ending.take_up_finished(trainer, module, train, val, found.checkpoint)
+            ending.take_up_finished(parts, module, train, val, found.checkpoint)
         else:
             del found  # Otherwise its file would stay mapped, and take up the disk after it is deleted.
             with signals.passed_on_to_ranks(trainer):
@@ -105,7 +107,7 @@ def fit_with(trainer: RunTrainer, module: Module, train: Any, val: Any = None) -
             return Result(scalar_metrics(trainer), None, None, "max_steps", trainer, run_dir=folder.path)
         if finished_by is None:
             folder.reload_record()
-        result = ending.finish(trainer, module, finished_by)
+        result = ending.finish(parts, module, finished_by)
     trainer.strategy.barrier()
     return result
 

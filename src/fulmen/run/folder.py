@@ -27,8 +27,8 @@ _SECONDS_TO_SEE_A_FILE = 5  # A network mount may take that long to show another
 class RunFolder:
     """Knows where a run lives, which checkpoint it starts from, and what it has recorded.
 
-    The Trainer, its loggers and its callbacks ask this object for the path each time, so nothing has to be moved
-    when `open` chooses a sibling. Making one writes nothing.
+    The run's loggers and callbacks ask this object for the path each time, so they follow when `open` chooses a
+    sibling. Making one writes nothing.
 
     Example:
         with folder.open(recipe, is_writer=trainer.is_global_zero):

@@ -1,9 +1,8 @@
 """Builds the Trainer of a run."""
 
-import contextlib
+import functools
 import os
 import sys
-from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -15,20 +14,17 @@ from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from fulmen._support import lightning
-from fulmen.checkpoint.folder import Found
 from fulmen.checkpoint.writer import CheckpointWriter
 from fulmen.engine.engine import engine_of
-from fulmen.module import Module
 from fulmen.run import noise
 from fulmen.run.checkpointer import RunCheckpointer
 from fulmen.run.folder import RunFolder
 from fulmen.run.limits import limits_of
 from fulmen.run.loggers import with_own_loggers
 from fulmen.run.options import KEEP_LAST, Options, parse_options, parse_trainer_flags
+from fulmen.run.parts import RunParts
 from fulmen.run.progress import ProgressLines
-from fulmen.run.recipe import recipe_of
 from fulmen.run.setup import RunSetup
-from fulmen.run_folder.storage import Storage
 
 
 def create_trainer(
@@ -63,69 +59,41 @@ def create_trainer(
         trainer = fulmen.create_trainer("runs/a", max_epochs=10)
         trainer.fit(module, data)
     """
-    trainer = build_run(parse_options(**locals()), parse_trainer_flags(trainer_flags))
-    if trainer.folder.options.on_change != "new":  # Otherwise the folder is not known until `fit` sees the module.
-        trainer.folder.find_start()
-        trainer.ckpt_path = trainer.folder.start
+    parts = build_run(parse_options(**locals()), parse_trainer_flags(trainer_flags))
+    trainer, folder = parts
+    if folder.options.on_change != "new":  # Otherwise the folder is not known until `fit` sees the module.
+        folder.find_start()
+        trainer.ckpt_path = folder.start
+    if folder.options.mirror or folder.options.on_change != "warn":
+        vars(trainer)["fit"] = functools.partial(_fit_in_open_folder, parts)
     return trainer
 
 
-class RunTrainer(Trainer):
-    """A Trainer that belongs to a `RunFolder`. `build_run` makes one.
-
-    It has no `__init__` of its own, because Lightning finds its `PL_TRAINER_*` variables by that signature.
-    """
-
-    folder: RunFolder
-    has_own_root_dir = True  # Whether `default_root_dir` is the user's, and not the run's folder.
-
-    @property
-    def default_root_dir(self) -> str:
-        return super().default_root_dir if self.has_own_root_dir else str(self.folder.path)
-
-    @contextlib.contextmanager
-    def opened(self, module: Module, train: object, val: object) -> Iterator[Found | None]:
-        """Open the folder for a fit of this module, set the Trainer to resume, and yield the newest checkpoint."""
-        options = self.folder.requested
-        if options.mirror and (shown := Storage(options.mirror).shown) != options.mirror:
-            module._record_hparams({}, {options.mirror: shown})  # The URL's credentials may be among the hparams.
-        recipe = None if options.on_change == "warn" else recipe_of(module, self, train, val, options)
-        with contextlib.ExitStack() as stack:
-            found = [stack.enter_context(self.folder.open(recipe, is_writer=self.is_global_zero))]
-            self.ckpt_path = self.folder.start
-            yield found.pop()  # As in `RunFolder.open`, no variable may keep the file mapped.
-
-    def fit(
-        self,
-        model: Any,
-        train_dataloaders: Any = None,
-        val_dataloaders: Any = None,
-        datamodule: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        """Open the folder first if `on_change` needs the module, or if a mirror must outlast the Trainer's hooks."""
-        options = self.folder.requested
-        with contextlib.ExitStack() as stack:
-            if not self.folder.is_open and (options.mirror or options.on_change != "warn"):
-                engine_of(model)  # This refuses any other kind of module.
-                train = train_dataloaders if datamodule is None else datamodule
-                stack.enter_context(self.opened(model, train, val_dataloaders))
-            super().fit(model, train_dataloaders, val_dataloaders, datamodule, *args, **kwargs)
-
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        """Save as `sharded_checkpoints` says, also after the run. The user's strategy keeps its own setting."""
-        with contextlib.ExitStack() as stack:
-            if isinstance(self.strategy, ModelParallelStrategy):
-                stack.enter_context(lightning.saving_shards(self.strategy, self.folder.options.sharded_checkpoints))
-            super().save_checkpoint(*args, **kwargs)
+def _fit_in_open_folder(
+    parts: RunParts,
+    model: Any,
+    train_dataloaders: Any = None,
+    val_dataloaders: Any = None,
+    datamodule: Any = None,
+    **more: Any,
+) -> None:
+    """Stand in for `Trainer.fit` where `on_change` needs the module, or a mirror must outlast the Trainer's hooks."""
+    engine_of(model)  # This refuses any other kind of module.
+    with parts.opened(model, train_dataloaders if datamodule is None else datamodule, val_dataloaders):
+        Trainer.fit(parts.trainer, model, train_dataloaders, val_dataloaders, datamodule, **more)
 
 
-def build_run(options: Options, flags: dict[str, Any]) -> RunTrainer:
+def _save_checkpoint(trainer: Trainer, sharded: bool, *args: Any, **kwargs: Any) -> None:
+    """Save as `sharded_checkpoints` says, also after the run. The user's strategy keeps its own setting."""
+    with lightning.saving_shards(trainer.strategy, sharded):
+        Trainer.save_checkpoint(trainer, *args, **kwargs)
+
+
+def build_run(options: Options, flags: dict[str, Any]) -> RunParts:
     """Build the Trainer of a run, with its callbacks, loggers and writer. Nothing is written yet."""
     described = {name: value for name, value in flags.items() if isinstance(value, int | float | str | timedelta)}
-    has_own_root_dir = "default_root_dir" in flags
     flags = {"inference_mode": False, **flags}  # A tensor made in inference mode cannot be trained later.
+    flags.setdefault("default_root_dir", options.run_dir)
     flags |= _from_launcher(flags)
     if options.validate_every:  # The engine decides when Lightning's timed validation is due.
         flags |= {"val_check_interval": timedelta(days=36500), "check_val_every_n_epoch": 1}
@@ -147,10 +115,11 @@ def build_run(options: Options, flags: dict[str, Any]) -> RunTrainer:
     if (logger := flags.get("logger")) is not False:
         flags["logger"] = with_own_loggers([] if logger is True else as_list(logger), folder)
     with noise.held_back():
-        trainer = RunTrainer(callbacks=callbacks, plugins=plugins, **flags)
-    trainer.folder, trainer.has_own_root_dir = folder, has_own_root_dir
+        trainer = Trainer(callbacks=callbacks, plugins=plugins, **flags)
+    if isinstance(strategy, ModelParallelStrategy):
+        vars(trainer)["save_checkpoint"] = functools.partial(_save_checkpoint, trainer, options.sharded_checkpoints)
     folder.limits, folder.is_trial = limits_of(trainer, options.patience), lightning.is_fast_dev_run(trainer)
-    return trainer
+    return RunParts(trainer, folder)
 
 
 def _from_launcher(flags: dict[str, Any]) -> dict[str, Any]:
