@@ -187,6 +187,7 @@ class Die(lightning.Callback):
 
     def on_train_batch_start(self, trainer, *_):
         if trainer.global_step == 5:
+            trainer.strategy.checkpoint_io.wait()  # Small checkpoints reach the disk a moment after their step.
             os.kill(os.getpid(), signal.SIGKILL) if self.kill else 1 / 0
 
 

@@ -22,7 +22,7 @@ from fulmen.continual.state import State
 from fulmen.data.datamodule import DataModule
 from fulmen.module import Module
 from fulmen.run.fit import fit_with
-from fulmen.run.trainer import RunTrainer
+from fulmen.run.parts import RunParts
 from fulmen.run_folder.record import Record
 
 _MOST_REPLAY = 0.9
@@ -39,7 +39,7 @@ class Learning:
     train: Any
     val: Any
 
-    def run(self, trainer: RunTrainer, identity: Mapping[str, str]) -> State:
+    def run(self, parts: RunParts, identity: Mapping[str, str]) -> State:
         module, seed = self.module, self.settings.fit_options.seed
         memory, validation = self._next_memory(), self._next_validation()  # First, as they may refuse the data.
         data = self._data(rng.derive_seed(seed, identity["data"]))
@@ -47,8 +47,8 @@ class Learning:
         if seed is not None:
             rng.seed_all(seed)
         module.on_update_start()
-        result, notes = fit_with(trainer, module, data), module.on_update_end()
-        record, weights = trainer.folder.record, whole_weights(module)
+        result, notes = fit_with(parts, module, data), module.on_update_end()
+        record, weights = parts.folder.record, whole_weights(module)
         _refuse_a_failed_run(record, result.metrics, weights)
         memory = self._without_nonfinite(memory) if record.skipped_updates else memory
         tasks = {str(task): self._evaluate(result.trainer, task, kept, data.batch_size) for task, kept in validation}

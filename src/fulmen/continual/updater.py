@@ -24,7 +24,8 @@ from fulmen.continual.weights import load_all, require_only_tensors
 from fulmen.data.datasets import check_dataset
 from fulmen.module import Module
 from fulmen.run.fit import parse_fit_options
-from fulmen.run.trainer import RunTrainer, build_run
+from fulmen.run.parts import RunParts
+from fulmen.run.trainer import build_run
 
 
 class ModelUpdater:
@@ -111,15 +112,15 @@ class ModelUpdater:
         task, settings = _task_named(task_id, base.history), self._settings.digest(self.module)
         shapes = [] if base.history else [(name, getattr(t, "shape", None)) for name, t in base.weights.items()]
         update_id = done.lineage[-1] if done else short_hash((base.lineage, shapes, task, data_id, settings))
-        with self._workplace(update_id, pointer) as trainer:
+        with self._workplace(update_id, pointer) as parts:
             self._take_up(done or base)
             if done:
                 _say_it_is_done(done.history[-1], settings, task_id)
             else:
                 learning = Learning(self.module, self._settings, self._packer, base, task, train_dataset, val_dataset)
-                done = self._learn(learning, trainer, {"id": update_id, "data": data_id, "settings": settings})
+                done = self._learn(learning, parts, {"id": update_id, "data": data_id, "settings": settings})
                 self._trained.add((str(task), data_id))
-            self._publish(done, trainer, is_in_output=done is in_output)
+            self._publish(done, parts, is_in_output=done is in_output)
             self._state, self._module_is_current = done, True
         self._has_committed = True
         return self.module
@@ -151,19 +152,19 @@ class ModelUpdater:
         return self._state or State(whole_weights(self.module)), in_output
 
     @contextlib.contextmanager
-    def _workplace(self, update_id: str, pointer: bytes | None) -> Iterator[RunTrainer]:
+    def _workplace(self, update_id: str, pointer: bytes | None) -> Iterator[RunParts]:
         with contextlib.ExitStack() as stack:
             folder = self._output or Path(stack.enter_context(tempfile.TemporaryDirectory()))
             # A Trainer changes these, and every update has a new one.
             given = self._settings.fit_keywords
             own = {name: copy.deepcopy(given[name]) for name in ("strategy", "plugins") if name in given}
-            trainer = build_run(*parse_fit_options(states.unfinished(folder, update_id), given | own))
-            if self._output and trainer.is_global_zero:
+            parts = build_run(*parse_fit_options(states.unfinished(folder, update_id), given | own))
+            if self._output and parts.trainer.is_global_zero:
                 stack.enter_context(files.FolderLock(folder))
                 if states.pointer_of(folder) != pointer:
                     raise RuntimeError(f"Another writer has just changed {folder}. Run this update again.")
-            yield trainer
-            trainer.strategy.barrier()
+            yield parts
+            parts.trainer.strategy.barrier()
 
     def _take_up(self, state: State) -> None:
         """Give the module that state's weights, unless it has them."""
@@ -176,17 +177,17 @@ class ModelUpdater:
             load_all(module, state.weights)
         self._state, self._module_is_current = state, True
 
-    def _learn(self, learning: Learning, trainer: RunTrainer, identity: dict[str, str]) -> State:
-        run_dir, task = trainer.folder.path, learning.task
+    def _learn(self, learning: Learning, parts: RunParts, identity: dict[str, str]) -> State:
+        run_dir, task = parts.folder.path, learning.task
         if any((update["task_id"], update["data"]) == (task, identity["data"]) for update in learning.base.history):
             messages.warn(f"An earlier update had task {task!r} with the same data. It is trained on again.")
         if run_dir.exists():
             messages.info(f"Resuming an unfinished update. To begin it again instead, delete {run_dir}.")
         self._module_is_current = False
         try:
-            state = learning.run(trainer, identity)
+            state = learning.run(parts, identity)
         except BaseException as error:
-            if isinstance(error, FloatingPointError) and self._output and trainer.is_global_zero:
+            if isinstance(error, FloatingPointError) and self._output and parts.trainer.is_global_zero:
                 states.remove_unfinished(self._output, identity["id"])  # Resumed, it would only fail again.
             with contextlib.suppress(ValueError):  # A head that has grown, and no hook that takes it back.
                 self._take_up(learning.base)
@@ -194,11 +195,11 @@ class ModelUpdater:
         messages.info(report.for_console(state.history[-1]))
         return state
 
-    def _publish(self, state: State, trainer: RunTrainer, *, is_in_output: bool) -> None:
-        if self._output and trainer.is_global_zero:
+    def _publish(self, state: State, parts: RunParts, *, is_in_output: bool) -> None:
+        if self._output and parts.trainer.is_global_zero:
             last = state.history[-1]
             if not is_in_output:
-                states.commit(self._output, state, report.as_markdown(last), trainer.folder.path)
+                states.commit(self._output, state, report.as_markdown(last), parts.folder.path)
             states.tidy(self._output)
             # After a mere retry, another unfinished run may be the next update's.
             states.remove_unfinished(self._output, last["id"] if is_in_output else None)
