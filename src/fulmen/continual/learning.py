@@ -21,8 +21,8 @@ from fulmen.continual.settings import Settings
 from fulmen.continual.state import State
 from fulmen.data.datamodule import DataModule
 from fulmen.module import Module
-from fulmen.run.entering import RunParts
 from fulmen.run.fit import fit_with
+from fulmen.run.parts import RunParts
 from fulmen.run_folder.record import Record
 
 _MOST_REPLAY = 0.9
@@ -48,7 +48,7 @@ class Learning:
             rng.seed_all(seed)
         module.on_update_start()
         result, notes = fit_with(parts, module, data), module.on_update_end()
-        record, weights = parts.checkpointer.record, whole_weights(module)
+        record, weights = parts.folder.record, whole_weights(module)
         _refuse_a_failed_run(record, result.metrics, weights)
         memory = self._without_nonfinite(memory) if record.skipped_updates else memory
         tasks = {str(task): self._evaluate(result.trainer, task, kept, data.batch_size) for task, kept in validation}

@@ -23,8 +23,8 @@ from fulmen.continual.state import State
 from fulmen.continual.weights import load_all, require_only_tensors
 from fulmen.data.datasets import check_dataset
 from fulmen.module import Module
-from fulmen.run.entering import RunParts
 from fulmen.run.fit import parse_fit_options
+from fulmen.run.parts import RunParts
 from fulmen.run.trainer import build_run
 
 
@@ -178,7 +178,7 @@ class ModelUpdater:
         self._state, self._module_is_current = state, True
 
     def _learn(self, learning: Learning, parts: RunParts, identity: dict[str, str]) -> State:
-        run_dir, task = parts.checkpointer.options.run_dir, learning.task
+        run_dir, task = parts.folder.path, learning.task
         if any((update["task_id"], update["data"]) == (task, identity["data"]) for update in learning.base.history):
             messages.warn(f"An earlier update had task {task!r} with the same data. It is trained on again.")
         if run_dir.exists():
@@ -199,7 +199,7 @@ class ModelUpdater:
         if self._output and parts.trainer.is_global_zero:
             last = state.history[-1]
             if not is_in_output:
-                states.commit(self._output, state, report.as_markdown(last), parts.checkpointer.options.run_dir)
+                states.commit(self._output, state, report.as_markdown(last), parts.folder.path)
             states.tidy(self._output)
             # After a mere retry, another unfinished run may be the next update's.
             states.remove_unfinished(self._output, last["id"] if is_in_output else None)
