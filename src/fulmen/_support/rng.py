@@ -103,6 +103,20 @@ def generators_of(*loaders: object) -> set[torch.Generator]:
     return {found for holder in holders if isinstance(found := getattr(holder, "generator", None), torch.Generator)}
 
 
+@contextlib.contextmanager
+def in_states(generators: list[torch.Generator], states: list[torch.Tensor]) -> Iterator[None]:
+    """Inside, the generators draw on from `states`, which are updated. Afterwards they have their own states back."""
+    own = [generator.get_state() for generator in generators]
+    for generator, state in zip(generators, states, strict=True):
+        generator.set_state(state)
+    try:
+        yield
+    finally:
+        states[:] = [generator.get_state() for generator in generators]
+        for generator, state in zip(generators, own, strict=True):
+            generator.set_state(state)
+
+
 def capture(device: torch.device | None = None) -> dict[str, Any]:
     state = {"torch": torch.get_rng_state(), "python": random.getstate(), "numpy": np.random.get_state()}
     if device is not None and device.type != "cpu":
@@ -149,16 +163,19 @@ def set_aside(device: torch.device | None = None) -> Iterator[None]:
 
 
 class HostApart:
-    """A context in which loading may seed and draw as it likes, unseen by training."""
+    """Inside this context, loading may seed and draw as it likes. It does what `set_aside` does, in less time."""
 
     def __init__(self) -> None:
         self._scratch = np.random.MT19937(0)
 
     def __enter__(self) -> None:
         self._saved = (torch.get_rng_state(), random.getstate(), get_bit_generator())
-        set_bit_generator(self._scratch)  # Copying NumPy's state would take 0.3 ms.
+        self._of_numpy: Any = np.random.get_state(legacy=False)
+        set_bit_generator(self._scratch)  # Setting NumPy's state afterwards would take much longer.
 
     def __exit__(self, *_: object) -> None:
         torch.set_rng_state(self._saved[0])
         random.setstate(self._saved[1])
         set_bit_generator(self._saved[2])
+        if self._of_numpy["has_gauss"]:  # A change of bit generator drops the normal that NumPy had cached.
+            np.random.set_state(self._of_numpy)

@@ -1,4 +1,4 @@
-"""A few batches of the user's data, read without moving it on."""
+"""These functions read a few batches of the user's data, without moving it on."""
 
 import copy
 import itertools
@@ -15,6 +15,9 @@ from fulmen._support import rng
 from fulmen._support.compare import digest
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import can_seek, datasets_in
+from fulmen.data.loader import Loader
+from fulmen.data.mixture import Mixture
+from fulmen.data.shards import Shards
 
 _BATCHES = 3
 _READ_BEFORE, _READ_AFTER = 5, 60
@@ -64,15 +67,15 @@ def _read(loaders: Any, mode: Any) -> list[Any]:
 
 
 def _spares(datasets: dict[str | int | None, Any]) -> Any:
-    """In the form that they were given in."""
+    """Return spares of a split's datasets, in the form that they were given in."""
     spares = {key: _spare(dataset) for key, dataset in datasets.items()}
     return list(spares.values()) if 0 in spares else spares.get(None, spares or None)
 
 
 def _spare(source: Any) -> Any:
-    """A copy of what reading would move on. Data with indices is not copied, as it may be large."""
+    """Copy what reading would move on. Data with indices is not copied, as it may be large."""
     is_stream = isinstance(getattr(source, "dataset", source), IterableDataset | Iterator)
-    if type(source).__module__.startswith("fulmen.") or not (is_stream or hasattr(source, "state_dict")):
+    if isinstance(source, Loader | Mixture | Shards) or not (is_stream or hasattr(source, "state_dict")):
         return copy.copy(source) if getattr(source, "persistent_workers", False) else source
     try:
         return copy.deepcopy(source)
@@ -81,7 +84,7 @@ def _spare(source: Any) -> Any:
 
 
 def resumes(data: Any) -> Iterator[str]:
-    """A copy that is given the state after some samples must go on as the original does."""
+    """Check that a copy which loads the state after some samples goes on as the original does."""
     source = data.datasets["train"] if isinstance(data, DataModule) else _loaders(data)[0]
     if not can_seek(source) or (isinstance(data, DataModule) and not isinstance(source, IterableDataset)):
         return  # A resume reads it again from the epoch's start, or by index.
@@ -100,7 +103,7 @@ def resumes(data: Any) -> Iterator[str]:
 
 
 def _digests(items: Iterator[Any], start: int, count: int) -> list[str]:
-    """Seeded for each item, as a run is."""
+    """Digest the next items. The generators are seeded for each one, as in a run."""
     found: list[str] = []
     for place in range(start, start + count):
         rng.seed_host(place)

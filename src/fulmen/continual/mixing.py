@@ -1,24 +1,21 @@
-"""The data of one update: new and remembered samples in every batch, each with its own transforms."""
+"""An update's data has new and remembered samples in every batch, each with its own transforms."""
 
 import dataclasses
 import math
-import sys
 from collections.abc import Callable
-from fractions import Fraction
 from typing import Any, NamedTuple
 
-import torch
 from torch.utils.data import Dataset
 
-from fulmen._support import rng
-from fulmen.data.batching import BatchLoader
+from fulmen.data.batch_loader import BatchLoader
 from fulmen.data.datamodule import DataModule
+from fulmen.data.mixture import Mixture
 
 Transform = Callable[[Any], Any] | None
 
 
 class Transforms(NamedTuple):
-    """For a sample `(input, target, ...)`. Any other kind of sample goes to `input` whole."""
+    """These two apply to a sample `(input, target, ...)`. Any other kind of sample goes to `input` whole."""
 
     input: Transform
     target: Transform
@@ -32,6 +29,7 @@ class Transforms(NamedTuple):
         return self.input(sample) if self.input else sample
 
     def over(self, dataset: Any) -> Any:
+        """Return a dataset that gives the transformed samples."""
         return _Transformed(dataset, self) if self.input or self.target else dataset
 
 
@@ -47,31 +45,8 @@ class _Transformed(Dataset):
         return self.transforms(self.dataset[index])
 
 
-class _Mixture(Dataset):
-    """An endless sequence. Remembered samples are spread evenly, and each source is reshuffled when it is used up."""
-
-    def __init__(self, new: Any, remembered: Any, fraction: float, seed: int) -> None:
-        self.sources = (new, remembered)
-        self.fraction = Fraction(fraction).limit_denominator()
-        self.seed = seed
-        self._orders: dict[int, tuple[int, torch.Tensor]] = {}
-
-    def __len__(self) -> int:
-        return sys.maxsize
-
-    def __getitem__(self, place: int) -> Any:
-        share, whole = self.fraction.numerator, self.fraction.denominator
-        replayed = place * share // whole
-        source = (place + 1) * share // whole - replayed
-        dataset = self.sources[source]
-        number, position = divmod(replayed if source else place - replayed, len(dataset))
-        if source not in self._orders or self._orders[source][0] != number:
-            self._orders[source] = (number, rng.permutation(len(dataset), self.seed, source, number))
-        return dataset[int(self._orders[source][1][position])]
-
-
 class UpdateData(DataModule):
-    """An epoch has as many steps as the new data alone would take."""
+    """This trains on a `Mixture` of new and remembered samples. An epoch has the steps of the new data alone."""
 
     def __init__(
         self,
@@ -81,16 +56,20 @@ class UpdateData(DataModule):
         *,
         fraction: float,
         mixing_seed: int,
-        collate_val: Any,
+        collate_val: Callable[[list[Any]], Any] | None,
         **options: Any,
     ) -> None:
         super().__init__(new, val, **options)
         self._collate = {"train": self.collate_fn, "val": collate_val}
-        self._mixture = _Mixture(new, remembered, fraction, mixing_seed) if fraction else None
+        self._mixing_seed = mixing_seed
+        self._mixture = None
+        if fraction:
+            self._mixture = Mixture({"new": new, "memory": remembered}, {"new": 1 - fraction, "memory": fraction})
 
     def _loader(self, dataset: Any, split: str) -> BatchLoader:
         batching = dataclasses.replace(self._batching(split), collate_fn=self._collate[split])
-        if split == "train" and self._mixture:
+        if split == "train" and self._mixture is not None:
             steps = math.ceil(len(dataset) / batching.global_size)
-            dataset, batching = self._mixture, dataclasses.replace(batching, shuffle=False, steps_per_epoch=steps)
+            dataset = self._mixture
+            batching = dataclasses.replace(batching, seed=self._mixing_seed, steps_per_epoch=steps)
         return self._loader_of(dataset, batching, split)

@@ -1,1 +1,1 @@
-"""Loaders that can go on from any batch."""
+"""This package has the loaders, which can go on from any batch. `loader.py` is the file to read first."""

@@ -1,9 +1,8 @@
-"""Datasets in, loaders out: the same batches whatever the workers and ranks, from any point of a run."""
+"""`DataModule` makes loaders that give the same batches whatever the workers and ranks, from any point of a run."""
 
 import dataclasses
 import inspect
 import os
-from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Never
 
@@ -15,20 +14,19 @@ from fulmen._support import config, messages, rng
 from fulmen._support.names import listing, unknown
 from fulmen._support.ranks import Ranks
 from fulmen.data.agreement import check_same_data
-from fulmen.data.batching import Batching, BatchLoader, ReadyBatch
+from fulmen.data.batch_loader import BatchLoader, Bookmark
+from fulmen.data.batching import Batching, ReadyBatch
 from fulmen.data.datasets import check_dataset, datasets_in, several
-from fulmen.data.indexed import IndexedLoader
-from fulmen.data.lanes import LaneLoader
 from fulmen.data.loaders import has_one_reader, loader_for
 from fulmen.data.mixture import Mixture
 from fulmen.data.passes import check_sizes
-from fulmen.data.sampled import SampledLoader, SamplerPasses, check_samplers
-from fulmen.data.streamed import StreamLoader
+from fulmen.data.sampled import check_samplers
+from fulmen.data.sampler_passes import SamplerPasses
 from fulmen.data.workers import time_workers
 
 
 class DataModule(LightningDataModule):
-    """Loaders that resume exactly and count every evaluation sample once, on any number of ranks.
+    """A DataModule turns datasets into loaders that resume exactly and count every evaluation sample once.
 
     Args:
         train, val, test, predict: Datasets, each optional. The last three may be lists of datasets, and `val` and
@@ -44,6 +42,10 @@ class DataModule(LightningDataModule):
         sampler, batch_sampler: One of torch's kind, over the whole training set. It replaces `shuffle`.
         eval_batch_size, eval_collate_fn: For validation, test and predict. Default: training's.
         global_batch_size: The samples of every update, on any number of devices, in passes of `batch_size`.
+
+    Example:
+        data = fulmen.DataModule(train, val, batch_size=64, num_workers=2)
+        fulmen.fit(module, data, run_dir="runs/first", max_epochs=10)
     """
 
     def __init__(
@@ -70,7 +72,8 @@ class DataModule(LightningDataModule):
         **misspelt: Never,
     ) -> None:
         super().__init__()
-        for name in misspelt:  # They may come from a config file, and Python's own error suggests nothing.
+        if misspelt:  # They may come from a config file, and Python's own error suggests nothing.
+            name = next(iter(misspelt))
             raise unknown(name, "option", name, list(inspect.signature(DataModule).parameters)[:-1])
         self.datasets = {"train": train, "val": val, "test": test, "predict": predict}
         for split, given in self.datasets.items():
@@ -101,16 +104,14 @@ class DataModule(LightningDataModule):
         self._automatic = {name for name in ("batch_size", "num_workers") if getattr(self, name) == "auto"}
         self._compared: set[str] = set()  # The splits that the ranks have compared.
         self._seed_in_use: int | None = None
-        self._pass_seed: int | None = None  # For forward's draws: the run's seed, whatever the data's is.
-        self._positions: deque[Any] = deque()  # Those of the latest training loader.
+        self._bookmark = Bookmark()  # It outlives a training loader, as Lightning may ask for one in each epoch.
         self._sampler_passes: SamplerPasses | None = None
-        self._awaits_position = False  # From a checkpoint's load until training starts.
         self._find_batch_size: Callable[[DataModule], int] | None = None  # A Module lends it for a run.
         if val is None:
             self.val_dataloader = None  # type: ignore[assignment]  # How Lightning learns that there is none.
 
     def __str__(self) -> str:
-        """Lightning's would build the loaders, and fails on any that is no DataLoader."""
+        """List the datasets' sizes. Lightning's version builds the loaders, and fails on any that is no DataLoader."""
         sizes = {split: datasets_in(given, split).values() for split, given in self.datasets.items()}
         parts = [
             f"{split}: {listing(sized_len(one) or 'a stream' for one in own)}" for split, own in sizes.items() if own
@@ -130,29 +131,29 @@ class DataModule(LightningDataModule):
         return self._loaders("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"seed": self._seed_in_use, "batch_size": self.batch_size, "num_workers": self.num_workers}
-        return state | ({"pass_seed": self._pass_seed} if self.global_batch_size else {})
+        return {"seed": self._seed_in_use, "batch_size": self.batch_size, "num_workers": self.num_workers}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._seed_in_use, self._pass_seed = state_dict["seed"], state_dict.get("pass_seed")
+        self._seed_in_use = state_dict["seed"]
         if None not in (self.seed, self._seed_in_use) and self.seed != self._seed_in_use:
             messages.warn(f"The data's seed was {self._seed_in_use}, and the resumed run keeps that one.")
         for name in self._automatic:
             setattr(self, name, state_dict[name])
 
     def first_dataset(self) -> Any:
-        """The one to tune on."""
+        """Return the dataset to tune on: the training set, or else the first that there is."""
         for split, given in self.datasets.items():
             for dataset in datasets_in(given, split).values():
                 return dataset
         raise ValueError("The DataModule has no dataset.")
 
     def require(self, split: str) -> Any:
+        """Return what was given for a split, or refuse if nothing was."""
         if self.datasets[split] is None:
             raise ValueError(f"The DataModule has no {split} dataset. Pass one: DataModule({split}=...).")
         return self.datasets[split]
 
-    def _loaders(self, split: str) -> Any:
+    def _loaders(self, split: str) -> BatchLoader | list[BatchLoader]:
         datasets = datasets_in(self.require(split), split)
         self._settle()
         if self.trainer and self.trainer.distributed_sampler_kwargs and split not in self._compared:
@@ -165,20 +166,12 @@ class DataModule(LightningDataModule):
         return loaders[None] if None in loaders else list(loaders.values())
 
     def _settle(self) -> None:
-        """Everything that ranks must agree on. It waits until now because the model must be on its device."""
+        """Decide all that the ranks must agree on. This waits until now because the model must be on its device."""
         ranks = Ranks(self.trainer.world_size if self.trainer else 1)
-        # Under DDP alone, Lightning seeds again with what `seed_everything` was given.
-        run_seed = int(os.environ.get("PL_GLOBAL_SEED", rng.run_seed())) if self.global_batch_size else rng.run_seed()
         if self._seed_in_use is None:
-            self._seed_in_use = ranks.exchange(run_seed if self.seed is None else self.seed)[0]
-        if self.global_batch_size and self._pass_seed is None:
-            self._pass_seed = ranks.exchange(run_seed)[0]
-        if (
-            self.global_batch_size
-            and self.trainer
-            and self.trainer.state.status == "running"
-            and not self._has_module()
-        ):
+            self._seed_in_use = ranks.exchange(self._run_seed() if self.seed is None else self.seed)[0]
+        is_running = self.trainer is not None and self.trainer.state.status == "running"
+        if self.global_batch_size and is_running and not self._has_module():
             raise ValueError("global_batch_size: only a fulmen.Module trains in passes. Use one, or leave it out.")
         if self.batch_size == "auto":
             if self._find_batch_size is None:
@@ -190,9 +183,17 @@ class DataModule(LightningDataModule):
             found = time_workers(self.first_dataset(), batching, ranks_on_this_node=here, seconds=20)
             self.num_workers = max(ranks.exchange(found))
 
+    def _run_seed(self) -> int:
+        if self.global_batch_size:  # Only under DDP does Lightning seed again with what `seed_everything` was given.
+            return int(os.environ.get("PL_GLOBAL_SEED", rng.run_seed()))
+        return rng.run_seed()
+
     def _has_module(self) -> bool:
         """Whether a fulmen.Module is running on it."""
         return self._find_batch_size is not None
+
+    def _current_epoch(self) -> int | None:
+        return self.trainer.current_epoch if self.trainer else None
 
     def _loader(self, dataset: Any, split: str) -> BatchLoader:
         return self._loader_of(dataset, self._batching(split), split)
@@ -217,57 +218,39 @@ class DataModule(LightningDataModule):
             replicas=share["num_replicas"],
             is_training=is_train,
             global_batch_size=max(self.global_batch_size or 0, size) if in_passes else None,
-            pass_seed=(self._pass_seed if is_train else -1) if self._has_module() else None,
         )
 
     def _loader_of(self, dataset: Any, batching: Batching, split: str) -> BatchLoader:
-        trainer, is_train = self.trainer, split == "train"
         if has_one_reader(dataset) and self.num_workers > 1:
             messages.warn_once(
                 "A stream has one order, so one worker reads it, whatever num_workers is. See fulmen.Shards."
             )
-
-        def epoch() -> int:
-            return trainer.current_epoch if trainer and is_train else 0
-
-        if is_train and (passes := self._passes_of_sampler(batching.seed)):
-            batching = dataclasses.replace(batching, batch_size=1) if passes.gives_batches else batching
-            loader: BatchLoader = SampledLoader(dataset, batching, epoch, passes)
-        else:
-            loader = loader_for(dataset, batching, epoch)
-        if sized_len(loader) == 0 and not isinstance(loader, StreamLoader):
-            raise ValueError(
-                f"train: its {loader.sample_count} samples do not fill one batch of {batching.global_size}, and "
-                f"drop_last would drop them all. Lower {'global_' * bool(self.global_batch_size)}batch_size, or set "
-                "drop_last=False."
-            )
-        if is_train and isinstance(loader, IndexedLoader) and loader.fetcher.forgoes_batches:
-            messages.info(
-                "train: samples are fetched one by one, so that each has its own seed. If they draw no random numbers, "
-                "DataModule(seed_samples=False) fetches a batch at once, which is faster."
-            )
-        if is_train and isinstance(loader, LaneLoader):
-            loader.awaits_position = lambda: self._awaits_position
-        if is_train and trainer and trainer.current_epoch:  # Lightning may ask for a new loader each epoch.
-            loader.positions.extend(self._positions)
-        self._positions = loader.positions if is_train else self._positions
+        loader = loader_for(dataset, batching, self._passes_of_sampler(batching.seed) if split == "train" else None)
+        loader.has_module = self._has_module
+        if split == "train":
+            loader.check_for_training()
+            if not self._current_epoch():
+                self._bookmark = Bookmark()
+            loader.current_epoch, loader.bookmark = self._current_epoch, self._bookmark
         return loader
 
     def _passes_of_sampler(self, seed: int) -> SamplerPasses | None:
-        """They outlive a loader, as they know how often the sampler has been read."""
+        """Return the sampler's passes. They outlive a loader, because they know how often it has been read."""
         sampler, kept = self.batch_sampler if self.sampler is None else self.sampler, self._sampler_passes
         if sampler is None:
             return None
-        if not (kept and kept.sampler is sampler and (kept.seed, kept.length) == (seed, sized_len(sampler))):
+        if not (kept and kept.sampler is sampler and kept.seed == seed):
             self._sampler_passes = SamplerPasses(sampler, seed, gives_batches=self.sampler is None)
         return self._sampler_passes
 
 
 def begin_run(data: DataModule, find_batch_size: Callable[[DataModule], int], *, is_fresh: bool) -> None:
+    """Tell the data that a Module runs on it. A fresh run does not take over the seed of an earlier one."""
     data._find_batch_size = find_batch_size
     if is_fresh:
-        data._seed_in_use = data._pass_seed = None  # Those of an earlier run.
+        data._seed_in_use = None
 
 
 def end_run(data: DataModule) -> None:
-    data._find_batch_size, data._awaits_position = None, False
+    """Tell the data that the Module's run is over."""
+    data._find_batch_size = None

@@ -1,6 +1,6 @@
-"""What counts as a dataset, and how one is read."""
+"""These functions tell what counts as a dataset, and how one can be read."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Sized
 from pathlib import Path
 from typing import Any
 
@@ -9,27 +9,39 @@ from lightning.fabric.utilities.data import sized_len
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from fulmen.data import hugging_face
+
+ADVICE = (
+    "DataModule gives each rank its share, so ranks must hold the same data, or part of it is never seen. Leave out "
+    "split_dataset_by_node and any other sharding, and seed whatever makes or splits the data."
+)
+
 
 def several(given: object) -> list[Any]:
-    """A list of datasets, as opposed to a list that is itself the data."""
+    """Return the datasets in a list of them, and none for a list that is itself the data."""
     if not isinstance(given, list | tuple):
         return []
     return list(given) if all(isinstance(item, Dataset) or hasattr(item, "__getitems__") for item in given) else []
 
 
 def datasets_in(given: Any, split: str) -> dict[str | int | None, Any]:
-    """By name or by number. None is the key of an only one."""
+    """Return a split's datasets by name or by number. If there is only one, its key is None."""
     if split in ("val", "test") and isinstance(given, dict) and given and _is_dict_of_datasets(given):
         return {str(name): dataset for name, dataset in given.items()}
-    return {} if given is None else dict(enumerate(several(given))) or {None: given}
+    if given is None:
+        return {}
+    return dict(enumerate(several(given))) or {None: given}
 
 
 def _is_dict_of_datasets(given: object) -> bool:
-    is_by_index = isinstance(given, dict) and 0 in given and not several([given[0]])
-    return isinstance(given, dict) and not is_by_index and type(given).__getitem__.__qualname__.startswith(_DICTS)
+    """A dict from indices to samples is a dataset itself, and so is a dict with a `__getitem__` of its own."""
+    if not isinstance(given, dict) or (0 in given and not several([given[0]])):
+        return False
+    return type(given).__getitem__ is dict.__getitem__ or hugging_face.is_dict_of_splits(given)
 
 
 def check_dataset(dataset: object, split: str) -> None:
+    """Refuse what is not a dataset, and say what to pass instead."""
     if isinstance(dataset, DataLoader):
         raise ValueError(f"{split}: expected a dataset, got a DataLoader. Pass its .dataset.")
     if isinstance(dataset, str | bytes | Path):
@@ -44,11 +56,8 @@ def check_dataset(dataset: object, split: str) -> None:
         raise ValueError(f"{split}: the dataset is empty. Check its path or its split.")
 
 
-_DICTS = ("dict.", "DatasetDict.")
-
-
 def refuse_columns(data: object, path: str) -> None:
-    """Indexing or iterating these gives whole columns, or their names, in place of samples."""
+    """Refuse a data frame or a tuple of arrays, which would give whole columns in place of samples."""
     if hasattr(data, "columns") and hasattr(data, "to_numpy"):
         raise ValueError(
             f"{path}: got a {type(data).__name__}, whose items are columns. Make a TensorDataset of "
@@ -68,19 +77,16 @@ def is_array(value: object) -> bool:
     return isinstance(value, Tensor | np.ndarray) and value.ndim > 0
 
 
+def has_getitem(dataset: object) -> bool:
+    """Whether the dataset gives single samples. Some have only `__getitems__`."""
+    return getattr(type(dataset), "__getitem__", Dataset.__getitem__) is not Dataset.__getitem__
+
+
 def sample_at(dataset: Any, index: int) -> Any:
-    if getattr(type(dataset), "__getitem__", Dataset.__getitem__) is Dataset.__getitem__:
-        return dataset.__getitems__([index])[0]
-    return dataset[index]
+    return dataset[index] if has_getitem(dataset) else dataset.__getitems__([index])[0]
 
 
 def can_seek(stream: object) -> bool:
-    """Whether its `state_dict` can be trusted. That of a shuffled Hugging Face stream leaves the buffer out."""
-    return hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict") and not has_shuffle_buffer(stream)
-
-
-def has_shuffle_buffer(stream: object) -> bool:
-    own: Mapping[str, Any] = getattr(stream, "__dict__", {})
-    inner = [own.get("_ex_iterable"), own.get("ex_iterable"), *own.get("ex_iterables", ())]
-    inner += [value for value in own.values() if isinstance(value, IterableDataset) and value is not stream]
-    return "BufferShuffled" in type(stream).__name__ or any(has_shuffle_buffer(one) for one in inner if one is not None)
+    """Whether it has a `state_dict` that can be trusted. A shuffled Hugging Face stream's leaves the buffer out."""
+    has_state = hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
+    return has_state and not hugging_face.has_shuffle_buffer(stream)

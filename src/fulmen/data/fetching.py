@@ -1,113 +1,136 @@
-"""Fetching a dataset's samples quickly, and exactly as if every generator were seeded before each one.
+"""`IndexFetcher` reads a dataset's samples quickly, and as if every generator were seeded before each one.
 
-Seeding Python's and NumPy's generators costs more than many a sample. So once a dataset has left them alone for a
-while, they are seeded once per batch. If it then draws after all, that batch is fetched again, sample by sample.
+Seeding costs more than many a sample. So the fetcher seeds only the generators that it has seen the dataset use, and
+checks once in each batch that it used no other. If it did, that batch is fetched again with all of them seeded.
 """
 
-import random
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
 from fulmen._support import messages, rng
 from fulmen._support.compare import digest
-from fulmen.data import hugging_face, row_lookup
-from fulmen.data.batching import Batching
-from fulmen.data.datasets import sample_at
-from fulmen.data.hidden_draws import may_hide_draws
+from fulmen.data import hugging_face
+from fulmen.data.batching import Batching, Place
+from fulmen.data.contents import generators_in
+from fulmen.data.datasets import has_getitem, sample_at
+from fulmen.data.draws import Draws, DrawWatch
+from fulmen.data.source import Fetcher
 
-_SAMPLES_TO_WATCH = 128
+Pick = tuple[Any, int]  # The item of a dataset with indices: an index, and the place in the run that seeds it.
+
+_SAMPLES_TO_WATCH = 32  # The first ones are checked singly, so that a dataset that draws is seldom read twice.
 
 
-class Fetcher:
+class IndexFetcher(Fetcher):
+    """This fetcher serves any dataset with indices."""
+
     def __init__(self, dataset: Any, batching: Batching) -> None:
+        super().__init__(batching)
         self.dataset = dataset
-        self.batching = batching
-        self._table, self._subsets = dataset, []
+        self._left_to_watch = _SAMPLES_TO_WATCH
+        # Fetching a batch again would move the dataset's own generators twice.
+        self._draws = Draws.ALL if generators_in(dataset) or not has_getitem(dataset) else Draws.NOTHING
+        self.inspect_dataset()
+
+    def inspect_dataset(self) -> None:
+        """Decide whether the dataset can give many rows at once. A hook may change that between epochs."""
+        self._table, self._subsets = self.dataset, []
         while type(self._table) is Subset:
             self._subsets.append(self._table.indices)
             self._table = self._table.dataset
+        self._is_tensors = getattr(type(self._table), "__getitem__", None) is TensorDataset.__getitem__
+        self._is_tensors = self._is_tensors and not hasattr(self._table, "__getitems__")
         self._is_arrow = hugging_face.is_alike_in_batches(self._table)
         if self._is_arrow and hugging_face.TensorColumns.suits(self._table):
             self._table = hugging_face.TensorColumns(self._table)
-        self._is_tensors = type(self._table) is TensorDataset
-        self._layout = None if hasattr(self._table, "__getitems__") else row_lookup.layout_of(self._table)
-        self._may_skip_seeding = batching.seed_samples and not (self._is_arrow or may_hide_draws(dataset))
-        self._to_watch = _SAMPLES_TO_WATCH
 
     @property
     def forgoes_batches(self) -> bool:
-        """Whether the dataset could give a batch at once, and seeding each sample prevents it."""
+        """Whether the dataset could give a batch at once, and only seeding each sample prevents it."""
         return self.batching.seed_samples and not self._is_arrow and bool(getattr(self._table, "__getitems__", None))
 
-    def batch(self, indices: list[Any], first: int) -> Any:
-        """`first` is the first sample's place in the run."""
+    def batch(self, items: list[Pick], place: Place) -> Any:
         if self.batching.collate_fn is None and self._is_tensors:
-            rows = torch.tensor(self._in_table(indices))
-            return [row_lookup.rows_in(tensor, rows) for tensor in self._table.tensors]
-        if self.batching.collate_fn is None and self._layout and type(indices[0]) is int:
-            try:
-                return row_lookup.look_up(self._table, self._layout, torch.tensor(self._in_table(indices)))
-            except KeyError:
-                self._layout = None
+            rows = torch.tensor(self._rows_of(items))
+            return [_select(tensor, rows) for tensor in self._table.tensors]
         if self.batching.collate_fn is None and self._is_arrow:
-            columns = self._table[self._in_table(indices)]
-            is_collated = all(isinstance(column, torch.Tensor) for column in columns.values())
-            return columns if is_collated else self.batching.collate(hugging_face.rows_of(columns), first)
-        return self.batching.collate(self.samples(indices, range(first, first + len(indices))), first)
+            columns = self._table[self._rows_of(items)]
+            if all(isinstance(column, Tensor) for column in columns.values()):
+                return columns
+            return self.batching.collate(hugging_face.rows_of(columns), place)
+        return super().batch(items, place)
 
-    def samples(self, indices: list[Any], places: Sequence[int]) -> list[Any]:
-        if self._is_arrow and not isinstance(indices[0], list):  # A sampler may ask for whole batches.
-            return hugging_face.rows_of(self._table[self._in_table(indices)])
-        if not self.batching.seed_samples and getattr(self.dataset, "__getitems__", None):
-            return self.dataset.__getitems__(indices)
-        if not self._may_skip_seeding:
-            return list(map(self._seeded, indices, places))
-        if self._to_watch > 0:
-            return list(map(self._watched, indices, places))
-        return self._with_torch_seeded(indices, places)
+    def samples(self, items: list[Pick]) -> list[Any]:
+        if self._is_arrow and not isinstance(items[0][0], list):  # A sampler may ask for whole batches.
+            return hugging_face.rows_of(self._table[self._rows_of(items)])
+        if not self.batching.seed_samples:
+            return self._unseeded([index for index, _ in items])
+        if self._draws is Draws.ALL:
+            return list(map(self._seeded, items))
+        watched, rest = items[: self._left_to_watch], items[self._left_to_watch :]
+        if watched:
+            self._left_to_watch -= len(watched)
+            return list(map(self._watched, watched)) + (self.samples(rest) if rest else [])
+        return self._checked_once(items)
 
-    def _in_table(self, indices: list[Any]) -> list[Any]:
+    def _rows_of(self, items: list[Pick]) -> list[Any]:
+        """Translate the items' indices through any subsets, into rows of the table beneath."""
+        rows = [index for index, _ in items]
         for subset in self._subsets:
-            indices = [int(subset[index]) for index in indices]
-        return indices
+            rows = [int(subset[row]) for row in rows]
+        return rows
 
-    def _seeded(self, index: Any, place: int) -> Any:
+    def _unseeded(self, indices: Sequence[Any]) -> list[Any]:
+        if getattr(self.dataset, "__getitems__", None):
+            return self.dataset.__getitems__(indices)
+        return [self.dataset[index] for index in indices]
+
+    def _seeded(self, item: Pick) -> Any:
+        index, place = item
         self.batching.seed_for(place)
         return sample_at(self.dataset, index)
 
-    def _watched(self, index: Any, place: int) -> Any:
-        if not self._may_skip_seeding:
-            return self._seeded(index, place)
-        expected, sample = self._first_draws(place), self._seeded(index, place)
-        self._may_skip_seeding, self._to_watch = _draws() == expected, self._to_watch - 1
+    def _watched(self, item: Pick) -> Any:
+        """Fetch one sample with all generators seeded, and note which of them it uses."""
+        index, place = item
+        with DrawWatch(functools.partial(self.batching.seed_for, place)) as watch:
+            sample = self.dataset[index]
+        self._draws = max(self._draws, watch.seen)
         return sample
 
-    def _first_draws(self, place: int) -> tuple[float, float]:
-        self.batching.seed_for(place)
-        return _draws()
-
-    def _with_torch_seeded(self, indices: list[Any], places: Sequence[int]) -> list[Any]:
-        seed_torch, dataset, samples = torch.default_generator.manual_seed, self.dataset, []
-        expected = self._first_draws(places[0])
-        self.batching.seed_for(places[0])
-        for index, seed in zip(indices, rng.derive_seeds(self.batching.seed, places), strict=True):
-            seed_torch(seed)
-            samples.append(dataset[index])
-        if _draws() == expected:
+    def _checked_once(self, items: list[Pick]) -> list[Any]:
+        """Fetch with only the generators seeded that are known to matter, and again if another one was used."""
+        dataset = self.dataset
+        with DrawWatch(functools.partial(self.batching.seed_for, items[0][1])) as watch:
+            if self._draws is Draws.NOTHING:
+                samples = [dataset[index] for index, _ in items]
+            else:
+                samples = self._with_torch_seeded(items)
+        if watch.seen <= self._draws:
             return samples
-        again = list(map(self._seeded, indices, places))
-        self._may_skip_seeding = False
-        if digest(again[0]) != digest(samples[0]):  # That one had its own seed both times.
+        self._draws = watch.seen
+        again = list(map(self._seeded, items))
+        if digest(again[0]) != digest(samples[0]):  # The first sample had its own seed both times.
             messages.warn_once(
                 f"{type(dataset).__name__} gives another sample for the same index and seed, so it has state that no "
                 "checkpoint holds. Draw only from torch's, Python's and NumPy's global generators."
             )
         return again
 
+    def _with_torch_seeded(self, items: list[Pick]) -> list[Any]:
+        seeds, samples = rng.derive_seeds(self.batching.seed, [place for _, place in items]), []
+        for (index, _), seed in zip(items, seeds, strict=True):
+            torch.default_generator.manual_seed(seed)
+            samples.append(self.dataset[index])
+        return samples
 
-def _draws() -> tuple[float, float]:
-    return random.random(), np.random.random()
+
+def _select(column: Tensor, rows: Tensor) -> Tensor:
+    """Return `column[rows]`. Where `index_select` can do that, it is several times faster."""
+    is_plain = type(column) is Tensor and column.is_cpu and rows.ndim == 1 and rows.min() >= 0
+    return (column.index_select(0, rows) if is_plain else column[rows]).contiguous()

@@ -1,13 +1,32 @@
-"""What fulmen knows of Hugging Face's datasets. It never imports them itself."""
+"""This file has all that fulmen knows of Hugging Face's datasets. It never imports them itself."""
 
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.utils.data import IterableDataset
 
-_ACROSS_SHARDS = {"Skip": "skip", "Take": "take", "Cycling": "interleave_datasets", "Horizontally": "added columns"}
 _PLAIN_FEATURES = ("Value", "ClassLabel", "Array2D", "Array3D", "Array4D", "Array5D")
+_STEPS_ACROSS_SHARDS = {
+    "SkipExamplesIterable": "skip",
+    "TakeExamplesIterable": "take",
+    "CyclingMultiSourcesExamplesIterable": "interleave_datasets",
+    "HorizontallyConcatenatedMultiSourcesExamplesIterable": "added columns",
+}
+
+
+def _is_instance(value: object, name: str, module: str = "datasets") -> bool:
+    """Check against a class of the library. If the user has not imported it, nothing is an instance."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_dataset(value: object) -> bool:
+    return _is_instance(value, "Dataset") or is_stream(value)
+
+
+def is_dict_of_splits(value: object) -> bool:
+    return _is_instance(value, "DatasetDict")
 
 
 def is_alike_in_batches(dataset: Any) -> bool:
@@ -25,11 +44,13 @@ def is_alike_in_batches(dataset: Any) -> bool:
 
 
 def _is_plain(feature: Any, is_in_list: bool = False) -> bool:
+    """Whether a column holds only numbers, lists of numbers, or texts."""
     if hasattr(feature, "feature"):
         return _is_plain(feature.feature, is_in_list=True)
     is_text = "string" in str(getattr(feature, "dtype", ""))
     is_number = str(getattr(feature, "dtype", "")).startswith(("int", "uint", "float", "bool"))
-    return type(feature).__name__ in _PLAIN_FEATURES and (is_number or (is_text and not is_in_list))
+    is_known = any(_is_instance(feature, name) for name in _PLAIN_FEATURES)
+    return is_known and (is_number or (is_text and not is_in_list))
 
 
 def _has_nulls(array: Any) -> bool:
@@ -38,7 +59,7 @@ def _has_nulls(array: Any) -> bool:
 
 
 class TensorColumns:
-    """A dataset in torch format whose columns are all tensors. Its own formatting handles each row of a list alone."""
+    """This reads many rows of a dataset whose columns are all tensors, faster than its own row-by-row formatting."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset, self._tables, self._first = dataset, dataset.with_format("arrow"), dataset[0]
@@ -67,23 +88,39 @@ def rows_of(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def is_stream(source: object) -> bool:
-    return isinstance(source, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+    return _is_instance(source, "IterableDataset")
 
 
 def is_split_by_node(stream: object) -> bool:
     return is_stream(stream) and getattr(stream, "_distributed", None) is not None
 
 
-def steps_across_shards(value: object) -> list[str]:
-    """Those of a stream that count or mix its samples. Each shard would apply them again, and give other samples."""
+def _steps_of(value: object) -> Iterator[object]:
+    """Give a stream's chain of steps, outermost first. The stream may be inside a loader or another stream."""
+    yield value
     own = getattr(value, "__dict__", {})
     inner = [own.get("_ex_iterable"), own.get("ex_iterable"), *own.get("ex_iterables", ())]
-    found = [name for word, name in _ACROSS_SHARDS.items() if word in type(value).__name__]
-    return found + [name for one in inner if one is not None for name in steps_across_shards(one)]
+    inner += [member for member in own.values() if isinstance(member, IterableDataset) and member is not value]
+    for member in inner:
+        if member is not None:
+            yield from _steps_of(member)
+
+
+def _has_step(stream: object, name: str) -> bool:
+    return any(_is_instance(step, name, "datasets.iterable_dataset") for step in _steps_of(stream))
+
+
+def has_shuffle_buffer(stream: object) -> bool:
+    return _has_step(stream, "BufferShuffledExamplesIterable")
+
+
+def steps_across_shards(stream: object) -> list[str]:
+    """Name the steps that count or mix a stream's samples. Each shard would apply them again, and give others."""
+    return [method for name, method in _STEPS_ACROSS_SHARDS.items() if _has_step(stream, name)]
 
 
 def files_of(value: Any) -> Iterator[str]:
-    """A stream's. It has no public list of them: they are the texts among its innermost reader's arguments."""
+    """Give a stream's files. It has no public list, so they are the texts among its innermost reader's arguments."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, list | tuple | dict):

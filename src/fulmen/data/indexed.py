@@ -1,93 +1,78 @@
-"""Batches of a dataset with indices. A sample's place is (pass over the data, position in that pass)."""
+"""These sources go through a dataset with indices, pass after pass. A place counts samples from the run's start."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch.utils.data import DataLoader, Dataset
-
-from fulmen.data.batching import Batching, BatchLoader, LoadedBatch
-from fulmen.data.fetching import Fetcher
+from fulmen.data.batching import Batching, Place
+from fulmen.data.fetching import IndexFetcher, Pick
+from fulmen.data.loader import Position
 from fulmen.data.order import Order
+from fulmen.data.source import SharedSource, Source, samples_before
 
-_MOST_TO_STORE = 10_000_000  # Indices of a shuffled order.
-
-
-class Request(NamedTuple):
-    """One batch, as a worker is asked for it."""
-
-    first: int  # The first sample's place, which seeds it.
-    indices: list[Any]
-    share: range  # Its rows of the batch over all ranks. Empty for a filler.
-    position: dict[str, Any]
+_MOST_TO_STORE = 10_000_000  # A longer shuffled order is computed index by index.
+_MOST_TO_STORE_PER_LANE = 100_000
 
 
-class _Batches(Dataset):
-    def __init__(self, fetcher: Fetcher) -> None:
-        self.fetcher = fetcher
+class IndexedSource(SharedSource):
+    """This source gives every index of a dataset once in each pass."""
 
-    def __getitem__(self, request: Request) -> LoadedBatch:
-        first, indices, share, position = request
-        batch = self.fetcher.batching.batch_of(
-            indices, share, lambda own, before: self.fetcher.batch(own, first + before)
-        )
-        return LoadedBatch(batch, not share, position)
+    kind = "indexed data"
+    fetcher: IndexFetcher
 
-
-class _Latest:
-    """Workers outlive an epoch, and their loader cannot be given another sampler."""
-
-    requests: Iterable[Request] = ()
-
-    def __iter__(self) -> Iterator[Request]:
-        return iter(self.requests)
-
-
-class IndexedLoader(BatchLoader):
-    def __init__(self, dataset: Any, batching: Batching, current_epoch: Callable[[], int]) -> None:
-        super().__init__(dataset, batching, current_epoch)
-        self.fetcher = Fetcher(dataset, batching)
+    def __init__(self, dataset: Any, batching: Batching) -> None:
+        self.dataset, self.batching = dataset, batching
+        self.fetcher = IndexFetcher(dataset, batching)
         self._order = Order(len(dataset), batching.seed, shuffle=batching.shuffle, is_computed=False)
-        self._latest = _Latest()
-        self._workers: DataLoader | None = None
+        self._places = range(0)  # Those of the latest `take`.
+        self._end: int | None = None
 
-    def __len__(self) -> int:
-        return self.batching.steps_per_epoch or self.batching.batches_in(len(self.dataset))
+    def length(self) -> int:
+        return len(self.dataset)
 
-    def _open(self, epoch: int, after: dict[str, Any] | None, is_mid_epoch: bool) -> Iterator[LoadedBatch]:
-        batching, batches, requests = self.batching, _Batches(self.fetcher), self._requests(epoch, after, is_mid_epoch)
-        if not (batching.num_workers or batching.pin_memory):
-            return map(batches.__getitem__, requests)
-        self._latest.requests = requests
-        if self._workers is None:
-            self._workers = self._in_workers(batches, batching.num_workers, self._latest)
-        return iter(self._workers)
-
-    def _requests(self, epoch: int, after: dict[str, Any] | None, is_mid_epoch: bool) -> Iterator[Request]:
-        size, batching, step = len(self.dataset), self.batching, self.batching.global_size
-        if batching.steps_per_epoch:
-            start = after["samples"] if after else 0
-            stop = start + batching.steps_per_epoch * step
+    def seek(self, epoch: int, after: Position | None, is_mid_epoch: bool) -> None:
+        size, is_endless = self.length(), bool(self.batching.steps_per_epoch)
+        if not size:
+            raise ValueError(f"The dataset has become empty in epoch {epoch}. Check the hook that changes it.")
+        self.fetcher.inspect_dataset()
+        # A run keeps the kind of order that it began with.
+        is_computed = after.get("is_computed", False) if after else size > _MOST_TO_STORE
+        if (size, is_computed) != (self._order.size, self._order.is_computed):
+            self._order = Order(size, self.batching.seed, shuffle=self.batching.shuffle, is_computed=is_computed)
+        if after and (is_mid_epoch or is_endless):
+            start = samples_before(after, size)
         else:
-            start, stop = after["samples"] if after and is_mid_epoch else epoch * size, (epoch + 1) * size
-        self._order.is_computed = after.get("is_computed", False) if after else size > _MOST_TO_STORE
-        kind = {"is_computed": True} if self._order.is_computed else {}  # A run keeps the one that it began with.
-        for first in range(start, stop, step):
-            count = min(step, stop - first)
-            if count < step and batching.drop_last:
-                return
-            share = batching.share_of(count)
-            rows = share or range(min(2, size))  # Two, because BatchNorm refuses one.
-            begin = first + rows.start if share else first - first % size
-            indices = self._order.at(range(begin, begin + len(rows)))
-            yield Request(begin, indices, share, {"samples": first + count, **kind})
+            start = 0 if is_endless else epoch * size
+        self._places = range(start, start)
+        self._end = None if is_endless else (start // size + 1) * size
 
-    def _adapted(self, position: dict[str, Any]) -> dict[str, Any]:
-        size = len(self.dataset)
-        passes, within = divmod(position["samples"], position["sample_count"] or size)
-        return {**position, "samples": passes * size + min(within, size - 1)}
+    def take(self, count: int) -> list[Pick]:
+        start = self._places.stop
+        self._places = range(start, start + count if self._end is None else min(start + count, self._end))
+        return list(zip(self._order.at(self._places), self._places, strict=True))
 
-    def close(self) -> None:
-        self._workers, self._latest.requests = None, ()
+    def place_of(self, row: int) -> Place:
+        return (self._places.start + row,)
 
-    def _batches_behind(self, position: dict[str, Any]) -> int:
-        return len(self) - self.batching.batches_in(-position["samples"] % len(self.dataset))
+    def state(self) -> Position:
+        if self._order.is_computed:
+            return {"samples": self._places.stop, "is_computed": True}
+        return {"samples": self._places.stop}
+
+    def left_after(self, position: Position) -> int:
+        return -samples_before(position, self.length()) % self.length()
+
+
+class IndexedLane(Source):
+    """This source is one lane's part of a dataset in a `Mixture`. The lanes take the order's places in turn."""
+
+    def __init__(self, dataset: Any, batching: Batching, lane: int, lanes: int, taken: int | None) -> None:
+        self.lane, self.lanes, self.taken = lane, lanes, taken or 0
+        self.fetcher, size = IndexFetcher(dataset, batching), len(dataset)
+        self._order = Order(size, batching.seed, shuffle=batching.shuffle, is_computed=size > _MOST_TO_STORE_PER_LANE)
+
+    def take(self, count: int) -> list[Pick]:
+        start, self.taken = self.taken, self.taken + count
+        places = range(self.lane + start * self.lanes, self.taken * self.lanes, self.lanes)
+        return list(zip(self._order.at(places), places, strict=True))
+
+    def state(self) -> int:
+        return self.taken

@@ -1,27 +1,37 @@
-"""Which loader a dataset gets."""
+"""`loader_for` chooses the loader and the source that suit a dataset."""
 
-from collections.abc import Callable
+import dataclasses
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from fulmen.data.batching import Batching, BatchLoader
-from fulmen.data.indexed import IndexedLoader
+from fulmen.data.batch_loader import BatchLoader
+from fulmen.data.batching import Batching
+from fulmen.data.indexed import IndexedSource
 from fulmen.data.lanes import LaneLoader, shards_in
-from fulmen.data.mixed import MixedLoader
-from fulmen.data.mixture import Mixture
-from fulmen.data.streamed import StreamLoader
+from fulmen.data.mixture import Mixture, MixtureSource
+from fulmen.data.sampled import SampledSource
+from fulmen.data.sampler_passes import SamplerPasses
+from fulmen.data.shared import SharedLoader
+from fulmen.data.streamed import StreamSource
 
 
-def loader_for(dataset: Any, batching: Batching, current_epoch: Callable[[], int]) -> BatchLoader:
+def loader_for(dataset: Any, batching: Batching, sampler: SamplerPasses | None = None) -> BatchLoader:
+    """Return a loader by lanes if the dataset has `Shards`, and otherwise a shared one."""
     if shards_in(dataset):
-        return LaneLoader(dataset, batching, current_epoch)
+        return LaneLoader(dataset, batching)
     if isinstance(dataset, Mixture):
-        return MixedLoader(dataset, batching, current_epoch)
-    return (StreamLoader if isinstance(dataset, IterableDataset) else IndexedLoader)(dataset, batching, current_epoch)
+        return SharedLoader(dataset, batching, MixtureSource(dataset, batching))
+    if isinstance(dataset, IterableDataset):
+        return SharedLoader(dataset, batching, StreamSource(dataset, batching))
+    if sampler is None:
+        return SharedLoader(dataset, batching, IndexedSource(dataset, batching))
+    if sampler.gives_batches:
+        batching = dataclasses.replace(batching, batch_size=1)
+    return SharedLoader(dataset, batching, SampledSource(dataset, batching, sampler))
 
 
-def has_one_reader(dataset: Any) -> bool:
-    """Whether it is a stream that cannot be shared among workers, or has one and no `Shards`."""
-    sources = dataset.sources.values() if isinstance(dataset, Mixture) else [dataset]
-    return not shards_in(dataset) and any(isinstance(source, IterableDataset) for source in sources)
+def has_one_reader(dataset: object) -> bool:
+    """Whether the dataset is a stream that workers cannot share, or a mixture that has one and no `Shards`."""
+    has_stream = dataset.has_stream if isinstance(dataset, Mixture) else isinstance(dataset, IterableDataset)
+    return has_stream and not shards_in(dataset)

@@ -1,4 +1,4 @@
-"""The order of a dataset's indices: one pass after another, each shuffled anew."""
+"""An `Order` lists a dataset's indices, one pass after another, and shuffles each pass anew."""
 
 import math
 from collections.abc import Sequence
@@ -12,8 +12,9 @@ _ROUNDS = 8
 
 
 class Order:
+    """If `is_computed`, each index is worked out when it is needed, in constant memory. That gives another order."""
+
     def __init__(self, size: int, seed: int, *, shuffle: bool, is_computed: bool) -> None:
-        """`is_computed`: each index is worked out when it is needed, in constant memory. That is another order."""
         self.size = size
         self.seed = seed
         self.shuffle = shuffle
@@ -21,7 +22,7 @@ class Order:
         self._stored: tuple[int, torch.Tensor] | None = None
 
     def at(self, places: range) -> list[int]:
-        """Places count from the run's start, as if every pass were whole."""
+        """Return the indices at these places. Places count from the run's start, as if every pass were whole."""
         found: list[int] = []
         while places:
             number, start = divmod(places.start, self.size)
@@ -39,7 +40,10 @@ class Order:
 
 
 def permuted(places: Sequence[int], size: int, seed: int) -> list[int]:
-    """A Feistel network on the smallest square that holds `size`. What lands outside goes through it again."""
+    """Return the values at these places of a random permutation of `range(size)`.
+
+    It is a Feistel network on the smallest square that holds `size`. What lands outside goes through it again.
+    """
     side, keys = np.uint64(math.isqrt(size - 1) + 1), np.random.SeedSequence(seed).generate_state(_ROUNDS, np.uint64)
     values, waiting = np.array(places, dtype=np.uint64), np.ones(len(places), dtype=bool)
     while waiting.any():
@@ -52,7 +56,7 @@ def permuted(places: Sequence[int], size: int, seed: int) -> list[int]:
 
 
 def _scrambled(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's finalizer."""
+    """Mix the bits with SplitMix64's finalizer."""
     values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return values ^ values >> np.uint64(31)

@@ -1,4 +1,4 @@
-"""What a loader gives under `global_batch_size`: batches that are the same on whichever rank they run."""
+"""Under `global_batch_size` a loader gives passes: small batches that are the same on whichever rank they run."""
 
 from typing import Any, NamedTuple
 
@@ -8,22 +8,24 @@ from fulmen._support.batch import join, size_of
 class Passes(NamedTuple):
     """One rank's part of an update."""
 
-    indices: list[int]  # Among the update's passes. Empty if this rank has none, and its one batch is a filler.
-    batches: list[Any]
-    most: int = 1  # How many the busiest rank may have.
-    seed: int = 0  # Of this update, and alike on all ranks.
+    indices: list[int]  # Their numbers in the update. Empty if this rank has none, and its one batch is a filler.
+    batches: list[Any]  # One is None if the `collate_fn` gave None for it.
+    most: int = 1  # How many passes the busiest rank may have.
 
     def joined(self) -> Any:
-        if len(self.batches) == 1:
-            return self.batches[0]
-        sizes = [size_of(batch) or 1 for batch in self.batches]
-        return join(self.batches, sizes, sizes)
+        """Return the passes as one batch, without those that are None. If all are, return None."""
+        batches = [batch for batch in self.batches if batch is not None]
+        if len(batches) <= 1:
+            return batches[0] if batches else None
+        sizes = [size_of(batch) or 1 for batch in batches]
+        return join(batches, sizes, sizes)
 
 
-def check_sizes(global_batch_size: int | None, batch_size: Any, batch_sampler: object) -> None:
+def check_sizes(global_batch_size: int | None, batch_size: int | str | None, batch_sampler: object) -> None:
+    """Refuse a `batch_size` that cannot be the size of a pass."""
     if global_batch_size is None:
         return
-    if batch_size == "auto":
+    if isinstance(batch_size, str):
         raise ValueError(
             "batch_size: with global_batch_size, 'auto' would make the result depend on the device. Give a number, and "
             "if that does not fit in memory, Module(micro_batch_size=...)."

@@ -1,123 +1,161 @@
-"""Any loader made resumable: its randomness follows from the epoch and the batch, so it can be read again."""
+"""`as_loader` makes any loader resumable. Its randomness follows from the epoch and the batch, so it can be rerun."""
 
-import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import DataLoader
 
-from fulmen._support import messages, rng
-from fulmen.data.combined import JoinedLoaders
+from fulmen._support import lightning, rng
 from fulmen.data.datasets import can_seek
-from fulmen.data.resumable import ResumableLoader
+from fulmen.data.loader import LoadedBatch, Loader, Position, is_same_position
 
 _END = object()
 
 
-class ReplayedLoader(ResumableLoader):
-    """A loader with `state_dict` seeks by that. Any other reads the epoch's earlier batches and drops them."""
+def as_loader(combined: CombinedLoader, *, seed: int, rank: int, replicas: int) -> Loader:
+    """Return a `Loader` for the training data that Lightning has set up. One of `DataModule`'s is returned as it is.
 
-    def __init__(self, loader: Any, seed: int, rank: int, replicas: int, current_epoch: Callable[[], int]) -> None:
-        self.loader = loader
-        self.parts = loader.loaders if isinstance(loader, JoinedLoaders) else [loader]
-        self._seed = (seed, rank)
-        self.global_size = (getattr(loader, "batch_size", None) or 0) * replicas
-        self.sample_count = sized_len(getattr(loader, "dataset", None))
-        self._current_epoch = current_epoch
-        self._is_stateful = can_seek(loader)
-        self._is_read_ahead = sized_len(loader) is None
-        self._state_before: tuple[int, Any] = (-1, None)  # Before the latest batch, if Lightning reads ahead.
-        self._start = 0
-        self._used_up = 0  # Batches that a one-shot iterator will not give again.
-        self._generators = {generator: generator.initial_seed() for generator in rng.generators_of(*self.parts)}
-        self._unshared_epoch: int | None = None
-        for sampler in (sampler for part in self.parts for sampler in rng.samplers_of(part)):
-            if isinstance(sampler, DistributedSamplerWrapper):
-                sampler.dataset.reset = functools.partial(self._draw_shared_order, sampler.dataset)  # type: ignore[attr-defined]
+    Example:
+        loader = as_loader(CombinedLoader(DataLoader(dataset, 32, shuffle=True)), seed=0, rank=0, replicas=1)
+    """
+    if isinstance(combined.iterables, Loader):
+        return combined.iterables
+    return ReplayedLoader(combined, seed, rank, replicas)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "loader"), name)
+
+class ReplayedLoader(Loader):
+    """A single loader with `state_dict` seeks by that. Any other reads the epoch's earlier batches and drops them."""
+
+    def __init__(self, combined: CombinedLoader, seed: int, rank: int, replicas: int) -> None:
+        self.parts: list[Any] = list(combined.flattened)  # The user's loaders.
+        self._iterables, self._mode = combined.iterables, lightning.mode_of(combined)
+        self._only = self.parts[0] if self.parts[0] is combined.iterables else None
+        self._seed, self._rank, self._replicas = seed, rank, replicas
+        self._is_stateful = can_seek(self._only)
+        self._latest: Position | None = None  # Where a stateful loader is known to stand.
+        self._epoch = self._orders_drawn = 0
+        for part in self.parts:
+            for sampler in rng.samplers_of(part):
+                if isinstance(sampler, DistributedSamplerWrapper):
+                    vars(sampler.dataset)["reset"] = functools.partial(self._draw_shared_order, sampler.dataset)
+
+    @property
+    def global_size(self) -> int:
+        return (getattr(self._only, "batch_size", None) or 0) * self._replicas
+
+    @property
+    def sample_count(self) -> int | None:
+        return sized_len(getattr(self._only, "dataset", None))
 
     def __len__(self) -> int:
-        return len(self.loader)
+        try:
+            lengths = [len(part) for part in self.parts]
+        except NotImplementedError as error:
+            raise TypeError("A loader has no length.") from error
+        return min(lengths) if self._mode == "min_size" else max(lengths)
 
-    def __getitem__(self, key: Any) -> Any:
-        return self.loader[key]
-
-    def _draw_shared_order(self, indices: Any) -> None:
-        """Lightning has each rank slice the whole order of the user's sampler, so all must draw the same one."""
-        epoch = self._current_epoch()
-        with contextlib.nullcontext() if epoch == self._unshared_epoch else rng.set_aside():
-            if epoch != self._unshared_epoch:
-                rng.seed_host(rng.derive_seed(self._seed[0], "sampler", epoch, self._draws))
-            self._draws += 1
-            type(indices).reset(indices)
-
-    def __iter__(self) -> Iterator[Any]:
-        epoch, start, self._start = self._current_epoch(), self._start, 0
-        index = start if self._is_stateful else min(start, self._used_up)
-        source, may_retry = self._open(epoch), self._is_stateful and not start
-        seed = self._seed_of(epoch)
-        while True:
-            if self._is_stateful and self._is_read_ahead:
-                self._state_before = (index, copy.deepcopy(self.loader.state_dict()))
-            # The step draws on from here. Setting its state aside would cost a small model's step a twentieth.
-            rng.seed_host(seed + index + 1)
-            batch = next(source, _END)
-            if batch is _END and not may_retry:
-                return
-            may_retry = False
-            if batch is _END:  # Its state was that of the previous epoch's last batch.
-                source = self._open(epoch)
+    def set_epoch(self, epoch: int) -> None:
+        """Call `set_epoch` on every loader, dataset and sampler that has it. Lightning tells only samplers."""
+        self._epoch = epoch
+        for part in self.parts:
+            if isinstance(part, Loader):
                 continue
-            index += 1
-            self._used_up += source is self.loader
-            if index > start:
-                yield batch
+            for holder in (part, getattr(part, "dataset", None), *rng.samplers_of(part)):
+                if callable(set_epoch := getattr(holder, "set_epoch", None)):
+                    set_epoch(epoch)
 
-    def _open(self, epoch: int) -> Iterator[Any]:
-        for generator, seed in () if self._is_stateful else self._generators.items():
-            generator.manual_seed(rng.derive_seed(seed, epoch))
-        rng.seed_host(self._seed_of(epoch))
-        self._draws = 0
-        return iter(self.loader)
+    def batches_behind(self, position: Position) -> int:
+        before, now = position["global_size"], self.global_size
+        if before and now and before != now:
+            return max(1, position["batches"] * before // now)
+        return position["batches"]
 
-    def _seed_of(self, epoch: int) -> int:
-        return rng.derive_seed(*self._seed, epoch) >> 1  # With room to add a batch's index.
+    def read(self, epoch: int, after: Position | None, *, is_mid_epoch: bool) -> Iterator[LoadedBatch]:
+        done = self.batches_behind(after) if after and is_mid_epoch else 0
+        self._epoch = epoch
+        if self._is_stateful:
+            self._load_state(after, is_mid_epoch)
+        self.set_epoch(epoch)  # This comes second, because a loader's state may hold another epoch.
+        batches = self._go_on(done) if self._is_stateful else itertools.islice(self._replay(), done, None)
+        sizes = {"global_size": self.global_size, "sample_count": self.sample_count}
+        for number, data in enumerate(batches, done + 1):
+            state = copy.deepcopy(self.parts[0].state_dict()) if self._is_stateful else None
+            self._latest = {"batches": number, **sizes, "loader": state}
+            yield LoadedBatch(data, False, self._latest)
 
     def close(self) -> None:
-        """Give the user's generators their own seeds back."""
-        for generator, seed in self._generators.items():
-            generator.manual_seed(seed)
+        self._end_workers()
+        for part in self.parts:
+            if isinstance(part, Loader):
+                part.close()
 
-    def position_after(self, batches_done: int) -> dict[str, Any]:
-        state = None
-        if self._is_stateful:
-            state = self._state_before[1] if self._state_before[0] == batches_done else self.loader.state_dict()
-        return {
-            "batches": batches_done,
-            "global_size": self.global_size,
-            "sample_count": self.sample_count,
-            "loader": state,
-            "shares_order": self._current_epoch() != self._unshared_epoch,
-        }
+    def _replay(self) -> Iterator[Any]:
+        """Give the whole epoch. The user's generators are seeded for it, and have their own states between batches."""
+        generators = list(rng.generators_of(*self.parts))
+        seeds = [rng.derive_seed(generator.initial_seed(), self._epoch) for generator in generators]
+        states = [torch.Generator().manual_seed(seed).get_state() for seed in seeds]
+        with rng.in_states(generators, states):
+            batches = self._open()
+        for index in itertools.count():
+            with rng.in_states(generators, states):
+                data = self._next(batches, index)
+            if data is _END:
+                return
+            yield data
 
-    def seek(self, position: dict[str, Any], *, is_mid_epoch: bool) -> int:
-        self._start = position["batches"] if is_mid_epoch else 0
-        if is_mid_epoch and not position.get("shares_order"):  # Begun at format 1, and ends in that order.
-            self._unshared_epoch = self._current_epoch()
-        if position["global_size"] and self.global_size not in (0, position["global_size"]):
-            self._start = self._start and max(1, self._start * position["global_size"] // self.global_size)
-        if self._is_stateful and position.get("loader") is not None:
-            self.loader.load_state_dict(position["loader"])
-            if not is_mid_epoch:
-                self._open(self._current_epoch())  # Some apply a state to their next pass, which is to be a new one.
-        elif any(getattr(part, "persistent_workers", False) for part in self.parts):
-            messages.warn(
-                "Persistent workers keep random state that no checkpoint holds, so random augmentation will differ "
-                "from an unbroken run's. fulmen.DataModule has no such limit."
-            )
-        return self._start
+    def _load_state(self, after: Position | None, is_mid_epoch: bool) -> None:
+        """Put a stateful loader where the position says, unless it stands there."""
+        if after is None or after.get("loader") is None or is_same_position(after, self._latest):
+            return
+        if not is_mid_epoch and after["sample_count"] != self.sample_count:  # The state belongs to other data.
+            return
+        self.parts[0].load_state_dict(copy.deepcopy(after["loader"]))
+        if not is_mid_epoch:
+            self._open()  # Some loaders apply a state to their next pass, and the epoch's is to be a new one.
+
+    def _go_on(self, done: int) -> Iterator[Any]:
+        """Give a stateful loader's batches from where it stands, which is after `done` of the epoch's."""
+        batches = self._open()
+        for index in itertools.count(done):
+            data = self._next(batches, index)
+            if data is _END and index == 0:  # It stood after the previous epoch's last batch.
+                batches = self._open()
+                data = self._next(batches, index)
+            if data is _END:
+                return
+            yield data
+
+    def _open(self) -> Iterator[Any]:
+        self._end_workers()
+        self._orders_drawn = 0
+        rng.seed_host(self._epoch_seed())
+        if self._only is not None:
+            return iter(self._only)
+        return (data for data, _, _ in CombinedLoader(self._iterables, self._mode))
+
+    def _next(self, batches: Iterator[Any], index: int) -> Any:
+        rng.seed_host(self._epoch_seed() + index + 1)
+        return next(batches, _END)
+
+    def _epoch_seed(self) -> int:
+        return rng.derive_seed(self._seed, self._rank, self._epoch) >> 1  # That leaves room to add a batch's index.
+
+    def _end_workers(self) -> None:
+        """End persistent workers. They would carry random state and an old dataset into the next epoch."""
+        for part in self.parts:
+            if isinstance(part, DataLoader) and part.persistent_workers:
+                part._iterator = None
+
+    def _draw_shared_order(self, indices: Any) -> None:
+        """Draw a sampler's order alike on all ranks, because Lightning has each of them take a slice of it."""
+        with rng.set_aside():
+            rng.seed_host(rng.derive_seed(self._seed, "sampler", self._epoch, self._orders_drawn))
+            self._orders_drawn += 1
+            type(indices).reset(indices)

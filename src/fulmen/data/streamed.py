@@ -1,89 +1,95 @@
-"""Batches of an `IterableDataset`. Every rank reads the whole stream and keeps its rows of each batch."""
+"""This source goes through an `IterableDataset`. Every rank reads all of it."""
 
 import copy
 import itertools
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from lightning.fabric.utilities.data import sized_len
 
-from fulmen._support.compare import digest
-from fulmen.data.batching import Batching, BatchLoader, LoadedBatch
+from fulmen.data.batching import Batching, Place
 from fulmen.data.datasets import can_seek
+from fulmen.data.loader import Position
+from fulmen.data.source import Fetcher, SharedSource
 
 _END = object()
 
 
-class _Reader(IterableDataset):
-    def __init__(self, dataset: Any, batching: Batching, start: dict[str, Any]) -> None:
-        self.dataset = dataset
-        self.batching = batching
-        self.number, self.read, self.state = start["pass"], start["samples"], start["state"]
-        self.can_seek = can_seek(dataset)
-        self.state = self.state if self.can_seek else None
+class StreamSource(SharedSource):
+    """A stream with a `state_dict` seeks by that. Any other is read again up to its place."""
 
-    def __iter__(self) -> Iterator[LoadedBatch]:
-        batching, samples = self.batching, self._samples()
-        while taken := list(itertools.islice(samples, batching.global_size)):
-            if len(taken) < batching.global_size and batching.drop_last:
-                return
-            share = batching.share_of(len(taken))
-            mine = taken[share.start : share.stop] or taken[:1] * 2  # Two, because BatchNorm refuses one.
-            state = copy.deepcopy(self.dataset.state_dict()) if self.can_seek else None
-            position = {"pass": self.number, "samples": self.read, "state": state}
-            first = self.read - len(taken)
-            to_compare = digest(taken) if batching.replicas > 1 and batching.seed_samples and not first else None
-            batch = batching.collated(mine, share, self.number, first + share.start)
-            yield LoadedBatch(batch, not share, position, to_compare)
-
-    def _samples(self) -> Iterator[Any]:
-        if self.state is not None:
-            self.dataset.load_state_dict(copy.deepcopy(self.state))
-        is_new_epoch, samples = self.state is not None and not self.read, self._pass(reread=self.state is None)
-        if is_new_epoch:  # The state is that of the last batch before it. What follows there may be too few to use.
-            needed = self.batching.global_size if self.batching.drop_last else 1
-            if len(first := list(itertools.islice(samples, needed))) < needed:
-                self.read, first, samples = 0, [], self._pass(reread=False)
-            yield from first
-        yield from samples
-        while self.batching.steps_per_epoch:
-            if not self.read:
-                raise ValueError("The stream is empty, or cannot be read a second time.")
-            self.number, self.read = self.number + 1, 0
-            yield from self._pass(reread=False)
-
-    def _pass(self, *, reread: bool) -> Iterator[Any]:
-        """`reread`: the stream cannot seek, so what was read before is read again and dropped."""
-        if hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(self.number)
-        self.batching.seed_for("open", self.number)
-        source = iter(self.dataset)
-        for place in itertools.count(0 if reread else self.read):
-            self.batching.seed_for(self.number, place)
-            if (sample := next(source, _END)) is _END:
-                return
-            if place >= self.read:
-                self.read = place + 1
-                yield sample
-
-
-class StreamLoader(BatchLoader):
     kind = "a stream"
+    reads_when_taking = True
 
-    def __len__(self) -> int:
-        if not (self.batching.steps_per_epoch or isinstance(self.dataset, Sized)):
-            raise TypeError("The stream has no length.")
-        return self.batching.steps_per_epoch or self.batching.batches_in(len(self.dataset))
+    def __init__(self, stream: Any, batching: Batching) -> None:
+        self.stream, self.batching, self.fetcher = stream, batching, Fetcher(batching)
+        self._can_seek = False
+        self._pass = self._count = 0  # The current pass, and how many of its samples have been taken.
+        self._last_taken = 0  # How many the latest `take` gave.
+        self._samples: Iterator[Any] = iter(())
 
-    def _open(self, epoch: int, after: dict[str, Any] | None, is_mid_epoch: bool) -> Iterator[LoadedBatch]:
-        if not (after and (is_mid_epoch or self.batching.steps_per_epoch)):
-            is_later_epoch = after is not None and after["pass"] < epoch
-            after = {"pass": epoch, "samples": 0, "state": after["state"] if after and is_later_epoch else None}
-        source = self._in_one_worker(_Reader(self.dataset, self.batching, after))
-        self._endless = source if self.batching.steps_per_epoch else None
-        return source
+    def length(self) -> int | None:
+        return sized_len(self.stream)
 
-    def _batches_behind(self, position: dict[str, Any]) -> int:
-        if isinstance(self.dataset, Sized):
-            return len(self) - self.batching.batches_in(len(self.dataset) - position["samples"])
-        return position["samples"] // self.batching.global_size
+    def seek(self, epoch: int, after: Position | None, is_mid_epoch: bool) -> None:
+        self._can_seek = can_seek(self.stream)
+        if after and (is_mid_epoch or self.batching.steps_per_epoch):
+            self._pass, self._count, state = after["pass"], after["samples"], after["state"]
+        else:
+            self._pass, self._count = epoch, 0
+            state = after["state"] if after and after["pass"] < epoch else None
+        self._samples = self._read_from(state if self._can_seek else None)
+
+    def take(self, count: int) -> list[Any]:
+        taken = list(itertools.islice(self._samples, count))
+        self._last_taken = len(taken)
+        return taken
+
+    def place_of(self, row: int) -> Place:
+        return (self._pass, self._count - self._last_taken + row)
+
+    def state(self) -> Position:
+        state = copy.deepcopy(self.stream.state_dict()) if self._can_seek else None
+        return {"pass": self._pass, "samples": self._count, "state": state}
+
+    def left_after(self, position: Position) -> int | None:
+        length = self.length()
+        return None if length is None else length - position["samples"]
+
+    def _read_from(self, state: object) -> Iterator[Any]:
+        """Give the rest of the current pass, and under `steps_per_epoch` all later ones."""
+        if state is None:
+            yield from self._read_pass(first=0)
+        else:
+            self.stream.load_state_dict(copy.deepcopy(state))
+            yield from self._read_pass(first=self._count) if self._count else self._read_new_epoch()
+        while self.batching.steps_per_epoch:
+            if not self._count:
+                raise ValueError("The stream is empty, or cannot be read a second time.")
+            self._pass, self._count = self._pass + 1, 0
+            yield from self._read_pass(first=0)
+
+    def _read_new_epoch(self) -> Iterator[Any]:
+        """Go on from the state of the previous epoch's last batch. If no batch is left there, start the stream anew."""
+        needed = self.batching.global_size if self.batching.drop_last else 1
+        samples = self._read_pass(first=0)
+        head = list(itertools.islice(samples, needed))
+        if len(head) == needed:
+            return itertools.chain(head, samples)
+        self._count = 0
+        return self._read_pass(first=0)
+
+    def _read_pass(self, first: int) -> Iterator[Any]:
+        """Iterate the stream, which stands at sample `first` of the pass. Samples taken before are dropped."""
+        if hasattr(self.stream, "set_epoch"):
+            self.stream.set_epoch(self._pass)
+        self.batching.seed_for("open", self._pass)
+        samples = iter(self.stream)
+        for place in itertools.count(first):
+            self.batching.seed_for(self._pass, place)
+            sample = next(samples, _END)
+            if sample is _END:
+                return
+            if place >= self._count:
+                self._count = place + 1
+                yield sample

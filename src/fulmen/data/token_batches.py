@@ -1,4 +1,4 @@
-"""Batches of samples of like lengths."""
+"""`TokenBatches` puts samples of like lengths together, so that little padding is needed."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,11 +12,17 @@ _ALIKE = 1.05  # Lengths within this ratio may change places, so that batches di
 
 
 class TokenBatches(Sampler[list[int]]):
-    """A batch sampler: shuffled batches of like lengths. Every epoch has as many, so schedules end with the run.
+    """This batch sampler gives shuffled batches of samples of like lengths.
+
+    Every epoch has as many batches, so schedules end with the run.
 
     Args:
-        lengths: Of every sample, in tokens.
+        lengths: The length of every sample, in tokens.
         max_tokens: The most that a batch may have once it is padded to its longest sample.
+
+    Example:
+        batches = fulmen.TokenBatches([len(text) for text in texts], max_tokens=2048)
+        data = fulmen.DataModule(texts, batch_sampler=batches, collate_fn=pad_sequence)
     """
 
     def __init__(self, lengths: Sequence[int], max_tokens: int) -> None:
@@ -34,7 +40,7 @@ class TokenBatches(Sampler[list[int]]):
         longest = np.zeros(self._groups.max() + 1, dtype=np.int64)
         np.maximum.at(longest, self._groups, widths)
         falling = np.sort(longest[self._groups])[::-1]
-        self._starts = [0]  # Of the batches, among samples in falling groups.
+        self._starts = [0]  # Where each batch starts, when the samples are sorted by falling group.
         while self._starts[-1] < len(falling):
             self._starts.append(self._starts[-1] + self.max_tokens // int(falling[self._starts[-1]]))
         self._epoch = 0

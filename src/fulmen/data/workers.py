@@ -1,4 +1,4 @@
-"""Finding how many workers load a dataset fastest."""
+"""`time_workers` finds how many workers load a dataset fastest."""
 
 import dataclasses
 import itertools
@@ -10,7 +10,8 @@ from typing import Any
 from prettytable import PrettyTable
 
 from fulmen._support import messages, rng
-from fulmen.data.batching import Batching, BatchLoader
+from fulmen.data.batch_loader import BatchLoader
+from fulmen.data.batching import Batching
 from fulmen.data.loaders import has_one_reader, loader_for
 
 _WORTH_A_PROCESS = 1.15  # More workers must be this much faster.
@@ -18,6 +19,7 @@ _MOST_BATCHES = 200
 
 
 def time_workers(dataset: Any, batching: Batching, *, ranks_on_this_node: int, seconds: float) -> int:
+    """Time more and more workers, up to this rank's share of the cores, and return the best number."""
     if has_one_reader(dataset):
         messages.info("num_workers: a stream is not timed, since reading it may use it up. Using 0.")
         return 0
@@ -31,7 +33,7 @@ def time_workers(dataset: Any, batching: Batching, *, ranks_on_this_node: int, s
             break
         endless = dataclasses.replace(batching, num_workers=workers, steps_per_epoch=10**9)
         with rng.set_aside():
-            speed = _samples_a_second(loader_for(dataset, endless, lambda: 0), seconds / len(candidates))
+            speed = _samples_a_second(loader_for(dataset, endless), seconds / len(candidates))
         table.add_row([workers, f"{speed:,.0f}"])
         if speed > best_speed * _WORTH_A_PROCESS:
             best, best_speed = workers, speed

@@ -1,0 +1,64 @@
+"""These functions make batches in worker processes, through torch's `DataLoader`, which also pins them.
+
+Workers are started when a loader is opened, so they see the dataset as the epoch's hooks have left it.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+
+from fulmen._support import rng
+from fulmen.data.batching import Batching, Place
+from fulmen.data.contents import generators_in, seed_generator
+from fulmen.data.loader import LoadedBatch
+from fulmen.data.worker_signals import outlast_signals
+
+
+def read_in_one_worker(reader: IterableDataset, batching: Batching, place: Place) -> Iterator[LoadedBatch]:
+    """Iterate a reader of whole batches in one worker, or in this process if there are no workers."""
+    if not (batching.num_workers or batching.pin_memory):
+        return iter(reader)
+    return _start(reader, batching, place, num_workers=min(1, batching.num_workers), worker_init_fn=outlast_signals)
+
+
+def map_in_workers(
+    load: Callable[[Any], LoadedBatch], requests: Iterable[Any], batching: Batching, place: Place
+) -> Iterator[LoadedBatch]:
+    """Call `load` for each request, in all workers side by side. The batches come in the requests' order."""
+    if not (batching.num_workers or batching.pin_memory):
+        return map(load, requests)
+    prepare = functools.partial(outlast_signals, then=_seed_own_generators if batching.is_training else None)
+    options = {"num_workers": batching.num_workers, "sampler": requests, "worker_init_fn": prepare}
+    return _start(_Calls(load), batching, place, **options)
+
+
+class _Calls(Dataset):
+    def __init__(self, load: Callable[[Any], LoadedBatch]) -> None:
+        self.load = load
+
+    def __getitem__(self, request: object) -> LoadedBatch:
+        return self.load(request)
+
+
+def _seed_own_generators(_: int) -> None:
+    """Seed the generators that the dataset holds itself. Otherwise every worker of every epoch would draw alike."""
+    worker = get_worker_info()
+    assert worker is not None
+    for index, generator in enumerate(generators_in(worker.dataset)):
+        seed_generator(generator, rng.derive_seed(worker.seed, index))
+
+
+def _start(batches: Dataset, batching: Batching, place: Place, **options: Any) -> Iterator[LoadedBatch]:
+    """Start a `DataLoader`. It seeds its workers from `place`, and does not draw on the global generator."""
+    generator = torch.Generator().manual_seed(rng.derive_seed(batching.seed, batching.rank, *place))
+    loader = DataLoader(
+        batches, batch_size=None, collate_fn=_unchanged, pin_memory=batching.pin_memory, generator=generator, **options
+    )
+    return iter(loader)
+
+
+def _unchanged(loaded: Any) -> Any:
+    return loaded

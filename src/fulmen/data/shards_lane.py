@@ -1,0 +1,147 @@
+"""This source is one lane's way through `Shards`."""
+
+import dataclasses
+import itertools
+import random
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from fulmen._support import rng
+from fulmen.data.batching import Batching
+from fulmen.data.loader import Position
+from fulmen.data.shards import Shards
+from fulmen.data.source import Fetcher, Source
+
+_SAMPLES_PER_SEED = 16
+
+
+class _Read(NamedTuple):
+    """A sample, and where it was read."""
+
+    shard: int  # Its number among the lane's shards.
+    offset: int
+    sample: Any
+
+
+class ShardsLane(Source):
+    """A lane reads its shards in turn. It shuffles in blocks, because a block can be read again after a resume.
+
+    Under `steps_per_epoch` it never ends, and `epoch` is 0. Its state has these keys:
+
+        pass, block: The numbers of the current pass, and of the current block in it.
+        shard, offset: Where that block begins.
+        size, given: How many samples the block has, and how many of them have been taken.
+        spent: The block's shards that need not be opened again, with their numbers of samples in it.
+    """
+
+    def __init__(
+        self, shards: Shards, batching: Batching, lane: int, lanes: int, epoch: int, state: Position | None
+    ) -> None:
+        self.shards, self.batching, self.lane, self.lanes, self.epoch = shards, batching, lane, lanes, epoch
+        self.fetcher = Fetcher(batching)
+        self._size = max(1, shards.shuffle_buffer) if batching.shuffle else 1  # It holds from the next block on.
+        beginning = {"pass": 0, "block": 0, "shard": 0, "offset": 0, "given": 0, "spent": {}, "size": self._size}
+        self._start: Position = state or beginning
+        self._given = self._start["given"]
+        self._in_block = Counter[int]()  # How many samples each shard has in the block.
+        self._left = Counter[int]()  # How many of those have not been taken.
+        self._upcoming: list[_Read] = []  # What has been read of the next block.
+        self._samples = self._passes()
+
+    def take(self, count: int) -> list[Any]:
+        return list(itertools.islice(self._samples, count))
+
+    def state(self) -> Position:
+        if not self._in_block:
+            return self._start
+        still_read = self._upcoming[0].shard if self._upcoming else None
+        spent = {
+            str(shard): count
+            for shard, count in self._in_block.items()
+            if not self._left[shard] and shard != still_read
+        }
+        return {**self._start, "given": self._given, "spent": spent}
+
+    def _passes(self) -> Iterator[Any]:
+        """Give the samples of one pass, or under `steps_per_epoch` of one pass after another."""
+        empty = 0
+        while empty <= self.lanes:
+            empty += 1
+            for sample in self._blocks():
+                empty = 0
+                yield sample
+            if not self.batching.steps_per_epoch:
+                return
+            self._begin({"pass": self._start["pass"] + 1, "block": 0, "shard": 0, "offset": 0})
+        raise ValueError(f"A source has no sample: {self.shards.identity}, the first being {self.shards.items[0]!r}.")
+
+    def _begin(self, start: dict[str, int]) -> None:
+        self._start = {**self._start, **start, "given": 0, "spent": {}, "size": self._size}
+        self._given, self._in_block = 0, Counter()
+
+    def _blocks(self) -> Iterator[Any]:
+        """Give a pass's samples. For each that leaves, one is read for the next block, which spreads the work."""
+        source, self._upcoming = self._read(self._start), []
+        while block := [*self._upcoming, *itertools.islice(source, self._start["size"] - len(self._upcoming))]:
+            self._in_block = Counter(read.shard for read in block)
+            if len(block) > 1:
+                place = (self.epoch, self.lane, self._start["pass"], self._start["block"])
+                random.Random(rng.derive_seed(self.batching.seed, *place)).shuffle(block)
+            del block[len(block) - self._given :]
+            self._left, self._upcoming = Counter(read.shard for read in block), []
+            while block:
+                read, self._given = block.pop(), self._given + 1
+                self._left[read.shard] -= 1
+                if len(self._upcoming) < self._size:
+                    self._upcoming += itertools.islice(source, 1)
+                if not block:
+                    shard, offset = self._upcoming[0][:2] if self._upcoming else (len(self.shards.items), 0)
+                    self._begin({"block": self._start["block"] + 1, "shard": shard, "offset": offset})
+                yield read.sample
+
+    def _read(self, start: Position) -> Iterator[_Read]:
+        """Read the pass from a block's start on. A spent shard gives placeholders, which keep the block's order."""
+        indices, first, stride = self._share(start["pass"])
+        for shard in range(start["shard"], len(indices)):
+            offset = start["offset"] if shard == start["shard"] else 0
+            if str(shard) in start["spent"]:
+                yield from itertools.repeat(_Read(shard, offset, None), start["spent"][str(shard)])
+                continue
+            samples = self._seeded(indices[shard], self.epoch + start["pass"])
+            for at, sample in enumerate(itertools.islice(samples, first + offset * stride, None, stride), offset):
+                yield _Read(shard, at, sample)
+
+    def _share(self, number: int) -> tuple[list[int], int, int]:
+        """Return a pass's shards, and the start and step of its samples in them. Each pass takes the next lane's."""
+        count, seed, slot = len(self.shards.items), self.batching.seed, (self.lane + number) % self.lanes
+        order = list(range(count))
+        if self.batching.shuffle:
+            random.Random(rng.derive_seed(seed, "shards", self.epoch)).shuffle(order)
+        if count < self.lanes:
+            return [order[slot % count]], slot // count, len(range(slot % count, self.lanes, count))
+        own = order[slot :: self.lanes]
+        if self.batching.shuffle:
+            random.Random(rng.derive_seed(seed, "shards", self.lane, number)).shuffle(own)
+        return own, 0, 1
+
+    def _seeded(self, index: int, number: int) -> Iterator[Any]:
+        """Read one shard. What `read` draws depends on the place in it alone, however the lanes take turns."""
+        source = None
+        for chunk in itertools.count():
+            self.batching.seed_for("shard", number, index, chunk)
+            try:
+                source = iter(self.shards.open(index, number)) if source is None else source
+                found = list(itertools.islice(source, _SAMPLES_PER_SEED))
+            except Exception as error:
+                item = self.shards.items[index]
+                raise RuntimeError(f"Reading shard {item!r:.300} failed: {type(error).__name__}: {error}") from error
+            yield from found
+            if len(found) < _SAMPLES_PER_SEED:
+                return
+
+
+def has_no_sample(shards: Shards, batching: Batching) -> bool:
+    """Look for a first sample in any of the shards."""
+    once = dataclasses.replace(batching, shuffle=False, steps_per_epoch=None)
+    return not ShardsLane(shards, once, 0, 1, 0, None).take(1)
