@@ -17,9 +17,9 @@ from fulmen._support.ranks import Ranks
 from fulmen._support.sharding import local_part
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint import weights
-from fulmen.data.batching import BatchLoader
+from fulmen.data.batch_loader import BatchLoader
 from fulmen.data.datamodule import DataModule
-from fulmen.data.resumable import ResumableLoader
+from fulmen.engine.glue import AWAITS, ResumableLoader
 from fulmen.engine.algorithms.evaluation import evaluate, evaluate_passes
 from fulmen.engine.base import ModuleBase
 from fulmen.engine.forward.micro_batches import MicroBatchers
@@ -104,9 +104,8 @@ class Engine:
     def start_training(self) -> None:
         checkpoint, self._checkpoint = self._checkpoint, None
         training = training_of(self.module)
+        AWAITS[0] = False
         training.start(checkpoint)
-        if isinstance(data := lightning.datamodule_of(self.module.trainer), DataModule):
-            data._awaits_position = False
         self.module._has_own_weights = True
         if not training.optimizers:  # Nothing is trained, so BatchNorm must not move, nor dropout blur what probes see.
             networks = [child for name, child in self.module.named_children() if not weights.is_callback_owned(name)]
@@ -236,8 +235,8 @@ class Engine:
         if trainer is not None and trainer.state.fn == "fit":
             self._checkpoint = checkpoint
             saved_run, data = checkpoint_format.own_part(checkpoint).get("training"), lightning.datamodule_of(trainer)
-            if isinstance(data, DataModule):
-                data._awaits_position = bool(saved_run and saved_run["position"] and saved_run["ranks"][0]["data"])
+            if True:
+                AWAITS[0] = bool(saved_run and saved_run["position"] and saved_run["ranks"][0]["data"])
         if trainer is not None and fsdp_checkpoints.is_sharding(trainer):  # There, the optimizers exist already.
             weights.load_weights(module, checkpoint["state_dict"], strict=module.strict_loading)
             if self._checkpoint:

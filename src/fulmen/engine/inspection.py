@@ -16,7 +16,7 @@ from fulmen._support.config import limit
 from fulmen._support.names import listing, uncompiled
 from fulmen._support.ranks import Ranks
 from fulmen.checkpoint.weights import is_callback_owned
-from fulmen.data.batching import BatchLoader
+from fulmen.data.batch_loader import BatchLoader
 from fulmen.engine.base import ModuleBase
 from fulmen.engine.optimization.gradients import sparse_weights
 from fulmen.engine.optimization.guard import running_statistics

@@ -10,7 +10,7 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 from fulmen._support import lightning, messages, rng
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint.weights import is_callback_owned
-from fulmen.data.batching import BatchLoader
+from fulmen.data.batch_loader import BatchLoader
 from fulmen.engine.algorithms.evaluation import evaluate, evaluate_passes
 from fulmen.engine.algorithms.runner import WindowRunner
 from fulmen.engine.algorithms.support import check_support
@@ -129,7 +129,7 @@ class Training:
         if self.plan:
             conditions.check_conditions(self.plan, self.module, self.ranks)
             if isinstance(loader := resumable_loader(self.trainer), BatchLoader):  # For the first hooks.
-                rng.seed_on(self.module.device, rng.derive_seed(loader.batching.pass_seed, "start"))
+                rng.seed_on(self.module.device, rng.derive_seed(loader.batching.seed, "start"))
         self._batcher.has_several_loaders = len(training_loaders(self.trainer)) > 1
         self._clock = lightning.ValidationClock(self.trainer) if self.trainer.val_check_batch is None else None
         if saved := checkpoint_format.own_part(checkpoint or {}).get("training"):

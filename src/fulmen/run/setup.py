@@ -16,9 +16,8 @@ from fulmen._support import config, files, lightning, messages, rng
 from fulmen._support.text import without_credentials
 from fulmen.checkpoint import folder, writer
 from fulmen.checkpoint.frozen import FrozenParameters, fingerprints_in
-from fulmen.data.combined import JoinedLoaders
-from fulmen.data.replayed import ReplayedLoader
-from fulmen.data.resumable import ResumableLoader
+from fulmen.engine.glue import ReplayedLoader
+from fulmen.engine.glue import ResumableLoader
 from fulmen.data.worker_signals import outlast_signals
 from fulmen.engine.engine import Engine, engine_of, training_of
 from fulmen.module import Module
@@ -134,8 +133,7 @@ class RunSetup(Callback):
         if isinstance(loader, ResumableLoader):
             return loader
         self._guard_workers(trainer, loader.flattened if isinstance(loader, CombinedLoader) else [loader])
-        loader = JoinedLoaders(loader) if isinstance(loader, CombinedLoader) else loader
-        if sized_len(loader) == 0:
+        if not isinstance(loader, CombinedLoader) and sized_len(loader) == 0:
             raise ValueError("train: the loader has no batch. Check the data, and batch_size if drop_last is set.")
         share = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
         return ReplayedLoader(

@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from fulmen._support import lightning
-from fulmen.data.resumable import ResumableLoader
+from fulmen.engine.glue import ResumableLoader
 
 
 def publish(trainer: Trainer, values: Mapping[str, float], taken: Collection[str] = ()) -> dict[str, torch.Tensor]:

@@ -6,8 +6,8 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from fulmen._support import lightning, messages, rng
-from fulmen.data.replayed import ReplayedLoader
-from fulmen.data.resumable import ResumableLoader
+from fulmen.engine.glue import ReplayedLoader
+from fulmen.engine.glue import ResumableLoader
 
 
 @dataclass
@@ -80,10 +80,7 @@ def prepare_loader(trainer: Trainer, position: Position, in_data: dict[str, Any]
         lightning.reload_as_of(trainer, trainer.current_epoch - since)
     loader = resumable_loader(trainer) if in_data is not None else None
     if loader is not None and in_data is not None:
-        if in_data["global_size"] != loader.global_size:
-            changes.append(f"batches of {in_data['global_size']} over all ranks and now has {loader.global_size}")
-        if in_data["sample_count"] != loader.sample_count:
-            changes.append(f"{in_data['sample_count']} {loader.unit} and now has {loader.sample_count}")
+        changes += loader.changes_since(in_data)
     if not position.epoch_is_closed:
         set_epoch(trainer, everywhere=position.all_have_epoch)
     return changes

@@ -13,7 +13,7 @@ from fulmen._support.ranks import Ranks
 from fulmen.checkpoint import writer
 from fulmen.data import datamodule
 from fulmen.data.datamodule import DataModule
-from fulmen.data.resumable import ResumableLoader
+from fulmen.engine.glue import ResumableLoader
 from fulmen.engine.batch_size import search_batch_size
 from fulmen.engine.engine import Engine, training_of
 from fulmen.engine.parallel import ddp, fsdp_checkpoints
