@@ -1,4 +1,4 @@
-"""How Shards scale with readers, what a resume costs, and how soon a very large dataset gives a batch."""
+"""What a sample costs, how Shards scale, what a resume costs, and how soon a very large dataset gives a batch."""
 
 import gzip
 import itertools
@@ -86,11 +86,42 @@ def on_rank(rank, port, files, rounds):
 
 def seconds_to_resume(files, batches):
     first, second = loader_of(files), loader_of(files)
-    sum(1 for _ in itertools.islice(first, batches))
+    position = next(itertools.islice(first.read(0, None, is_mid_epoch=False), batches - 1, None)).position
     started = time.perf_counter()
-    second.seek(first.position_after(batches), is_mid_epoch=True)
-    next(iter(second))
+    next(second.read(0, position, is_mid_epoch=True))
     return time.perf_counter() - started
+
+
+class Converted(torch.utils.data.Dataset):
+    def __init__(self, count):
+        self.inputs, self.labels = torch.randn(count, 784), torch.randint(10, (count,))
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        return {"inputs": self.inputs[index].float(), "labels": self.labels[index]}
+
+
+def cost_of_a_sample(rounds):
+    """CPU time, so that other work on the machine does not show."""
+
+    def seconds(open_epoch):
+        started = time.process_time()
+        sum(1 for _ in open_epoch())
+        return time.process_time() - started
+
+    dataset = Converted(16_384)
+    ours = fulmen.DataModule(dataset, batch_size=128).train_dataloader()
+    epochs = {
+        "fulmen": partial(ours.read, 0, None, is_mid_epoch=False),
+        "torch": torch.utils.data.DataLoader(dataset, 128, shuffle=True).__iter__,
+    }
+    times = in_turns({name: partial(seconds, epoch) for name, epoch in epochs.items()}, rounds)
+    return [
+        ["a Dataset class: microseconds a sample", 1e6 * statistics.median(times["fulmen"]) / len(dataset)],
+        ["the same / torch's DataLoader", ratio(times, "fulmen", "torch")],
+    ]
 
 
 def first_batch(size):
@@ -116,7 +147,8 @@ def main():
         # 500 batches are 4 shards in each of the 8 lanes, so both stand as far into a shard.
         times = in_turns({count: partial(seconds_to_resume, files * 3, count) for count in (64, 564)}, 3)
         table.append(["time of a resume after 32 used shards / after none", ratio(times, 564, 64)])
-    print(tabulate(table + first_batch(10**9), ["", "measured"], tablefmt="github", floatfmt=".2f"))
+    table += cost_of_a_sample(args.rounds) + first_batch(10**9)
+    print(tabulate(table, ["", "measured"], tablefmt="github", floatfmt=".2f"))
     print(f"\n{hardware()}; median of {args.rounds} paired rounds")
 
 

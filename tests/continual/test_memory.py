@@ -8,6 +8,7 @@ from scipy.stats import chisquare
 from fulmen.continual import state as states
 from fulmen.continual.memory import Memory
 from fulmen.continual.samples import Packer, Unpacked, load_samples, save_samples
+from tests.helpers import slow
 
 Pair = namedtuple("Pair", "left right")
 
@@ -19,13 +20,14 @@ def remember(chunks, size, policy, seed=0, between=lambda memory: memory):
     return list(Unpacked(memory.samples, packer))
 
 
-def test_the_reservoir_is_uniform_across_reloads(tmp_path, monkeypatch):
+@pytest.mark.parametrize("runs", [40, slow(300)])
+def test_the_reservoir_is_uniform_across_reloads(runs, tmp_path, monkeypatch):
     def reloaded(memory):
         states.commit(tmp_path, states.State({}, [{}], memory), "", tmp_path)
         return states.load(tmp_path).memory
 
     monkeypatch.setattr(states.files, "sync", lambda path: None)
-    kept = [remember([range(3), range(3, 16), range(16, 20)], 5, "reservoir", seed, reloaded) for seed in range(300)]
+    kept = [remember([range(3), range(3, 16), range(16, 20)], 5, "reservoir", seed, reloaded) for seed in range(runs)]
     assert all(len(set(samples)) == 5 for samples in kept)
     counts = Counter(sample for samples in kept for sample in samples)
     assert chisquare([counts[sample] for sample in range(20)]).pvalue > 0.01

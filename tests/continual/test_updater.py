@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset, default_collate
 
 import fulmen
 from fulmen._support import files
-from tests.helpers import assert_same, batches, classifier, mlp, sgd
+from tests.helpers import assert_same, batches, classifier, mlp, sgd, slow
 from tests.processes import flags_for, on_ranks, whole_weights
 from tests.run.stops import FLAGS, Augmented, noisy_module
 from tests.run.test_fit import scripted
@@ -35,6 +35,18 @@ def task(number, size=12):
 
 def first(module=None, folder="state"):
     return updater(module, output_state_folder=folder).update(*task(0))
+
+
+@pytest.fixture(scope="module")
+def first_state(tmp_path_factory):
+    first(folder=(folder := tmp_path_factory.mktemp("first") / "state"))
+    return folder
+
+
+@pytest.fixture
+def committed(first_state):
+    """The folder "state", as `first()` leaves it."""
+    shutil.copytree(first_state, "state")
 
 
 def contents(folder="state"):
@@ -77,7 +89,7 @@ def numbered(start, stop):
     return TensorDataset(torch.arange(float(start), stop).repeat(4, 1).T, torch.zeros(stop - start).long())
 
 
-@pytest.mark.parametrize(("past", "fraction", "replayed"), [(60, None, 15), (900, None, 18), (60, 0.25, 5)])
+@pytest.mark.parametrize(("past", "fraction", "replayed"), [(60, None, 15), slow(900, None, 18), (60, 0.25, 5)])
 def test_an_epoch_costs_what_the_new_data_would_and_every_batch_has_its_share(past, fraction, replayed):
     seen = Seen()
     replaying = updater(
@@ -207,10 +219,9 @@ def second(moment=None):
 
 
 @pytest.mark.parametrize(
-    ("moment", "most_steps"), [("training", 2), ("before the pointer", 0), ("after the pointer", 0)]
+    ("moment", "most_steps"), [("training", 2), slow("before the pointer", 0), slow("after the pointer", 0)]
 )
-def test_after_sigkill_the_state_is_whole_and_the_same_call_resumes(moment, most_steps):
-    first()
+def test_after_sigkill_the_state_is_whole_and_the_same_call_resumes(moment, most_steps, committed):
     before = contents(shutil.copytree("state", "whole"))
     assert exit_codes(second, moment) == [-9]
     assert (contents() == before) == (moment != "after the pointer")
@@ -243,8 +254,7 @@ def test_a_retry_does_not_train_twice():
     assert seen.samples
 
 
-def test_fine_tuning_in_between_keeps_the_memory():
-    first()
+def test_fine_tuning_in_between_keeps_the_memory(committed):
     updater(**SAME, memory_size=0).update(*task(1))
     assert contents()[1]["memory.safetensors"] == Path("state/update-0000/memory.safetensors").read_bytes()
 
@@ -261,10 +271,13 @@ def in_a_folder(strategy):
     return two_updates(strategy, output_state_folder="state")
 
 
-@pytest.mark.parametrize(("function", "strategy"), [(two_updates, "ddp"), (in_a_folder, "ddp"), (in_a_folder, "fsdp")])
+@pytest.mark.parametrize(
+    ("function", "strategy"), [slow(two_updates, "ddp"), (in_a_folder, "ddp"), slow(in_a_folder, "fsdp")]
+)
 def test_two_ranks_give_the_same_update(function, strategy):
+    expected = two_updates()
     for found in on_ranks(function, strategy):
-        assert_same(found, two_updates(), atol=1e-5, rtol=0)
+        assert_same(found, expected, atol=1e-5, rtol=0)
 
 
 def flip_a_bit():
@@ -286,8 +299,7 @@ def flip_a_bit():
         ),
     ],
 )
-def test_a_bad_input_folder_is_never_a_fresh_start(harm, message):
-    first()
+def test_a_bad_input_folder_is_never_a_fresh_start(harm, message, committed):
     harm()
     with pytest.raises(ValueError, match=message):
         updater(**SAME).update(*task(1))
@@ -307,16 +319,14 @@ def test_a_bad_input_folder_is_never_a_fresh_start(harm, message):
         ({"output_state_folder": "state"}, task(1), "they would be lost"),
     ],
 )
-def test_bad_calls_change_nothing(options, datasets, message):
-    first()
+def test_bad_calls_change_nothing(options, datasets, message, committed):
     before = sorted(Path("state").rglob("*")), contents()
     with pytest.raises(ValueError, match=message):
         updater(**options).update(*datasets)
     assert (sorted(Path("state").rglob("*")), contents()) == before
 
 
-def test_a_second_writer_is_refused():
-    first()
+def test_a_second_writer_is_refused(committed):
     with files.FolderLock(Path("state")), pytest.raises(RuntimeError, match="in use by another run"):
         updater(**SAME).update(*task(1))
 
@@ -336,10 +346,9 @@ def test_bad_data_is_neither_committed_nor_remembered():
 
 
 @pytest.mark.parametrize(
-    ("change", "resumes"), [({}, True), ({"train_transform": abs}, False), ({"max_epochs": 3}, False)]
+    ("change", "resumes"), [({}, True), ({"train_transform": abs}, False), slow({"max_epochs": 3}, False)]
 )
-def test_only_the_same_settings_resume(change, resumes, said):
-    first()
+def test_only_the_same_settings_resume(change, resumes, said, committed):
     with pytest.raises(ZeroDivisionError):
         updater(**SAME, callbacks=[Die(kill=False)]).update(*task(1))
     updater(**SAME, **change).update(*task(1))
@@ -381,6 +390,7 @@ def spawned():
     return updater(classifier(optim=sgd()), output_state_folder="state", **options).update(task(0)[0]).state_dict()
 
 
+@pytest.mark.slow
 def test_under_ddp_spawn():
     assert_same(on_ranks(spawned, ranks=1)[0], updater(classifier(optim=sgd())).update(task(0)[0]))
 

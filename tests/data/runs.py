@@ -1,5 +1,7 @@
 """Runs that note which samples they train on."""
 
+import itertools
+
 import lightning
 import torch
 
@@ -39,6 +41,32 @@ def flat(nested):
 
 def batches_of(epochs):
     return [batch for epoch in epochs for batch in epoch]
+
+
+def read(data, epochs=2, first=0, after=None, is_mid_epoch=False):
+    """Reads as the loop does, without a Trainer. Returns each epoch's `LoadedBatch`es."""
+    loader, found = data.train_dataloader(), []
+    for epoch in range(first, epochs):
+        found.append(list(loader.read(epoch, after, is_mid_epoch=is_mid_epoch)))
+        after, is_mid_epoch = found[-1][-1].position, False
+    loader.close()
+    return found
+
+
+def samples_of(data, epochs=2, **place):
+    """The epochs that `run` gives on one rank."""
+    return [[batch.data.tolist() for batch in epoch] for epoch in read(data, epochs, **place)]
+
+
+def check_positions(make):
+    """A new loader goes on from the position after every batch. Returns the epochs' samples."""
+    epochs = read(make())
+    whole = [[batch.data.tolist() for batch in epoch] for epoch in epochs]
+    places = [(number, batch.position) for number, epoch in enumerate(epochs) for batch in epoch]
+    for stop, ((number, position), (following, _)) in enumerate(itertools.pairwise(places), 1):
+        rest = samples_of(make(), first=following, after=position, is_mid_epoch=following == number)
+        assert batches_of(rest) == batches_of(whole)[stop:], stop
+    return whole
 
 
 def check_resumes(make, stops, ranks=1):

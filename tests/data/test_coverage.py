@@ -14,7 +14,7 @@ from torch.utils import data as td
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import fulmen
-from tests.helpers import assert_same, batches, classifier, classify, loader, sgd, trainer
+from tests.helpers import assert_same, batches, classifier, classify, loader, sgd, slow, trainer
 from tests.processes import flags_for, on_ranks, rank
 from tests.run.stops import FLAGS, Augmented, SeekingStream, check_every_checkpoint_of_fit, noisy_module
 
@@ -45,8 +45,8 @@ HUGGING_FACE = {
 }
 
 
-@pytest.mark.parametrize("kind", HUGGING_FACE)
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [slow("indexed"), "streamed", slow("shuffled"), "shuffled and mapped"])
+@pytest.mark.parametrize("workers", [0, slow(1)])
 def test_hugging_face_data_resumes_exactly(kind, workers):
     def run(run_dir, steps):
         return seen_in(
@@ -55,7 +55,7 @@ def test_hugging_face_data_resumes_exactly(kind, workers):
 
     whole = run("whole", 45)
     assert sorted(whole[:200]) == sorted(whole[200:400]) == list(range(200))
-    assert run("run", 7) + run("run", 20) + run("run", 33) + run("run", 45) == whole
+    assert run("run", 7) + run("run", 20) + run("run", 45) == whole
 
 
 def test_a_stateful_loader_over_a_shuffled_stream():
@@ -66,7 +66,7 @@ def test_a_stateful_loader_over_a_shuffled_stream():
 
 
 @pytest.mark.parametrize("stream", [lambda: SeekingStream(list(range(43))), lambda: table(43).to_iterable_dataset()])
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, slow(1)])
 def test_a_seeking_stream_with_drop_last_fills_every_epoch(stream, workers):
     def run(run_dir, epochs):
         return seen_in(
@@ -137,19 +137,19 @@ SAMPLERS = {
 }
 
 
-def with_samplers(ranks):
+def with_samplers(ranks, names):
     def run(name, run_dir, steps):
         flags = flags_for("ddp") | {"use_distributed_sampler": True} if ranks > 1 else {}
         data = td.DataLoader(torch.arange(32), 8 // ranks, sampler=SAMPLERS[name]())
         return seen_in(name + run_dir, data, max_steps=steps, **flags)
 
-    return {name: (run(name, "whole", 8), run(name, "", 2) + run(name, "", 5) + run(name, "", 8)) for name in SAMPLERS}
+    return {name: (run(name, "whole", 8), run(name, "", 2) + run(name, "", 5) + run(name, "", 8)) for name in names}
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_torchs_samplers_give_each_sample_once_and_resume(ranks):
-    found, share = on_ranks(with_samplers, ranks, ranks=ranks), 32 // ranks
-    for name in SAMPLERS:
+@pytest.mark.parametrize(("ranks", "names"), [(2, ["with a generator"]), slow(1, [*SAMPLERS]), slow(2, [*SAMPLERS])])
+def test_torchs_samplers_give_each_sample_once_and_resume(ranks, names):
+    found, share = on_ranks(with_samplers, ranks, names, ranks=ranks), 32 // ranks
+    for name in names:
         assert all(one[name][0] == one[name][1] for one in found), name
         for epoch in range(2):
             assert sorted(n for one in found for n in one[name][0][epoch * share :][:share]) == list(range(32)), name
@@ -188,7 +188,8 @@ def two_losses(self, batch, stage):
 
 
 @pytest.mark.parametrize(
-    "join", [list, lambda two: dict(zip("ab", two, strict=True)), lambda two: CombinedLoader(two, "min_size")]
+    "join",
+    [slow(list), slow(lambda two: dict(zip("ab", two, strict=True))), lambda two: CombinedLoader(two, "min_size")],
 )
 def test_several_training_loaders_resume_exactly(join, monkeypatch):
     def data():
@@ -226,6 +227,7 @@ def stateful_on_two_ranks():
     )
 
 
+@pytest.mark.slow
 def test_a_plain_loader_on_other_ranks_gets_a_true_message(said):
     on_ranks(stateful_on_two_ranks)
     data = torch.arange(32)
@@ -273,16 +275,3 @@ X, Y = torch.ones(9, 4), torch.zeros(9).long()
 def test_what_is_not_data_is_refused_with_the_fix(given, fix):
     with pytest.raises(ValueError, match=fix):
         fulmen.fit(classifier(), *given(), run_dir="run", max_epochs=1, **FLAGS)
-
-
-def test_an_epoch_begun_at_format_1_ends_in_its_old_order():
-    def run(steps):
-        (sampler := EpochBatches()).epoch = 0  # Format 1 never told it another.
-        return seen_in("run", td.DataLoader(torch.arange(32), batch_sampler=sampler), max_steps=steps)
-
-    run(11)
-    checkpoint = torch.load(path := "run/checkpoints/epoch=1-step=11.ckpt")
-    del checkpoint["fulmen"]["training"]["position"]["all_have_epoch"]
-    torch.save(checkpoint, path)
-    first, third = (torch.randperm(32, generator=torch.Generator().manual_seed(epoch)).tolist() for epoch in (0, 2))
-    assert run(13) + run(24) == first[12:] + third

@@ -1,3 +1,4 @@
+import functools
 import random
 
 import lightning
@@ -8,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.classification import MulticlassAccuracy
 
 import fulmen
-from tests.helpers import Stream, assert_same, batches, classifier, classify, sgd, trainer
+from tests.helpers import Stream, assert_same, batches, classifier, classify, sgd, slow, trainer
 from tests.processes import flags_for, on_ranks, whole_weights
 from tests.run.stops import Augmented, AugmentedStream, SaveEverywhere
 
@@ -28,14 +29,22 @@ def train_on(kind, size, strategy=None, **keywords):
     return seen.seen, whole_weights(module)
 
 
-def train_on_a_rank(kind, strategy):
-    return train_on(kind, 33, strategy, batch_size=8, num_workers=1)
+def train_and_evaluate(strategy):
+    trained = {kind: train_on(kind, 33, strategy, batch_size=8, num_workers=1) for kind in (Augmented, AugmentedStream)}
+    return trained, evaluate(strategy)
 
 
-@pytest.mark.parametrize(("kind", "strategy"), [(Augmented, "ddp"), (Augmented, "fsdp"), (AugmentedStream, "ddp")])
+@functools.cache
+def on_two_ranks(strategy):
+    """One launch serves several tests."""
+    return on_ranks(train_and_evaluate, strategy)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", slow("fsdp")])
+@pytest.mark.parametrize("kind", [Augmented, AugmentedStream])
 def test_two_ranks_of_8_see_the_batches_of_one_of_16(kind, strategy):
     expected, weights = train_on(kind, 33, batch_size=16)
-    first, second = on_ranks(train_on_a_rank, kind, strategy)
+    first, second = (trained[kind] for trained, _ in on_two_ranks(strategy))
     assert_same([torch.cat(pair) for pair in zip(first[0], second[0], strict=True)], expected, exactly=True)
     assert_same(first[1], weights)
     assert [len(batch) for batch in expected] == [16, 16, 1] * 2 and not torch.equal(expected[0], expected[3])
@@ -53,9 +62,9 @@ def evaluate(strategy=None):
     return run.validate(module, data, verbose=False), torch.cat([state["preds"] for state in run.predict(module, data)])
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("strategy", ["ddp", slow("fsdp")])
 def test_1_and_101_samples_on_two_ranks_give_the_single_process_metrics(strategy):
-    (expected, predictions), found = evaluate(), on_ranks(evaluate, strategy)
+    (expected, predictions), found = evaluate(), [evaluated for _, evaluated in on_two_ranks(strategy)]
     for results, _ in found:
         assert results == [pytest.approx(values, abs=1e-6) for values in expected]
     assert_same(torch.cat([part for _, part in found]).sum(0), predictions.sum(0))
@@ -63,13 +72,33 @@ def test_1_and_101_samples_on_two_ranks_give_the_single_process_metrics(strategy
 
 def test_loading_leaves_the_global_generators_alone():
     def draws():
-        return torch.rand(1).item(), random.random(), np.random.rand()
+        return torch.rand(1).item(), random.random(), np.random.randn(), np.random.rand()
 
     lightning.seed_everything(0, verbose=False)
+    np.random.randn()  # NumPy makes two, and keeps the second.
     expected = draws()
     lightning.seed_everything(0, verbose=False)
+    np.random.randn()  # NumPy makes two, and keeps the second.
     assert len(list(fulmen.DataModule(Augmented(9), batch_size=4).train_dataloader())) == 3
     assert draws() == expected
+
+
+def test_iterating_a_loader_does_not_disturb_the_epoch_that_is_being_read():
+    loader = fulmen.DataModule(range(12), batch_size=4).train_dataloader()
+    batches = loader.read(5, None, is_mid_epoch=False)
+    first = next(batches)
+    assert torch.cat(list(loader)).tolist() != torch.cat(list(loader)).tolist()
+    assert sorted(torch.cat([batch.data for batch in (first, *batches)]).tolist()) == list(range(12))
+
+
+def test_a_collate_fn_may_give_none():
+    def unless_low(samples):
+        return torch.tensor(samples) if samples[0] > 4 else None
+
+    for sizes in ({"batch_size": 4}, {"batch_size": 2, "global_batch_size": 4}):
+        data = fulmen.DataModule(range(12), shuffle=False, collate_fn=unless_low, **sizes)
+        found = [None if batch is None else batch.tolist() for batch in data.train_dataloader()]
+        assert found == [None, [6, 7] if "global_batch_size" in sizes else None, [8, 9, 10, 11]]
 
 
 def test_the_seed_is_the_runs_unless_given():

@@ -12,7 +12,19 @@ import fulmen
 from fulmen import callbacks as cb
 from tests import processes
 from tests.data.runs import check_resumes, flat
-from tests.helpers import QUIET, Stream, assert_same, batches, classifier, classify, mlp, sgd, train_by_hand, trainer
+from tests.helpers import (
+    QUIET,
+    Stream,
+    assert_same,
+    batches,
+    classifier,
+    classify,
+    mlp,
+    sgd,
+    slow,
+    train_by_hand,
+    trainer,
+)
 
 TRAIN, EASY, HARD = (TensorDataset(*batch) for batch in batches([16, 7, 5]))
 
@@ -60,10 +72,10 @@ def train_on_ready_batches(wrap, ranks):
     return module.net
 
 
-@pytest.mark.parametrize(("wrap", "ranks"), [(list, 1), (Stream, 1), (list, 2)])
+@pytest.mark.parametrize(("wrap", "ranks"), [(list, 1), (Stream, 1), slow(list, 2)])
 def test_items_that_are_batches_already(wrap, ranks):
     first, second, third = batches([3, 5, 2])
-    found = processes.on_ranks(train_on_ready_batches, wrap, ranks, ranks=ranks)[0]
+    found = processes.on_ranks(train_on_ready_batches, wrap, ranks)[0] if ranks > 1 else train_on_ready_batches(wrap, 1)
     assert_same(found, train_by_hand(mlp(), [[first, second], third]))
 
 

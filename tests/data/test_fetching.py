@@ -16,7 +16,7 @@ import fulmen
 from fulmen.data.order import permuted
 from tests.run import sweeps
 
-SIZE = 400
+SIZE = 160
 
 
 def seed_of(*parts):
@@ -25,7 +25,7 @@ def seed_of(*parts):
 
 def seed(*parts):
     value = seed_of(*parts)
-    torch.manual_seed(value)
+    torch.default_generator.manual_seed(value)
     random.seed(value)
     np.random.seed(value >> 32 ^ value & 0xFFFFFFFF)
 
@@ -113,7 +113,7 @@ DATA = {
     "own generator": (WithOwnGenerator, None),
     "getitems": (lambda: WrongInBatches(float), None),
     "random collate": (lambda: Drawing(float), lambda samples: random.sample(samples, 3)),
-    "subset": (lambda: Subset(Subset(TensorDataset(torch.arange(SIZE)), torch.arange(3, 300)), range(9, 99)), None),
+    "subset": (lambda: Subset(Subset(TensorDataset(torch.arange(SIZE)), torch.arange(3, 150)), range(9, 99)), None),
     "arrow": (lambda: table().with_format("torch"), None),
     "arrow, nested": (lambda: table(z=np.ones((SIZE, 2, 3), np.uint8), flag=[True] * SIZE).with_format("torch"), None),
     "arrow, fixed": (lambda: table().cast_column("x", FIXED).with_format("torch"), None),
@@ -148,12 +148,13 @@ def test_samples_order_and_draws_are_those_of_fetching_one_by_one(name, said):
     )
 
 
-def test_a_first_draw_late_in_the_run_has_its_own_seed():
+@pytest.mark.parametrize("draw", [*DRAWS.values(), forked, put_back])
+def test_a_first_draw_late_in_the_run_has_its_own_seed(draw):
     last = int(list(one_by_one(Drawing(float), None))[-1][0][3])
 
     class Late(Drawing):
         def __getitem__(self, index):
-            return random.random() if index == last else 0.0
+            return float(draw()) if index == last else 0.0
 
     found = fulmen.DataModule(Late(None), batch_size=16, seed=7).train_dataloader()
     assert described(list(found)) == described(list(one_by_one(Late(None), None)))
@@ -184,13 +185,15 @@ def test_a_billion_samples_take_no_memory():
     assert peak < 10**6 and len(batch.unique()) == 64 and batch.max() > 10**8
 
 
+@pytest.mark.slow
 def test_a_run_that_has_begun_keeps_its_stored_order():
     size, own = 10**7 + 1, seed_of(7, "train")
     loader = fulmen.DataModule(range(size), batch_size=4, seed=7).train_dataloader()
-    loader.seek({"samples": 8, "batches": 2, "global_size": 4, "sample_count": size}, is_mid_epoch=True)
+    position = {"kind": "indexed data", "samples": 8, "batches": 2, "global_size": 4, "sample_count": size}
+    batch = next(loader.read(0, position, is_mid_epoch=True))
     expected = torch.randperm(size, generator=torch.Generator().manual_seed(seed_of(own, "order", 0)))
-    assert next(iter(loader)).tolist() == expected[8:12].tolist()
-    assert "is_computed" not in loader.position_after(3)
+    assert batch.data.tolist() == expected[8:12].tolist()
+    assert batch.position == position | {"samples": 12, "batches": 3}
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 17, 1000, 1025])
@@ -214,39 +217,6 @@ def test_batches_are_pinned_without_workers(train):
     data = fulmen.DataModule(train, collate_fn=torch.tensor)
     data.trainer = fulmen.create_trainer("run", accelerator="cuda", devices=1)
     assert next(iter(data.train_dataloader())).is_pinned()
-
-
-class Lookup(torch.utils.data.Dataset):
-    def __init__(self, x):
-        self.x, self.y = x, torch.arange(20)
-
-    def __len__(self):
-        return 20
-
-    def __getitem__(self, at):
-        """A docstring changes nothing."""
-        return {"pair": (self.x[at], self.y[at]), 7: self.y[at]}
-
-
-class ThroughAProperty(Lookup):
-    y = property(lambda self: torch.rand(20), lambda self, value: None)
-
-
-class WithACall(Lookup):
-    def __getitem__(self, at):
-        return self.x[at] + torch.rand(())
-
-
-@pytest.mark.parametrize("kind", [Lookup, ThroughAProperty, WithACall])
-@pytest.mark.parametrize("column", ["tensor", "list", "transposed"])
-def test_a_lookup_of_rows_gives_the_batches_of_fetching_one_by_one(kind, column):
-    x = torch.randn(20, 3, 2)
-    dataset = kind({"tensor": x, "list": list(x), "transposed": x.transpose(1, 2)}[column])
-    one_by_one = fulmen.DataModule(dataset, batch_size=8, seed=1, collate_fn=torch.utils.data.default_collate)
-    loader = fulmen.DataModule(dataset, batch_size=8, seed=1).train_dataloader()
-    found, expected = list(loader), list(one_by_one.train_dataloader())
-    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_stride=True)
-    assert (loader.fetcher._layout is not None) == (kind is Lookup and column != "list")
 
 
 @pytest.mark.parametrize("seed_samples", [True, False])

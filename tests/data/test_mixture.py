@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fulmen
-from tests.data.runs import batches_of, check_resumes, flat, run
+from tests.data.runs import batches_of, check_positions, check_resumes, flat, run, samples_of
 from tests.helpers import Stream
 from tests.processes import on_ranks
 
@@ -43,7 +43,7 @@ def test_every_stretch_from_the_start_holds_each_share(seed):
 
 @pytest.mark.parametrize("kind", ["indexed", "stream"])
 def test_shares_and_passes_run_on_across_epochs(kind):
-    epochs, _ = run(data(kind), epochs=4)
+    epochs = samples_of(data(kind), epochs=4)
     assert {len(flat(epoch)) for epoch in epochs} == {23 if kind == "indexed" else 24}
     assert_shares(samples := flat(epochs))
     for source in (A, B, C):
@@ -53,7 +53,7 @@ def test_shares_and_passes_run_on_across_epochs(kind):
 
 
 def test_with_shards_they_hold_in_each_lane():
-    batches = batches_of(run(data("shards", steps_per_epoch=24))[0])
+    batches = batches_of(samples_of(data("shards", steps_per_epoch=24)))
     for lane in range(4):
         assert_shares(samples := flat(batches[lane::4]))
         assert sorted([sample for sample in samples if sample in A][: len(A)]) == A
@@ -61,19 +61,19 @@ def test_with_shards_they_hold_in_each_lane():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_resumes_anywhere_and_ignores_workers(kind):
-    epochs = check_resumes(lambda: data(kind), range(1, 9))
-    assert check_resumes(lambda: data(kind, num_workers=2), [3]) == epochs
+    epochs = check_positions(lambda: data(kind))
+    assert samples_of(data(kind, num_workers=2)) == epochs
 
 
 def on_two_ranks():
-    return {kind: check_resumes(lambda kind=kind: data(kind, batch_size=2), [2, 6], ranks=2) for kind in KINDS}
+    return {kind: check_resumes(lambda kind=kind: data(kind, batch_size=2), [2], ranks=2) for kind in KINDS}
 
 
 def test_two_ranks():
     first, second = on_ranks(on_two_ranks)
     for kind in ("indexed", "stream"):
         together = list(zip(batches_of(first[kind]), batches_of(second[kind]), strict=True))
-        assert flat(together) == flat(run(data(kind))[0])
+        assert flat(together) == flat(samples_of(data(kind)))
     assert set(flat([first["shards"], second["shards"]])) >= {*A, *B}
 
 
@@ -120,9 +120,10 @@ def test_samples_that_cannot_be_joined_are_described(other, form, workers):
 def with_workers_that_are_not_forked():
     multiprocessing.set_start_method("forkserver", force=True)  # As on macOS, or from Python 3.14: all is pickled.
     kinds = [*(data(kind, num_workers=1) for kind in KINDS), fulmen.DataModule(A, batch_size=4, seed=1, num_workers=1)]
-    return [run(one)[0] for one in kinds]
+    return [samples_of(one) for one in kinds]
 
 
+@pytest.mark.slow
 def test_workers_need_not_be_forked():
     kinds = [*map(data, KINDS), fulmen.DataModule(A, batch_size=4, seed=1)]
-    assert on_ranks(with_workers_that_are_not_forked, ranks=1) == [[run(one)[0] for one in kinds]]
+    assert on_ranks(with_workers_that_are_not_forked, ranks=1) == [[samples_of(one) for one in kinds]]

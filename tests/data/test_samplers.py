@@ -2,6 +2,7 @@ import itertools
 import pydoc_data.topics
 import random
 import re
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,8 +10,8 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, WeightedRandomSampler
 
 import fulmen
-from tests.data.runs import batches_of, check_resumes, flat, forward, run
-from tests.helpers import Rates, Stream, trainer
+from tests.data.runs import batches_of, check_positions, check_resumes, flat, forward, run, samples_of
+from tests.helpers import Rates, Stream, slow, trainer
 from tests.processes import on_ranks
 
 SAMPLES = range(21)
@@ -51,24 +52,25 @@ def data(kind, batch_size=4, **options):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_resumes_anywhere_and_ignores_workers(kind, said):
-    epochs = check_resumes(lambda: data(kind), range(1, 8))
+    epochs = check_positions(lambda: data(kind))
     assert epochs[0] != epochs[1] and said["WARNING"] == []
-    assert run(data(kind, num_workers=2))[0] == epochs
+    assert samples_of(data(kind, num_workers=2)) == epochs
     if kind in ONCE_EACH:
         assert sorted(flat(epochs[0])) == sorted(flat(epochs[1])) == list(SAMPLES)
     if kind == "weighted":
         assert all(sample % 3 for sample in flat(epochs))
 
 
-def on_two_ranks():
-    return {kind: check_resumes(lambda kind=kind: data(kind, 2), [2, 3], ranks=2) for kind in KINDS}
+def on_two_ranks(kinds, stops):
+    return {kind: check_resumes(lambda kind=kind: data(kind, 2), stops, ranks=2) for kind in kinds}
 
 
-def test_two_ranks_share_the_order_of_one():
-    first, second = on_ranks(on_two_ranks)
-    for kind in KINDS:
+@pytest.mark.parametrize(("kinds", "stops"), [(["stateful", "tokens"], [3]), slow([*KINDS], [2, 3])])
+def test_two_ranks_share_the_order_of_one(kinds, stops):
+    first, second = on_ranks(on_two_ranks, kinds, stops)
+    for kind in kinds:
         together = list(zip(batches_of(first[kind]), batches_of(second[kind]), strict=True))
-        assert flat(together) == flat(run(data(kind))[0]), kind
+        assert flat(together) == flat(samples_of(data(kind))), kind
 
 
 def test_a_resume_reads_no_skipped_sample():
@@ -82,6 +84,15 @@ def test_a_resume_reads_no_skipped_sample():
     reads.clear()
     rest, _ = run(fulmen.DataModule(dataset, batch_size=4, sampler=RandomSampler(SAMPLES)), resume=True, epochs=1)
     assert reads == flat(rest) and len(reads) == 5
+
+
+def test_a_long_sampler_is_drawn_only_as_far_as_it_is_used():
+    sampler = RandomSampler(SAMPLES, replacement=True, num_samples=20_000_000)
+    tracemalloc.start()
+    epochs = samples_of(fulmen.DataModule(SAMPLES, batch_size=4, sampler=sampler, steps_per_epoch=2))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert len(flat(epochs)) == 16 and peak < 10**6
 
 
 def test_a_sampler_that_outgrows_its_length_is_named(said):
@@ -149,7 +160,7 @@ def test_a_sampler_without_a_length_resumes_with_its_own_generator(chance):
             self.chance.shuffle(order := list(SAMPLES))
             return iter(order)
 
-    first, second = check_resumes(lambda: fulmen.DataModule(SAMPLES, sampler=Unsized(), batch_size=4), [2, 8])
+    first, second = check_positions(lambda: fulmen.DataModule(SAMPLES, sampler=Unsized(), batch_size=4, seed=0))
     assert first != second
 
 

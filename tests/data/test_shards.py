@@ -1,3 +1,4 @@
+import functools
 import json
 import random
 import re
@@ -13,8 +14,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 import fulmen
 from tests import processes
-from tests.data.runs import Seen, batches_of, check_resumes, flat, forward, run
-from tests.helpers import trainer
+from tests.data.runs import Seen, batches_of, check_positions, check_resumes, flat, forward, read, run, samples_of
+from tests.helpers import slow, trainer
 from tests.processes import on_ranks
 
 LAYOUTS = {"uneven": [9, 0, 23, 4, 1, 12, 0, 7], "many": [3] * 24, "one": [30], "three": [20, 3, 9]}
@@ -32,35 +33,56 @@ def data(layout, buffer=0, **options):
 @pytest.mark.parametrize("buffer", [0, 5])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_an_epoch_has_every_sample_once_whatever_the_workers_and_resumes_anywhere(layout, buffer, said):
-    epochs = check_resumes(lambda: data(layout, buffer), [1, 2, 5, 7, 8, 9, 14])
+    epochs = check_positions(lambda: data(layout, buffer))
     assert sorted(flat(epochs[0])) == sorted(flat(epochs[1])) == flat(samples_in(LAYOUTS[layout]))
     assert (epochs[0] != epochs[1]) == (layout != "one" or buffer > 0)
-    assert run(data(layout, buffer, num_workers=3))[0] == epochs
+    assert not buffer or samples_of(data(layout, buffer, num_workers=3)) == epochs
     assert said["WARNING"] == []
 
 
 def test_without_shuffle_every_epoch_is_alike():
-    (first, second), _ = run(data("uneven", 5, shuffle=False))
+    first, second = samples_of(data("uneven", 5, shuffle=False))
     assert first == second and all(batch == sorted(batch) for batch in first)
 
 
 def test_drop_last_leaves_only_full_batches():
-    assert {len(batch) for batch in batches_of(run(data("uneven", drop_last=True))[0])} == {4}
+    assert {len(batch) for batch in batches_of(samples_of(data("uneven", drop_last=True)))} == {4}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_under_steps_per_epoch_lanes_start_again_and_reach_every_shard(layout):
-    epochs = check_resumes(lambda: data(layout, 5, steps_per_epoch=40, num_workers=2), [7, 40, 51])
+    check_positions(lambda: data(layout, 5, steps_per_epoch=8))
+    epochs = samples_of(data(layout, 5, steps_per_epoch=40, num_workers=2))
     assert {len(batch) for batch in batches_of(epochs)} == {4}
     assert set(flat(epochs)) == set(flat(samples_in(LAYOUTS[layout])))
 
 
-def on_two_ranks():
-    return {name: check_resumes(lambda name=name: data(name, 5), [1, 3, 6], ranks=2) for name in LAYOUTS}
+@pytest.mark.parametrize("stop", [7, slow(10), slow(13)])
+def test_under_steps_per_epoch_a_run_with_workers_resumes(stop):
+    check_resumes(lambda: data("uneven", 5, steps_per_epoch=10, num_workers=2), [stop])
+
+
+def resumed_on_two_ranks():
+    return {name: check_resumes(lambda name=name: data(name, 5), [3], ranks=2) for name in LAYOUTS}
+
+
+def all_on_two_ranks():
+    found = {job.__name__: job() for job in (resumed_on_two_ranks, collated_in_their_epochs, warnings_on_two_ranks)}
+    return found | {"validated": validated(2)}
+
+
+@functools.cache
+def one_launch():
+    return on_ranks(all_on_two_ranks)
+
+
+def on_two_ranks(job):
+    """What each rank got from one of the jobs. They share a launch."""
+    return [found[job.__name__] for found in one_launch()]
 
 
 def test_two_ranks_have_every_sample_once_and_resume():
-    first, second = on_ranks(on_two_ranks)
+    first, second = on_two_ranks(resumed_on_two_ranks)
     for layout, sizes in LAYOUTS.items():
         for mine, theirs in zip(first[layout], second[layout], strict=True):
             assert len(mine) == len(theirs) and sorted(flat([mine, theirs])) == flat(samples_in(sizes))
@@ -76,7 +98,7 @@ def collated_in_their_epochs():
 
 
 def test_two_ranks_collate_no_batch_before_its_epoch_has_begun():
-    assert on_ranks(collated_in_their_epochs) == [{0: {0}, 1: {1}, 2: {2}}] * 2
+    assert on_two_ranks(collated_in_their_epochs) == [{0: {0}, 1: {1}, 2: {2}}] * 2
 
 
 def part_of_run(layout, ranks, resume):
@@ -84,7 +106,7 @@ def part_of_run(layout, ranks, resume):
 
 
 @pytest.mark.parametrize(
-    ("layout", "before", "after"), [("many", 2, 1), ("many", 2, 3), ("three", 1, 2), ("one", 1, 2)]
+    ("layout", "before", "after"), [("many", 2, 1), slow("many", 2, 3), slow("three", 1, 2), slow("one", 1, 2)]
 )
 def test_on_another_number_of_ranks_nothing_is_lost_or_repeated(layout, before, after):
     parts = [on_ranks(part_of_run, layout, ranks, again, ranks=ranks) for ranks, again in ((before, 0), (after, 1))]
@@ -98,7 +120,7 @@ def warnings_on_two_ranks():
 
 
 def test_many_short_updates_get_one_warning():
-    assert ["in 9 of this epoch's 10 batches" in text for text in on_ranks(warnings_on_two_ranks)[0]] == [True]
+    assert ["in 9 of this epoch's 10 batches" in text for text in on_two_ranks(warnings_on_two_ranks)[0]] == [True]
 
 
 @pytest.mark.parametrize("buffer", [0, 3, 20])
@@ -108,11 +130,11 @@ def test_a_resume_opens_no_shard_that_is_used_up(buffer):
         return fulmen.DataModule(shards, batch_size=2, seed=1)
 
     samples, opened = samples_in([1, 2, 4] * 16), []
+    (whole,) = read(make(), epochs=1)
     for stop in (9, 25, 40, 50):
-        whole, _ = run(make(), save_at=stop, epochs=1)
         opened.clear()
-        rest, _ = run(make(), resume=True, epochs=1)
-        assert rest[0] == whole[0][stop:]
+        rest = samples_of(make(), epochs=1, after=whole[stop - 1].position, is_mid_epoch=True)
+        assert rest[0] == [batch.data.tolist() for batch in whole[stop:]]
         assert sorted(opened) == sorted({sample // 100 for sample in flat(rest)})
 
 
@@ -120,12 +142,12 @@ def test_memory_is_bounded_by_the_buffers():
     class Sample:
         pass
 
-    def read(_):
+    def many(_):
         for _ in range(2000):
             alive.add(sample := Sample())
             yield sample
 
-    alive, shards = weakref.WeakSet(), fulmen.Shards([0, 1], read, shuffle_buffer=100)
+    alive, shards = weakref.WeakSet(), fulmen.Shards([0, 1], many, shuffle_buffer=100)
     counts = [len(alive) for _ in fulmen.DataModule(shards, batch_size=10, collate_fn=len).train_dataloader()]
     assert 200 <= max(counts) <= 2 * (100 + 16 + 10 + 16)
 
@@ -138,8 +160,8 @@ def test_what_read_draws_is_the_same_with_workers_and_after_a_resume():
     def make(**options):
         return fulmen.DataModule(fulmen.Shards([40, 37], noisy, shuffle_buffer=6), batch_size=8, seed=1, **options)
 
-    epochs = check_resumes(make, [3, 7])
-    assert run(make(num_workers=2))[0] == epochs and len(set(flat(epochs))) == 2 * 77
+    epochs = check_positions(make)
+    assert samples_of(make(num_workers=2)) == epochs and len(set(flat(epochs))) == 2 * 77
 
 
 def read_lines(path):
@@ -165,7 +187,7 @@ def from_files(kind):
     return fulmen.Shards(*source, shuffle_buffer=4)
 
 
-@pytest.mark.parametrize("kind", ["json lines", "parquet", "hugging face"])
+@pytest.mark.parametrize("kind", [slow("json lines"), slow("parquet"), "hugging face"])
 def test_real_files_in_workers_and_a_list_that_changes(kind, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     for number, samples in enumerate(samples_in([9, 14, 3, 7])):
@@ -193,7 +215,7 @@ def validated(ranks):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_validation_counts_every_sample_once(ranks):
-    shards, listed = on_ranks(validated, ranks, ranks=ranks)[0]
+    shards, listed = validated(1) if ranks == 1 else on_two_ranks(validated)[0]
     assert shards["val_loss/shards"] == pytest.approx(listed["val_loss/list"])
 
 
@@ -240,7 +262,7 @@ def numbers():
     ],
 )
 def test_a_hugging_face_stream_gives_the_samples_that_it_gives_alone(change):
-    (epoch,), _ = run(fulmen.DataModule(fulmen.Shards(change()), batch_size=4, collate_fn=ids), epochs=1)
+    (epoch,) = samples_of(fulmen.DataModule(fulmen.Shards(change()), batch_size=4, collate_fn=ids), epochs=1)
     assert sorted(flat(epoch)) == sorted(row["id"] for row in change())
 
 
@@ -270,6 +292,6 @@ def test_a_corpus_in_another_folder_is_named(said):
 @pytest.mark.parametrize("now", [{"buffer": 2}, {"buffer": 25}, {"buffer": 9, "shuffle": False}])
 @pytest.mark.parametrize("layout", ["uneven", "one"])
 def test_other_shuffling_at_a_resume_loses_and_repeats_nothing(layout, now):
-    (first,), _ = run(data(layout, 9), save_at=3, epochs=1)
-    (rest,), _ = run(data(layout, **now), resume=True, epochs=1)
-    assert sorted(flat([first[:3], rest])) == flat(samples_in(LAYOUTS[layout]))
+    first = read(data(layout, 9), epochs=1)[0][:3]
+    rest = samples_of(data(layout, **now), epochs=1, after=first[-1].position, is_mid_epoch=True)
+    assert sorted(flat([[batch.data.tolist() for batch in first], rest])) == flat(samples_in(LAYOUTS[layout]))

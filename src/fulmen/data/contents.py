@@ -28,18 +28,24 @@ def contents_of(*holders: object) -> list[object]:
         value = waiting.popleft()
         if id(value) not in found:
             found[id(value)] = value
-            limit = _MOST_MEMBERS if isinstance(value, dict | list | tuple) else None
-            waiting.extend(itertools.islice(_members_of(value), limit))
+            waiting.extend(_parts_of(value))
+            waiting.extend(itertools.islice(_members_of(value), _MOST_MEMBERS))
     return list(found.values())
 
 
 def _members_of(value: object) -> Iterable[object]:
-    if isinstance(value, _ATOMS):
-        return ()
+    """Return what a container holds."""
     if isinstance(value, dict):
         return dict.values(value)
-    if isinstance(value, list | tuple):
-        return value
+    if isinstance(value, list):
+        return list.__iter__(value)  # A subclass's own `__iter__` may read samples.
+    return value if isinstance(value, tuple) else ()
+
+
+def _parts_of(value: object) -> Iterable[object]:
+    """Return an object's attributes, or what a function is bound to."""
+    if isinstance(value, _ATOMS):
+        return ()
     if isinstance(value, types.FunctionType):
         return value.__closure__ or ()
     if isinstance(value, types.CellType):
@@ -57,7 +63,7 @@ class Snapshot:
     def __init__(self, *holders: object) -> None:
         self._holders = holders
         contents = contents_of(*holders)
-        self._members = [member for value in contents for member in _members_of(value)]
+        self._members = [member for value in contents for member in (*_parts_of(value), *_members_of(value))]
         self._marks = [write_mark(value) for value in contents if isinstance(value, torch.Tensor)]
         arrays = [value for value in contents if isinstance(value, np.ndarray)]
         self._digests = [digest(array) for array in arrays if array.nbytes <= _MOST_BYTES_TO_HASH]

@@ -36,7 +36,7 @@ class DataModule(LightningDataModule):
         max_batch_size: The most that "auto" may choose.
         steps_per_epoch: Batches in an epoch. The data then runs on from one epoch into the next, endlessly.
         shuffle, drop_last: For the training data.
-        collate_fn: Makes a batch of a list of samples. Default: torch's.
+        collate_fn: Makes a batch of a list of samples, or returns None to skip them. Default: torch's.
         seed: For order and per-sample randomness. None takes the run's.
         seed_samples: Seed torch, Python and NumPy for each sample. Turn it off for data with no randomness.
         sampler, batch_sampler: One of torch's kind, over the whole training set. It replaces `shuffle`.
