@@ -120,6 +120,7 @@ def test_a_stream_that_runs_on_is_changed_at_its_place(kind, workers):
     assert sorted_numbers(loader) == [0, 1, 2]
     shift(stream)
     assert sorted_numbers(loader) == [103, 104, 105]
+    loader.close()
 
 
 def test_an_unchanged_stream_is_not_opened_again():

@@ -1,5 +1,8 @@
 """No sample is lost or repeated, whatever gives the data."""
 
+import os
+import signal
+
 import datasets
 import lightning
 import numpy as np
@@ -275,3 +278,31 @@ X, Y = torch.ones(9, 4), torch.zeros(9).long()
 def test_what_is_not_data_is_refused_with_the_fix(given, fix):
     with pytest.raises(ValueError, match=fix):
         fulmen.fit(classifier(), *given(), run_dir="run", max_epochs=1, **FLAGS)
+
+
+RELOADED = {
+    "own generator": lambda: td.DataLoader(
+        torch.arange(23), 5, shuffle=True, drop_last=True, generator=torch.Generator().manual_seed(1)
+    ),
+    "seeking stream": lambda: fulmen.DataModule(SeekingStream(range(23)), batch_size=5, drop_last=True),
+}
+
+
+def signalled_late_in_the_second_epoch(name):
+    def send(trainer, *_):
+        if trainer.global_step == 6:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    sender = lightning.pytorch.callbacks.LambdaCallback(on_train_batch_start=send)
+    with pytest.raises(SystemExit):
+        seen_in("run", RELOADED[name](), max_epochs=3, reload_dataloaders_every_n_epochs=1, callbacks=[sender])
+
+
+@pytest.mark.parametrize("name", RELOADED)
+def test_data_that_is_reloaded_in_each_epoch_resumes_after_a_signal(name):
+    on_ranks(signalled_late_in_the_second_epoch, name, ranks=1)
+    whole, rest = (
+        seen_in(folder, RELOADED[name](), max_epochs=3, reload_dataloaders_every_n_epochs=1)
+        for folder in ("all", "run")
+    )
+    assert len(whole) == 60 and rest == whole[35:]

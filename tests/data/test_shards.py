@@ -237,8 +237,17 @@ BAD = {
     "gave no batch": lambda: run(fulmen.DataModule(fulmen.Shards([0, 0], range))),
     "A source has no sample": lambda: run(fulmen.DataModule(fulmen.Shards([0, 0], range), steps_per_epoch=2)),
     "read returned a str": lambda: run(fulmen.DataModule(fulmen.Shards(["a"], str))),
-    "Every worker would read all": lambda: list(torch.utils.data.DataLoader(fulmen.Shards([1], range), num_workers=2)),
 }
+
+
+def refusal_in_worker(_):
+    with pytest.raises(ValueError, match="Every worker would read all") as refusal:
+        iter(fulmen.Shards([1], range))
+    return str(refusal.value)
+
+
+def test_several_workers_of_a_plain_loader_are_refused():
+    assert len(list(torch.utils.data.DataLoader([0], num_workers=2, collate_fn=refusal_in_worker))) == 1
 
 
 @pytest.mark.parametrize("message", BAD)

@@ -1,6 +1,7 @@
 """A `DrawWatch` observes which of the global generators some code uses."""
 
 import enum
+import functools
 import random
 from collections.abc import Callable
 from types import ModuleType
@@ -8,6 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from fulmen._support import rng
 
 
 class Draws(enum.IntEnum):
@@ -33,19 +36,20 @@ class DrawWatch:
     """This context seeds the generators, and afterwards `seen` says which of them the code inside has used.
 
     Example:
-        with DrawWatch(lambda: rng.seed_host(0)) as watch:
+        with DrawWatch(seed=0, torch_seed=0) as watch:
             torch.rand(3)
         assert watch.seen is Draws.TORCH
     """
 
-    def __init__(self, seed: Callable[[], None]) -> None:
-        self._seed = seed
+    def __init__(self, seed: int, torch_seed: int) -> None:
+        """`seed` is for Python's and NumPy's generators. Watching is faster if it is the same as last time."""
+        self._seed, self._torch_seed = seed, torch_seed
         self.seen = Draws.NOTHING
 
     def __enter__(self) -> "DrawWatch":
-        self._seed()
-        self._expected = _next_draws()
-        self._seed()
+        self._expected = _first_draws(self._seed)
+        rng.seed_host(self._seed)
+        torch.default_generator.manual_seed(self._torch_seed)
         self._torch_state = _torch_state()
         self._originals = [getattr(module, name) for module, name, _ in _STATE_READERS]
         for (module, name, draws), original in zip(_STATE_READERS, self._originals, strict=True):
@@ -66,6 +70,12 @@ class DrawWatch:
             return function(*args, **kwargs)
 
         return noted
+
+
+@functools.lru_cache(maxsize=64)
+def _first_draws(seed: int) -> tuple[float, float]:
+    rng.seed_host(seed)
+    return _next_draws()
 
 
 def _next_draws() -> tuple[float, float]:

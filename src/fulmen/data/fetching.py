@@ -4,7 +4,6 @@ Seeding costs more than many a sample. So the fetcher seeds only the generators 
 checks once in each batch that it used no other. If it did, that batch is fetched again with all of them seeded.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -98,15 +97,16 @@ class IndexFetcher(Fetcher):
     def _watched(self, item: Pick) -> Any:
         """Fetch one sample with all generators seeded, and note which of them it uses."""
         index, place = item
-        with DrawWatch(functools.partial(self.batching.seed_for, place)) as watch:
+        seed = rng.derive_seed(self.batching.seed, place)
+        with DrawWatch(seed, torch_seed=seed) as watch:
             sample = self.dataset[index]
         self._draws = max(self._draws, watch.seen)
         return sample
 
     def _checked_once(self, items: list[Pick]) -> list[Any]:
         """Fetch with only the generators seeded that are known to matter, and again if another one was used."""
-        dataset = self.dataset
-        with DrawWatch(functools.partial(self.batching.seed_for, items[0][1])) as watch:
+        dataset, seed = self.dataset, self.batching.seed
+        with DrawWatch(seed, torch_seed=rng.derive_seed(seed, items[0][1])) as watch:
             if self._draws is Draws.NOTHING:
                 samples = [dataset[index] for index, _ in items]
             else:
@@ -115,7 +115,7 @@ class IndexFetcher(Fetcher):
             return samples
         self._draws = watch.seen
         again = list(map(self._seeded, items))
-        if digest(again[0]) != digest(samples[0]):  # The first sample had its own seed both times.
+        if digest(again[0]) != digest(self._seeded(items[0])):
             messages.warn_once(
                 f"{type(dataset).__name__} gives another sample for the same index and seed, so it has state that no "
                 "checkpoint holds. Draw only from torch's, Python's and NumPy's global generators."

@@ -57,7 +57,16 @@ def _start(batches: Dataset, batching: Batching, place: Place, **options: Any) -
     loader = DataLoader(
         batches, batch_size=None, collate_fn=_unchanged, pin_memory=batching.pin_memory, generator=generator, **options
     )
-    return iter(loader)
+    return _ending_workers(iter(loader))
+
+
+def _ending_workers(batches: Iterator[LoadedBatch]) -> Iterator[LoadedBatch]:
+    """End the workers as soon as reading stops or fails. Left to the garbage collector, each would take seconds."""
+    try:
+        yield from batches
+    finally:
+        if shut_down := getattr(batches, "_shutdown_workers", None):
+            shut_down()
 
 
 def _unchanged(loaded: Any) -> Any:
