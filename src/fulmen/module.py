@@ -16,13 +16,13 @@ from fulmen._support.metrics import Metrics, parse_metrics
 from fulmen.checkpoint import export, migrate
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint.owned import CallbackModules
+from fulmen.engine import keywords, module_hooks
 from fulmen.engine.base import WORKING_DIR, ModuleBase, Parallelize
 from fulmen.engine.engine import Engine, setup_of
 from fulmen.engine.forward import phases
 from fulmen.engine.forward.output import check_signature
 from fulmen.engine.optimization.guard import POLICIES
 from fulmen.engine.parallel import passes
-from fulmen.engine import keywords, module_hooks
 from fulmen.optim.spec import parse_optim
 from fulmen.run_folder.final import as_checkpoint
 

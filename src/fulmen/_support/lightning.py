@@ -70,12 +70,6 @@ def attached_trainer(module: LightningModule) -> Trainer | None:
         return None
 
 
-
-
-
-
-
-
 def has_validation_data(trainer: Trainer) -> bool:
     """`enable_validation` is also false when `limit_val_batches` is 0."""
     return trainer.fit_loop.epoch_loop.val_loop._data_source.is_defined()
@@ -91,10 +85,6 @@ def can_log(module: LightningModule) -> bool:
 def send_to_loggers(trainer: Trainer, values: Mapping[str, Any]) -> None:
     """One row at Lightning's own x. `self.log` costs more per key than a small model's whole step."""
     trainer._logger_connector.log_metrics(dict(values))
-
-
-
-
 
 
 def add_evaluation_results(trainer: Trainer, per_loader: list[dict[str, torch.Tensor]]) -> None:
@@ -138,10 +128,6 @@ def lr_to_adopt(finder: LearningRateFinder) -> float | None:
     return finder.optimal_lr.suggestion() if finder._update_attr and finder.optimal_lr else None
 
 
-
-
-
-
 def ddp_settings(strategy: DDPStrategy) -> dict[str, Any]:
     """They must be refused before the wrapper, which has them in public, exists."""
     return {**strategy._ddp_kwargs, "model_averaging_period": strategy._model_averaging_period}
@@ -152,26 +138,10 @@ def has_communication_hook(strategy: Strategy) -> bool:
     return bool(getattr(strategy, "_ddp_comm_hook", None) or getattr(strategy.model, "_comm_hooks", None))
 
 
-
-
-
-
-
-
-
-
-
-
-
-
-
-
 def transfer_batch(trainer: Trainer, batch: Any) -> Any:
     """What the training loop does to a batch before any hook of the step sees it."""
     batch = trainer.lightning_module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), 0)
     return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
-
-
 
 
 def loaders_of(trainer: Trainer) -> list[Any]:
@@ -201,12 +171,6 @@ def cluster_environment(trainer: Trainer) -> ClusterEnvironment:
     return trainer._accelerator_connector.cluster_environment
 
 
-
-
-
-
-
-
 @contextlib.contextmanager
 def overriding(owner: object, **attributes: object) -> Iterator[None]:
     """Set attributes on one object of the user's, and leave it as it was afterwards."""
@@ -229,12 +193,6 @@ def given_data(trainer: Trainer) -> tuple[object, object]:
     return trainer.fit_loop._data_source.instance, trainer.fit_loop.epoch_loop.val_loop._data_source.instance
 
 
-
-
-
-
-
-
 def without_signal_handlers(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
     """Lightning's would save, broadcast or exit with 0 from inside the handler."""
     return overriding(trainer._signal_connector, register_signal_handlers=lambda: None)
@@ -245,15 +203,9 @@ def as_logged(params: Any) -> dict[str, Any]:
     return _flatten_dict(_convert_params(params))
 
 
-
-
 def pass_on_sigterm(trainer: Trainer) -> None:
     """Lightning then raises after the current batch."""
     trainer._signal_connector.received_sigterm = True
-
-
-
-
 
 
 def timeout_of(strategy: Strategy) -> timedelta | None:
@@ -264,8 +216,6 @@ def fit_loaders(trainer: Trainer) -> list[Any]:
     """The training and validation loaders, as far as they are set up."""
     found = (trainer.fit_loop._combined_loader, trainer.fit_loop.epoch_loop.val_loop._combined_loader)
     return [loader for combined in found if combined is not None for loader in combined.flattened]
-
-
 
 
 def skips_backward(trainer: Trainer) -> bool:
@@ -284,8 +234,6 @@ def count_steps_as_manual(checkpoint: dict[str, Any]) -> None:
     if loop := checkpoint.get("loops", {}).get("fit_loop"):
         steps = dict.fromkeys(("ready", "completed"), checkpoint["global_step"])
         loop["epoch_loop.manual_optimization.optim_step_progress"]["total"] = steps
-
-
 
 
 class QuickTransfer(LightningModule):
@@ -321,11 +269,6 @@ def may_save_at(saver: ModelCheckpoint, step: int) -> bool:
 def noting_sigterm(trainer: Trainer, note: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
     """Have a SIGTERM only noted. On several ranks Lightning's handler broadcasts, and so hangs if one rank gets it."""
     return overriding(trainer._signal_connector, _sigterm_notifier_fn=lambda *_: note())
-
-
-def restore_finished_run(trainer: Trainer, module: LightningModule) -> None:
-    """Connect the module, so that a later `test` finds it."""
-    trainer.strategy.connect(module)
 
 
 # Standing in for Lightning's fit loop
@@ -436,12 +379,14 @@ def reload_as_of(trainer: Trainer, epoch: int) -> None:
 
 def set_up_validation_data(trainer: Trainer) -> None:
     if trainer.val_dataloaders is None:
-        with overriding(trainer.state, stage=trainer.state.stage if trainer.sanity_checking else RunningStage.VALIDATING):
+        with overriding(
+            trainer.state, stage=trainer.state.stage if trainer.sanity_checking else RunningStage.VALIDATING
+        ):
             trainer.fit_loop.epoch_loop.val_loop.setup_data()
 
 
-def seconds_between_validations(trainer: Trainer) -> float:
-    """Return a `val_check_interval` that was given as a time."""
+def seconds_between_validations(trainer: Trainer) -> float | None:
+    """Return `val_check_interval` if it was given as a time."""
     return trainer._val_check_time_interval  # type: ignore[attr-defined]
 
 
@@ -503,7 +448,9 @@ def read_counters(trainer: Trainer) -> Counters:
 def write_epochs(trainer: Trainer, *, finished: int, is_open: bool) -> None:
     progress = trainer.fit_loop.epoch_progress
     for tracker in (progress.current, progress.total):
-        vars(tracker).update(ready=finished + is_open, started=finished + is_open, processed=finished, completed=finished)
+        vars(tracker).update(
+            ready=finished + is_open, started=finished + is_open, processed=finished, completed=finished
+        )
 
 
 def write_batches(trainer: Trainer, in_epoch: int, total: int) -> None:
@@ -519,7 +466,10 @@ def write_is_last_batch(trainer: Trainer, is_last: bool) -> None:
 def write_global_step(trainer: Trainer, step: int) -> None:
     """Lightning reads one of two counters, by whether optimization is automatic at that moment."""
     loop = trainer.fit_loop.epoch_loop
-    automatic, manual = loop.automatic_optimization.optim_progress.optimizer.step, loop.manual_optimization.optim_step_progress
+    automatic, manual = (
+        loop.automatic_optimization.optim_progress.optimizer.step,
+        loop.manual_optimization.optim_step_progress,
+    )
     automatic.total.ready = automatic.total.completed = manual.total.ready = manual.total.completed = step
 
 

@@ -55,12 +55,6 @@ def has_hidden_generator(layer: nn.Module) -> bool:
     return is_drawing and not next(layer.parameters()).is_cpu
 
 
-def reseed_hidden_generator(device: torch.device) -> None:
-    """Whenever the device's generator is set, even to the state it has, the hidden one takes a new seed from it."""
-    backend = torch.get_device_module(device)
-    backend.set_rng_state(backend.get_rng_state(device), device)
-
-
 @contextlib.contextmanager
 def left_as_found() -> Iterator[None]:
     """Around a whole run, which seeds every generator and tells Lightning its seed through the environment."""
@@ -79,9 +73,18 @@ def left_as_found() -> Iterator[None]:
             os.environ.update({} if value is None else {name: value})
 
 
-def run_seed() -> int:
-    """The last seed that torch was given, in the range that every generator takes."""
-    return torch.initial_seed() % 2**32
+def run_seed(*, as_under_ddp: bool = False) -> int:
+    """Return the last seed that torch was given, in the range that every generator takes.
+
+    Under DDP, Lightning seeds again with what `seed_everything` was given. `as_under_ddp` prefers that one anywhere.
+    """
+    given = os.environ.get("PL_GLOBAL_SEED") if as_under_ddp else None
+    return torch.initial_seed() % 2**32 if given is None else int(given)
+
+
+def draw_seed() -> int:
+    """Draw a seed from torch's global generator."""
+    return int(torch.randint(2**62, (), device="cpu"))
 
 
 def samplers_of(loader: object) -> list[Any]:
@@ -103,6 +106,20 @@ def generators_of(*loaders: object) -> set[torch.Generator]:
     return {found for holder in holders if isinstance(found := getattr(holder, "generator", None), torch.Generator)}
 
 
+@contextlib.contextmanager
+def in_states(generators: list[torch.Generator], states: list[torch.Tensor]) -> Iterator[None]:
+    """Inside, the generators draw on from `states`, which are updated. Afterwards they have their own states back."""
+    own = [generator.get_state() for generator in generators]
+    for generator, state in zip(generators, states, strict=True):
+        generator.set_state(state)
+    try:
+        yield
+    finally:
+        states[:] = [generator.get_state() for generator in generators]
+        for generator, state in zip(generators, own, strict=True):
+            generator.set_state(state)
+
+
 def capture(device: torch.device | None = None) -> dict[str, Any]:
     state = {"torch": torch.get_rng_state(), "python": random.getstate(), "numpy": np.random.get_state()}
     if device is not None and device.type != "cpu":
@@ -111,31 +128,11 @@ def capture(device: torch.device | None = None) -> dict[str, Any]:
 
 
 def restore(state: dict[str, Any], device: torch.device | None = None) -> None:
-    torch.set_rng_state(state["torch"].cpu())
-    (version, words, gauss), (name, keys, *rest) = state["python"], state["numpy"]
-    random.setstate((version, tuple(words.tolist()) if isinstance(words, torch.Tensor) else words, gauss))
-    of_numpy: Any = (name, keys.tolist() if isinstance(keys, torch.Tensor) else keys, *rest)
-    np.random.set_state(of_numpy)
-    if device is not None and device.type != "cpu" and device.type in state:
-        torch.get_device_module(device).set_rng_state(state[device.type].cpu(), device)
-
-
-def loadable(state: dict[str, Any]) -> dict[str, Any]:
-    """The same state in tensors: `weights_only` refuses arrays, and long lists are slow. `restore` takes all."""
-    (version, words, gauss), (name, keys, *rest) = state["python"], state["numpy"]
-    words, keys = (torch.from_numpy(np.asarray(numbers).astype(np.int64)) for numbers in (words, keys))
-    return {**state, "python": (version, words, gauss), "numpy": (name, keys, *rest)}
-
-
-@contextlib.contextmanager
-def torch_apart(seed: int, device: torch.device) -> Iterator[None]:
-    """torch draws from this seed inside, and goes on afterwards as if it had not. Cheap enough for every batch."""
-    on_device = device.type != "cpu"
-    with torch.random.fork_rng([device] if on_device else [], device_type=device.type):
-        torch.default_generator.manual_seed(seed)
-        if on_device:
-            torch.get_device_module(device).manual_seed(seed)
-        yield
+    torch.set_rng_state(state["torch"])
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
 
 
 @contextlib.contextmanager
@@ -149,16 +146,19 @@ def set_aside(device: torch.device | None = None) -> Iterator[None]:
 
 
 class HostApart:
-    """A context in which loading may seed and draw as it likes, unseen by training."""
+    """Inside this context, loading may seed and draw as it likes. It does what `set_aside` does, in less time."""
 
     def __init__(self) -> None:
         self._scratch = np.random.MT19937(0)
 
     def __enter__(self) -> None:
         self._saved = (torch.get_rng_state(), random.getstate(), get_bit_generator())
-        set_bit_generator(self._scratch)  # Copying NumPy's state would take 0.3 ms.
+        self._of_numpy: Any = np.random.get_state(legacy=False)
+        set_bit_generator(self._scratch)  # Setting NumPy's state afterwards would take much longer.
 
     def __exit__(self, *_: object) -> None:
         torch.set_rng_state(self._saved[0])
         random.setstate(self._saved[1])
         set_bit_generator(self._saved[2])
+        if self._of_numpy["has_gauss"]:  # A change of bit generator drops the normal that NumPy had cached.
+            np.random.set_state(self._of_numpy)

@@ -16,12 +16,12 @@ from fulmen._support.names import listing
 from fulmen.checking.samples import NotChecked
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import sample_at
-from fulmen.engine.global_loss.arguments import loss_with_graph
-from fulmen.engine.global_loss.loss import GlobalLoss
-from fulmen.engine.forward.runner import ForwardRunner, Learner
 from fulmen.engine.batch import Pass
 from fulmen.engine.forward.output import StepOutput
+from fulmen.engine.forward.runner import ForwardRunner, Learner
 from fulmen.engine.forward.snapshot import Snapshot
+from fulmen.engine.global_loss.arguments import loss_with_graph
+from fulmen.engine.global_loss.loss import GlobalLoss
 from fulmen.engine.logging.user_log import UserLog
 from fulmen.module import Module
 

@@ -66,7 +66,9 @@ class _Attachment(LightningCallback):
         module.moves_batches_plainly = not lightning.has_transfer_hooks(module, data)
         share = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": trainer.world_size}
         copies = trainer.world_size // share["num_replicas"]
-        run = TrainerRun(module, Ranks(trainer.world_size, lightning.timeout_of(trainer.strategy), copies), share["rank"])
+        run = TrainerRun(
+            module, Ranks(trainer.world_size, lightning.timeout_of(trainer.strategy), copies), share["rank"]
+        )
         engine.begin_run(run, is_fit=stage == "fit")
         self.hooks.refresh()  # The module's `configure_callbacks` may have added some.
         evaluator = engine.evaluator

@@ -21,16 +21,16 @@ from fulmen._support import memory, messages, rng
 from fulmen._support.batch import duplicate
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import sample_at
-from fulmen.engine.global_loss.arguments import loss_with_graph
 from fulmen.engine.base import ModuleBase
 from fulmen.engine.batch import Pass
 from fulmen.engine.engine import engine_of
-from fulmen.engine.forward.runner import ForwardRunner, Learner
 from fulmen.engine.forward.output import StepOutput
+from fulmen.engine.forward.runner import ForwardRunner, Learner
 from fulmen.engine.forward.snapshot import Snapshot
+from fulmen.engine.global_loss.arguments import loss_with_graph
+from fulmen.engine.logging.user_log import UserLog
 from fulmen.engine.optimization.assembly import build_optimizers
 from fulmen.engine.parallel.base import has_collective_layers
-from fulmen.engine.logging.user_log import UserLog
 from fulmen.optim.optimizers import has_modes
 from fulmen.optim.spec import parse_optim
 
@@ -139,7 +139,11 @@ def _trial(
             # The first step makes the optimizer's state, and every later one has to fit beside it.
             for _ in range(1 if all(optimizer.state for optimizer in optimizers) else 2):
                 for phase in module._phases or (None,):
-                    with precision.forward_context(), engine_of(module).run.user_log.discarding(), runner.in_phase(phase):
+                    with (
+                        precision.forward_context(),
+                        engine_of(module).run.user_log.discarding(),
+                        runner.in_phase(phase),
+                    ):
                         runner.run(Pass(0, duplicate(batch) if phase else batch, 0), learner)
                 for optimizer, takes_closure in optimizers.items():
                     if takes_closure:

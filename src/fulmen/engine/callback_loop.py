@@ -54,7 +54,9 @@ class CallbackLoop:
             skips_on_device=can_skip_on_device(managed),
         )
         if not self._updater.skips_on_device and module.device.type != "cpu":
-            messages.info(f"{entry.name}: each of its updates waits for the device. With fused Adam or AdamW, none does.")
+            messages.info(
+                f"{entry.name}: each of its updates waits for the device. With fused Adam or AdamW, none does."
+            )
         self._buffers = plan and PassBuffers(network, ranks, plan.passes)
         training.callback_networks[entry.name] = CallbackNetwork(network, self._updater)
         loop.state.restore_callback(entry.name, self._updater)

@@ -123,7 +123,9 @@ class EpochHooks:
         scheduler_states = [copy.deepcopy(scheduler.state_dict()) for scheduler in schedulers]
         groups = [managed.group_settings() for managed in optimizers]
         moments = [{key: copy.copy(own) for key, own in managed.optimizer.state.items()} for managed in optimizers]
-        values = [value for state in moments for own in state.values() if isinstance(own, dict) for value in own.values()]
+        values = [
+            value for state in moments for own in state.values() if isinstance(own, dict) for value in own.values()
+        ]
         tensors = [local_part(one).detach() for one in (*module.parameters(), *values) if isinstance(one, Tensor)]
         copies = [tensor.to("cpu", copy=True) for tensor in tensors]
         yield

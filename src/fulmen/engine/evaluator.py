@@ -47,7 +47,9 @@ class Evaluator:
             lengths = ranks.exchange(mine)
             self._stage(stage).are_in_step = all(theirs == mine and all(theirs) for theirs in lengths)
         plan = PassPlan.of(trainer)  # A cache that grows with a rank's samples would show in the bits.
-        self._pass_buffers = PassBuffers(module, ranks, 1, keeps_changes=False) if plan and plan.wants_same_bits else None
+        self._pass_buffers = (
+            PassBuffers(module, ranks, 1, keeps_changes=False) if plan and plan.wants_same_bits else None
+        )
         self._evaluation = Evaluation(stage, module.metrics.of(stage))
         self._isolate()
         call_start_hooks()

@@ -29,7 +29,7 @@ class FitLoop:
     def __init__(self, training: Training, checkpoint: dict[str, Any] | None) -> None:
         self.training = training
         self.module, self.trainer, self.hooks = training.module, training.trainer, training.hooks
-        self.progress, self.data, self.checkpointer = training.progress, training.data, training.run.checkpointer
+        self.progress, self.data, self.checkpointer = training.progress, training.data, training.checkpointer
         self.step = Step(training)
         self.epoch_hooks = EpochHooks(training)
         self.state = State(training, self.epoch_hooks, checkpoint)
@@ -190,7 +190,7 @@ class FitLoop:
         progress.advance(window.length, window.position)
         lightning.write_global_step(self.trainer, progress.step)
         seconds = self._statuses[0].seconds_since_validation  # Rank 0's clock decides for all.
-        progress.validation_is_pending = self.validation.is_due(progress, window, seconds)
+        progress.is_time_to_validate = self.validation.is_time(seconds)
         if window.ends_epoch:
             progress.epoch_stage = "trained"
             training.updater.schedules.after_epoch(progress.epoch + 1)
@@ -263,7 +263,7 @@ class FitLoop:
     def validate_if_pending(self) -> None:
         """Validate if the schedule says so, or, as Lightning does, if the run has just been told to stop."""
         progress = self.progress
-        if progress.validation_is_pending:
+        if self.validation.is_pending(progress):
             self.validate(counts=True)
         elif self.is_told_to_stop() and not progress.is_validated and self.validation.allows(progress.epoch):
             self.validate(counts=False)
@@ -288,7 +288,7 @@ class FitLoop:
         """Call `on_validation_end`, in place of Lightning's validation loop."""
         training, place = self.training, (self.training.seed, self.progress.step)
         training.run.end_evaluation()
-        self.progress.validation_is_pending, self.progress.is_validated = False, True
+        self.progress.is_validated = True
         logged_so_far = training.monitors.note_validation_values()
         training.report_to_plateaus(lambda monitor: monitor in logged_so_far)
 

@@ -74,7 +74,9 @@ class ForwardOnly:
         if one.kept is not None:
             one.data = duplicate(one.kept)
         with runner.in_phase(phase.name):
-            output = runner.run(one, None if runner.stage == "predict" else Learner(note, before_retry=forget_failed_try))
+            output = runner.run(
+                one, None if runner.stage == "predict" else Learner(note, before_retry=forget_failed_try)
+            )
         phase.has_loss |= bool(output.losses or phase.parts)
         return output
 

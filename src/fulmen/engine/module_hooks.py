@@ -18,11 +18,11 @@ from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint import frozen, migrate, weights
 from fulmen.checkpoint.snapshot import loadable_settings, on_cpu
 from fulmen.checkpoint.writer import CheckpointWriter
+from fulmen.engine import keywords
+from fulmen.engine.attach import attach
 from fulmen.engine.base import WORKING_DIR
 from fulmen.engine.engine import Engine, engine_of
 from fulmen.engine.parallel.strategies import check_strategy
-from fulmen.engine import keywords
-from fulmen.engine.attach import attach
 
 Own = Callable[[], Any]  # The module's own hook, with its arguments bound.
 _NEVER_CALLED = {
@@ -58,9 +58,7 @@ def configure_model(engine: Engine, own: Own) -> None:
 def configure_optimizers(engine: Engine, own: Own) -> Any:
     trainer = lightning.attached_trainer(engine.module)
     is_starting = (
-        trainer is not None
-        and (trainer.state.fn, trainer.state.status) == ("fit", "running")
-        and engine.setup is None
+        trainer is not None and (trainer.state.fn, trainer.state.status) == ("fit", "running") and engine.setup is None
     )
     return engine.prepare_training(own) if is_starting else own()
 

@@ -47,7 +47,9 @@ class UnsavedState:
         registered = set(self._module.modules())
         for prefix, layer in layers_of(self._module, with_callbacks=False):
             for key, buffer in layer._buffers.items():
-                is_left_out = self._has_own_buffers or layer not in registered or key in layer._non_persistent_buffers_set
+                is_left_out = (
+                    self._has_own_buffers or layer not in registered or key in layer._non_persistent_buffers_set
+                )
                 if is_left_out and not is_sharded(buffer):
                     yield uncompiled(f"{prefix}.{key}".removeprefix(".")), (layer._buffers, key)
         for name in self._attributes:

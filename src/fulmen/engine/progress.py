@@ -18,7 +18,8 @@ class Progress:
     batches_done: int = 0  # In this epoch.
     total_batches: int = 0
     logger_step: int = 0  # The x of the next update's row. It equals `step` unless another loop began the run.
-    validation_is_pending: bool = False  # The schedule calls for a validation before the next window.
+    window_length: int = 0  # The batches of this epoch's latest update.
+    is_time_to_validate: bool = False  # What the clock said at that update, if `val_check_interval` is a time.
     is_validated: bool = True  # No update has followed the latest validation.
     data: dict[str, Any] | None = None  # This rank's place in its data, as the loader gave it.
 
@@ -36,7 +37,7 @@ class Progress:
         """Count an update that was made on this many batches, which end at that place in the data."""
         self.step += 1
         self.logger_step += 1
-        self.is_validated = False
+        self.window_length, self.is_validated = batches, False
         self.pass_over(batches, data)
 
     def pass_over(self, batches: int, data: dict[str, Any] | None) -> None:
@@ -45,7 +46,17 @@ class Progress:
         self.data = data or self.data
 
     def begin_next_epoch(self) -> None:
-        self.epoch, self.epoch_stage, self.batches_done = self.epoch + 1, "new", 0
+        self.epoch, self.epoch_stage, self.batches_done, self.window_length = self.epoch + 1, "new", 0, 0
+
+    def start_data_afresh(self) -> None:
+        """Go to the start of an epoch, for other data. An epoch that was only begun starts again."""
+        if self.epoch_stage == "trained":
+            self.begin_next_epoch()
+        self.epoch_stage, self.batches_done, self.window_length, self.data = "new", 0, 0, None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the part that all ranks share."""
+        return {name: value for name, value in vars(self).items() if name != "data"}
 
     def write_to(self, trainer: Trainer) -> None:
         """Set all of Lightning's counters, as they stand before the next window."""

@@ -76,7 +76,7 @@ class State:
             tensors = self._rewind(checkpoint, moving)
         shared: SharedState = {
             "seed": training.seed,
-            "progress": {name: value for name, value in vars(progress).items() if name != "data"},
+            "progress": progress.state_dict(),
             "first_epoch": training.run_length.first_epoch,
             "model": training.updater.state_dict(),
             "callbacks": {

@@ -37,7 +37,11 @@ class Step:
     def __init__(self, training: Training) -> None:
         self.training, self.module, self.ranks = training, training.module, training.ranks
         self.runner, self.updater, self.hooks = training.runner, training.updater, training.hooks
-        self.accumulator, self.reducer, self.buffers = self.updater.accumulator, self.updater.reducer, training.pass_buffers
+        self.accumulator, self.reducer, self.buffers = (
+            self.updater.accumulator,
+            self.updater.reducer,
+            training.pass_buffers,
+        )
         self.phases: Sequence[str | None] = self.module._phases or (None,)
         self.replay = Replay(self.runner, is_in_passes=bool(training.setup.plan))
         self.discovery = Discovery(self.phases, training.global_phases, self.ranks)
@@ -223,7 +227,9 @@ class Step:
             updater.record(result, updates_metrics=False)
             self._outputs[-1:] = [with_result(output, result) for output in self._outputs[-1:]]
         self.training.inspector.after_backward()
-        closure = functools.partial(self.closures.step, window) if self.learns and phase in self._closure_phases else None
+        closure = (
+            functools.partial(self.closures.step, window) if self.learns and phase in self._closure_phases else None
+        )
         # A phase that has sat the window out on every rank has no gradients to average.
         is_idle = phase is not None and not any(self.ranks.exchange(self.accumulator.pending_items[phase]))
         stepped = updater.step(due, moment, payload, closure, is_idle=is_idle)

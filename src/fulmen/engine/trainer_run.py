@@ -56,7 +56,9 @@ class TrainerRun:
         if stage not in self.runners:
             module, setting = self.module, self.module.micro_batch_size
             # SyncBatchNorm does not communicate in eval mode.
-            communicates = has_collective_layers(module) if stage == "fit" else any(map(is_sharded, module.parameters()))
+            communicates = (
+                has_collective_layers(module) if stage == "fit" else any(map(is_sharded, module.parameters()))
+            )
             lockstep = self.ranks if self.ranks.size > 1 and communicates else None
             if lockstep and setting == "auto":
                 raise ValueError(

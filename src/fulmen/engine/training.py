@@ -10,6 +10,7 @@ from torch import nn
 from fulmen._support import lightning, messages
 from fulmen.checkpoint.weights import is_callback_owned
 from fulmen.engine.batch import Batch
+from fulmen.engine.checkpointer import StockCheckpointer
 from fulmen.engine.forward.pass_buffers import PassBuffers
 from fulmen.engine.inspection import Inspector
 from fulmen.engine.logging.carried_sums import CarriedSums
@@ -46,6 +47,7 @@ class Training:
         self.run, self.setup, self.is_trial = run, setup, is_trial
         self.module, self.trainer, self.ranks, self.hooks = module, trainer, run.ranks, setup.hooks
         self.optimizers = [copy.copy(managed) for managed in setup.optimizers] if is_trial else setup.optimizers
+        self.checkpointer = StockCheckpointer(module, run.requests) if is_trial else run.checkpointer
         self.evaluation_weights = setup.evaluation_weights
         self.seed = 0  # All draws follow from it and from `progress`.
         self.progress = Progress()
@@ -102,7 +104,9 @@ class Training:
         if batch.passes and not self._has_seen_batch:
             self._has_seen_batch, loaders = True, self.data.parts
             self.runner.splitter.has_several_loaders = len(loaders) > 1
-            self.runner.splitter.begin_loader(batch.passes[0].data, loaders[0] if len(loaders) == 1 else None, self.ranks)
+            self.runner.splitter.begin_loader(
+                batch.passes[0].data, loaders[0] if len(loaders) == 1 else None, self.ranks
+            )
 
     def warn_of_idle_optimizers(self) -> None:
         """At the end of the first epoch, name the optimizers that have not had a gradient."""

@@ -107,14 +107,21 @@ class TrainingData:
 
     def _as_batch(self, loaded: LoadedBatch, epoch: int, index: int, is_last: bool) -> Batch:
         data, is_filler, is_in_passes = loaded.data, loaded.is_filler, type(loaded.data) is Passes
-        if self._run.ranks.size > 1:  # A rank whose batch is None runs a filler, since hooks and forward may be collectives.
+        if (
+            self._run.ranks.size > 1
+        ):  # A rank whose batch is None runs a filler, since hooks and forward may be collectives.
             found = [one for one in (data.batches if is_in_passes else [data]) if one is not None]
             if found:
                 self._spare = found[0]
             elif self._spare is not None:
-                data, is_filler = data._replace(indices=[], batches=[self._spare]) if is_in_passes else self._spare, True
+                data, is_filler = (
+                    data._replace(indices=[], batches=[self._spare]) if is_in_passes else self._spare,
+                    True,
+                )
         seed = rng.derive_seed(self.seed, "batch", epoch, index)
-        return Batch(index, data, seed, is_filler, is_in_passes=is_in_passes, ends_epoch=is_last, position=loaded.position)
+        return Batch(
+            index, data, seed, is_filler, is_in_passes=is_in_passes, ends_epoch=is_last, position=loaded.position
+        )
 
     def transfer(self, batch: Batch) -> Delivery | None:
         """Move a batch to the device, through the user's transfer hooks. It returns the passes, if there are any."""

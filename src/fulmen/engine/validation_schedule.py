@@ -7,7 +7,6 @@ from lightning.pytorch import Trainer
 
 from fulmen._support import lightning
 from fulmen.engine.progress import Progress
-from fulmen.engine.window import Window
 
 
 class ValidationSchedule:
@@ -26,16 +25,22 @@ class ValidationSchedule:
         every = self._trainer.check_val_every_n_epoch
         return self._trainer.enable_validation and (every is None or (epoch + 1) % every == 0)
 
-    def is_due(self, progress: Progress, window: Window, seconds_since_validation: float) -> bool:
-        """Say whether a validation follows this window, which `progress` has just passed."""
+    def is_time(self, seconds_since_validation: float) -> bool:
+        interval = lightning.seconds_between_validations(self._trainer)
+        return interval is not None and seconds_since_validation >= interval
+
+    def is_pending(self, progress: Progress) -> bool:
+        """Say whether the latest update calls for a validation that has not come yet."""
         trainer, every = self._trainer, self._trainer.val_check_batch
+        if progress.is_validated or not progress.window_length:
+            return False
         if self._validate_every:
-            return progress.step % self._validate_every == 0 and self.allows(progress.epoch)
-        if every is None:
-            is_due = seconds_since_validation >= lightning.seconds_between_validations(trainer)
+            is_due = progress.step % self._validate_every == 0
+        elif every is None:
+            is_due = progress.is_time_to_validate
         elif math.isinf(every):
-            is_due = window.ends_epoch
+            is_due = progress.epoch_stage == "trained"
         else:
             done = progress.total_batches if trainer.check_val_every_n_epoch is None else progress.batches_done
-            is_due = done // every > (done - window.length) // every
+            is_due = done // every > (done - progress.window_length) // every
         return is_due and self.allows(progress.epoch)

@@ -1,6 +1,5 @@
 """Starts a new run from another run's checkpoint, for `branch_from`."""
 
-import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,9 @@ from fulmen import callbacks
 from fulmen._support import lightning, messages
 from fulmen.checkpoint import folder
 from fulmen.checkpoint import format as checkpoint_format
-from fulmen.engine.resume.position import Position
+from fulmen.checkpoint.schema import TrainingState
+from fulmen.engine.progress import Progress
+from fulmen.engine.state import saved_training
 from fulmen.run_folder import status
 from fulmen.run_folder.record import Record
 from fulmen.run_folder.storage import Storage
@@ -53,8 +54,8 @@ def find_parent(source: Path, seed: int, limits: Mapping[str, float]) -> tuple[P
 
 def _epochs_completed(checkpoint: Mapping[str, Any]) -> int:
     """Read the engine's count, since a checkpoint from another saver has no record or an outdated one."""
-    position = checkpoint_format.own_part(checkpoint).get("training", {}).get("position")
-    return position["epoch"] + position["epoch_is_closed"] if position else checkpoint["epoch"]
+    saved = saved_training(checkpoint)
+    return saved["shared"]["progress"]["epoch"] if saved else checkpoint["epoch"]
 
 
 def adapt(checkpoint: dict[str, Any], trainer: Trainer, data: Mapping[str, Any]) -> None:
@@ -65,24 +66,22 @@ def adapt(checkpoint: dict[str, Any], trainer: Trainer, data: Mapping[str, Any])
     checkpoint["callbacks"] = {key: state for key, state in checkpoint.get("callbacks", {}).items() if key in kept}
     part.pop("restore_best", None)
     part.pop("run", None)
-    if not (training := part.get("training")):
+    if not (training := saved_training(checkpoint)):
         return
-    training["plateau_checks"] = {}
-    for record in training["optimizers"]:
+    shared = training["shared"]
+    shared["model"]["schedules"]["plateau_checks"] = {}
+    for record in shared["model"]["optimizers"]:
         record["schedule"] = None  # Else the parent's finished warmup and its plateau would carry on.
-    if training["position"] and _is_other(parents_data, data, training):
+    if _is_other(parents_data, data, training):
         messages.info("The data is not the parent's, so it starts at its beginning.")
-        old = Position(**training["position"])
-        epoch = old.epoch - (not (old.epoch_is_closed or old.is_last_batch))  # One that was begun starts again.
-        position = dataclasses.replace(old, epoch=epoch, epoch_is_closed=True, awaits_validation=False)
-        training["position"] = dataclasses.asdict(position)
-        position.write_into(checkpoint["loops"]["fit_loop"])
-        checkpoint["loops"]["fit_loop"].get("state_dict", {}).pop("combined_loader", None)
+        progress = Progress(**shared["progress"])
+        progress.start_data_afresh()
+        shared["progress"] = progress.state_dict()
         for rank in training["ranks"]:
-            rank["data"] = None
+            rank["data"], rank["user_log"] = None, {}
 
 
-def _is_other(before: Mapping[str, Any], now: Mapping[str, Any], training: Mapping[str, Any]) -> bool:
+def _is_other(before: Mapping[str, Any], now: Mapping[str, Any], training: TrainingState) -> bool:
     """Return whether the branch has other data. Other weights of a Mixture, or another batch size, do not count."""
     if not before:  # Without the parent's recipe, only the size of its data is known.
         place, size = training["ranks"][0]["data"], now.get("samples", {}).get("train")

@@ -10,12 +10,14 @@ from typing import Any
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch import nn
 
-from fulmen._support import lightning, messages
+from fulmen._support import messages
 from fulmen._support.names import listing, uncompiled
 from fulmen.checkpoint import export, frozen
 from fulmen.checkpoint.names import WEIGHTS
 from fulmen.checkpoint.weights import is_callback_owned, load_weights, whole_weights
 from fulmen.engine.engine import engine_of
+from fulmen.engine.progress import Progress
+from fulmen.engine.state import saved_training
 from fulmen.module import Module
 from fulmen.run import changes, reports, status_file
 from fulmen.run.parts import RunParts
@@ -60,7 +62,9 @@ def take_up_finished(
         )
     if {name.partition(".")[0] for name in checkpoint["state_dict"]} - set(dir(module)):
         _build_late_layers(trainer, module, train)
-    lightning.restore_finished_run(trainer, module, checkpoint)
+    trainer.strategy.connect(module)  # A later `test` then finds the module, and logs at the run's last step.
+    if saved := saved_training(checkpoint):
+        Progress(**saved["shared"]["progress"]).write_to(trainer)
     if isinstance(train, LightningDataModule) and (state := checkpoint.get(type(train).__qualname__)):
         train.load_state_dict(state)
 
@@ -100,7 +104,7 @@ def _load(module: Module, final: Final, *, is_repeated: bool) -> Mapping[str, An
     # A hook may have left weights out of the checkpoints, such as frozen ones. The module has those.
     has_hook = inspect.unwrap(type(module).on_save_checkpoint) is not LightningModule.on_save_checkpoint
     is_strict = module.strict_loading and is_repeated and not (has_hook or final.frozen)
-    weights, watcher = copy.copy(final.weights), engine_of(module).settings.frozen
+    weights, watcher = copy.copy(final.weights), engine_of(module).run.settings.frozen
     if watcher and not is_repeated:
         weights.update(watcher.originals(final.frozen))  # type: ignore[attr-defined]
     load_weights(module, weights, strict=is_strict)

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 
-from fulmen._support import config, lightning, messages, rng
+from fulmen._support import config, lightning, messages
 from fulmen.checkpoint import writer
 from fulmen.checkpoint.snapshot import loadable_settings
 from fulmen.engine.engine import engine_of
@@ -42,9 +42,9 @@ class RunSetup(Callback):
         if stage == "fit":
             if trainer.ckpt_path and folder.reason_to_stay_finished():
                 trainer.should_stop = True
-            folder.begin_fit(engine.ranks, trainer.ckpt_path, is_writer=trainer.is_global_zero)
+            folder.begin_fit(engine.run.ranks, trainer.ckpt_path, is_writer=trainer.is_global_zero)
             writer.belong_to(trainer.strategy.checkpoint_io, folder.path)
-        engine.settings.run_dir = folder.path
+        engine.run.settings.run_dir = folder.path
         if trainer.is_global_zero and not folder.is_trial:
             reports.set_users_files_aside(folder.path, is_begun=bool(folder.record.kept))
         if stage == "fit":
@@ -77,11 +77,6 @@ class RunSetup(Callback):
         if trainer.state.fn == "fit" and saved.kept:
             # A new optim is either asked for, or overruled and named by the engine.
             self._changes = changes.of_settings(saved.recipe, self._recipe.settings, with_optim=False)
-
-    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        share = trainer.distributed_sampler_kwargs
-        if share and share["rank"]:  # Otherwise all ranks would drop out the same units.
-            rng.seed_all(rng.derive_seed(self.folder.record.seed, share["rank"]))
 
     def on_sanity_check_start(self, trainer: Trainer, module: LightningModule) -> None:
         engine_link.guard_workers(trainer, lightning.fit_loaders(trainer))

@@ -95,7 +95,9 @@ def build_run(options: Options, flags: dict[str, Any]) -> RunParts:
     flags = {"inference_mode": False, **flags}  # A tensor made in inference mode cannot be trained later.
     flags.setdefault("default_root_dir", options.run_dir)
     flags |= _from_launcher(flags)
-    if options.validate_every:  # The engine decides when Lightning's timed validation is due.
+    if (
+        options.validate_every
+    ):  # With a timed interval, `ModelCheckpoint` saves after validations and not at epochs' ends.
         flags |= {"val_check_interval": timedelta(days=36500), "check_val_every_n_epoch": 1}
     callbacks, plugins = as_list(flags.pop("callbacks", None)), as_list(flags.pop("plugins", None))
     wants_bar = sys.stdout.isatty() or "ipykernel" in sys.modules or any(isinstance(c, ProgressBar) for c in callbacks)

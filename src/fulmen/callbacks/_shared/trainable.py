@@ -54,10 +54,9 @@ class TrainableCallback(ScoringCallback):
 
     def output_of(self, module: LightningModule, read: Reader, stage: str) -> StepOutput | None:
         place = module.trainer.fit_loop.total_batch_idx if stage == "fit" else 0  # Every evaluation draws the same.
-        seed = rng.derive_seed(self.name, stage, read.part, place)
+        rng.seed_on(module.device, rng.derive_seed(self.name, stage, read.part, place))
         try:
-            with rng.torch_apart(seed, module.device):
-                returned = self.forward(read, stage)
+            returned = self.forward(read, stage)
         except (RuntimeError, IndexError) as error:
             if is_out_of_memory(error):
                 raise

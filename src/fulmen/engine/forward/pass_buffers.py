@@ -13,7 +13,6 @@ from fulmen._support.names import listing
 from fulmen._support.ranks import Ranks
 from fulmen.engine.forward.snapshot import Snapshot, layers_of
 
-
 T = TypeVar("T")
 
 

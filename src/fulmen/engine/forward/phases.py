@@ -72,7 +72,9 @@ class Handovers:
                 )
         else:
             output = run()
-        self._writers |= {name: phase for name, tensor in self._tensors().items() if write_mark(tensor) != marks.get(name)}
+        self._writers |= {
+            name: phase for name, tensor in self._tensors().items() if write_mark(tensor) != marks.get(name)
+        }
         return output
 
 

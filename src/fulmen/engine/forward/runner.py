@@ -39,7 +39,12 @@ class ForwardRunner:
     """Calls forward for one stage, and reads what it returns."""
 
     def __init__(
-        self, module: ModuleBase, stage: str, setting: int | str | None, user_log: UserLog, lockstep: Ranks | None = None
+        self,
+        module: ModuleBase,
+        stage: str,
+        setting: int | str | None,
+        user_log: UserLog,
+        lockstep: Ranks | None = None,
     ) -> None:
         """`setting` is a `micro_batch_size`. `lockstep` has the ranks if layers communicate, as FSDP2's do."""
         self.module = module

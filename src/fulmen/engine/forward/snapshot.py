@@ -109,7 +109,9 @@ class Snapshot:
                 table[key] = copy.clone()
             # A constant may be an expanded view, which cannot be written to. Comparing would wait for the device.
             elif (tensor.is_contiguous() and not tensor.is_inference()) or not torch.equal(tensor, copy):
-                tensor.data.copy_(copy)  # Autograd must not see it, as a graph that is still needed may hold the tensor.
+                tensor.data.copy_(
+                    copy
+                )  # Autograd must not see it, as a graph that is still needed may hold the tensor.
         self.restore_metrics()
 
     def restore_metrics(self) -> None:

@@ -116,4 +116,6 @@ def _is_time_major(batch: Any, loader: Any) -> bool:
         return sized_len(loader) != 1
     count = samples + 1 + (batches.size_of(batch) == samples + 1)
     with rng.set_aside():
-        return batches.is_time_major(collate([sample_at(dataset, index % len(dataset)) for index in range(count)]), count)
+        return batches.is_time_major(
+            collate([sample_at(dataset, index % len(dataset)) for index in range(count)]), count
+        )

@@ -16,9 +16,9 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tre
 from fulmen._support.batch import fields_of
 from fulmen._support.compare import digest, write_mark
 from fulmen.engine.base import ModuleBase
-from fulmen.engine.global_loss.loss import GlobalLoss
 from fulmen.engine.batch import MicroBatch
 from fulmen.engine.forward.output import StepOutput
+from fulmen.engine.global_loss.loss import GlobalLoss
 
 _MOST_MEMBERS = 32  # Of a captured container.
 _COMPARED = 4096  # Elements of a captured tensor, which may be a large constant.

@@ -115,7 +115,13 @@ class GradientCache:
         return found[-1] if found else None
 
     def _send_on(
-        self, window: Window, gradients: dict[MicroBatch, Gradients], value: Tensor, only: list[Tensor] | None, *, is_last: bool
+        self,
+        window: Window,
+        gradients: dict[MicroBatch, Gradients],
+        value: Tensor,
+        only: list[Tensor] | None,
+        *,
+        is_last: bool,
     ) -> None:
         """Run each micro-batch's backward from the gradients of its arguments. `value` is the whole loss, for hooks."""
         replay, reducer, phase = self._replay, self._reducer, self._module._phase

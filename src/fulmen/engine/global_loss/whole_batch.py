@@ -12,16 +12,16 @@ from torch import Tensor
 
 from fulmen._support import messages, rng
 from fulmen._support.batch import detached
+from fulmen._support.memory import is_out_of_memory
 from fulmen._support.names import listing
 from fulmen._support.ranks import Ranks
+from fulmen._support.sharding import is_sharded
 from fulmen.checkpoint.weights import is_callback_owned
+from fulmen.engine.base import ModuleBase
+from fulmen.engine.forward.output import StepOutput, read_output
+from fulmen.engine.forward.reads import ReadWatcher
 from fulmen.engine.global_loss.arguments import Arguments, call_with, may_compare
 from fulmen.engine.global_loss.loss import GlobalLoss
-from fulmen._support.memory import is_out_of_memory
-from fulmen._support.sharding import is_sharded
-from fulmen.engine.base import ModuleBase
-from fulmen.engine.forward.reads import ReadWatcher
-from fulmen.engine.forward.output import StepOutput, read_output
 
 _PATIENCE = timedelta(minutes=5)
 

@@ -102,7 +102,9 @@ class Closures:
             for one in window.micro_batches:
                 self.cache.drop_graphs()
                 is_last = one is window.micro_batches[-1] and not has_global_loss
-                outputs.append(self.replay.repeat(one, functools.partial(self._backward, window, managed, one, is_last)))
+                outputs.append(
+                    self.replay.repeat(one, functools.partial(self._backward, window, managed, one, is_last))
+                )
             if has_global_loss:
                 outputs.append(self.cache.backward(window, is_last=True))
         unused = self.reducer.average_gradients(everything) if ranks.size > 1 or self.reducer.has_fixed_order else []
@@ -115,7 +117,13 @@ class Closures:
         return total / (count or math.nan), count
 
     def _backward(
-        self, window: Window, managed: ManagedOptimizer, one: MicroBatch, is_last: bool, again: MicroBatch, output: StepOutput
+        self,
+        window: Window,
+        managed: ManagedOptimizer,
+        one: MicroBatch,
+        is_last: bool,
+        again: MicroBatch,
+        output: StepOutput,
     ) -> None:
         self.cache.note(one, again.data, output)
         self.reducer.begin_pass(None if one.source.is_filler else one.source.number)

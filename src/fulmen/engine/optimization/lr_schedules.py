@@ -10,10 +10,10 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 
 from fulmen._support import messages
 from fulmen._support.monitor import infer_mode
-from fulmen.engine.optimization.optimizer import ManagedOptimizer
-from fulmen.engine.optimization.timing import RunLength
 from fulmen.checkpoint.schema import SchedulesState
 from fulmen.engine.logging.monitor import MonitorTracker
+from fulmen.engine.optimization.optimizer import ManagedOptimizer
+from fulmen.engine.optimization.timing import RunLength
 from fulmen.optim.optimizers import counters_of
 from fulmen.optim.schedulers import build_scheduler, carry_plateau, is_plateau
 from fulmen.optim.warmup import Warmup, set_lr

@@ -2,17 +2,13 @@
 
 from collections.abc import Sequence
 
-import torch
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.plugins import DoublePrecision, HalfPrecision, MixedPrecision, Precision
+from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import (
     DDPStrategy,
     DeepSpeedStrategy,
     ModelParallelStrategy,
     SingleDeviceStrategy,
 )
-from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from fulmen._support import lightning
