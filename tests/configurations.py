@@ -1,8 +1,13 @@
 """Whole configurations drawn from a seed. Each is stopped one to three times, and must end as its unbroken run.
 
-python -m tests.configurations FIRST_SEED COUNT
+    python -m tests.configurations FIRST_SEED COUNT
+    python -m tests.configurations FIRST_SEED COUNT --any-ranks
+
+With --any-ranks each has a `global_batch_size`, goes on with another number of ranks after each stop, and must end as
+the unbroken run on one rank. To cover a new feature, give it a row in `FEATURES` and read that in `run`.
 """
 
+import argparse
 import contextlib
 import logging
 import os
@@ -21,15 +26,16 @@ import torch.nn.functional as F
 from loguru import logger
 from safetensors.torch import load_file
 from torch import nn
-from torch.utils.data import DataLoader, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import DataLoader, SubsetRandomSampler, WeightedRandomSampler, default_collate
 from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC
 
 import fulmen
 from fulmen import callbacks as cb
+from tests import start_up
 from tests.algorithms.recipes import SAM
 from tests.helpers import fp16, mlp
-from tests.processes import flags_for, on_ranks
+from tests.processes import flags_for, on_kept_ranks
 from tests.run.stops import FLAGS, Augmented, AugmentedStream, SeekingStream
 
 OPTIMS = {
@@ -92,37 +98,6 @@ class Drawing(lightning.Callback):
     on_train_batch_end = on_validation_end = on_train_epoch_end
 
 
-def draw(seed):
-    choose = random.Random(seed)
-    strategy = choose.choices([None, "ddp", "fsdp"], [8, 1.5, 0.5])[0]
-    return {
-        "strategy": strategy,
-        "data": choose.choice(DATA),
-        "size": choose.choice([16, 20, 28]) * (2 if strategy else 1),
-        "drop_last": choose.random() < 0.3,
-        "optim": choose.choice(list(OPTIMS)),
-        "accumulation": choose.choice([1, 1, 2, 3]),
-        "micro_batch_size": choose.choice([None, None, 2, None if strategy == "fsdp" else "auto"]),
-        "validation": choose.choice(
-            [None, {}, {}, {"val_check_interval": 2}, {"val_check_interval": 3}, {"check_val_every_n_epoch": 2}]
-        ),
-        "monitors": choose.random() < 0.5,
-        "callbacks": [name for name in CALLBACKS if choose.random() < 0.25],
-        "precision": choose.choice(["32-true", "32-true", "bf16-mixed", "32-true" if strategy == "fsdp" else "fp16"]),
-        "limit": choose.choice([{"max_epochs": 3}, {"max_steps": choose.randint(4, 9)}]),
-        "nan_at": choose.choice([None, None, None, 2]),
-        "save_every": choose.choice([None, 1, 2]),
-        "stops": [
-            (choose.choice(["signal", "crash"]), choose.choice(["train", "train", "validation"]), choose.randint(1, 6))
-            for _ in range(choose.randint(1, 3))
-        ],
-        "algorithm": choose.choice([None] * 4 + list(ALGORITHMS)[: 2 if strategy == "fsdp" else None]),
-        "source": choose.choice([None] * 7 + list(SOURCES)),  # In place of "data".
-        "data_options": {},
-        "flags": {},
-    }
-
-
 def forward(self, batch, stage):
     x, y = (torch.cat(pair) for pair in zip(*batch.values(), strict=True)) if isinstance(batch, dict) else batch
     features = (self.body(x) - self.centre) * self.spread
@@ -156,15 +131,93 @@ ALGORITHMS = {
 }
 
 
+def mixup(samples):
+    x, y = default_collate(samples)
+    return torch.lerp(x, x.flip(0), random.random() / 4), y
+
+
+def one_of(*values):
+    return lambda choose, config: choose.choice(values)
+
+
+def always(value):
+    return lambda choose, config: value
+
+
+def unless_sharded(*values, sharded):
+    return lambda choose, config: choose.choice(sharded if config["strategy"] == "fsdp" else values)
+
+
+def draw_stops(choose, config):
+    """Each says how the run is stopped, in which stage, and at which batch since its start."""
+    return [
+        (choose.choice(["signal", "crash"]), choose.choice(["train", "train", "validation"]), choose.randint(1, 6))
+        for _ in range(choose.randint(1, 3))
+    ]
+
+
+# A row draws its value from a generator and the rows above it. Add rows at the end, so that seeds keep their meaning.
+FEATURES = {
+    "strategy": lambda choose, config: choose.choices([None, "ddp", "fsdp"], [8, 1.5, 0.5])[0],
+    "data": one_of(*DATA),
+    "size": lambda choose, config: choose.choice([16, 20, 28]) * (2 if config["strategy"] else 1),
+    "drop_last": lambda choose, config: choose.random() < 0.3,
+    "optim": one_of(*OPTIMS),
+    "accumulation": one_of(1, 1, 2, 3),
+    "micro_batch_size": unless_sharded(None, None, 2, "auto", sharded=[None, None, 2, None]),
+    "validation": one_of(
+        None, {}, {}, {"val_check_interval": 2}, {"val_check_interval": 3}, {"check_val_every_n_epoch": 2}
+    ),
+    "monitors": lambda choose, config: choose.random() < 0.5,
+    "callbacks": lambda choose, config: [name for name in CALLBACKS if choose.random() < 0.25],
+    "precision": unless_sharded(
+        "32-true", "32-true", "bf16-mixed", "fp16", sharded=["32-true", "32-true", "bf16-mixed", "32-true"]
+    ),
+    "limit": lambda choose, config: choose.choice([{"max_epochs": 3}, {"max_steps": choose.randint(4, 9)}]),
+    "nan_at": one_of(None, None, None, 2),
+    "save_every": one_of(None, 1, 2),
+    "stops": draw_stops,
+    "algorithm": unless_sharded(*[None] * 4, *ALGORITHMS, sharded=[*[None] * 4, "global loss", "phases"]),
+    "source": one_of(*[None] * 7, *SOURCES),  # In place of "data".
+    "global_batch_size": always(None),
+    "collate_fn": always(None),
+    "val_size": always(6),
+    "has_fractions": always(False),
+}
+# These rows are drawn again for a run on any ranks.
+ON_ANY_RANKS = {
+    "strategy": always("ddp"),
+    "accumulation": always(1),
+    "global_batch_size": one_of(4, 8, 12, 16, 20, 28),
+    "collate_fn": one_of(None, mixup),
+    "data": one_of(*DATA[:4]),
+    "source": one_of(*[None] * 4, *(name for name in SOURCES if name != "tokens")),
+    "size": one_of(44, 62, 70),
+    "val_size": always(23),
+    "has_fractions": lambda choose, config: choose.random() < 0.5,
+    # Lanes that share a shard might end with one sample, which BatchNorm refuses.
+    "drop_last": lambda choose, config: config["drop_last"] or "shards" in str(config["source"]),
+    # An epoch may have only one batch.
+    "validation": lambda choose, config: config["validation"] and {"check_val_every_n_epoch": 2},
+}
+
+
+def draw(seed, *, any_ranks=False):
+    config, tables = {"seed": seed}, [(FEATURES, random.Random(seed))]
+    if any_ranks:
+        tables.append((ON_ANY_RANKS, random.Random(f"passes {seed}")))
+    for table, choose in tables:
+        for name, feature in table.items():
+            config[name] = feature(choose, config)
+    return config
+
+
 def data_of(config):
-    size, kind, val = (
-        config["size"],
-        config["data"],
-        None if config["validation"] is None else Augmented(config.get("val_size", 6), 1),
-    )
+    size, kind = config["size"], config["data"]
+    val = None if config["validation"] is None else Augmented(config["val_size"], 1)
+    options = {"batch_size": 4, **{name: config[name] for name in ("drop_last", "global_batch_size", "collate_fn")}}
     if config["source"]:
-        options = {"batch_size": 4, "drop_last": config["drop_last"], **SOURCES[config["source"]](size)}
-        return (fulmen.DataModule(val=val, **options | config["data_options"]),)
+        return (fulmen.DataModule(val=val, **options | SOURCES[config["source"]](size)),)
     loaders = {
         "loader": lambda: DataLoader(Augmented(size), 4, shuffle=True),
         "sampler": lambda: DataLoader(Augmented(size), 4, sampler=SubsetRandomSampler(range(size))),
@@ -180,12 +233,7 @@ def data_of(config):
         "stream": AugmentedStream,
         "seeking stream": lambda n: SeekingStream(list(zip(Augmented(n).x, Augmented(n).y, strict=True))),
     }.get(kind, Augmented)(size)
-    options = {
-        "batch_size": 4,
-        "drop_last": config["drop_last"],
-        "steps_per_epoch": 3 if kind == "steps per epoch" else None,
-    }
-    return (fulmen.DataModule(train, val, **options | config["data_options"]),)
+    return (fulmen.DataModule(train, val, steps_per_epoch=3 if kind == "steps per epoch" else None, **options),)
 
 
 class Stop(lightning.Callback):
@@ -201,7 +249,8 @@ class Stop(lightning.Callback):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-def run(config, run_dir, stop=None):
+def run(config, run_dir, ranks, stop=None):
+    """Trains or resumes in this folder, and returns how the run ended: its numbers, and its texts."""
     torch.manual_seed(0)
     body, metrics = (
         nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.2), mlp()),
@@ -210,11 +259,9 @@ def run(config, run_dir, stop=None):
             "validate": {"auc": MulticlassAUROC(3), "mean": (MeanMetric(), "features")},
         },
     )
-    settings = {name: config[name] for name in ("micro_batch_size", "nan_at")}
+    settings = {name: config[name] for name in ("micro_batch_size", "nan_at", "has_fractions")}
     settings |= {"forward": forward, "optim": OPTIMS[config["optim"]], **ALGORITHMS.get(config["algorithm"], {})}
-    module = fulmen.Module(
-        body=body, head=nn.Linear(3, 3), metrics=metrics, has_fractions=config.get("has_fractions", False), **settings
-    )
+    module = fulmen.Module(body=body, head=nn.Linear(3, 3), metrics=metrics, **settings)
     module.register_buffer("centre", torch.zeros(3), persistent=False)
     module.register_buffer("spread", torch.ones(()))
     names = config["callbacks"]
@@ -235,7 +282,10 @@ def run(config, run_dir, stop=None):
         if config["precision"] == "fp16"
         else {"precision": config["precision"]}
     )
-    flags |= flags_for(config["strategy"]) | {"use_distributed_sampler": True} if config["strategy"] else {}
+    if ranks > 1:
+        flags |= {"strategy": flags_for(config["strategy"])["strategy"], "devices": ranks}
+    if config["global_batch_size"]:
+        flags["deterministic"] = True
     monitor = ("train_loss" if config["validation"] is None else "val_loss") if config["monitors"] else None
     options = {
         "seed": 1,
@@ -243,9 +293,7 @@ def run(config, run_dir, stop=None):
         "save_every": config["save_every"],
         "accumulate_grad_batches": config["accumulation"],
     }
-    result = fulmen.fit(
-        module, *data_of(config), run_dir=run_dir, callbacks=callbacks, **options, **flags | config["flags"]
-    )
+    result = fulmen.fit(module, *data_of(config), run_dir=run_dir, callbacks=callbacks, **options, **flags)
     last = torch.load(result.last_path)
     return {
         "export": load_file(Path(run_dir, "model.safetensors")),
@@ -255,41 +303,91 @@ def run(config, run_dir, stop=None):
     }, (result.stop_reason, result.best_path and result.best_path.name, Path(run_dir, "metrics.csv").read_text())
 
 
-def compare(seed):
-    config = draw(seed)
-    for stop in config["stops"]:
-        with contextlib.suppress(InterruptedError, SystemExit):
-            run(config, f"{seed}/stopped", stop)
-        if config["strategy"]:
-            dist.barrier()
-    (found, found_texts), (expected, texts) = run(config, f"{seed}/stopped"), run(config, f"{seed}/whole")
-    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
-    assert found_texts == texts
-
-
-def compare_all(seeds):
+@contextlib.contextmanager
+def quiet():
     logger.disable("fulmen")
     logging.disable(logging.WARNING)
-    warnings.simplefilter("ignore")
-    for seed in seeds:
-        compare(seed)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.enable("fulmen")
+        logging.disable(logging.NOTSET)
 
 
-def main(first, count):
+def run_until(config, run_dir, ranks, stop):
+    """One start of the job, on one of its ranks. It returns None if it was stopped."""
+    ending = None
+    with quiet(), contextlib.suppress(InterruptedError, SystemExit):
+        ending = run(config, run_dir, ranks, stop)
+    if ranks > 1:
+        dist.barrier()
+    return ending
+
+
+def launch(config, folder, ranks, stop=None):
+    """Each rank's ending."""
+    arguments = config, f"{config['seed']}/{folder}", ranks, stop
+    endings = on_kept_ranks(run_until, *arguments, ranks=ranks) if ranks > 1 else [run_until(*arguments)]
+    assert stop or None not in endings, "the run stopped by itself"
+    return endings
+
+
+def assert_same_endings(found, expected, name):
+    for (numbers, texts), (expected_numbers, expected_texts) in zip(found, expected, strict=False):
+        torch.testing.assert_close(
+            numbers, expected_numbers, rtol=0, atol=0, equal_nan=True, msg=lambda text: f"{name}: {text}"
+        )
+        assert texts == expected_texts, f"{name}: the stop reason, best checkpoint or metrics.csv differs"
+
+
+def check(config, unbroken_on=None, stopped_on=None):
+    """Asserts that the stopped run, and every further unbroken one, ends as the first unbroken run.
+
+    Args:
+        config: From `draw`.
+        unbroken_on: The number of ranks of each unbroken run. Default: one run, on the ranks of the strategy.
+        stopped_on: The number of ranks until each of three stops, and after them. Default: as the first unbroken run.
+    """
+    first, *others = unbroken_on or [2 if config["strategy"] else 1]
+    *until_stops, last = stopped_on or [first] * 4
+    try:
+        expected = launch(config, "unbroken", first)
+        for ranks in others:
+            assert_same_endings(launch(config, f"on-{ranks}", ranks), expected, f"unbroken on {ranks} ranks")
+        for stop, ranks in zip(config["stops"], until_stops, strict=False):
+            launch(config, "stopped", ranks, stop)
+        assert_same_endings(launch(config, "stopped", last), expected, f"stopped on {[*until_stops, last]} ranks")
+    except Exception as error:
+        error.add_note(str(config))
+        raise
+
+
+def check_on_drawn_ranks(seed):
+    choose = random.Random(seed)
+    check(draw(seed, any_ranks=True), [1, choose.randint(2, 4)], choose.sample([1, 2, 3, 4], 4))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("first", type=int, metavar="FIRST_SEED")
+    parser.add_argument("count", type=int, metavar="COUNT")
+    parser.add_argument("--any-ranks", action="store_true")
+    given, failed = parser.parse_args(), 0
     torch.set_num_threads(1)
-    failed = []
-    for seed in range(first, first + count):
+    start_up.remember_entry_points()
+    for seed in range(given.first, given.first + given.count):
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             try:
-                on_ranks(compare_all, [seed]) if draw(seed)["strategy"] else compare_all([seed])
+                check_on_drawn_ranks(seed) if given.any_ranks else check(draw(seed))
             except Exception:  # noqa: BLE001
-                failed.append(seed)
-                print(seed, draw(seed), traceback.format_exc(limit=-2), flush=True)
-    print(f"{count - len(failed)} passed, {len(failed)} failed")
+                failed += 1
+                print(f"seed {seed}:", traceback.format_exc(limit=-2), flush=True)
+    print(f"{given.count - failed} passed, {failed} failed")
     return failed
 
 
 if __name__ == "__main__":
     from tests.configurations import main as importable  # Other processes must find its functions by name.
 
-    sys.exit(bool(importable(*map(int, sys.argv[1:]))))
+    sys.exit(bool(importable()))

@@ -6,10 +6,20 @@ import torch
 from loguru import logger
 
 from fulmen._support import messages
+from tests import processes, start_up
 
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # For the scripts that tests start: idle threads spin on the other test's core.
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+start_up.remember_entry_points()
+
+
+def pytest_collection_finish():
+    start_up.freeze_imports()
+
+
+def pytest_sessionfinish():
+    processes.end_kept_ranks()
 
 
 @pytest.fixture(autouse=True)

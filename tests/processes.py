@@ -1,21 +1,27 @@
 """Real ranks over gloo on loopback, forked from a server that has the imports ready."""
 
+import atexit
 import logging
 import multiprocessing
+import multiprocessing.connection
+import multiprocessing.forkserver
 import os
+import pickle
 import socket
 import tempfile
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import torch
 
+from fulmen._support import messages
+
 CONTEXT = multiprocessing.get_context("forkserver")
-# Each rank would otherwise import these at their first use. Lightning imports s3fs whenever it saves.
-_OF_TORCH = ("_dynamo", "distributed.fsdp", "distributed.checkpoint", "distributed.algorithms.ddp_comm_hooks")
-_OTHERS = ("fulmen.run.fit", "fulmen.continual.updater", "omegaconf", "pytest", "s3fs", "wcwidth")
-CONTEXT.set_forkserver_preload([*_OTHERS, *(f"torch.{name}" for name in _OF_TORCH)])
+CONTEXT.set_forkserver_preload(["tests.rank_server"])
+_kept = {}
+"""The processes of `on_kept_ranks` and their pipes, by number of ranks and backend."""
 
 
 def free_port():
@@ -24,12 +30,16 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def _run(function, args, environment, folder, result):
+def _become_a_rank(environment):
     os.environ.update(environment)
-    os.chdir(folder)
     multiprocessing.set_start_method("fork", force=True)  # Else a rank's workers would import everything again.
     torch.set_num_threads(1)
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+
+
+def _run(environment, function, args, folder, result):
+    _become_a_rank(environment)
+    os.chdir(folder)
     try:
         torch.save(function(*args), result)
     except BaseException as error:
@@ -38,16 +48,27 @@ def _run(function, args, environment, folder, result):
         raise
 
 
-def start(function, *args, ranks, folder):
+def _backend():
+    return os.environ.get("TEST_BACKEND", "gloo")
+
+
+def _fork(target, args_by_rank):
+    """Starts `target(environment, *args)` once for each rank."""
+    paths = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(paths)):  # The server does not get our sys.path.
+        multiprocessing.forkserver.ensure_running()
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": _loopback()}
-    shared |= {"TEST_BACKEND": os.environ.get("TEST_BACKEND", "gloo")}
+    shared |= {"TEST_BACKEND": _backend()}
     processes = []
-    for rank in range(ranks):
-        environment = {**shared, "LOCAL_RANK": str(rank)} if ranks > 1 else {}
-        result = Path(folder) / f"{rank}.pt"
-        processes.append(CONTEXT.Process(target=_run, args=(function, args, environment, Path.cwd(), result)))
+    for rank, args in enumerate(args_by_rank):
+        environment = {**shared, "LOCAL_RANK": str(rank)} if len(args_by_rank) > 1 else {}
+        processes.append(CONTEXT.Process(target=target, args=(environment, *args)))
         processes[-1].start()
     return processes
+
+
+def start(function, *args, ranks, folder):
+    return _fork(_run, [(function, args, Path.cwd(), Path(folder) / f"{rank}.pt") for rank in range(ranks)])
 
 
 def _loopback():
@@ -71,11 +92,73 @@ def wait(processes, folder, timeout=120):
 
 
 def on_ranks(function, *args, ranks=2, timeout=120):
-    """What `function(*args)` returns on each rank."""
+    """What `function(*args)` returns on each rank, in new processes."""
     with tempfile.TemporaryDirectory() as folder:
         codes = wait(start(function, *args, ranks=ranks, folder=folder), folder, timeout)
         assert codes == [0] * ranks, codes
         return [torch.load(Path(folder) / f"{rank}.pt", weights_only=False) for rank in range(ranks)]
+
+
+def _serve(environment, pipe):
+    """Runs one function after another, each in the folder of its test and with the environment put back."""
+    _become_a_rank(environment)
+    while True:
+        try:
+            task = pipe.recv_bytes()
+        except EOFError:
+            return
+        try:
+            function, args, folder = pickle.loads(task)
+            os.chdir(folder)
+            torch.seed()  # As in a new process, ranks draw alike only if the test seeds them.
+            torch.use_deterministic_algorithms(False)
+            messages.begin_run()
+            with mock.patch.dict(os.environ):
+                answer = pickle.dumps((function(*args), None))
+        except BaseException:  # noqa: BLE001
+            answer = pickle.dumps((None, traceback.format_exc(limit=-6)))
+        pipe.send_bytes(answer)
+
+
+def on_kept_ranks(function, *args, ranks=2, timeout=120):
+    """Like `on_ranks`, but the processes and their process group stay for the next call, unless this one fails.
+
+    New ranks spend most of a small test on their first Trainer. A function that ends its process, needs a process
+    group of its own or leaves something patched must use `on_ranks`.
+    """
+    key = ranks, _backend()
+    if key not in _kept:
+        ours, theirs = zip(*(CONTEXT.Pipe() for _ in range(ranks)), strict=True)
+        _kept[key] = _fork(_serve, [(pipe,) for pipe in theirs]), ours
+        for pipe in theirs:
+            pipe.close()
+    _, pipes = _kept[key]
+    try:
+        return _ask(pipes, pickle.dumps((function, args, Path.cwd())), timeout)
+    except BaseException:
+        end_kept_ranks()
+        raise
+
+
+def _ask(pipes, task, timeout):
+    for pipe in pipes:
+        pipe.send_bytes(task)
+    results, deadline = {}, time.monotonic() + timeout
+    while waiting := [pipe for pipe in pipes if pipe not in results]:
+        ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
+        assert ready, "the ranks hang"
+        for pipe in ready:
+            results[pipe], error = pickle.loads(pipe.recv_bytes())
+            assert error is None, error
+    return [results[pipe] for pipe in pipes]
+
+
+@atexit.register
+def end_kept_ranks():
+    while _kept:
+        _, (processes, _) = _kept.popitem()
+        for process in processes:
+            process.kill()
 
 
 def rank():
@@ -86,7 +169,7 @@ def flags_for(strategy):
     """Trainer flags for two ranks that are each given their own batches."""
     from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
-    backend = {"process_group_backend": os.environ.get("TEST_BACKEND", "gloo")}
+    backend = {"process_group_backend": _backend()}
     if strategy == "ddp":
         strategy = DDPStrategy(**backend)
     elif strategy.startswith("fsdp"):

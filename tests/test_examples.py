@@ -55,6 +55,7 @@ def test_digits_prints_the_same_figures_after_a_kill(tmp_path):
     assert figures("digits.py") == whole and whole[0] >= 0.97
 
 
+@pytest.mark.slow
 def test_pretraining_on_two_ranks_ends_with_the_same_weights_after_a_kill(tmp_path):
     whole = processes.on_ranks(output_of, "pretrain.py", "--quick")[0].splitlines()[-2:]
     Path("runs").rename("whole")
@@ -79,6 +80,7 @@ def signalled_after(steps, *arguments):
         output_of(*arguments)
 
 
+@pytest.mark.slow
 def test_fashion_mnist_prints_one_hash_on_any_ranks(clothes):
     script = ("fashion_mnist.py", *clothes)
     (whole,) = processes.on_ranks(output_of, *script, ranks=1)
@@ -90,25 +92,30 @@ def test_fashion_mnist_prints_one_hash_on_any_ranks(clothes):
     assert float(accuracy.split()[-1]) > 0.3 and re.search(r"\b[0-9a-f]{16}\b", weights)
 
 
+@pytest.mark.slow
 def test_the_sweep_has_a_folder_for_each_run():
     assert figures("sweep.py")[-1] > 0.9 and len(list(Path("runs/sweep").iterdir())) == 6
 
 
+@pytest.mark.slow
 def test_the_equation_is_solved():
     assert figures("equation.py")[0] < 0.005
 
 
 @pytest.mark.parametrize(("ranks", "options"), [(1, ()), (2, ("--devices", 2, "--micro-batch-size", 32))])
+@pytest.mark.slow
 def test_simclr(clothes, ranks, options):
     found = figures("simclr.py", *clothes, *options, ranks=ranks, lines=2)
     assert len(found) == 6 and found[:3] != found[3:]
 
 
+@pytest.mark.slow
 def test_optuna_prunes(clothes):
     pruned, trials, *_ = figures("optuna_search.py", *clothes)
     assert 0 < pruned < trials
 
 
+@pytest.mark.slow
 def test_gan(clothes):
     from matplotlib.image import imread
 
@@ -116,6 +123,7 @@ def test_gan(clothes):
     assert imread("runs/gan-quick/samples.png").shape[:2] == (224, 224)
 
 
+@pytest.mark.slow
 def test_continual(clothes):
     command = [sys.executable, EXAMPLES / "continual.py", *clothes]
     printed = subprocess.check_output(command, text=True, env={**os.environ, "OMP_NUM_THREADS": "1"}, timeout=220)
@@ -123,6 +131,7 @@ def test_continual(clothes):
     assert Path("runs/continual-quick/accuracy.png").exists()
 
 
+@pytest.mark.slow
 def test_muon_gives_the_same_loss_under_ddp_and_fsdp2():
     ddp, fsdp = (
         figures("muon_transformer.py", "--quick", "--devices", 2, "--strategy", strategy, ranks=2)[0]
@@ -138,6 +147,7 @@ def example(name):
 
 
 @pytest.mark.parametrize("mode", [(), ("--lora",)])
+@pytest.mark.slow
 def test_language_model_lowers_the_perplexity(mode):
     from transformers import GPT2LMHeadModel
 

@@ -16,7 +16,7 @@ def torchrun(node, port):
     return ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", *where, SCRIPT, "ddp", "1", "2"]
 
 
-@pytest.mark.parametrize("launcher", ["ddp", slow("ddp_spawn"), "ddp_fork", "two nodes"])
+@pytest.mark.parametrize("launcher", [slow("ddp"), slow("ddp_spawn"), "ddp_fork", slow("two nodes")])
 def test_each_launcher_gives_one_large_batch(launcher):
     port = free_port()
     commands = [torchrun(node, port) for node in (0, 1)] if launcher == "two nodes" else [[SCRIPT, launcher, "2", "1"]]

@@ -202,6 +202,6 @@ def run_cases(strategy, seeds):
     [("ddp", range(100, 120)), ("fsdp", range(200, 210)), slow("ddp", range(120, 140)), slow("fsdp", range(210, 220))],
 )
 def test_two_ranks(strategy, seeds):
-    for results in processes.on_ranks(run_cases, strategy, seeds):
+    for results in processes.on_kept_ranks(run_cases, strategy, seeds):
         for seed, found in zip(seeds, results, strict=True):
             check(found, draw(seed, 2, strategy == "fsdp"))

@@ -67,6 +67,6 @@ def with_seeds(name, seeds, strategy):
     [*((name, "ddp") for name in RECIPES), *((name, "fsdp") for name in RECIPES if RECIPES[name].can_be_sharded)],
 )
 def test_two_ranks(name, strategy, seeds):
-    for per_seed in processes.on_ranks(with_seeds, name, seeds, strategy):
+    for per_seed in processes.on_kept_ranks(with_seeds, name, seeds, strategy):
         for seed, results in per_seed.items():
             check(results, name, seed, strategy)

@@ -177,4 +177,4 @@ def refused_when_sharded():
 
 
 def test_fsdp_refuses_closures_and_evaluation_weights_by_name():
-    processes.on_ranks(refused_when_sharded)  # It holds the assertions.
+    processes.on_kept_ranks(refused_when_sharded)  # It holds the assertions.

@@ -203,7 +203,7 @@ def cramped_on_ranks(data):
 
 def test_one_rank_running_out_of_memory():
     data = draw_data([[5, 3], [4, 4], [6, 2], [3, 5]])
-    for results in processes.on_ranks(cramped_on_ranks, data):
+    for results in processes.on_kept_ranks(cramped_on_ranks, data):
         for found, _, rows in results:
             assert_same(found, CLIP.by_hand(windows_of(data, 2)))
             assert rows == 32
@@ -239,7 +239,7 @@ def all_reduces(name):
 
 @pytest.mark.parametrize(("name", "count"), [("clip", 5), ("gan", 10), ("five to one", 6)])
 def test_one_all_reduce_per_optimizer_step(name, count):
-    assert processes.on_ranks(all_reduces, name) == [count] * 2
+    assert processes.on_kept_ranks(all_reduces, name) == [count] * 2
 
 
 class Pairs(torch.utils.data.Dataset):
@@ -267,7 +267,7 @@ def test_a_rank_without_samples_and_the_order_of_rows(name, size, strategy):
     whole = Pairs(size).batch
     windows = [[[{key: value[start : start + 8] for key, value in whole.items()}]] for start in range(0, size, 8)]
     alone = fit_pairs(name, None, size)
-    for found in processes.on_ranks(fit_pairs, name, strategy, size):
+    for found in processes.on_kept_ranks(fit_pairs, name, strategy, size):
         assert_same(found, alone)
         if name != "moco":  # Its function also moves the queue in validation.
             assert_same(found[0], RECIPES[name].by_hand(windows * 2))
@@ -300,7 +300,7 @@ def run_sharded(function, data):
 def test_the_function_may_call_a_sharded_network_but_not_read_its_weights():
     data = draw_data([[5, 3], [4, 4], [6, 2], [3, 5]])
     expected = Recipe({"": with_head}).by_hand(windows_of(data, 2), weighted_networks())
-    assert_same(processes.on_ranks(run_sharded, with_head, data)[0], expected)
+    assert_same(processes.on_kept_ranks(run_sharded, with_head, data)[0], expected)
     with pytest.raises(AssertionError, match="ValueError: GlobalLoss: under FSDP2"):
         processes.on_ranks(run_sharded, with_own_weight, data)
 
@@ -328,7 +328,7 @@ def run_with_gaps(data):
 
 def test_the_first_one_may_come_late_and_on_one_rank_alone():
     data = draw_data([[1, 1], [4, 1], [3, 5]])
-    first, second = processes.on_ranks(run_with_gaps, data)
+    first, second = processes.on_kept_ranks(run_with_gaps, data)
     assert_same(first, second, exactly=True)
     assert_same(first[0], CLIP.by_hand([[data[1][:1]], [data[2]]]))
 

@@ -101,7 +101,7 @@ def skipping(phase, data, strategy=None):
 @pytest.mark.parametrize("phase", ["first", "second"])
 def test_a_skip_drops_its_phase_and_the_later_ones(phase, strategy):
     data = draw_data([[5, 2]] * 6) if strategy else DATA
-    found, updates = processes.on_ranks(skipping, phase, data, strategy)[1] if strategy else skipping(phase, data)
+    found, updates = processes.on_kept_ranks(skipping, phase, data, strategy)[1] if strategy else skipping(phase, data)
     assert_same(found, expected_after_dropping(phase, data))
     assert updates[1] == ("skipped", ("first",) * (phase == "second"))
 
@@ -171,7 +171,7 @@ def run_toggling(data):
 
 def test_phases_may_freeze_and_unfreeze_under_ddp():
     data = draw_data([[5, 2]] * 3)
-    assert_same(processes.on_ranks(run_toggling, data), [GAN.by_hand(windows_of(data, 1)).state_dict()] * 2)
+    assert_same(processes.on_kept_ranks(run_toggling, data), [GAN.by_hand(windows_of(data, 1)).state_dict()] * 2)
 
 
 @pytest.mark.parametrize(("window", "size", "warnings"), [(1, None, 0), (2, None, 1), (1, 2, 1)])
@@ -233,7 +233,9 @@ def ending_early(name, data, strategy):
 @pytest.mark.parametrize("strategy", [None, "ddp"])
 def test_an_epoch_that_ends_unannounced_finishes_its_window(strategy):
     data, name = draw_data([[5, 2][: 1 + bool(strategy)]] * 5), "closure phases"
-    found = processes.on_ranks(ending_early, name, data, strategy)[0] if strategy else ending_early(name, data, None)
+    found = (
+        processes.on_kept_ranks(ending_early, name, data, strategy)[0] if strategy else ending_early(name, data, None)
+    )
     assert_same(found, RECIPES[name].by_hand(windows_of(data, 3, epochs=2)))
 
 

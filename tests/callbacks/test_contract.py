@@ -9,7 +9,7 @@ import fulmen
 from fulmen import callbacks as cb
 from tests.callbacks.models import data, head, model
 from tests.helpers import assert_same, slow, trainer
-from tests.processes import flags_for, on_ranks
+from tests.processes import flags_for, on_kept_ranks, on_ranks
 from tests.run.stops import SaveEverywhere, ending_of
 
 SLOW = {"optimizer": {"type": "SGD", "lr": 0.1, "momentum": 0.9}, "frequency": 2}
@@ -73,7 +73,7 @@ def check(case, strategy=None, stride=1):
     return sum(len(state["features"]) for state in running.predict(module, data()))
 
 
-@pytest.mark.parametrize("stride", [2, slow(1)])
+@pytest.mark.parametrize("stride", [5, slow(1)])
 @pytest.mark.parametrize("case", CASES)
 def test_in_one_process(case, stride):
     assert check(case, stride=stride) == 5
@@ -85,7 +85,9 @@ def check_all(strategy, stride):
 
 @pytest.mark.parametrize(("strategy", "stride"), [("ddp", 9), ("fsdp", 12), slow("ddp", 4), slow("fsdp", 4)])
 def test_on_two_ranks(strategy, stride):
-    assert list(map(sum, zip(*on_ranks(check_all, strategy, stride, timeout=220), strict=True))) == [5] * len(CASES)
+    assert list(map(sum, zip(*on_kept_ranks(check_all, strategy, stride, timeout=220), strict=True))) == [5] * len(
+        CASES
+    )
 
 
 def test_every_callback_has_a_case():
@@ -122,7 +124,7 @@ def test_what_callbacks_own_comes_back_from_a_finished_run_and_a_checkpoint():
 @pytest.mark.parametrize("strategy", ["fsdp", "fsdp_sharded"])
 def test_and_under_fsdp2(strategy):
     for _ in range(2):
-        found, expected = on_ranks(fit_and_validate, strategy)[0]
+        found, expected = on_kept_ranks(fit_and_validate, strategy)[0]
         assert found == pytest.approx(expected)
 
 
@@ -133,5 +135,6 @@ def spawned():
     return trainer(callbacks=callbacks).validate(module, data(), verbose=False)[0]
 
 
+@pytest.mark.slow
 def test_and_from_spawned_ranks():
     assert on_ranks(spawned, ranks=1)[0] == pytest.approx(spawned(), abs=1e-5)

@@ -11,7 +11,7 @@ import fulmen
 from fulmen import callbacks as cb
 from tests.callbacks.models import data, model
 from tests.helpers import trainer
-from tests.processes import flags_for, on_ranks, rank
+from tests.processes import flags_for, on_kept_ranks, rank
 from tests.run.stops import FLAGS
 
 
@@ -71,7 +71,7 @@ def prune_on_a_rank():
 
 
 def test_optuna_prunes_all_ranks():
-    assert on_ranks(prune_on_a_rank) == [(6, [[1, 2]]), (6, [])]
+    assert on_kept_ranks(prune_on_a_rank) == [(6, [[1, 2]]), (6, [])]
 
 
 def test_syne_tune_reads_the_reports(capsys):

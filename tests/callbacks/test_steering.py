@@ -26,7 +26,7 @@ from tests.helpers import (
     train_by_hand,
     trainer,
 )
-from tests.processes import flags_for, on_ranks, rank, whole_weights
+from tests.processes import flags_for, on_kept_ranks, rank, whole_weights
 from tests.run.stops import FLAGS
 from tests.run.test_fit import DATA, scripted
 
@@ -135,7 +135,7 @@ def test_unfreeze_holds_weights_and_statistics(when, expected):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_unfreeze_keeps_ranks_together(strategy):
-    first, second = on_ranks(unfreeze, {"step": 1}, strategy)
+    first, second = on_kept_ranks(unfreeze, {"step": 1}, strategy)
     assert first[0] == [0, 6, 6, 6]
     assert_same(first[1], second[1], exactly=True)
 
@@ -211,7 +211,7 @@ def vote_on_a_rank():
 
 
 def test_all_ranks_stop_together():
-    assert on_ranks(vote_on_a_rank) == [2, 2]
+    assert on_kept_ranks(vote_on_a_rank) == [2, 2]
 
 
 def two_scores(self, batch, stage):

@@ -28,7 +28,7 @@ from tests.helpers import (
     train_by_hand,
     trainer,
 )
-from tests.processes import flags_for, on_ranks, rank, whole_weights
+from tests.processes import flags_for, on_kept_ranks, rank, whole_weights
 from tests.run.stops import FLAGS
 
 
@@ -67,7 +67,7 @@ def watched(strategy, policy):
 @pytest.mark.parametrize("policy", ["skip", "ignore"])
 @pytest.mark.parametrize("strategy", [None, "ddp", "fsdp"])
 def test_an_update_has_the_values_of_one_large_batch(strategy, policy):
-    found = on_ranks(watched, strategy, policy)[0] if strategy else watched(None, policy)
+    found = on_kept_ranks(watched, strategy, policy)[0] if strategy else watched(None, policy)
     seeds, expected = range(2 if strategy else 1), []
     for step in range(3):
         window = [item for seed in seeds for item in batches(SIZES, seed)[2 * step : 2 * step + 2]]
@@ -143,7 +143,7 @@ def with_and_without(strategy, policy):
     ("strategy", "policy"), [(None, "skip"), (None, "raise"), (None, "ignore"), ("ddp", "skip"), ("fsdp", "raise")]
 )
 def test_a_skip_by_one_rank_is_as_if_the_window_had_not_been(strategy, policy):
-    results = on_ranks(with_and_without, strategy, policy) if strategy else [with_and_without(None, policy)]
+    results = on_kept_ranks(with_and_without, strategy, policy) if strategy else [with_and_without(None, policy)]
     for (weights, skipped, statuses), (expected, *_) in results:
         assert_same(weights, expected, exactly=True)
         assert (skipped, statuses) == (1, ["applied", "skipped", "applied", "applied"])
@@ -250,7 +250,7 @@ def gather_uneven():
 
 
 def test_all_gather_takes_uneven_shapes():
-    for found in on_ranks(gather_uneven):
+    for found in on_kept_ranks(gather_uneven):
         assert_same(found, [{"rows": torch.full((3 * rank, 2), 5.0), "rank": rank} for rank in range(2)])
 
 
@@ -271,7 +271,7 @@ def ask(under_fit, strategy=None):
 @pytest.mark.parametrize("under_fit", [True, False])
 @pytest.mark.parametrize(("strategy", "step"), [(None, 2), ("ddp", 3), ("fsdp", 3)])
 def test_a_requested_checkpoint(under_fit, strategy, step):
-    on_ranks(ask, under_fit, strategy) if strategy else ask(under_fit)
+    on_kept_ranks(ask, under_fit, strategy) if strategy else ask(under_fit)
     steps = sorted(torch.load(path)["global_step"] for path in Path().rglob("*.ckpt"))
     assert steps == [step] + [6] * under_fit
 
@@ -288,7 +288,7 @@ def collectives_per_update():
 
 
 def test_only_the_right_to_skip_costs_an_exchange():
-    assert on_ranks(collectives_per_update)[0] == [1, 2]
+    assert on_kept_ranks(collectives_per_update)[0] == [1, 2]
 
 
 def test_priority_orders_callbacks_and_savers_stay_last():

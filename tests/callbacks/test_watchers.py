@@ -17,7 +17,7 @@ import fulmen
 from fulmen import callbacks as cb
 from tests.callbacks.models import columns, data, forward, head, model, samples
 from tests.helpers import Rows, assert_same, fp16, loader, sgd, train_by_hand, trainer
-from tests.processes import flags_for, on_ranks, rank
+from tests.processes import flags_for, on_kept_ranks, on_ranks, rank
 from tests.run.stops import FLAGS
 
 
@@ -37,7 +37,9 @@ def test_a_probe_equals_a_plain_loop_on_large_batches(strategy):
     backbone, (x, y), (val_x, val_y) = model(plain=True).backbone, columns(samples(21)), columns(samples(7, 1))
     expected = train_by_hand(head(), list(zip(backbone(x).detach().split(8), y.split(8), strict=True)), lr=0.5)
     logits = expected(backbone(val_x))
-    for weights, metrics, steps in on_ranks(probe_a_frozen_model, strategy) if strategy else [probe_a_frozen_model()]:
+    for weights, metrics, steps in (
+        on_kept_ranks(probe_a_frozen_model, strategy) if strategy else [probe_a_frozen_model()]
+    ):
         assert_same(weights, expected)
         assert metrics["val_probe_loss"].item() == pytest.approx(F.cross_entropy(logits, val_y).item())
         assert metrics["val_probe_acc"].item() == pytest.approx((logits.argmax(1) == val_y).float().mean().item())
@@ -94,7 +96,7 @@ def knn_votes(distance, strategy=None, **options):
 @pytest.mark.parametrize(("distance", "strategy"), [("cosine", None), ("euclidean", None), ("cosine", "ddp")])
 def test_knn_against_scikit_learn(distance, strategy):
     reference = KNeighborsClassifier(5, metric=distance).fit(*columns(samples(49)[-30:]))
-    found = on_ranks(knn_votes, distance, strategy)[0] if strategy else knn_votes(distance)
+    found = on_kept_ranks(knn_votes, distance, strategy)[0] if strategy else knn_votes(distance)
     assert found == pytest.approx(reference.predict_proba(columns(samples(8, 1))[0]).flatten().tolist())
 
 
@@ -116,7 +118,7 @@ def ranks_of(strategy=None):
 
 
 def test_rankme_on_matrices_of_known_rank():
-    for found in (ranks_of(), *on_ranks(ranks_of, "ddp")):
+    for found in (ranks_of(), *on_kept_ranks(ranks_of, "ddp")):
         assert found == pytest.approx([1, 3, 2**1.5, 0], abs=1e-4)
 
 
@@ -146,7 +148,7 @@ def test_gradient_norms_are_true_ones(strategy):
     F.cross_entropy(module.head(module.backbone(x)), y).backward()
     parts = {"grad_norm_default": module, "grad_norm/head": module.head, "grad_norm/backbone": module.backbone}
     expected = {name: nn.utils.clip_grad_norm_(part.parameters(), 9).item() for name, part in parts.items()}
-    found = on_ranks(gradient_norms, strategy)[1] if strategy else gradient_norms()
+    found = on_kept_ranks(gradient_norms, strategy)[1] if strategy else gradient_norms()
     assert found == pytest.approx({**expected, "grad_norm_default_clipped": 0.01}, rel=5e-3)
 
 
@@ -191,7 +193,7 @@ def write_predictions(kind, strategy=None):
 def test_predictions_are_written_once_and_in_order(kind, strategy):
     Path("out").mkdir()
     Path("out/predictions-00007.safetensors").touch()
-    on_ranks(write_predictions, kind, strategy) if strategy else write_predictions(kind)
+    on_kept_ranks(write_predictions, kind, strategy) if strategy else write_predictions(kind)
     parts, (x, y) = [load_file(path) for path in sorted(Path("out").iterdir())], columns(samples(11))
     assert [len(part["y"]) for part in parts] == [4, 4, 3]
     found = {key: torch.cat([part[key] for part in parts]) for key in parts[0]}

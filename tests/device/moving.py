@@ -15,8 +15,8 @@ TESTS = {
         "tests/test_one_large_batch.py",
         "tests/algorithms/test_any_split.py::test_one_process",
         "tests/algorithms/test_schedule_free.py",
-        "tests/passes/test_passes.py::test_an_update_is_one_large_batch",
-        "tests/passes/test_passes.py::test_a_global_loss_spans_the_update_and_as_many_samples_in_validation",
+        "tests/any_devices/test_global_batch.py::test_an_update_is_one_large_batch",
+        "tests/any_devices/test_global_batch.py::test_a_global_loss_spans_the_update_and_as_many_samples_in_validation",
     ],
     "callbacks and runs": [
         "tests/callbacks/test_contract.py",

@@ -16,27 +16,14 @@ from torchmetrics import SumMetric
 
 import fulmen
 from fulmen._support.memory import is_out_of_memory
-from tests import configurations
 from tests.helpers import assert_same, batches, classifier, classify, loader, mlp, sgd, slow, train_by_hand, trainer
-from tests.passes.any_ranks import differing
-from tests.processes import flags_for, on_ranks, rank, whole_weights
+from tests.processes import flags_for, on_kept_ranks, on_ranks, rank, whole_weights
 from tests.run.sweeps import At, fit
 
 
 @pytest.fixture(autouse=True)
 def backend():
     os.environ["TEST_BACKEND"] = "cpu:gloo"
-
-
-@pytest.mark.parametrize("which", [slice(2), slow(slice(2, 6))])
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_stopped_runs_end_as_unbroken_ones(strategy, which):
-    seeds = [seed for seed in range(100, 400) if configurations.draw(seed)["strategy"] == strategy]
-    on_ranks(configurations.compare_all, seeds[which], timeout=220)
-
-
-def test_passes_give_the_same_bits():
-    assert not differing(range(12, 15), [], [2, 1, 2, 2])
 
 
 def count_labels(self, batch, stage):
@@ -66,7 +53,7 @@ def probed_in_passes(ranks):
 
 
 def test_a_probe_that_never_waits_has_the_same_bits_on_any_ranks_and_after_a_resume():
-    whole, resumed = on_ranks(probed_in_passes, 3, ranks=3)[0]
+    whole, resumed = on_kept_ranks(probed_in_passes, 3, ranks=3)[0]
     alone, waiting = (probed(1, waits, [8], batch_size=4, global_batch_size=20) for waits in (False, True))
     assert_same([whole, resumed], [alone, alone], exactly=True)
     assert_same(alone, waiting, atol=1e-5, rtol=1e-5)
@@ -77,7 +64,7 @@ def probed_on_two_ranks():
 
 
 def test_a_probe_that_never_waits_averages_over_ranks():
-    assert_same(on_ranks(probed_on_two_ranks)[0], probed(1, True, [8], batch_size=20), atol=1e-5, rtol=1e-5)
+    assert_same(on_kept_ranks(probed_on_two_ranks)[0], probed(1, True, [8], batch_size=20), atol=1e-5, rtol=1e-5)
 
 
 def validate_then_fit():
@@ -89,7 +76,7 @@ def validate_then_fit():
 
 
 def test_fsdp2_trains_after_a_validation():
-    weights, *settings = on_ranks(validate_then_fit)[0]
+    weights, *settings = on_kept_ranks(validate_then_fit)[0]
     assert_same(weights, train_by_hand(mlp(), batches([4, 4])))
     assert settings == ["cpu:gloo", True]
 
@@ -107,7 +94,7 @@ def few_and_many():
 
 
 def test_no_batch_has_a_broadcast():
-    few, many = on_ranks(few_and_many)[0]
+    few, many = on_kept_ranks(few_and_many)[0]
     assert few == many
 
 
@@ -141,7 +128,7 @@ def tensor_parallel(replicas):
     return whole_weights(module.net), result.metrics
 
 
-@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("replicas", [1, slow(2)])
 def test_tensor_parallelism_trains_resumes_and_counts_each_sample_once(replicas):
     ((x, y),), net = batches([22]), mlp()
     optimizer = torch.optim.SGD(net.parameters(), 0.1)

@@ -8,6 +8,7 @@ import pytest
 from tests.device.moving import TESTS, run_with
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(not shutil.which("c++") or sys.platform != "linux", reason="needs Linux and a C++ compiler"),
     pytest.mark.timeout(900),
 ]

@@ -39,7 +39,7 @@ from tests.helpers import (
     train_by_hand,
     trainer,
 )
-from tests.processes import flags_for, on_ranks, rank, whole_weights
+from tests.processes import flags_for, on_kept_ranks, on_ranks, rank, whole_weights
 
 
 def mine(sizes):
@@ -82,7 +82,7 @@ def compare_traffic():
 
 
 def test_one_overlapped_all_reduce_and_one_small_collective_per_update():
-    (_, few), (reductions, many) = on_ranks(compare_traffic)[0]
+    (_, few), (reductions, many) = on_kept_ranks(compare_traffic)[0]
     assert reductions == [True] * 5
     assert many - few == 3 * 2
 
@@ -121,7 +121,7 @@ def test_parameters_that_one_rank_or_all_leave_unused(strategy):
         for batch in pair:
             (branching(expected, batch, "fit")["loss"] / 2).backward()
         optimizer.step()
-    for weights in on_ranks(train_branching, strategy):
+    for weights in on_kept_ranks(train_branching, strategy):
         assert_same(weights, expected)
 
 
@@ -145,7 +145,7 @@ def test_freezing_and_unfreezing_after_the_start(strategy):
         net[trained].requires_grad_(True)
         net[frozen].requires_grad_(False)
         train_by_hand(net, both([4] * 2))
-    for weights in on_ranks(train_swapping, strategy):
+    for weights in on_kept_ranks(train_swapping, strategy):
         assert_same(weights, net)
 
 
@@ -159,7 +159,7 @@ def train_with_one_nan(strategy):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "fp16"])
 def test_a_nan_on_one_rank_is_skipped_by_all(strategy):
-    for weights, skipped in on_ranks(train_with_one_nan, strategy):
+    for weights, skipped in on_kept_ranks(train_with_one_nan, strategy):
         assert skipped == 1
         assert_same(
             weights, train_by_hand(mlp(), both([4] * 3)[::2]), atol=3e-4 if strategy == "fp16" else 1e-6, rtol=0
@@ -190,7 +190,7 @@ def train_disagreeing(strategy):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_logged_values_plateaus_and_statistics_agree(strategy):
-    first, second = on_ranks(train_disagreeing, strategy)
+    first, second = on_kept_ranks(train_disagreeing, strategy)
     assert_same(first[:3], second[:3], exactly=True)
     assert first[1][0][-1] == pytest.approx(0.01)
     net = nn.Sequential(nn.BatchNorm1d(4), mlp()).eval()
@@ -208,7 +208,7 @@ def train_cramped():
 
 def test_memory_runs_out_on_one_rank_only():
     data = both([2, 8, 8])
-    for weights in on_ranks(train_cramped):
+    for weights in on_kept_ranks(train_cramped):
         assert_same(weights, train_by_hand(mlp(), [data[0] + data[1], data[2]]))
 
 
@@ -266,8 +266,8 @@ def train_blocks_and_resume(strategy):
 
 @pytest.mark.parametrize("strategy", ["fsdp", "fsdp_sharded"])
 def test_fsdp2_and_its_checkpoints_match_ddp(strategy):
-    expected, _ = on_ranks(train_blocks, "ddp")[0]
-    for (weights, units), resumed in on_ranks(train_blocks_and_resume, strategy):
+    expected, _ = on_kept_ranks(train_blocks, "ddp")[0]
+    for (weights, units), resumed in on_kept_ranks(train_blocks_and_resume, strategy):
         assert units == ["", "net", "net.blocks.0", "net.blocks.1", "unused"]
         assert_same(weights, expected)
         assert_same(resumed, [weights] * 2, exactly=True)
@@ -289,7 +289,7 @@ def train_partly_sharded():
 
 
 def test_parameters_outside_every_unit_do_not_drift():
-    for weights in on_ranks(train_partly_sharded):
+    for weights in on_kept_ranks(train_partly_sharded):
         assert_same(weights, train_by_hand(mlp(), both([4] * 2)))
 
 
@@ -320,7 +320,7 @@ def train_flickering():
 
 
 def test_ranks_agree_with_a_sparse_embedding_no_items_and_freezing_within_a_window():
-    first, second = on_ranks(train_flickering)
+    first, second = on_kept_ranks(train_flickering)
     assert_same(first, second, exactly=True)
     assert not torch.equal(first["net.0.bias"], mlp()[0].bias)
 
@@ -346,7 +346,7 @@ def build_late_and_save_afterwards():
 
 
 def test_parallelize_follows_a_subclasss_configure_model_and_the_strategy_is_left_as_it_came():
-    weights, *facts = on_ranks(build_late_and_save_afterwards)[0]
+    weights, *facts = on_kept_ranks(build_late_and_save_afterwards)[0]
     assert_same(weights, train_by_hand(mlp(), both([4] * 2)))
     assert facts == [1, set(), True, True]
     saved = reading.read(Path("after"))
@@ -372,7 +372,7 @@ def timed_validation():
 
 
 def test_ranks_of_unlike_speed_agree_on_a_timed_validation():
-    weights, validations = on_ranks(timed_validation)[0]
+    weights, validations = on_kept_ranks(timed_validation)[0]
     pairs = both([4] * 16)
     assert_same(weights, train_by_hand(mlp(), [sum(pairs[start : start + 4], []) for start in range(0, 16, 4)]))  # noqa: RUF017
     assert validations > 1
@@ -463,4 +463,4 @@ def with_and_without_validation_within_windows():
 
 
 def test_a_validation_within_a_window_leaves_each_rank_its_buffers():
-    assert_same(*on_ranks(with_and_without_validation_within_windows)[0], exactly=True)
+    assert_same(*on_kept_ranks(with_and_without_validation_within_windows)[0], exactly=True)

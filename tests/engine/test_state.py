@@ -14,7 +14,7 @@ from torch import nn
 import fulmen
 from fulmen import callbacks as cb
 from tests.helpers import assert_same, batches, classifier, classify, loader, mlp, sgd, trainer
-from tests.processes import flags_for, on_ranks, rank
+from tests.processes import flags_for, on_kept_ranks, on_ranks, rank
 from tests.run.stops import FLAGS, Augmented, noisy_module
 
 DATA = batches([4] * 4)
@@ -84,7 +84,7 @@ def carried_on_two_ranks(shares):
 
 @pytest.mark.parametrize("shares", [True, False])
 def test_a_buffer_of_each_ranks_own(shares):
-    resumed, whole, warnings = on_ranks(carried_on_two_ranks, shares)[0]
+    resumed, whole, warnings = on_kept_ranks(carried_on_two_ranks, shares)[0]
     assert_same(resumed, whole, exactly=True)
     assert ["net.hidden" in text and "broadcast_buffers=False" in text for text in warnings] == [True] * 3 * shares
 
@@ -106,7 +106,7 @@ def resumed_between_updates(persistent):
 
 @pytest.mark.parametrize("persistent", [True, False])
 def test_between_two_updates_every_rank_keeps_its_buffers(persistent):
-    for whole, resumed in on_ranks(resumed_between_updates, persistent):
+    for whole, resumed in on_kept_ranks(resumed_between_updates, persistent):
         assert_same(resumed, whole, exactly=True)
 
 

@@ -19,7 +19,7 @@ from torchmetrics import (
 
 import fulmen
 from tests.helpers import loader, mlp, trainer
-from tests.processes import flags_for, on_ranks, rank
+from tests.processes import flags_for, on_kept_ranks, rank
 
 
 def accuracy(**options):
@@ -113,7 +113,7 @@ def on_two_ranks(shares):
 
 @pytest.mark.parametrize("shares", [[(0, 31), (31, 48)], [(0, 48), (0, 0)], [(0, 0), (0, 48)]], ids=str)
 def test_on_two_ranks_also_with_an_empty_one(shares):
-    assert on_ranks(on_two_ranks, shares) == [expected()] * 2
+    assert on_kept_ranks(on_two_ranks, shares) == [expected()] * 2
 
 
 def test_a_long_sum_keeps_its_precision():

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import fulmen
 from tests.helpers import Rates, assert_same, batches, classifier, fp16, loader, mlp, sgd, trainer
-from tests.processes import flags_for, on_ranks
+from tests.processes import flags_for, on_kept_ranks
 from tests.run.stops import (
     Augmented,
     AugmentedStream,
@@ -81,7 +81,7 @@ def check_on_a_rank(strategy):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_ranks_resume_from_every_stop_point(strategy):
-    assert on_ranks(check_on_a_rank, strategy) == [True, True]
+    assert on_kept_ranks(check_on_a_rank, strategy) == [True, True]
 
 
 def loaders(train):
@@ -247,7 +247,7 @@ def test_another_batch_size_goes_on_from_the_same_sample(said):
 
 
 def test_other_ranks_go_on_from_the_same_sample(said):
-    first, second = on_ranks(samples_seen, 3, {"max_steps": 2}, "ddp")
+    first, second = on_kept_ranks(samples_seen, 3, {"max_steps": 2}, "ddp")
     assert sorted(first + second + samples_seen(4, {"max_epochs": 1})) == list(range(23))
     assert len(said["WARNING"]) == 1
 

@@ -79,6 +79,7 @@ def train_forked():
     train("run", Send([signal.SIGUSR1], 1, pid=os.getpid()), {"strategy": "ddp_fork", "devices": 2})
 
 
+@pytest.mark.slow
 def test_the_waiting_parent_of_forked_ranks_passes_a_signal_on():
     command = [sys.executable, "-c", f"from {__name__} import train_forked; train_forked()"]
     code = subprocess.run(command, env={**os.environ, "PYTHONPATH": str(ROOT)}, timeout=120, check=False).returncode
@@ -213,6 +214,7 @@ def train_forked_in_a_thread():
     thread.join()
 
 
+@pytest.mark.slow
 def test_forking_from_a_thread():
     command = [sys.executable, "-c", f"from {__name__} import train_forked_in_a_thread as run; run()"]
     subprocess.run(command, env={**os.environ, "PYTHONPATH": str(ROOT)}, timeout=120, check=False)

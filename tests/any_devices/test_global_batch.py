@@ -13,7 +13,7 @@ from torch.utils.data import SequentialSampler, TensorDataset
 
 import fulmen
 from tests.helpers import Plain, Stream, assert_same, batches, classifier, classify, mlp, sgd, train_by_hand, trainer
-from tests.processes import flags_for, on_ranks, whole_weights
+from tests.processes import flags_for, on_kept_ranks, on_ranks, whole_weights
 from tests.run.stops import FLAGS
 
 ((X, Y),) = batches([50])
@@ -66,7 +66,7 @@ def test_an_update_is_one_large_batch(deterministic, said):
 @pytest.mark.parametrize(("ranks", "flags"), [(2, "ddp"), (2, "fsdp"), (3, {"devices": 3, "deterministic": True})])
 def test_also_on_ranks_among_which_the_passes_do_not_divide(ranks, flags):
     sources = [name for name in SOURCES if name != "workers"]
-    assert_one_large_batch(on_ranks(train, flags, sources, ranks=ranks)[-1])
+    assert_one_large_batch(on_kept_ranks(train, flags, sources, ranks=ranks)[-1])
 
 
 def with_batch_norm(ranks, deterministic):
@@ -85,7 +85,7 @@ def test_batch_norm_sees_one_pass_and_keeps_the_first_ones_statistics(ranks, det
         spare = {name: buffer.clone() for name, buffer in net.named_buffers()}
         F.cross_entropy(torch.cat([logits, *(torch.func.functional_call(net, spare, o) for o in others)]), y).backward()
         optimizer.step()
-    for found in on_ranks(with_batch_norm, ranks, deterministic, ranks=ranks):
+    for found in on_kept_ranks(with_batch_norm, ranks, deterministic, ranks=ranks):
         assert_same(found, net)
 
 
@@ -179,7 +179,7 @@ def logged_by_a_hook():
 
 
 def test_what_a_hook_logs_leaves_fillers_out():
-    assert on_ranks(logged_by_a_hook, ranks=3)[0] == pytest.approx(Y[:23].float().mean().item())
+    assert on_kept_ranks(logged_by_a_hook, ranks=3)[0] == pytest.approx(Y[:23].float().mean().item())
 
 
 def test_graphs_work_with_check_and_a_knn():
@@ -338,7 +338,7 @@ def fit_for(epochs, ranks=1, **sizes):
 
 
 def test_other_ranks_are_no_change_but_other_threads_and_sizes_are():
-    assert fit_for(1) == on_ranks(fit_for, 2, 2)[0] == fit_for(2) == fit_for(3) == []
+    assert fit_for(1) == on_kept_ranks(fit_for, 2, 2)[0] == fit_for(2) == fit_for(3) == []
     torch.set_num_threads(2)
     try:
         (heard,) = fit_for(4)

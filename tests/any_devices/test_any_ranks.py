@@ -18,17 +18,7 @@ from torch.utils.data import TensorDataset
 
 import fulmen
 from tests.helpers import ROOT, assert_same, batches, mlp, slow, trainer
-from tests.passes.any_ranks import differing
-from tests.processes import _loopback, free_port, on_ranks
-
-
-@pytest.mark.timeout(600)
-@pytest.mark.parametrize(
-    ("seeds", "unbroken_on", "changing_on"),
-    [(range(5), [2], [3, 1, 4, 2]), slow(range(5, 12), [2], [3, 1, 4, 2]), slow(range(15, 30), [3, 4], [4, 2, 1, 3])],
-)
-def test_drawn_configurations(seeds, unbroken_on, changing_on):
-    assert not differing(seeds, unbroken_on, changing_on)
+from tests.processes import _loopback, free_port, on_kept_ranks
 
 
 def plain(self, batch, stage):
@@ -126,11 +116,11 @@ def under_the_stock_trainer(ranks):
     return found
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [slow(2), 3])
 def test_special_cases_end_alike_on_every_rank(ranks):
     expected = under_the_stock_trainer(1)
     assert {"fit_own", "validate_own"} <= expected["transfer hooks"].keys()
-    for found in on_ranks(under_the_stock_trainer, ranks, ranks=ranks):
+    for found in on_kept_ranks(under_the_stock_trainer, ranks, ranks=ranks):
         assert_same(found, expected, exactly=True)
 
 
@@ -140,7 +130,7 @@ def agent(port, is_host):
     flags += [f"--rdzv-endpoint=127.0.0.1:{port}", f"--rdzv-conf={meeting}"]
     environment = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": _loopback()}
     environment |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-    command = [sys.executable, "-m", "torch.distributed.run", *flags, ROOT / "tests/passes/elastic.py", "elastic"]
+    command = [sys.executable, "-m", "torch.distributed.run", *flags, ROOT / "tests/any_devices/elastic.py", "elastic"]
     return psutil.Popen(command, env=os.environ | environment)
 
 
@@ -150,6 +140,7 @@ def kill(process):
         one.send_signal(signal.SIGKILL)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(500)
 def test_an_elastic_job_that_loses_a_node_ends_with_the_same_bits():
     port = free_port()
@@ -165,7 +156,7 @@ def test_an_elastic_job_that_loses_a_node_ends_with_the_same_bits():
         kill(victim)
     assert re.findall(r"devices: (\d)", Path("elastic/config.yaml").read_text())[-2:] == ["2", "1"]
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
-    subprocess.run([sys.executable, ROOT / "tests/passes/elastic.py", "whole"], env=environment, check=True)
+    subprocess.run([sys.executable, ROOT / "tests/any_devices/elastic.py", "whole"], env=environment, check=True)
     assert Path("elastic/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
     lines = [
         re.search(r"hash of the weights.*", Path(run, "summary.md").read_text())[0] for run in ("elastic", "whole")

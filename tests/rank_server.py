@@ -1,0 +1,7 @@
+"""The server from which ranks are forked imports this, and nothing else does."""
+
+from tests import start_up
+
+start_up.import_what_runs_need()
+start_up.remember_entry_points()
+start_up.freeze_imports()
