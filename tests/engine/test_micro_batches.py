@@ -1,14 +1,17 @@
 """Micro-batches, and running out of memory."""
 
+import copy
 import weakref
 
 import lightning
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import SumMetric
 
-from tests.helpers import assert_same, batches, classifier, classify, loader, mlp, sgd, train_by_hand, trainer
+import fulmen
+from tests.helpers import Rows, assert_same, batches, classifier, classify, loader, mlp, sgd, train_by_hand, trainer
 
 
 class FailInBackward(torch.autograd.Function):
@@ -114,3 +117,39 @@ def test_a_piece_may_pass_over_the_metrics():
 
     module = classifier(forward=forward, micro_batch_size=2, metrics={"test": {"sum": (SumMetric(), "value")}})
     assert trainer().test(module, loader([torch.arange(4.0)]), verbose=False) == [{"test_sum": 5}]
+
+
+@pytest.mark.parametrize("kind", ["DataModule", "plain loader"])
+def test_a_short_first_batch_as_wide_as_batch_size_is_not_taken_for_time_major(kind):
+    def forward(self, batch, stage):
+        return {"loss": nn.functional.mse_loss(self.net(batch[0]), batch[1])}
+
+    rows, expected = TensorDataset(torch.randn(3, 4), torch.randn(3, 4)), nn.Linear(4, 4)
+    module = fulmen.Module(forward=forward, net=copy.deepcopy(expected), optim=sgd(), micro_batch_size=2)
+    data = fulmen.DataModule(rows, batch_size=4) if kind == "DataModule" else DataLoader(rows, batch_size=4)
+    trainer(max_epochs=1).fit(module, data)
+    nn.functional.mse_loss(expected(rows.tensors[0]), rows.tensors[1]).backward()
+    torch.optim.SGD(expected.parameters(), lr=0.1).step()
+    assert_same(module.net, expected)
+
+
+@pytest.mark.parametrize("kind", [int, torch.as_tensor], ids=["int", "tensor"])
+@pytest.mark.parametrize("counts", [[3, 1], [2, 2]], ids=str)
+def test_a_whole_number_is_never_joined_to_one_guess(counts, kind, said):
+    class Reader(lightning.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            self.state = outputs
+
+    def forward(self, batch, stage):
+        return classify(self, batch, stage) | {"count": kind(batch[1].sum()), "log": {"ones": kind(batch[1].sum())}}
+
+    labels = torch.tensor([int(row < count) for count in counts for row in range(4)])
+    data, reader, rows = loader([(torch.randn(8, 4), labels)]), Reader(), Rows()
+    run = trainer(max_epochs=1, callbacks=[reader], logger=rows, log_every_n_steps=1)
+    run.fit(classifier(forward=forward, micro_batch_size=4), data, data)
+    assert isinstance(reader.state["count"], list)
+    assert reader.state["count"] == counts
+    for name in ("train_ones", "val_ones"):
+        logged = [rows.column(name + suffix) for suffix in ("_sum", "_min", "_max", "")]
+        assert logged == [[sum(counts)], [min(counts)], [max(counts)], []]
+    assert said["WARNING"] == []

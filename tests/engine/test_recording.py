@@ -1,10 +1,15 @@
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
-from torchmetrics import MeanSquaredError, MetricCollection, SumMetric
+from torchmetrics import MeanMetric, MeanSquaredError, MetricCollection, SumMetric
 from torchmetrics.classification import MulticlassAccuracy, MulticlassPrecision, MulticlassRecall
+from torchmetrics.wrappers import Running
 
+import fulmen
 from tests.helpers import Rows, batches, classifier, classify, loader, mlp, sgd, trainer
+from tests.run.sweeps import fit_with_crashes
 
 
 def accuracy():
@@ -114,3 +119,60 @@ def test_the_table_says_what_will_run(said):
         ["head", "SGD", "modules=net.2", "2", "21", "0.1", "constant", "-", "2", "norm 0.5"],
         ["body", "AdamW", "the rest", "2", "30", "0.001", "warmup 3, CosineAnnealingLR", "10 steps", "1", "norm 2"],
     ]
+
+
+UNEVEN = batches([4, 2, 6, 5, 3])
+
+
+def rows_of(batch, epoch):
+    """A value for each sample. The first batch has the largest, and each epoch has smaller ones."""
+    return batch[0][:, 0] + 10 * (len(batch[0]) == 4) - epoch
+
+
+def history_after_crashes(forward, steps, **attributes):
+    """Each name's logged values, from two epochs of five steps."""
+
+    def build():
+        return {"given": classifier(forward=forward, optim=sgd(), **copy.deepcopy(attributes)), "on": loader(UNEVEN)}
+
+    fit_with_crashes("run", build, *steps)
+    return {name: [value for _, value in pairs] for name, pairs in fulmen.Run("run").history.items()}
+
+
+@pytest.mark.parametrize("steps", [[5], [2, 8]], ids=["between epochs", "in mid-epoch"])
+def test_a_logged_metric_covers_just_its_epoch_after_a_resume(steps):
+    def forward(self, batch, stage):
+        self.own.update(rows_of(batch, self.current_epoch))
+        self.log("own", self.own, on_step=False, on_epoch=True)
+        return classify(self, batch, stage)
+
+    expected = [torch.cat([rows_of(batch, epoch) for batch in UNEVEN]).mean().item() for epoch in (0, 1)]
+    assert history_after_crashes(forward, steps, own=MeanMetric())["own"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("steps", [[5], [2, 7, 8]], ids=["between epochs", "in mid-epoch"])
+def test_logged_means_sums_and_maxima_cover_the_whole_epoch_after_a_resume(steps, said):
+    reductions = {"mean": torch.mean, "sum": torch.sum, "max": torch.max}
+
+    def forward(self, batch, stage):
+        for name, reduce in reductions.items():
+            self.log(name, reduce(rows_of(batch, self.current_epoch)), on_step=False, on_epoch=True, reduce_fx=name)
+        return classify(self, batch, stage)
+
+    history = history_after_crashes(forward, steps)
+    for name, reduce in reductions.items():
+        expected = [reduce(torch.cat([rows_of(batch, epoch) for batch in UNEVEN])).item() for epoch in (0, 1)]
+        assert history[name] == pytest.approx(expected), name
+    assert not any("self.log" in warning for warning in said["WARNING"])
+
+
+@pytest.mark.parametrize("on_step", [True, False], ids=["each step", "each epoch"])
+def test_a_running_metric_is_logged(on_step):
+    def forward(self, batch, stage):
+        self.running(float(len(batch[0])))
+        self.log("running", self.running, on_step=on_step, on_epoch=not on_step)
+        return classify(self, batch, stage)
+
+    module, rows = classifier(forward=forward, running=Running(SumMetric(), window=2)), Rows()
+    trainer(max_epochs=1, logger=rows, log_every_n_steps=1).fit(module, loader(UNEVEN))
+    assert rows.column("running") == ([4, 6, 8, 11, 8] if on_step else [8])

@@ -1,6 +1,7 @@
 """A small run with options, for the tests of folders, siblings, branches and mirrors."""
 
 import lightning
+import pytest
 import torch
 from torch import nn
 
@@ -49,3 +50,17 @@ class At(lightning.Callback):
 
 def crash():
     raise InterruptedError
+
+
+def fit_with_crashes(run_dir, build, *steps, **options):
+    """Crashes after each of these steps and then finishes, each time with new arguments for `fit` from `build`.
+
+    Returns the last arguments, and the result.
+    """
+    for step in steps:
+        arguments = build()
+        arguments["callbacks"] = [*arguments.get("callbacks", []), At(step, crash)]
+        with pytest.raises(InterruptedError):
+            fit(run_dir, save_every=1, **arguments, **options)
+    arguments = build()
+    return arguments, fit(run_dir, save_every=1 if steps else None, **arguments, **options)
