@@ -21,7 +21,6 @@ from pathlib import Path
 
 import lightning
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from loguru import logger
 from safetensors.torch import load_file
@@ -317,12 +316,9 @@ def quiet():
 
 def run_until(config, run_dir, ranks, stop):
     """One start of the job, on one of its ranks. It returns None if it was stopped."""
-    ending = None
     with quiet(), contextlib.suppress(InterruptedError, SystemExit):
-        ending = run(config, run_dir, ranks, stop)
-    if ranks > 1:
-        dist.barrier()
-    return ending
+        return run(config, run_dir, ranks, stop)
+    return None
 
 
 def launch(config, folder, ranks, stop=None):

@@ -7,6 +7,7 @@ from loguru import logger
 
 from fulmen._support import messages
 from tests import processes, start_up
+from tests.helpers import loader_classes_put_back
 
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # For the scripts that tests start: idle threads spin on the other test's core.
@@ -29,7 +30,8 @@ def isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
     messages.begin_run()
     environment = dict(os.environ)
-    yield
+    with loader_classes_put_back():
+        yield
     torch.use_deterministic_algorithms(False)  # A Trainer leaves it on.
     os.environ.clear()
     os.environ.update(environment)

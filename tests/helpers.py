@@ -1,5 +1,6 @@
 """Small models, data and Trainers that many tests share."""
 
+import contextlib
 from pathlib import Path
 
 import lightning
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
+from lightning_utilities.core.inheritance import get_all_subclasses
 from torch import nn
 
 import fulmen
@@ -47,6 +49,21 @@ def loader(items):
 
 def _unchanged(batch):
     return batch
+
+
+@contextlib.contextmanager
+def loader_classes_put_back():
+    """Lightning patches these classes around a `*_dataloader` hook, and leaves them patched if the hook raises."""
+    bases = (torch.utils.data.DataLoader, torch.utils.data.BatchSampler)
+    before = {cls: dict(vars(cls)) for base in bases for cls in {base, *get_all_subclasses(base)}}
+    yield
+    for cls, attributes in before.items():
+        for method in ("__init__", "__setattr__", "__delattr__"):
+            for name in (method, f"__old{method}"):
+                if name in attributes:
+                    setattr(cls, name, attributes[name])
+                elif name in vars(cls):
+                    delattr(cls, name)
 
 
 class Stream(torch.utils.data.IterableDataset):

@@ -17,6 +17,7 @@ from unittest import mock
 import torch
 
 from fulmen._support import messages
+from tests.helpers import loader_classes_put_back
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.rank_server"])
@@ -113,7 +114,7 @@ def _serve(environment, pipe):
             torch.seed()  # As in a new process, ranks draw alike only if the test seeds them.
             torch.use_deterministic_algorithms(False)
             messages.begin_run()
-            with mock.patch.dict(os.environ):
+            with mock.patch.dict(os.environ), loader_classes_put_back():
                 answer = pickle.dumps((function(*args), None))
         except BaseException:  # noqa: BLE001
             answer = pickle.dumps((None, traceback.format_exc(limit=-6)))

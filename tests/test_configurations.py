@@ -7,8 +7,10 @@ import pytest
 from tests.configurations import check, draw
 from tests.helpers import slow
 
+QUICK_SEEDS = (0, 1, 3, 4, 5, 6, 7, 8, 9)  # Seed 2 is a long one under FSDP2.
 
-@pytest.mark.parametrize("seed", [*range(14), *map(slow, range(14, 48))])
+
+@pytest.mark.parametrize("seed", [seed if seed in QUICK_SEEDS else slow(seed) for seed in range(48)])
 def test_a_stopped_run_ends_as_the_unbroken_one(seed):
     check(draw(seed))
 
@@ -16,8 +18,8 @@ def test_a_stopped_run_ends_as_the_unbroken_one(seed):
 @pytest.mark.parametrize(
     ("seed", "unbroken_on", "stopped_on"),
     [
-        *((seed, [1, 2], [3, 1, 4, 2]) for seed in range(2)),
-        *(slow(seed, [1, 2], [3, 1, 4, 2]) for seed in range(2, 12)),
+        (0, [1, 2], [3, 1, 4, 2]),
+        *(slow(seed, [1, 2], [3, 1, 4, 2]) for seed in range(1, 12)),
         *(slow(seed, [1, 3, 4], [4, 2, 1, 3]) for seed in range(15, 30)),
     ],
     ids=str,

@@ -61,10 +61,19 @@ def with_seeds(name, seeds, strategy):
     return {seed: whole_and_resumed(name, seed, strategy) for seed in seeds}
 
 
-@pytest.mark.parametrize("seeds", [[1], slow([0, 2])])
+SHARDED = [name for name in RECIPES if RECIPES[name].can_be_sharded]
+QUICK_WHEN_SHARDED = ("gan", "clip")
+
+
 @pytest.mark.parametrize(
-    ("name", "strategy"),
-    [*((name, "ddp") for name in RECIPES), *((name, "fsdp") for name in RECIPES if RECIPES[name].can_be_sharded)],
+    ("name", "strategy", "seeds"),
+    [
+        *((name, "ddp", [1]) for name in RECIPES),
+        *((name, "fsdp", [1]) for name in QUICK_WHEN_SHARDED),
+        *(slow(name, "ddp", [0, 2]) for name in RECIPES),
+        *(slow(name, "fsdp", [0, 2] if name in QUICK_WHEN_SHARDED else [0, 1, 2]) for name in SHARDED),
+    ],
+    ids=str,
 )
 def test_two_ranks(name, strategy, seeds):
     for per_seed in processes.on_kept_ranks(with_seeds, name, seeds, strategy):

@@ -34,7 +34,7 @@ from tests.algorithms.recipes import (
 )
 from tests.engine.test_micro_batches import FailInBackward
 from tests.engine.test_ranks import Traffic
-from tests.helpers import Rows, assert_same, fp16, sgd, trainer
+from tests.helpers import Rows, assert_same, fp16, sgd, slow, trainer
 
 DATA = draw_data([[5], [4], [6], [3], [5]])
 CLIP = RECIPES["clip"]
@@ -426,7 +426,7 @@ def test_a_constant_that_would_be_joined_as_rows_gets_a_warning(said):
     assert collections.Counter("argument 2 is the same in every" in text for text in said["WARNING"])[True] == 1
 
 
-@pytest.mark.parametrize("name", ["clip", "global phases"])
+@pytest.mark.parametrize("name", ["clip", slow("global phases")])
 def test_compiled(name):
     (module := RECIPES[name].module(micro_batch_size=3)).compile(backend="aot_eager")
     assert_same(train(module, DATA, 2), RECIPES[name].by_hand(windows_of(DATA, 2)))

@@ -116,7 +116,7 @@ def under_the_stock_trainer(ranks):
     return found
 
 
-@pytest.mark.parametrize("ranks", [slow(2), 3])
+@pytest.mark.parametrize("ranks", [2, slow(3)])
 def test_special_cases_end_alike_on_every_rank(ranks):
     expected = under_the_stock_trainer(1)
     assert {"fit_own", "validate_own"} <= expected["transfer hooks"].keys()

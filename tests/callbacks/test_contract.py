@@ -79,15 +79,17 @@ def test_in_one_process(case, stride):
     assert check(case, stride=stride) == 5
 
 
-def check_all(strategy, stride):
-    return [check(case, strategy, stride) for case in CASES]
-
-
-@pytest.mark.parametrize(("strategy", "stride"), [("ddp", 9), ("fsdp", 12), slow("ddp", 4), slow("fsdp", 4)])
-def test_on_two_ranks(strategy, stride):
-    assert list(map(sum, zip(*on_kept_ranks(check_all, strategy, stride, timeout=220), strict=True))) == [5] * len(
-        CASES
-    )
+@pytest.mark.parametrize(
+    ("case", "strategy", "stride"),
+    [
+        *((case, "ddp", 9) for case in ("OnlineProbe", "OnlineKNN", "EMA with a target", "SkipSpikes")),
+        ("OnlineProbe", "fsdp", 12),
+        ("EMA", "fsdp", 12),
+        *(slow(case, strategy, 4) for strategy in ("ddp", "fsdp") for case in CASES),
+    ],
+)
+def test_on_two_ranks(case, strategy, stride):
+    assert sum(on_kept_ranks(check, case, strategy, stride)) == 5
 
 
 def test_every_callback_has_a_case():

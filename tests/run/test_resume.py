@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import fulmen
-from tests.helpers import Rates, assert_same, batches, classifier, fp16, loader, mlp, sgd, trainer
+from tests.helpers import Rates, assert_same, batches, classifier, fp16, loader, mlp, sgd, slow, trainer
 from tests.processes import flags_for, on_kept_ranks
 from tests.run.stops import (
     Augmented,
@@ -65,23 +65,26 @@ STOCK_CASES = {
 }
 
 
-@pytest.mark.parametrize("case", STOCK_CASES)
-def test_the_stock_trainer_resumes_from_every_stop_point(case):
-    check_every_stop_point(*STOCK_CASES[case])
+@pytest.mark.parametrize(
+    ("case", "stride"), [*((case, 5) for case in STOCK_CASES), *(slow(case, 1) for case in STOCK_CASES)]
+)
+def test_the_stock_trainer_resumes_from_every_stop_point(case, stride):
+    check_every_stop_point(*STOCK_CASES[case], stride)
 
 
-def check_on_a_rank(strategy):
+def check_on_a_rank(strategy, stride):
     check_every_stop_point(
         data_module(lambda: Augmented(36)),
         lambda: {"max_epochs": 2, **flags_for(strategy)},
-        2,
+        stride,
     )
     return True
 
 
+@pytest.mark.parametrize("stride", [5, slow(2)])
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_two_ranks_resume_from_every_stop_point(strategy):
-    assert on_kept_ranks(check_on_a_rank, strategy) == [True, True]
+def test_two_ranks_resume_from_every_stop_point(strategy, stride):
+    assert on_kept_ranks(check_on_a_rank, strategy, stride) == [True, True]
 
 
 def loaders(train):
@@ -103,9 +106,10 @@ FIT_CASES = {
     "state": (loaders(lambda: SizedSeekingLoader(batches([4] * 4))), {"max_epochs": 3}),
     "unsized state": (loaders(lambda: SeekingStream(batches([4] * 5))), {"max_steps": 7}),
 }
+QUICK_FIT_CASES = ("data module", "shuffled", "state")
 
 
-@pytest.mark.parametrize("case", FIT_CASES)
+@pytest.mark.parametrize("case", [case if case in QUICK_FIT_CASES else slow(case) for case in FIT_CASES])
 def test_fit_resumes_from_every_checkpoint(case):
     data, options = FIT_CASES[case]
     check_every_checkpoint_of_fit(data, **options)

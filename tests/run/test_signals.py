@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 import fulmen
 from tests import processes
-from tests.helpers import ROOT, assert_same, classifier
+from tests.helpers import ROOT, assert_same, classifier, slow
 from tests.run.stops import Augmented, fit_in
 from tests.stress import stress
 
@@ -55,7 +55,7 @@ def test_a_signal_to_one_rank_saves_at_the_windows_end_and_loses_no_step(number,
     assert exit_codes(train, "run", Send([number], ranks - 1), flags, ranks=ranks)[0] == 128 + number
     assert saved() == ["epoch=0-step=2.ckpt"]
     for run_dir in ("run", "whole"):
-        processes.on_ranks(train, run_dir, None, flags, ranks=ranks)
+        processes.on_kept_ranks(train, run_dir, None, flags, ranks=ranks)
     assert_same(load_file("run/model.safetensors"), load_file("whole/model.safetensors"), exactly=True)
 
 
@@ -99,8 +99,9 @@ def test_slurm_requeues_after_the_save():
     assert Path("called").read_text() == "requeue 77 run/checkpoints/epoch=0-step=2.ckpt\n"
 
 
-def test_sigkill_at_random_moments():
-    stress(kills=4)  # It holds the assertions.
+@pytest.mark.parametrize("kills", [1, slow(4)])
+def test_sigkill_at_random_moments(kills):
+    stress(kills)  # It holds the assertions.
 
 
 class SendIn(lightning.Callback):
@@ -133,7 +134,7 @@ def test_a_signal_in_validation_saves_within_a_batch(ranks):
     assert exit_codes(train_and_send, "run", ranks, "on_validation_batch_start", ranks=ranks) == [143] * ranks
     assert (saved(), Path("went on").exists()) == ([f"epoch=0-step={4 // ranks}.ckpt"], False)
     for run_dir in ("run", "whole"):
-        processes.on_ranks(train_and_send, run_dir, ranks, ranks=ranks)
+        processes.on_kept_ranks(train_and_send, run_dir, ranks, ranks=ranks)
     assert_same(load_file("run/model.safetensors"), load_file("whole/model.safetensors"), exactly=True)
 
 
