@@ -44,6 +44,7 @@ def clothes():
     return "--quick", "--data", "."
 
 
+@pytest.mark.slow
 def test_digits_prints_the_same_figures_after_a_kill(tmp_path):
     whole = figures("digits.py")
     Path("runs").rename("whole")

@@ -199,7 +199,7 @@ def run_cases(strategy, seeds):
 
 @pytest.mark.parametrize(
     ("strategy", "seeds"),
-    [("ddp", range(100, 120)), ("fsdp", range(200, 210)), slow("ddp", range(120, 140)), slow("fsdp", range(210, 220))],
+    [("ddp", range(100, 120)), ("fsdp", range(200, 203)), slow("ddp", range(120, 140)), slow("fsdp", range(203, 220))],
 )
 def test_two_ranks(strategy, seeds):
     for results in processes.on_kept_ranks(run_cases, strategy, seeds):
