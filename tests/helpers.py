@@ -1,6 +1,7 @@
 """Small models, data and Trainers that many tests share."""
 
 import contextlib
+import os
 from pathlib import Path
 
 import lightning
@@ -15,6 +16,8 @@ from torch import nn
 import fulmen
 
 ROOT = Path(__file__).parent.parent
+PYTHONPATH = os.pathsep.join([str(Path(fulmen.__file__).parent.parent), str(ROOT)])
+"""For the scripts that tests start, which must import the fulmen under test."""
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
 
 

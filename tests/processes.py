@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 
 from fulmen._support import messages
-from tests.helpers import loader_classes_put_back
+from tests.helpers import PYTHONPATH, loader_classes_put_back
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.rank_server"])
@@ -55,8 +55,7 @@ def _backend():
 
 def _fork(target, args_by_rank):
     """Starts `target(environment, *args)` once for each rank."""
-    paths = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(paths)):  # The server does not get our sys.path.
+    with mock.patch.dict(os.environ, PYTHONPATH=PYTHONPATH):  # The server does not get our sys.path.
         multiprocessing.forkserver.ensure_running()
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": _loopback()}
     shared |= {"TEST_BACKEND": _backend()}

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from tests.helpers import ROOT, assert_same, batches, mlp, slow, train_by_hand
+from tests.helpers import PYTHONPATH, ROOT, assert_same, batches, mlp, slow, train_by_hand
 from tests.processes import free_port
 
 SCRIPT = str(ROOT / "tests/launched.py")
@@ -20,7 +20,7 @@ def torchrun(node, port):
 def test_each_launcher_gives_one_large_batch(launcher):
     port = free_port()
     commands = [torchrun(node, port) for node in (0, 1)] if launcher == "two nodes" else [[SCRIPT, launcher, "2", "1"]]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    environment = {**os.environ, "PYTHONPATH": PYTHONPATH, "OMP_NUM_THREADS": "1"}
     processes = [subprocess.Popen([sys.executable, *command], env=environment) for command in commands]
     try:
         assert [process.wait(timeout=200) for process in processes] == [0] * len(processes)

@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fulmen
-from tests.helpers import ROOT, assert_same, batches, mlp, slow, trainer
+from tests.helpers import PYTHONPATH, ROOT, assert_same, batches, mlp, slow, trainer
 from tests.processes import _loopback, free_port, on_kept_ranks
 
 
@@ -128,7 +128,7 @@ def agent(port, is_host):
     meeting = f"is_host={int(is_host)},last_call_timeout=5,keep_alive_interval=1,keep_alive_max_attempt=5"
     flags = ["--nnodes=1:2", "--max-restarts=3", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
     flags += [f"--rdzv-endpoint=127.0.0.1:{port}", f"--rdzv-conf={meeting}"]
-    environment = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": _loopback()}
+    environment = {"PYTHONPATH": PYTHONPATH, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": _loopback()}
     environment |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     command = [sys.executable, "-m", "torch.distributed.run", *flags, ROOT / "tests/any_devices/elastic.py", "elastic"]
     return psutil.Popen(command, env=os.environ | environment)
@@ -155,7 +155,7 @@ def test_an_elastic_job_that_loses_a_node_ends_with_the_same_bits():
         kill(survivor)
         kill(victim)
     assert re.findall(r"devices: (\d)", Path("elastic/config.yaml").read_text())[-2:] == ["2", "1"]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    environment = {**os.environ, "PYTHONPATH": PYTHONPATH, "OMP_NUM_THREADS": "1"}
     subprocess.run([sys.executable, ROOT / "tests/any_devices/elastic.py", "whole"], env=environment, check=True)
     assert Path("elastic/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
     lines = [

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 import fulmen
 from tests import processes
-from tests.helpers import ROOT, assert_same, classifier, slow
+from tests.helpers import PYTHONPATH, assert_same, classifier, slow
 from tests.run.stops import Augmented, fit_in
 from tests.stress import stress
 
@@ -82,7 +82,7 @@ def train_forked():
 @pytest.mark.slow
 def test_the_waiting_parent_of_forked_ranks_passes_a_signal_on():
     command = [sys.executable, "-c", f"from {__name__} import train_forked; train_forked()"]
-    code = subprocess.run(command, env={**os.environ, "PYTHONPATH": str(ROOT)}, timeout=120, check=False).returncode
+    code = subprocess.run(command, env={**os.environ, "PYTHONPATH": PYTHONPATH}, timeout=120, check=False).returncode
     assert (code, len(saved())) == (128 + signal.SIGUSR1, 1)
 
 
@@ -218,5 +218,5 @@ def train_forked_in_a_thread():
 @pytest.mark.slow
 def test_forking_from_a_thread():
     command = [sys.executable, "-c", f"from {__name__} import train_forked_in_a_thread as run; run()"]
-    subprocess.run(command, env={**os.environ, "PYTHONPATH": str(ROOT)}, timeout=120, check=False)
+    subprocess.run(command, env={**os.environ, "PYTHONPATH": PYTHONPATH}, timeout=120, check=False)
     assert Path("run/model.safetensors").exists()
