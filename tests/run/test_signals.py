@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 import fulmen
 from tests import processes
-from tests.helpers import ROOT, assert_same, classifier
+from tests.helpers import PYTHONPATH, assert_same, classifier, slow
 from tests.run.stops import Augmented, fit_in
 from tests.stress import stress
 
@@ -55,7 +55,7 @@ def test_a_signal_to_one_rank_saves_at_the_windows_end_and_loses_no_step(number,
     assert exit_codes(train, "run", Send([number], ranks - 1), flags, ranks=ranks)[0] == 128 + number
     assert saved() == ["epoch=0-step=2.ckpt"]
     for run_dir in ("run", "whole"):
-        processes.on_ranks(train, run_dir, None, flags, ranks=ranks)
+        processes.on_kept_ranks(train, run_dir, None, flags, ranks=ranks)
     assert_same(load_file("run/model.safetensors"), load_file("whole/model.safetensors"), exactly=True)
 
 
@@ -79,9 +79,10 @@ def train_forked():
     train("run", Send([signal.SIGUSR1], 1, pid=os.getpid()), {"strategy": "ddp_fork", "devices": 2})
 
 
+@pytest.mark.slow
 def test_the_waiting_parent_of_forked_ranks_passes_a_signal_on():
     command = [sys.executable, "-c", f"from {__name__} import train_forked; train_forked()"]
-    code = subprocess.run(command, env={**os.environ, "PYTHONPATH": str(ROOT)}, timeout=120, check=False).returncode
+    code = subprocess.run(command, env={**os.environ, "PYTHONPATH": PYTHONPATH}, timeout=120, check=False).returncode
     assert (code, len(saved())) == (128 + signal.SIGUSR1, 1)
 
 
@@ -98,8 +99,9 @@ def test_slurm_requeues_after_the_save():
     assert Path("called").read_text() == "requeue 77 run/checkpoints/epoch=0-step=2.ckpt\n"
 
 
-def test_sigkill_at_random_moments():
-    stress(kills=4)  # It holds the assertions.
+@pytest.mark.parametrize("kills", [1, slow(4)])
+def test_sigkill_at_random_moments(kills):
+    stress(kills)  # It holds the assertions.
 
 
 class SendIn(lightning.Callback):
@@ -132,7 +134,7 @@ def test_a_signal_in_validation_saves_within_a_batch(ranks):
     assert exit_codes(train_and_send, "run", ranks, "on_validation_batch_start", ranks=ranks) == [143] * ranks
     assert (saved(), Path("went on").exists()) == ([f"epoch=0-step={4 // ranks}.ckpt"], False)
     for run_dir in ("run", "whole"):
-        processes.on_ranks(train_and_send, run_dir, ranks, ranks=ranks)
+        processes.on_kept_ranks(train_and_send, run_dir, ranks, ranks=ranks)
     assert_same(load_file("run/model.safetensors"), load_file("whole/model.safetensors"), exactly=True)
 
 
@@ -213,7 +215,8 @@ def train_forked_in_a_thread():
     thread.join()
 
 
+@pytest.mark.slow
 def test_forking_from_a_thread():
     command = [sys.executable, "-c", f"from {__name__} import train_forked_in_a_thread as run; run()"]
-    subprocess.run(command, env={**os.environ, "PYTHONPATH": str(ROOT)}, timeout=120, check=False)
+    subprocess.run(command, env={**os.environ, "PYTHONPATH": PYTHONPATH}, timeout=120, check=False)
     assert Path("run/model.safetensors").exists()
