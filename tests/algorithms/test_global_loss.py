@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from fulmen.engine.algorithms import whole_batch
 from torch import nn
 from torchmetrics import SumMetric
 
@@ -16,7 +17,6 @@ import fulmen
 from fulmen import GlobalLoss
 from fulmen import callbacks as cb
 from fulmen._support.memory import PeakTracker
-from fulmen.engine.algorithms import whole_batch
 from fulmen.engine.logging.means import Means
 from tests import processes
 from tests.algorithms.recipes import (

@@ -8,6 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
 from lightning.pytorch.core.optimizer import _configure_optimizers
 from lightning.pytorch.plugins.environments import ClusterEnvironment
+from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import AttributeDict, CombinedLoader, move_data_to_device
@@ -41,6 +43,10 @@ def set_callbacks(trainer: Trainer, callbacks: list[Callback]) -> None:
 
 def datamodule_of(trainer: Trainer) -> LightningDataModule | None:
     return trainer.datamodule  # type: ignore[attr-defined]
+
+
+def profiler_of(trainer: Trainer) -> Profiler:
+    return trainer.profiler  # type: ignore[attr-defined]
 
 
 def is_fast_dev_run(trainer: Trainer) -> bool:
@@ -208,6 +214,11 @@ def pass_on_sigterm(trainer: Trainer) -> None:
     trainer._signal_connector.received_sigterm = True
 
 
+def move_trainer(trainer: Trainer, folder: Path) -> None:
+    """Give a Trainer another root folder before its first run. Building a new one would need a new strategy too."""
+    trainer._default_root_dir = str(folder)  # type: ignore[attr-defined]
+
+
 def timeout_of(strategy: Strategy) -> timedelta | None:
     return getattr(strategy, "_timeout", None)
 
@@ -346,7 +357,8 @@ def training_step_of(trainer: Trainer) -> Callable[[Any, int], Any]:
 def profiling_batch(trainer: Trainer) -> Iterator[None]:
     """Use Lightning's labels. `PyTorchProfiler` counts its steps by the second one."""
     label = f"[Strategy]{type(trainer.strategy).__name__}.training_step"
-    with trainer.profiler.profile("run_training_batch"), trainer.profiler.profile(label):
+    profiler = profiler_of(trainer)
+    with profiler.profile("run_training_batch"), profiler.profile(label):
         yield
 
 
@@ -392,7 +404,7 @@ def seconds_between_validations(trainer: Trainer) -> float | None:
 
 @contextlib.contextmanager
 def validating(trainer: Trainer) -> Iterator[Callable[[Callable[[], None]], None]]:
-    """Inside, the Trainer is validating. It yields a function that runs the loop, given one that calls the end hooks."""
+    """Inside, the Trainer is validating. The yielded function runs the loop, given one that calls the end hooks."""
     loop, connector = trainer.fit_loop.epoch_loop.val_loop, trainer._logger_connector
 
     def run(call_end_hooks: Callable[[], None]) -> None:

@@ -39,11 +39,6 @@ class Batching:
         """The number of passes in a full batch over all ranks. Without `global_batch_size`, each rank has one."""
         return -(-self.global_size // self.batch_size)
 
-    @property
-    def most_passes(self) -> int:
-        """The number of passes that the busiest rank has in a full batch."""
-        return len(even_share(self.passes, 0, self.replicas))
-
     def batches_in(self, samples: int) -> int:
         """Count the batches that this many samples give."""
         return samples // self.global_size if self.drop_last else -(-samples // self.global_size)

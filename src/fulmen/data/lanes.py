@@ -186,7 +186,7 @@ class LaneLoader(BatchLoader):
             total += 1
             if len(moved) < min(batching.passes, len(states)):
                 short += 1
-            data = Passes([one.number for one in passes], batches or filler, batching.most_passes)
+            data = Passes([one.number for one in passes], batches or filler)
             position = {"lanes": states, **settings}
             yield LoadedBatch(data if batching.global_batch_size else data.batches[0], not passes, position)
         self._judge_epoch(short, total)

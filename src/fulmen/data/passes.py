@@ -10,7 +10,6 @@ class Passes(NamedTuple):
 
     indices: list[int]  # Their numbers in the update. Empty if this rank has none, and its one batch is a filler.
     batches: list[Any]  # One is None if the `collate_fn` gave None for it.
-    most: int = 1  # How many passes the busiest rank may have.
 
     def joined(self) -> Any:
         """Return the passes as one batch, without those that are None. If all are, return None."""

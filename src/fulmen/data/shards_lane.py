@@ -41,7 +41,15 @@ class ShardsLane(Source):
         self.shards, self.batching, self.lane, self.lanes, self.epoch = shards, batching, lane, lanes, epoch
         self.fetcher = Fetcher(batching)
         self._size = max(1, shards.shuffle_buffer) if batching.shuffle else 1  # It holds from the next block on.
-        beginning = {"pass": 0, "block": 0, "shard": 0, "offset": 0, "given": 0, "spent": {}, "size": self._size}
+        beginning: Position = {
+            "pass": 0,
+            "block": 0,
+            "shard": 0,
+            "offset": 0,
+            "given": 0,
+            "spent": {},
+            "size": self._size,
+        }
         self._start: Position = state or beginning
         self._given: int = self._start["given"]
         self._in_block = Counter[int]()  # How many samples each shard has in the block.

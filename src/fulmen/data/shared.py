@@ -57,7 +57,7 @@ def _load(fetcher: Fetcher, request: _Request) -> LoadedBatch:
         batches.append(fetcher.batch(items[start : start + batching.batch_size], (*place[:-1], place[-1] + start)))
     if not share:
         batches.append(fetcher.batch(items, place))
-    return LoadedBatch(Passes(numbers, batches, batching.most_passes), not share, state, to_compare)
+    return LoadedBatch(Passes(numbers, batches), not share, state, to_compare)
 
 
 @dataclasses.dataclass

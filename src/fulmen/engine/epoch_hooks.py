@@ -27,7 +27,7 @@ _START, _END = "on_train_epoch_start", "on_train_epoch_end"
 
 
 class EpochHooks:
-    """Also remembers which layers each hook has put in eval mode or frozen, as later epochs' calls may not do it again."""
+    """Calls the hooks, and remembers which layers each has put in eval mode or frozen. It may do that only once."""
 
     def __init__(self, training: Training) -> None:
         self._training, self._module, self._hooks = training, training.module, training.hooks
@@ -63,7 +63,7 @@ class EpochHooks:
         before = self._read_flags() if listeners else {}
         for listener in listeners:
             place = (self._training.seed, epoch)
-            self._hooks.call_one(listener, place, *calls[listener.hook], logs_as=next(reversed(calls)))
+            self._hooks.call_one(listener, place, *calls[listener.hook], logs_as=list(calls)[-1])
             if (now := self._read_flags()) != before:
                 self._note_flags(listener.key, {name: on for name, on in now.items() if before.get(name, on) != on})
                 before = now

@@ -117,14 +117,14 @@ class Hooks:
     def call_together(self, calls: Mapping[str, tuple[object, ...]], place: Place, audience: Audience) -> None:
         """Call several hooks with their arguments, all of one callback's before the next callback's."""
         for listener in self.listeners(*calls, audience=audience):
-            self.call_one(listener, place, *calls[listener.hook], logs_as=next(reversed(calls)))
+            self.call_one(listener, place, *calls[listener.hook], logs_as=list(calls)[-1])
 
     def call_one(self, listener: Listener, place: Place, *args: object, logs_as: str | None = None) -> Any:
         """Seed the generators and call. `logs_as` is the hook whose defaults `self.log` takes, if not its own."""
         rng.seed_on(self.module.device, rng.derive_seed(place, listener.hook, listener.key))
         logs_as = logs_as or listener.hook
         logs_as = _LOGS_AS.get(logs_as, logs_as)
-        with lightning.InHook(self.module, logs_as), self.trainer.profiler.profile(listener.label):
+        with lightning.InHook(self.module, logs_as), lightning.profiler_of(self.trainer).profile(listener.label):
             return listener.function(*args)
 
     # Backward

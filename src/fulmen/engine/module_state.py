@@ -4,7 +4,6 @@ That is: buffers that are not persistent, frozen networks in plain containers, a
 or have a `state_dict`, and ordinary buffers where ranks do not share them. DDP shares them after each update.
 """
 
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -63,7 +62,7 @@ class UnsavedState:
 
     def objects(self) -> dict[str, Any]:
         """Return the module's attributes that have a `state_dict` and that nobody else saves."""
-        found = {name: value for name, value in vars(self._module).items() if _has_state(type(value))}
+        found = {name: value for name, value in vars(self._module).items() if _has_state(value)}
         optimizers = self._module.trainer.optimizers
         return {name: one for name, one in found.items() if not (isinstance(one, Optimizer) and one in optimizers)}
 
@@ -134,6 +133,6 @@ def _copy_counters(value: Any) -> Any:
     return value.copy() if isinstance(value, dict | list | set) else value
 
 
-@functools.cache
-def _has_state(kind: type) -> bool:
+def _has_state(value: object) -> bool:
+    kind = type(value)  # Asking the value itself might run a `__getattr__` of the user's.
     return hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict") and not issubclass(kind, _SAVED_ELSEWHERE)

@@ -48,7 +48,7 @@ class Replay:
         window.batches.append(batch)
 
     def end_batch(self) -> None:
-        """Note the module's scalars. What differs at the next batch is a hook's work, such as a weight that ramps up."""
+        """Note the module's scalars. What differs at the next batch is a hook's work, such as a loss's weight."""
         scalars = self._module._own_scalars()
         self._marks = {name: write_mark(one) if isinstance(one, Tensor) else one for name, one in scalars.items()}
 

@@ -102,26 +102,25 @@ class TrainingData:
         return itertools.islice(batches, progress.batches_done, None)
 
     def _next(self, source: Iterator[LoadedBatch]) -> LoadedBatch | None:
-        with self._trainer.profiler.profile("[_TrainingEpochLoop].train_dataloader_next"):
+        with lightning.profiler_of(self._trainer).profile("[_TrainingEpochLoop].train_dataloader_next"):
             return next(source, None)
 
     def _as_batch(self, loaded: LoadedBatch, epoch: int, index: int, is_last: bool) -> Batch:
-        data, is_filler, is_in_passes = loaded.data, loaded.is_filler, type(loaded.data) is Passes
-        if (
-            self._run.ranks.size > 1
-        ):  # A rank whose batch is None runs a filler, since hooks and forward may be collectives.
-            found = [one for one in (data.batches if is_in_passes else [data]) if one is not None]
-            if found:
-                self._spare = found[0]
-            elif self._spare is not None:
-                data, is_filler = (
-                    data._replace(indices=[], batches=[self._spare]) if is_in_passes else self._spare,
-                    True,
-                )
         seed = rng.derive_seed(self.seed, "batch", epoch, index)
-        return Batch(
-            index, data, seed, is_filler, is_in_passes=is_in_passes, ends_epoch=is_last, position=loaded.position
-        )
+        batch = Batch(index, loaded.data, seed, loaded.is_filler, ends_epoch=is_last, position=loaded.position)
+        batch.is_in_passes = type(loaded.data) is Passes
+        if self._run.ranks.size > 1:
+            self._fill_if_missing(batch)
+        return batch
+
+    def _fill_if_missing(self, batch: Batch) -> None:
+        """Turn a batch that is None into a filler, since hooks and forward may wait for all ranks."""
+        candidates = batch.data.batches if batch.is_in_passes else [batch.data]
+        if found := [one for one in candidates if one is not None]:
+            self._spare = found[0]
+        elif self._spare is not None:
+            batch.data = Passes([], [self._spare]) if batch.is_in_passes else self._spare
+            batch.is_filler = True
 
     def transfer(self, batch: Batch) -> Delivery | None:
         """Move a batch to the device, through the user's transfer hooks. It returns the passes, if there are any."""

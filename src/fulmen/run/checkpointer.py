@@ -112,9 +112,9 @@ class RunCheckpointer(Checkpoint):
             return  # The epoch's end follows, and saves.
         if number := max(status.stop_signal for status in statuses):
             self._leave(loop.module, number, saves=True)
-        if (is_wanted and (loop.progress.epoch_stage != "trained" or loop.validation.is_pending(loop.progress))) or (
-            seconds >= _SECONDS_WORTH_SAVING and self._validation_is_near()
-        ):
+        epoch_end_follows = loop.progress.epoch_stage == "trained" and not loop.validation.is_pending(loop.progress)
+        has_much_to_lose = seconds >= _SECONDS_WORTH_SAVING and self._validation_is_near()
+        if (is_wanted and not epoch_end_follows) or has_much_to_lose:
             self._save()
 
     def after_validation(self) -> None:

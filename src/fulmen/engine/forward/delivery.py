@@ -47,7 +47,7 @@ class Delivery:
 
 
 def passes_of(batch: Batch, delivery: Delivery | None, rank: int) -> list[Pass]:
-    """Return a batch's passes. Their seeds follow from their global numbers if they have any, and else from the rank."""
+    """Return a batch's passes. Their seeds follow from their global numbers, or else from the rank."""
     if delivery:
         numbered = delivery.unpack(batch.data).items()
         return [Pass(number, data, rng.derive_seed(batch.seed, number), batch.is_filler) for number, data in numbered]

@@ -38,7 +38,7 @@ def _list_whole_numbers(joined: dict[str, Any], states: Sequence[Mapping[str, An
 
 
 def _with_lists_reduced(log: Mapping[str, Any]) -> dict[str, Any]:
-    reduced = {}
+    reduced: dict[str, Any] = {}
     for name, value in log.items():
         if isinstance(value, list):
             stacked = torch.stack([torch.as_tensor(part) for part in value])

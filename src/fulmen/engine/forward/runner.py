@@ -71,7 +71,8 @@ class ForwardRunner:
         micro_batches = self.splitter.split(one)
         if len(micro_batches) == 1 and not (is_a_try or one.is_filler or self.user_log.is_holding):
             return self.run_micro_batch(micro_batches[0], learner)
-        outputs, sizes = [], []
+        outputs: list[StepOutput] = []
+        sizes: list[int] = []
         with self.user_log.holding(self.module):
             for micro_batch in micro_batches:
                 size = micro_batch.weight * (micro_batch.size or 1)
@@ -177,7 +178,7 @@ class ForwardRunner:
 
 @contextlib.contextmanager
 def gradients_apart(parameters: Sequence[Tensor]) -> Iterator[Callable[[], None]]:
-    """Set the earlier gradients aside, since a failed backward leaves partial sums. It yields a way to drop new ones."""
+    """Set the earlier gradients aside, as a failed backward leaves partial sums. It yields a way to drop new ones."""
     earlier = [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]
 
     def drop() -> None:

@@ -103,7 +103,7 @@ class ArgumentReader:
 
 def _captured(function: Any, batch: object) -> dict[str, str]:
     """Describe what the function has taken from its surroundings. Only one micro-batch's function will run."""
-    traits = {}
+    traits: dict[str, str] = {}
     for name, captured in _surroundings(function):
         values = [(name, batch)] if captured is batch else _values_in(captured, name)
         traits |= {f"{path!r}, which the function captures,": _described(value) for path, value in values}

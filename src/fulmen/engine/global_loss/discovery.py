@@ -1,4 +1,4 @@
-"""Finding out which phases return a `GlobalLoss`. Only forward's first loss tells, and ranks may get it at other times."""
+"""Finding out which phases return a `GlobalLoss`. Only a first loss tells, and each rank gets that in its own time."""
 
 from collections.abc import Iterable
 

@@ -1,7 +1,6 @@
-"""The epoch's sums behind `self.log(..., on_epoch=True)`, carried through a checkpoint. Lightning saves none of them."""
+"""Carrying the sums behind `self.log(..., on_epoch=True)` through a checkpoint. Lightning saves none of them."""
 
 import contextlib
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from lightning.pytorch import Trainer
 from fulmen._support import lightning
 
 Sums = dict[str, dict[str, Any]]  # By Lightning's key. `lightning.read_epoch_sums` says what each one has.
-_JOINS = {"mean": torch.add, "sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+_JOINS: dict[str, Any] = {"mean": torch.sum, "sum": torch.sum, "max": torch.amax, "min": torch.amin}
 
 
 class CarriedSums:
@@ -32,7 +31,7 @@ class CarriedSums:
             if len(by_rank) == ranks or not own["options"]["sync_dist"] or own["value"] is None:
                 continue
             alike = [theirs[key] for theirs in by_rank if key in theirs]
-            value = functools.reduce(_JOINS[own["options"]["reduce_fx"]], [one["value"] for one in alike])
+            value = _JOINS[own["options"]["reduce_fx"]](torch.stack([one["value"].cpu() for one in alike]), dim=0)
             self._waiting[key] = own | {"value": value, "weight": sum(one["weight"] for one in alike)}
             if rank:
                 self._waiting[key] = own | {"value": None, "weight": 0}
