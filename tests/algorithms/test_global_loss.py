@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fulmen.engine.algorithms import whole_batch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torchmetrics import SumMetric
 
@@ -17,7 +18,6 @@ import fulmen
 from fulmen import GlobalLoss
 from fulmen import callbacks as cb
 from fulmen._support.memory import PeakTracker
-from fulmen.engine.logging.means import Means
 from tests import processes
 from tests.algorithms.recipes import (
     MOMENTUM,
@@ -432,15 +432,11 @@ def test_compiled(name):
     assert_same(train(module, DATA, 2), RECIPES[name].by_hand(windows_of(DATA, 2)))
 
 
-def test_without_an_optimizer_no_graph_reaches_the_epochs_mean(monkeypatch):
+def test_without_an_optimizer_the_loss_that_hooks_get_has_no_graph():
     def forward(self, batch, stage):
         return {"loss": GlobalLoss(lambda rows: rows.square().mean(), self.nets(batch))}
 
-    def record(self, output, prefix, original=Means.record):
-        losses.extend(output.losses.values())
-        original(self, output, prefix)
-
     losses, data = [], torch.utils.data.DataLoader(torch.ones(4, 2), 2)
-    monkeypatch.setattr(Means, "record", record)
-    trainer(max_epochs=1).fit(module_of(forward, nn.Linear(2, 2), optim=None), data)
-    assert losses and not any(loss.requires_grad for loss in losses)
+    watcher = LambdaCallback(on_train_batch_end=lambda _, __, outputs, *___: losses.append(outputs["loss"]))
+    trainer(max_epochs=1, callbacks=[watcher]).fit(module_of(forward, nn.Linear(2, 2), optim=None), data)
+    assert len(losses) == 2 and not any(loss.requires_grad for loss in losses)
