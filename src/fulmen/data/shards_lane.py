@@ -43,7 +43,7 @@ class ShardsLane(Source):
         self._size = max(1, shards.shuffle_buffer) if batching.shuffle else 1  # It holds from the next block on.
         beginning = {"pass": 0, "block": 0, "shard": 0, "offset": 0, "given": 0, "spent": {}, "size": self._size}
         self._start: Position = state or beginning
-        self._given: int = self._start["given"]
+        self._given: int = state["given"] if state else 0
         self._in_block = Counter[int]()  # How many samples each shard has in the block.
         self._left = Counter[int]()  # How many of those have not been taken.
         self._upcoming: list[_Read] = []  # What has been read of the next block.
