@@ -66,7 +66,6 @@ class Module(ModuleBase):
         **attributes: Any,
     ) -> None:
         super().__init__()
-        self.automatic_optimization = False
         self._engine = Engine(self)
         self._is_from_cli = lightning.is_cli_building()
         self._compile_options: dict[str, Any] | None = None

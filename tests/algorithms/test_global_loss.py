@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from fulmen.engine.algorithms import whole_batch
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torchmetrics import SumMetric
@@ -18,6 +17,7 @@ import fulmen
 from fulmen import GlobalLoss
 from fulmen import callbacks as cb
 from fulmen._support.memory import PeakTracker
+from fulmen.engine.global_loss import whole_batch
 from tests import processes
 from tests.algorithms.recipes import (
     MOMENTUM,

@@ -239,18 +239,6 @@ def test_an_epoch_that_ends_unannounced_finishes_its_window(strategy):
     assert_same(found, RECIPES[name].by_hand(windows_of(data, 3, epochs=2)))
 
 
-@pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before")
-def test_a_window_that_cannot_be_read_again_is_named(said):
-    def save(trainer, module, outputs, batch, index):
-        return index == 2 and trainer.save_checkpoint("between.ckpt")
-
-    train(GAN.module(), DATA, 2, callbacks=[lightning.pytorch.callbacks.LambdaCallback(on_train_batch_end=save)])
-    trainer(max_epochs=1, accumulate_grad_batches=2).fit(
-        GAN.module(), own_batches(DATA[::-1][1:] * 2), ckpt_path="between.ckpt"
-    )
-    assert any("cannot be read again" in text for text in said["WARNING"])
-
-
 BAD = {
     "forward.secnd: no optimizer has this name. Did you mean 'second'?": {"first": critic, "secnd": generator},
     "optim.second: no phase has this name": {"first": critic},

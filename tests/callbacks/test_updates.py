@@ -194,7 +194,7 @@ def test_a_probe_steps_with_the_model_when_an_epoch_ends_unannounced(ending):
     run.fit(model(plain=True, optim=sgd(0)), Overstated(items + ending))
     windows = list(zip(model(plain=True).backbone(x).detach().split(8), y.split(8), strict=True))
     assert_same(probe, train_by_hand(head(), windows * 2, lr=0.5))
-    assert [update.ends_epoch for update in watch.after] == [False, False, True] * 2
+    assert [update.ends_epoch for update in watch.after] == ([False] * (3 if ending else 2) + [True]) * 2
 
 
 class Tokens(cb.Callback):

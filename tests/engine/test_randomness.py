@@ -18,7 +18,8 @@ from tests.run.stops import FLAGS, Augmented, noisy_module
 
 HOOKS = [name for name, _ in inspect.getmembers(fulmen.callbacks.Callback, inspect.isfunction) if name[0] != "_"]
 _PLACES = ("batch", "epoch", "backward", "zero_grad", "optimizer_step", "update", "metrics")
-HOOKS_WITH_A_POSITION = [hook for hook in HOOKS if any(place in hook for place in _PLACES)]
+# Lightning's own loop calls a validation's hooks, and so all callbacks there draw from one seeding.
+HOOKS_WITH_A_POSITION = [hook for hook in HOOKS if "validation" not in hook and any(place in hook for place in _PLACES)]
 
 
 def draw():

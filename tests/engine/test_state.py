@@ -269,23 +269,11 @@ class Twice(fulmen.Module):
         (lambda: classifier(backbone=mlp()), {"callbacks": BackboneFinetuning(1)}, "fulmen.callbacks.Unfreeze"),
         (lambda: classifier(table=nn.Embedding(3, 3, sparse=True)), {}, "SparseAdam"),
         (lambda: Twice(forward=classify, net=mlp()), {}, "twice for one batch"),
-        (
-            lambda: classifier(forward=lambda self, *_: self.rescale_loss_for_grad_acc(1)),
-            {},
-            "return the plain mean loss",
-        ),
-        (lambda: classifier(forward=lambda self, *_: self.trainer.accumulate_grad_batches_), {}, "stable-pretraining"),
     ],
 )
 def test_or_it_is_refused_with_the_fix(make, flags, text):
-    with pytest.raises((ValueError, AttributeError), match=text):
+    with pytest.raises(ValueError, match=text):
         trainer(max_epochs=1, **flags).fit(make(), loader(DATA))
-
-
-def test_stable_pretrainings_trainer_attribute_is_named(said):
-    (run := trainer(max_epochs=1)).accumulate_grad_batches_ = 4
-    run.fit(classifier(), loader(DATA))
-    assert ["Trainer(accumulate_grad_batches=...)" in text for text in said["WARNING"]] == [True]
 
 
 def test_a_callback_that_joins_late_gets_its_hooks():
@@ -300,23 +288,17 @@ def test_a_callback_that_joins_late_gets_its_hooks():
 
 
 def limits_that_are_met():
-    def forward(self, batch, stage):
-        self.log("own", 1.0, on_epoch=True)
-        return classify(self, batch, stage)
-
     said = []
     logger.add(said.append)
     for steps in (1, 2):
-        module = classifier(forward=forward, net=nn.Sequential(nn.BatchNorm1d(4), mlp()))
+        module = classifier(net=nn.Sequential(nn.BatchNorm1d(4), mlp()))
         data = (torch.utils.data.DataLoader(Augmented(size), 2) for size in (16, 5))
         fulmen.fit(module, *data, run_dir="run", max_steps=steps, devices=2, **FLAGS)
-    return [
-        sum(text in message for message in said) for text in ("BatchNorm sees", "5 samples as 6", "since the resume")
-    ]
+    return [sum(text in message for message in said) for text in ("BatchNorm sees", "5 samples as 6")]
 
 
 def test_a_run_tells_the_limits_that_it_meets():
-    assert on_ranks(limits_that_are_met)[0] == [2, 2, 1]
+    assert on_ranks(limits_that_are_met)[0] == [2, 2]
 
 
 class WithAttributes(fulmen.Module):

@@ -194,7 +194,7 @@ def test_sizes_that_agree_by_chance_are_named(said):
     assert ["batch[0] has 3 items of 3 rows" in text for text in said["WARNING"]] == [True]
 
 
-def test_a_count_in_the_state_is_added_up(said):
+def test_a_count_in_the_state_comes_as_a_list_of_the_micro_batches_counts(said):
     def forward(self, batch, stage):
         return {**on_pictures(self, batch, stage), "boxes": sum(len(target["boxes"]) for target in batch[1])}
 
@@ -204,8 +204,9 @@ def test_a_count_in_the_state_is_added_up(said):
 
     samples, module = pictures(), fulmen.Module(forward=forward, net=nn.Linear(3, 4), micro_batch_size=10)
     trainer(max_epochs=1, callbacks=(boxes := Boxes())).fit(module, loader([as_lists(samples)]))
-    assert boxes.found == sum(len(target["boxes"]) for _, target in samples)
-    assert ["'boxes'" in text for text in said["WARNING"]] == [True]
+    counts = [len(target["boxes"]) for _, target in samples]
+    assert boxes.found == [sum(counts[start : start + 10]) for start in range(0, len(counts), 10)]
+    assert not said["WARNING"]
 
 
 def test_a_list_of_graphs_is_no_loader():

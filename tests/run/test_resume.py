@@ -256,10 +256,10 @@ def test_other_ranks_go_on_from_the_same_sample(said):
     assert len(said["WARNING"]) == 1
 
 
-def test_a_plain_loader_under_the_stock_trainer_goes_on_from_the_same_batch_and_says_so(said):
+def test_a_plain_loader_under_the_stock_trainer_goes_on_from_the_same_batch(said):
     data, saver = batches([4] * 4), SaveEverywhere()
     whole, resumed = classifier(), classifier()
     trainer(max_epochs=1, callbacks=[saver]).fit(whole, loader(data))
     trainer(max_epochs=1).fit(resumed, loader(data), ckpt_path=saver.paths[1])
     assert_same(resumed, whole, exactly=True)
-    assert "cannot return to its order" in said["WARNING"][0]
+    assert not said["WARNING"]

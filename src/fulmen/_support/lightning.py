@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from lightning.fabric.utilities.cloud_io import _load
@@ -22,6 +22,7 @@ from lightning.pytorch.core.optimizer import _configure_optimizers
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.strategies import DDPStrategy, Strategy
+from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import AttributeDict, CombinedLoader, move_data_to_device
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -240,11 +241,12 @@ def predicted_indices(loader: Any, batch_idx: int) -> list[int] | None:
     return None if seen is None else list(seen[batch_idx])
 
 
-def count_steps_as_manual(checkpoint: dict[str, Any]) -> None:
-    """Automatic and manual optimization keep `global_step` in different counters."""
+def count_steps_both_ways(checkpoint: dict[str, Any]) -> None:
+    """Put `global_step` in both of a checkpoint's counters. Automatic and manual optimization each have their own."""
     if loop := checkpoint.get("loops", {}).get("fit_loop"):
         steps = dict.fromkeys(("ready", "completed"), checkpoint["global_step"])
         loop["epoch_loop.manual_optimization.optim_step_progress"]["total"] = steps
+        loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]["total"] = steps
 
 
 class QuickTransfer(LightningModule):
@@ -289,13 +291,13 @@ class InHook:
     """Inside this context, `self.log` takes its defaults from the named hook."""
 
     def __init__(self, module: LightningModule, hook: str) -> None:
-        self._attributes, self._hook = vars(module), hook
+        self.attributes, self.hook = vars(module), hook
 
     def __enter__(self) -> None:
-        self._outer, self._attributes[CURRENT_HOOK] = self._attributes[CURRENT_HOOK], self._hook
+        self.outer, self.attributes[CURRENT_HOOK] = self.attributes[CURRENT_HOOK], self.hook
 
     def __exit__(self, *_: object) -> None:
-        self._attributes[CURRENT_HOOK] = self._outer
+        self.attributes[CURRENT_HOOK] = self.outer
 
 
 class UnopenedLoaders(CombinedLoader):
@@ -334,16 +336,6 @@ def begin_fit_loop(trainer: Trainer) -> None:
     """After a checkpoint was loaded, the validation loop would otherwise go on from its saved batch."""
     trainer.fit_loop.epoch_loop.restarting = False
     torch.set_grad_enabled(True)
-
-
-@contextlib.contextmanager
-def automatic_optimization(module: LightningModule) -> Iterator[None]:
-    """Inside, Lightning's callbacks take the module for an ordinary one. `ModelCheckpoint` saves by time only then."""
-    before, module.automatic_optimization = module.automatic_optimization, True
-    try:
-        yield
-    finally:
-        module.automatic_optimization = before
 
 
 def training_step_of(trainer: Trainer) -> Callable[[Any, int], Any]:
@@ -391,9 +383,7 @@ def reload_as_of(trainer: Trainer, epoch: int) -> None:
 
 def set_up_validation_data(trainer: Trainer) -> None:
     if trainer.val_dataloaders is None:
-        with overriding(
-            trainer.state, stage=trainer.state.stage if trainer.sanity_checking else RunningStage.VALIDATING
-        ):
+        with overriding(trainer.state, stage=RunningStage.VALIDATING):
             trainer.fit_loop.epoch_loop.val_loop.setup_data()
 
 
@@ -423,18 +413,37 @@ def validating(trainer: Trainer) -> Iterator[Callable[[Callable[[], None]], None
     trainer.training, connector._first_loop_iter = True, is_first_batch
 
 
-Wrapper = Callable[[Callable[[], None]], None]
+def measure_evaluation_data(trainer: Trainer) -> None:
+    """Count the running evaluation's batches again. Lightning does that only when it asks for new loaders."""
+    loop = _evaluation_loop_of(trainer)
+    most = getattr(trainer, f"limit_{loop._stage.dataloader_prefix}_batches")
+    for index, loader in enumerate(loaders_of(trainer)):
+        if math.isfinite(loop._max_batches[index]) and (length := sized_len(loader)) is not None:
+            loop._max_batches[index] = _parse_num_batches(loop._stage, length, most)
+
+
+class EvaluationWrapper(Protocol):
+    """Each method stands in for one step of Lightning's evaluation loop, and is given that step to call."""
+
+    def open_loaders(self, step: Callable[[], None], /) -> None: ...
+
+    def begin(self, step: Callable[[], None], /) -> None: ...
+
+    def end_epoch(self, step: Callable[[], None], /) -> None: ...
+
+    def end(self, step: Callable[[], None], /) -> None: ...
 
 
 @contextlib.contextmanager
-def wrapping_evaluation(trainer: Trainer, start: Wrapper, epoch_end: Wrapper, end: Wrapper) -> Iterator[None]:
-    """Wrap the steps of the evaluation loops that call hooks. No callback can come both before and after all others."""
+def wrapping_evaluation(trainer: Trainer, wrapper: EvaluationWrapper) -> Iterator[None]:
+    """Wrap four steps of the evaluation loops, since no callback can come both before and after all the others."""
     with contextlib.ExitStack() as stack:
         for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
             wrapped = {
-                "on_run_start": functools.partial(start, loop.on_run_start),
-                "_on_evaluation_epoch_end": functools.partial(epoch_end, loop._on_evaluation_epoch_end),
-                "_on_evaluation_end": functools.partial(end, loop._on_evaluation_end),
+                "reset": functools.partial(wrapper.open_loaders, loop.reset),
+                "on_run_start": functools.partial(wrapper.begin, loop.on_run_start),
+                "_on_evaluation_epoch_end": functools.partial(wrapper.end_epoch, loop._on_evaluation_epoch_end),
+                "_on_evaluation_end": functools.partial(wrapper.end, loop._on_evaluation_end),
             }
             stack.enter_context(overriding(loop, **wrapped))
         yield

@@ -1,6 +1,6 @@
 """Joining a Trainer for one run, and leaving it as it was.
 
-fulmen replaces the Trainer's `fit_loop.run` by its own loop, and wraps three steps of the evaluation loops. It also
+fulmen replaces the Trainer's `fit_loop.run` by its own loop, and wraps four steps of the evaluation loops. It also
 puts one callback at the head of the Trainer's list, which hears when the run begins and ends.
 """
 
@@ -34,8 +34,8 @@ def attach(engine: Engine, trainer: Trainer) -> None:
     lightning.set_callbacks(trainer, [attachment, *original])
     hooks.refresh()
     undo.callback(_put_callbacks_back, trainer, original, attachment)
-    module.automatic_optimization = True  # Otherwise Lightning's check refuses accumulation and clipping.
-    undo.callback(setattr, module, "automatic_optimization", False)
+    module.automatic_optimization = True  # Whatever a subclass has set, the loop does the optimizing.
+    undo.callback(setattr, module, "automatic_optimization", True)
     if trainer.state.fn == "fit":
         undo.enter_context(lightning.replacing_fit_loop(trainer, attachment.run_fit_loop))
         if not lightning.has_validation_data(trainer):  # Lightning would warn of the unused step, and its tuner fail.
@@ -62,7 +62,6 @@ class _Attachment(LightningCallback):
     def setup(self, trainer: Trainer, _: LightningModule, stage: str) -> None:
         engine, module, undo = self.engine, self.engine.module, self.engine.until_run_ends
         data = lightning.datamodule_of(trainer)
-        module.automatic_optimization = False  # Otherwise Lightning refuses several optimizers.
         module.moves_batches_plainly = not lightning.has_transfer_hooks(module, data)
         share = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": trainer.world_size}
         copies = trainer.world_size // share["num_replicas"]
@@ -71,8 +70,7 @@ class _Attachment(LightningCallback):
         )
         engine.begin_run(run, is_fit=stage == "fit")
         self.hooks.refresh()  # The module's `configure_callbacks` may have added some.
-        evaluator = engine.evaluator
-        undo.enter_context(lightning.wrapping_evaluation(trainer, evaluator.begin, evaluator.end_epoch, evaluator.end))
+        undo.enter_context(lightning.wrapping_evaluation(trainer, engine.evaluator))
         lr_finder.offer_lr_attribute(trainer, module)
         mlflow.allow_changed_parameters(trainer, undo)
         writer.begin_run(trainer.strategy.checkpoint_io)
@@ -93,11 +91,8 @@ class _Attachment(LightningCallback):
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         self.hooks.refresh()
-        self.engine.restore_scheduler_monitors()
+        self.engine.end_optimizer_setup()
         ddp.remove_anchor(self.engine.module)
-
-    def on_sanity_check_start(self, trainer: Trainer, module: LightningModule) -> None:
-        lightning.set_up_validation_data(trainer)  # Later callbacks then find the loaders.
 
     def on_predict_start(self, trainer: Trainer, module: LightningModule) -> None:
         self.engine.evaluator.begin_prediction()

@@ -67,12 +67,14 @@ class Engine:
         self._built, self.setup = [], ModelSetup(self.run, self.hooks, optimizers)
         self.until_run_ends.callback(self.setup.reducer.close)
         self._match_optimizer_states()
+        self.module.automatic_optimization = False  # Otherwise Lightning refuses several optimizers.
         keys = ("scheduler", "name", "interval", "frequency")
         schedulers = [{key: getattr(config, key) for key in keys} for config in self._own_schedulers]
         return [managed.optimizer for managed in optimizers], schedulers
 
-    def restore_scheduler_monitors(self) -> None:
-        """Put back the `monitor` keys, which Lightning drops from scheduler dicts under manual optimization."""
+    def end_optimizer_setup(self) -> None:
+        """Make optimization automatic again, and put back the `monitor` keys that Lightning has dropped meanwhile."""
+        self.module.automatic_optimization = True
         self.module.trainer.lr_scheduler_configs[: len(self._own_schedulers)] = self._own_schedulers
 
     def run_fit_loop(self, *, is_trial: bool) -> None:
@@ -89,7 +91,6 @@ class Engine:
             undo.callback(training.data.close)
             undo.callback(training.carried_sums.close)
             undo.enter_context(rng.set_aside(module.device))
-            undo.enter_context(lightning.automatic_optimization(module))
             training.runner.training_step = lightning.training_step_of(training.trainer)
             if not training.optimizers:  # BatchNorm must not move then, nor dropout blur what probes see.
                 for network in training.networks_of_model():

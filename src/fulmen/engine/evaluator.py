@@ -35,7 +35,19 @@ class Evaluator:
         self._has_watched_buffers = False
         self._watched_buffers: Snapshot | None = None  # During the first validation of a fit.
 
-    # Each of the next three stands in for a method of Lightning's loop, and gets that method.
+    # Each of the next four stands in for a method of Lightning's loop, and gets that method.
+
+    def open_loaders(self, open_them: Callable[[], None]) -> None:
+        module, trainer = self._module, self._module.trainer
+        if trainer.state.fn == "fit":
+            lightning.measure_evaluation_data(trainer)  # A hook may have changed the data.
+            if self._run.settings.prepare_validation_loaders:
+                self._run.settings.prepare_validation_loaders(lightning.loaders_of(trainer))
+        if not lightning.is_validating_in_fit(trainer):  # The fit loop seeds the generators whenever it needs them.
+            self._run.until_evaluation_ends.enter_context(rng.set_aside(module.device))
+        if trainer.state.fn == "fit":
+            rng.seed_on(module.device, rng.derive_seed("validation loaders"))
+        open_them()
 
     def begin(self, call_start_hooks: Callable[[], None]) -> None:
         module, trainer, ranks = self._module, self._module.trainer, self._ranks
@@ -68,10 +80,8 @@ class Evaluator:
         self._run.callback_log.flush(self._module.trainer)
 
     def _isolate(self) -> None:
-        """Make sure that the evaluation leaves the random generators and the weights as they are."""
+        """Seed the evaluation's start hooks, and make sure that it leaves the weights as they are."""
         module, undo = self._module, self._run.until_evaluation_ends
-        if module.trainer.state.fn != "fit":  # The loop seeds them before it needs them.
-            undo.enter_context(rng.set_aside(module.device))
         rng.seed_on(module.device, rng.derive_seed("evaluation", self._run.data_rank))
         vars(module)["_transfer_seed"] = 0
         for layer in module.modules():

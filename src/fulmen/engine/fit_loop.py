@@ -71,7 +71,7 @@ class FitLoop:
         if self.validation.allows(self.progress.epoch):
             lightning.set_up_validation_data(self.trainer)
         self.training.announce()
-        self.hooks.call("on_train_start", (self.training.seed,))
+        self.hooks.call_with_newcomers("on_train_start", (self.training.seed,))
         self.trainer.strategy.on_train_start()
         self.module.callbacks_modules.unclaimed.clear()  # They belong to weights that are about to change.
         self.validation.restart_clock()
@@ -278,7 +278,6 @@ class FitLoop:
             training.show_epoch_so_far(with_metrics=True)
             training.monitors.begin_validation(counts=counts)
             training.run.until_evaluation_ends.enter_context(training.evaluation_weights.applied())
-            rng.seed_on(self.module.device, rng.derive_seed("validation loaders"))
             run_validation(self._end_validation)
             if not is_final:
                 self.checkpointer.after_validation()

@@ -114,6 +114,14 @@ class Hooks:
             returned = result if listener.owner is self.module else None
         return returned
 
+    def call_with_newcomers(self, hook: str, place: Place) -> None:
+        """Call a hook also on the callbacks that are added meanwhile, as Lightning's loop over its list would."""
+        called: set[int] = set()
+        while waiting := [one for one in self.listeners(hook) if id(one.owner) not in called]:
+            called.add(id(waiting[0].owner))
+            self.call_one(waiting[0], place)
+            self.refresh()
+
     def call_together(self, calls: Mapping[str, tuple[object, ...]], place: Place, audience: Audience) -> None:
         """Call several hooks with their arguments, all of one callback's before the next callback's."""
         for listener in self.listeners(*calls, audience=audience):

@@ -86,8 +86,7 @@ def on_save_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> 
 
 def on_load_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> None:
     migrate.upgrade(checkpoint)
-    if not checkpoint_format.own_part(checkpoint):
-        lightning.count_steps_as_manual(checkpoint)
+    lightning.count_steps_both_ways(checkpoint)
     if not engine.keeps_weights:
         frozen.put_back(checkpoint, engine.module)
     if engine.loop is None and engine.run.settings.edit_checkpoint:

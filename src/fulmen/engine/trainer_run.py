@@ -29,6 +29,7 @@ class RunSettings:
     report_change: Callable[[str], None] = messages.warn  # It is told what differs from the checkpoint's run.
     edit_checkpoint: Callable[[dict[str, Any]], None] | None = None  # It is called before a checkpoint is loaded.
     prepare_loaders: Callable[[list[Any]], None] | None = None  # It gets each new set of training loaders.
+    prepare_validation_loaders: Callable[[list[Any]], None] | None = None  # It gets them before each validation.
     validate_every: int | None = None
     frozen: FrozenParameters | None = None  # save_frozen=False
 

@@ -32,6 +32,7 @@ def configure(
     settings.validate_every = options.validate_every
     settings.frozen = None if options.save_frozen else FrozenParameters(module)
     settings.prepare_loaders = functools.partial(_prepare_loaders, trainer)
+    settings.prepare_validation_loaders = functools.partial(_guard_workers, trainer)
     settings.seed = folder.record.seed
 
 
@@ -47,10 +48,10 @@ def _before_load(module: Module, folder: RunFolder, recipe: Recipe, checkpoint: 
 def _prepare_loaders(trainer: Trainer, loaders: list[Any]) -> None:
     if any(sized_len(loader) == 0 for loader in loaders):
         raise ValueError("train: the loader has no batch. Check the data, and batch_size if drop_last is set.")
-    guard_workers(trainer, loaders)
+    _guard_workers(trainer, loaders)
 
 
-def guard_workers(trainer: Trainer, loaders: list[Any]) -> None:
+def _guard_workers(trainer: Trainer, loaders: list[Any]) -> None:
     """Make the loaders' workers outlast a signal to the whole process group, so that the run can save."""
     for loader in loaders:
         if not (isinstance(loader, DataLoader) and loader.num_workers):

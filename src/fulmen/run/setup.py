@@ -78,12 +78,8 @@ class RunSetup(Callback):
             # A new optim is either asked for, or overruled and named by the engine.
             self._changes = changes.of_settings(saved.recipe, self._recipe.settings, with_optim=False)
 
-    def on_sanity_check_start(self, trainer: Trainer, module: LightningModule) -> None:
-        engine_link.guard_workers(trainer, lightning.fit_loaders(trainer))
-
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         folder, record = self.folder, self.folder.record
-        engine_link.guard_workers(trainer, lightning.fit_loaders(trainer))
         engine_link.warn_of_own_optimizers(module, folder)
         self._warn_of_changes()
         optim = engine_link.optim_in_use(module, self._recipe)
