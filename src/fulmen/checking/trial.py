@@ -1,4 +1,4 @@
-"""A few real steps on a copy, a checkpoint in memory, a resume from it, and a validation."""
+"""A `Trial` trains a copy of the module for a few steps, saves it in memory, resumes it and validates it."""
 
 import copy
 import functools
@@ -28,6 +28,7 @@ from fulmen._support.names import listing, uncompiled
 from fulmen.callbacks import EMA
 from fulmen.checking.samples import Batches, NotChecked
 from fulmen.checkpoint.weights import is_callback_owned
+from fulmen.engine.callback import Context
 from fulmen.module import Module
 from fulmen.run.trainer import as_list
 
@@ -91,14 +92,16 @@ class Trial(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
         done = trainer.fit_loop.total_batch_idx + 1
-        if done in (1, _STEPS):
+        ends_update = Context(module).total_batches == done  # A save inside a window would resume from its start.
+        if not self._snapshots:
             self._snapshots.append(_snapshot(module))
-        if done == _STEPS:
+        elif len(self._snapshots) == 1 and done >= _STEPS and ends_update:
+            self._snapshots.append(_snapshot(module))
             trainer.save_checkpoint("in memory", weights_only=False)
             trainer.should_stop = True
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
-        if trainer.fit_loop.total_batch_idx == _STEPS:  # This is the resumed run.
+        if len(self._snapshots) == 2:  # This is the resumed run.
             self._snapshots.append(_snapshot(module))
             trainer.should_stop = True
 
@@ -201,9 +204,9 @@ def _snapshot(module: LightningModule) -> dict[str, str]:
     found: dict[str, str] = {}
     for prefix, layer in module.named_modules():
         is_derived = any(hasattr(hook, "name") for hook in layer._forward_pre_hooks.values())  # As by weight_norm.
-        for name, value in (
-            vars(layer).items() if not (isinstance(layer, Metric | StageMetrics) or is_callback_owned(prefix)) else ()
-        ):
+        if isinstance(layer, Metric | StageMetrics) or is_callback_owned(prefix):
+            continue
+        for name, value in vars(layer).items():
             if name == "_buffers":
                 found |= {f"{prefix}.{key}".removeprefix("."): digest(buffer) for key, buffer in value.items()}
             elif name not in (ours if layer is module else _OF_ANY_LAYER) and not is_derived:

@@ -3,12 +3,12 @@
 import enum
 import functools
 import random
-from collections.abc import Callable
-from types import ModuleType
+import sys
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from fulmen._support import rng
 
@@ -21,19 +21,8 @@ class Draws(enum.IntEnum):
     ALL = 2  # Also Python's and NumPy's, which take much longer to seed.
 
 
-# With these, code can depend on a generator and still leave it as it was. `torch.random.fork_rng` does so.
-_STATE_READERS: list[tuple[ModuleType, str, Draws]] = [
-    (torch, "get_rng_state", Draws.TORCH),
-    (torch, "initial_seed", Draws.TORCH),
-    (torch.random, "get_rng_state", Draws.TORCH),
-    (torch.random, "initial_seed", Draws.TORCH),
-    (random, "getstate", Draws.ALL),
-    (np.random, "get_state", Draws.ALL),
-]
-
-
 class DrawWatch:
-    """This context seeds the generators, and afterwards `seen` says which of them the code inside has used.
+    """This context seeds the generators, and afterwards `seen` says which of them the code inside has moved.
 
     Example:
         with DrawWatch(seed=0, torch_seed=0) as watch:
@@ -51,25 +40,65 @@ class DrawWatch:
         rng.seed_host(self._seed)
         torch.default_generator.manual_seed(self._torch_seed)
         self._torch_state = _torch_state()
-        self._originals = [getattr(module, name) for module, name, _ in _STATE_READERS]
-        for (module, name, draws), original in zip(_STATE_READERS, self._originals, strict=True):
-            setattr(module, name, self._noting(original, draws))
         return self
 
     def __exit__(self, *_: object) -> None:
-        for (module, name, _draws), original in zip(_STATE_READERS, self._originals, strict=True):
-            setattr(module, name, original)
         if _next_draws() != self._expected:
             self.seen = Draws.ALL
         elif _torch_state() != self._torch_state:
             self.seen = max(self.seen, Draws.TORCH)
 
-    def _noting(self, function: Callable[..., Any], draws: Draws) -> Callable[..., Any]:
-        def noted(*args: Any, **kwargs: Any) -> Any:
-            self.seen = max(self.seen, draws)
-            return function(*args, **kwargs)
 
-        return noted
+class CloseDrawWatch(DrawWatch):
+    """This slower watch also notices code that reads a generator and leaves it as it was, as `fork_rng` does.
+
+    It follows the calls of this thread with Python's profiling hook. If a profiler has that hook, it reports `ALL`.
+    """
+
+    def __enter__(self) -> "DrawWatch":
+        self._bit_generator = get_bit_generator()
+        set_bit_generator(MT19937(0))
+        super().__enter__()
+        if sys.getprofile() is None:
+            sys.setprofile(self._note_call)
+        else:
+            self.seen = Draws.ALL
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if sys.getprofile() == self._note_call:
+            sys.setprofile(None)
+        super().__exit__()
+        if getattr(get_bit_generator(), "was_read", True):
+            self.seen = Draws.ALL
+        set_bit_generator(self._bit_generator)
+
+    def _note_call(self, _frame: object, event: str, function: object) -> None:
+        if event != "c_call":
+            return
+        owner = getattr(function, "__self__", None)
+        if owner is torch.default_generator:
+            self.seen = max(self.seen, Draws.TORCH)
+        elif owner is _PYTHON_GENERATOR:
+            self.seen = Draws.ALL
+
+
+_PYTHON_GENERATOR = random.getstate.__self__  # type: ignore[attr-defined]
+
+
+class MT19937(np.random.MT19937):
+    """NumPy's calls do not reach the profiling hook, so this generator notes a read itself. NumPy checks its name."""
+
+    was_read = False
+
+    @property
+    def state(self) -> Any:
+        self.was_read = True
+        return super().state
+
+    @state.setter
+    def state(self, value: Any) -> None:
+        np.random.MT19937.state.__set__(self, value)  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(maxsize=64)

@@ -17,7 +17,7 @@ from fulmen.data import hugging_face
 from fulmen.data.batching import Batching, Place
 from fulmen.data.contents import generators_in
 from fulmen.data.datasets import has_getitem, sample_at
-from fulmen.data.draws import Draws, DrawWatch
+from fulmen.data.draws import CloseDrawWatch, Draws, DrawWatch
 from fulmen.data.source import Fetcher
 
 Pick = tuple[Any, int]  # The item of a dataset with indices: an index, and the place in the run that seeds it.
@@ -98,7 +98,7 @@ class IndexFetcher(Fetcher):
         """Fetch one sample with all generators seeded, and note which of them it uses."""
         index, place = item
         seed = rng.derive_seed(self.batching.seed, place)
-        with DrawWatch(seed, torch_seed=seed) as watch:
+        with CloseDrawWatch(seed, torch_seed=seed) as watch:
             sample = self.dataset[index]
         self._draws = max(self._draws, watch.seen)
         return sample

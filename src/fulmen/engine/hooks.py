@@ -4,6 +4,7 @@ Before each call the random generators are seeded from the place in the run and 
 hook draws can change training, or what another hook draws.
 """
 
+import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -53,7 +54,8 @@ class Hooks:
         self._own_type, self._context = own_type, context
         self._callbacks: list[Callback] | None = None
         self._listeners: dict[tuple[tuple[str, ...], Audience], list[Listener]] = {}
-        self._relay = _BackwardRelay(self)
+        self._backward_seed = 0
+        self._backward_place: Place = ()
 
     def refresh(self) -> None:
         """Sort the Trainer's callbacks if their list has changed, which any hook or a tuner may do."""
@@ -139,42 +141,21 @@ class Hooks:
 
     def before_backward(self, seed: int, place: Place) -> None:
         """Say which seed the next backward passes start from, and where their hooks are in the run."""
-        self._relay.seed, self._relay.place = seed, place
+        self._backward_seed, self._backward_place = seed, place
 
     def backward(self, loss: Tensor, **options: Any) -> None:
-        """Run the strategy's backward. Its precision plugin calls the two hooks around it, and reaches the relay."""
-        trainer = self.trainer
-        self._relay.callbacks = lightning.callbacks_of(trainer)
-        lightning.set_callbacks(trainer, [self._relay])
-        try:
-            trainer.strategy.backward(loss, None, **options)
-        finally:
-            lightning.set_callbacks(trainer, self._relay.callbacks)
+        """Run the strategy's backward. Its precision plugin calls the two hooks around it, so those are wrapped."""
+        with contextlib.ExitStack() as stack:
+            for listener in self.listeners("on_before_backward", "on_after_backward"):
+                seeded = functools.partial(self._call_around_backward, listener, getattr(listener.owner, listener.hook))
+                stack.enter_context(lightning.overriding(listener.owner, **{listener.hook: seeded}))
+            rng.seed_on(self.module.device, self._backward_seed)
+            self.trainer.strategy.backward(loss, None, **options)
 
-
-class _BackwardRelay(Callback):
-    """Stands for all callbacks during a backward pass, so that they are seeded there as everywhere else."""
-
-    def __init__(self, hooks: Hooks) -> None:
-        self.hooks = hooks
-        self.callbacks: list[Callback] = []
-        self.seed = 0
-        self.place: Place = ()
-
-    def on_before_backward(self, trainer: Trainer, module: LightningModule, loss: Tensor) -> None:
-        self._relay("on_before_backward", loss)
-        rng.seed_on(module.device, self.seed)
-
-    def on_after_backward(self, trainer: Trainer, module: LightningModule) -> None:
-        self._relay("on_after_backward")
-        if self.hooks.listeners("on_after_backward", audience="module"):
-            rng.seed_on(module.device, rng.derive_seed(self.place, "on_after_backward"))
-
-    def _relay(self, hook: str, *args: object) -> None:
-        if self.hooks.listeners(hook, audience="callbacks"):
-            lightning.set_callbacks(self.hooks.trainer, self.callbacks)
-            self.hooks.call(hook, self.place, *args, audience="callbacks")
-            lightning.set_callbacks(self.hooks.trainer, [self])
+    def _call_around_backward(self, listener: Listener, hook: Callable[..., None], *args: object) -> None:
+        rng.seed_on(self.module.device, rng.derive_seed(self._backward_place, listener.hook, listener.key))
+        hook(*args)
+        rng.seed_on(self.module.device, self._backward_seed)
 
 
 def _defines(owner: object, hook: str, base: type) -> bool:
