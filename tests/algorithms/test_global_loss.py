@@ -16,6 +16,7 @@ from torchmetrics import SumMetric
 import fulmen
 from fulmen import GlobalLoss
 from fulmen import callbacks as cb
+from fulmen._support import rng
 from fulmen._support.memory import PeakTracker
 from fulmen.engine.global_loss import whole_batch
 from tests import processes
@@ -45,11 +46,14 @@ def module_of(forward, nets=None, **keywords):
     return fulmen.Module(forward=forward, nets=networks() if nets is None else nets, **{"optim": optim, **keywords})
 
 
-def in_pieces(size):
-    """The oracle for layers that draw or normalize: the same micro-batches, all with their graphs."""
+def in_pieces(size, random_states):
+    """The oracle for layers that draw or normalize: the same micro-batches, each run once and with its graph."""
 
     def loss(nets, batch, step, whole):
-        pairs = [views(nets, x, z) for x, z in zip(batch["x"].split(size), batch["z"].split(size), strict=True)]
+        pairs = []
+        for x, z in zip(batch["x"].split(size), batch["z"].split(size), strict=True):
+            rng.restore(random_states[z.sum().item()])
+            pairs.append(views(nets, x, z))
         return info_nce(*map(torch.cat, zip(*pairs, strict=True)), nets.scale.exp())
 
     return Recipe({"": loss})
@@ -73,18 +77,15 @@ def noisy(self, batch, stage):
     return {"loss": GlobalLoss(info_nce, *views(self.nets, batch["x"], batch["z"]), self.nets.scale.exp())}
 
 
-class Seed(lightning.Callback):
-    """Opening a loader draws."""
-
-    def on_train_batch_start(self, trainer, module, batch, index):
-        if index == 0:
-            lightning.seed_everything(3, verbose=False)
-
-
 def test_both_passes_draw_alike_and_batch_norm_sees_each_sample_once():
-    data = draw_data([[6]] * 6)
-    expected = in_pieces(3).by_hand(windows_of(data, 2), noisy_networks())
-    found = train(module_of(noisy, noisy_networks(), micro_batch_size=3), data, 2, callbacks=[Seed()])
+    first_states = {}
+
+    def forward(self, batch, stage):
+        first_states.setdefault(batch["z"].sum().item(), rng.capture())
+        return noisy(self, batch, stage)
+
+    found = train(module_of(forward, noisy_networks(), micro_batch_size=3), draw_data([[6]] * 6), 2)
+    expected = in_pieces(3, first_states).by_hand(windows_of(draw_data([[6]] * 6), 2), noisy_networks())
     assert_same(found, expected)
     assert found["first.0.num_batches_tracked"] == 12
 
@@ -301,7 +302,7 @@ def test_the_function_may_call_a_sharded_network_but_not_read_its_weights():
     data = draw_data([[5, 3], [4, 4], [6, 2], [3, 5]])
     expected = Recipe({"": with_head}).by_hand(windows_of(data, 2), weighted_networks())
     assert_same(processes.on_kept_ranks(run_sharded, with_head, data)[0], expected)
-    with pytest.raises(AssertionError, match="ValueError: GlobalLoss: under FSDP2"):
+    with pytest.raises(AssertionError, match=r"(?s)GlobalLoss: the function failed.*Under FSDP2"):
         processes.on_ranks(run_sharded, with_own_weight, data)
 
 

@@ -182,7 +182,7 @@ def test_the_cases_reach_every_hook():
     assert {call.hook for call in calls if call.owner == "module"} == {*MODULE_HOOKS, "forward"}
 
 
-def test_optimization_is_manual_only_around_forward_and_backward():
+def test_optimization_is_manual_only_from_forward_to_the_optimizers_step():
     calls = calls_of(fulmen.Module)
-    assert {call.hook for call in calls if not call.is_automatic} <= set(AROUND_BACKWARD)
+    assert {call.hook for call in calls if not call.is_automatic} <= {*AROUND_BACKWARD, "on_before_optimizer_step"}
     assert not any(call.is_automatic for call in calls if call.hook == "forward" and call.sees["stage"][1] == "train")

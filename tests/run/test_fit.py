@@ -149,7 +149,7 @@ def test_a_log_file_gets_lines_and_no_bar(said, capsys):
 def test_the_seed_governs_the_run():
     def weights(name, seed):
         return (
-            fit_in(name, lambda: [fulmen.DataModule(Augmented(8), Augmented(2))], max_epochs=1, seed=seed)[0]
+            fit_in(name, lambda: [fulmen.DataModule(Augmented(8), Augmented(2))], max_epochs=3, seed=seed)[0]
             .net[2][0]
             .weight
         )

@@ -64,6 +64,8 @@ class Loader(ABC):
 
     def changes_since(self, position: Position) -> list[str]:
         """Describe how the data differs from a checkpoint's. Each phrase follows the words "The run had"."""
+        if not self._understands(position):  # Reading will say so.
+            return []
         changes = []
         if position["global_size"] != self.global_size:
             changes.append(f"batches of {position['global_size']} over all ranks and now has {self.global_size}")

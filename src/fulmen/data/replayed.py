@@ -12,7 +12,7 @@ from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
-from fulmen._support import lightning, rng
+from fulmen._support import lightning, messages, rng
 from fulmen.data.datasets import can_seek
 from fulmen.data.loader import LoadedBatch, Loader, Position, is_same_position
 
@@ -117,6 +117,11 @@ class ReplayedLoader(Loader):
         if not is_mid_epoch and after["sample_count"] != self.sample_count:  # The state belongs to other data.
             return
         self.parts[0].load_state_dict(copy.deepcopy(after["loader"]))
+        if is_mid_epoch and getattr(self._only, "num_workers", 0) > 0:
+            messages.info(
+                f"The state of {type(self._only).__name__} lacks its workers' random generators, so any random "
+                "augmentation differs for the rest of this epoch. With fulmen.DataModule it would not."
+            )
         if not is_mid_epoch:
             self._open()  # Some loaders apply a state to their next pass, and the epoch's is to be a new one.
 

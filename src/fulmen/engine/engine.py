@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.optim import Optimizer
@@ -78,12 +79,11 @@ class Engine:
         self.module.trainer.lr_scheduler_configs[: len(self._own_schedulers)] = self._own_schedulers
 
     def run_fit_loop(self, *, is_trial: bool) -> None:
-        """Train, and leave the random generators and the module's modes as they were. A trial is a tuner's."""
+        """Train, and leave the module's modes as they were. A trial is a tuner's."""
         assert self.setup is not None
         module, outer = self.module, self.loop
         training = Training(self.run, self.setup, is_trial=is_trial)
         self.loop, self._checkpoint = FitLoop(training, None if is_trial else self._checkpoint), None
-        training.hooks.refresh()
         lightning.begin_fit_loop(training.trainer)
         with contextlib.ExitStack() as undo:
             if is_trial:
@@ -99,6 +99,8 @@ class Engine:
                     network.eval()
             module._has_own_weights |= not is_trial
             self.loop.run()
+        if self.run.settings.seed is None and not is_trial:  # Otherwise the next Trainer would repeat this one's draws.
+            torch.default_generator.manual_seed(rng.derive_seed(training.seed, "next run", self.run.ranks.own))
 
     # Checkpoints
 

@@ -89,7 +89,6 @@ class FitLoop:
     def begin_epoch(self) -> None:
         training, progress = self.training, self.progress
         lightning.write_logger_step(self.trainer, progress.logger_step)
-        self.hooks.refresh()
         self.data.begin_epoch()
         training.inspector.begin_epoch()
         if progress.epoch_stage == "new":
@@ -157,7 +156,6 @@ class FitLoop:
     def begin_batch(self, window: Window, batch: Batch) -> bool:
         """Move the batch to the device and call its start hooks. It returns False if they skip the epoch's rest."""
         training, trainer = self.training, self.trainer
-        self.hooks.refresh()
         lightning.write_logger_step(trainer, self.progress.logger_step)
         lightning.write_is_last_batch(trainer, batch.ends_epoch)
         delivery = self.data.transfer(batch)
@@ -291,7 +289,6 @@ class FitLoop:
         logged_so_far = training.monitors.note_validation_values()
         training.report_to_plateaus(lambda monitor: monitor in logged_so_far)
 
-        self.hooks.refresh()
         calls: dict[str, tuple[object, ...]] = {"on_validation_end": ()}
         if training.monitors.validation_counts:
             calls = {"on_metrics": (), **calls}

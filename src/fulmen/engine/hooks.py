@@ -78,6 +78,7 @@ class Hooks:
 
     def listeners(self, *hooks: str, audience: Audience = "everyone") -> list[Listener]:
         """List those who define these hooks: owner by owner, and the module last."""
+        self.refresh()
         if (hooks, audience) not in self._listeners:
             found = [listener for listener in self._find(hooks) if _AUDIENCES[audience](listener.owner)]
             self._listeners[hooks, audience] = found
@@ -122,7 +123,6 @@ class Hooks:
         while waiting := [one for one in self.listeners(hook) if id(one.owner) not in called]:
             called.add(id(waiting[0].owner))
             self.call_one(waiting[0], place)
-            self.refresh()
 
     def call_together(self, calls: Mapping[str, tuple[object, ...]], place: Place, audience: Audience) -> None:
         """Call several hooks with their arguments, all of one callback's before the next callback's."""

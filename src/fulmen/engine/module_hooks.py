@@ -5,6 +5,7 @@ after every callback and after the user's own code.
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -42,6 +43,8 @@ def configure_callbacks(engine: Engine, own: Own) -> Any:
     for hook, instead in _NEVER_CALLED.items():
         if is_overridden(hook, module, LightningModule):
             raise ValueError(f"{type(module).__name__}.{hook} would never be called. Use {instead}.")
+    if "dataloader_iter" in inspect.signature(module.training_step).parameters:
+        raise ValueError(f"{type(module).__name__}.training_step: fulmen reads the loader. Take (batch, batch_idx).")
     attach(engine, trainer)
     return returned
 

@@ -15,16 +15,17 @@ def join_outputs(outputs: Sequence[StepOutput], sizes: Sequence[int]) -> StepOut
     """Concatenate rows, and average floats by their items.
 
     A whole number may be a count, a maximum or a constant, so no one rule joins it. The state gets a list of the
-    parts' values instead, and "log" gets their sum, minimum and maximum, each under a name of its own.
+    parts' values instead.
     """
     weights, states = [output.num_items for output in outputs], [output.state for output in outputs]
-    state = batches.join(states, weights, sizes)
+    if len(outputs) == 1:
+        state, losses = batches.detached(states[0]), outputs[0].losses
+    else:
+        state = batches.join(states, weights, sizes)
+        losses = batches.join([output.losses for output in outputs], weights, sizes)
     _list_whole_numbers(state, states)
-    if "log" in state:
-        state["log"] = _with_lists_reduced(state["log"])
     if "num_items" in state:
         state["num_items"] = sum(weights)
-    losses = batches.join([output.losses for output in outputs], weights, sizes)
     return StepOutput(state, losses, sum(weights), tuple(outputs))
 
 
@@ -37,15 +38,18 @@ def _list_whole_numbers(joined: dict[str, Any], states: Sequence[Mapping[str, An
             joined[key] = values
 
 
-def _with_lists_reduced(log: Mapping[str, Any]) -> dict[str, Any]:
+def with_lists_in_log_reduced(output: StepOutput) -> StepOutput:
+    """Replace each list of whole numbers under "log" by their sum, minimum and maximum, each under its own name."""
+    if "log" not in output.state:
+        return output
     reduced: dict[str, Any] = {}
-    for name, value in log.items():
+    for name, value in output.state["log"].items():
         if isinstance(value, list):
             stacked = torch.stack([torch.as_tensor(part) for part in value])
             reduced |= {f"{name}_sum": stacked.sum(), f"{name}_min": stacked.min(), f"{name}_max": stacked.max()}
         else:
             reduced[name] = value
-    return reduced
+    return output._replace(state=output.state | {"log": reduced})
 
 
 def _is_whole_number(value: object) -> bool:

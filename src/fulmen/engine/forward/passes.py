@@ -25,8 +25,10 @@ class PassOutputs:
         self._keeps_states = keeps_states
         self._outputs: list[StepOutput] = []
         self._sizes: list[int] = []
+        self._is_in_passes = False
 
     def add(self, batch: Batch, one: Pass, output: StepOutput) -> None:
+        self._is_in_passes = batch.is_in_passes
         if batch.is_in_passes:
             state = {key: value for key, value in output.state.items() if self._keeps_states or key in _SMALL}
             output = StepOutput(state, output.losses, output.num_items)
@@ -38,7 +40,7 @@ class PassOutputs:
     def joined(self) -> StepOutput:
         if not self._outputs:
             return StepOutput({"num_items": 0}, {}, 0)
-        return self._outputs[0] if len(self._outputs) == 1 else join_outputs(self._outputs, self._sizes)
+        return join_outputs(self._outputs, self._sizes) if self._is_in_passes else self._outputs[0]
 
 
 def has_reader(trainer: Trainer) -> bool:

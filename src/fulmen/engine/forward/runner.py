@@ -16,7 +16,7 @@ from fulmen._support.ranks import Ranks
 from fulmen.engine.base import ModuleBase
 from fulmen.engine.batch import MicroBatch, Pass
 from fulmen.engine.forward.item_count import ItemCounter
-from fulmen.engine.forward.joining import join_outputs
+from fulmen.engine.forward.joining import join_outputs, with_lists_in_log_reduced
 from fulmen.engine.forward.output import StepOutput, read_output, without_graph
 from fulmen.engine.forward.snapshot import Snapshot, metrics_in_use
 from fulmen.engine.forward.splitter import Splitter
@@ -70,7 +70,7 @@ class ForwardRunner:
             return self._run_until_it_fits(one, learner)
         micro_batches = self.splitter.split(one)
         if len(micro_batches) == 1 and not (is_a_try or one.is_filler or self.user_log.is_holding):
-            return self.run_micro_batch(micro_batches[0], learner)
+            return self._joined([self.run_micro_batch(micro_batches[0], learner)], [1])
         outputs: list[StepOutput] = []
         sizes: list[int] = []
         with self.user_log.holding(self.module):
@@ -81,7 +81,13 @@ class ForwardRunner:
                 if micro_batch.weight or not outputs:
                     outputs.append(output)
                     sizes.append(size)
-        return outputs[0] if len(outputs) == 1 else join_outputs(outputs, sizes)
+        return self._joined(outputs, sizes)
+
+    def _joined(self, outputs: list[StepOutput], sizes: list[int]) -> StepOutput:
+        """Join the outputs. If any batch may be split, a single one takes that form too, to keep the names."""
+        if len(outputs) == 1 and not (self.recovers or self.splitter.size):
+            return outputs[0]
+        return with_lists_in_log_reduced(join_outputs(outputs, sizes))
 
     def run_micro_batch(self, micro_batch: MicroBatch, learner: Learner | None) -> StepOutput:
         """Call forward once, with the generators seeded from the micro-batch and the phase."""
@@ -96,7 +102,7 @@ class ForwardRunner:
             if self.training_step:
                 vars(module)["_training_step_calls"] = 0
                 returned = self.training_step(micro_batch.data, self.batch_index)
-                _check_training_step(module)
+                _check_training_step(module, returned)
             else:
                 returned = module(micro_batch.data, self.stage)
         except (RuntimeError, TypeError) as error:
@@ -196,8 +202,8 @@ def gradients_apart(parameters: Sequence[Tensor]) -> Iterator[Callable[[], None]
             parameter.grad = old
 
 
-def _check_training_step(module: ModuleBase) -> None:
-    """Refuse an override that has not led to forward exactly once."""
+def _check_training_step(module: ModuleBase, returned: object) -> None:
+    """Refuse an override that has not led to forward exactly once, or has not passed its state on."""
     if module._training_step_calls == 0:
         raise ValueError(
             f"{type(module).__name__}.training_step trains nothing unless it calls super().training_step. "
@@ -205,6 +211,10 @@ def _check_training_step(module: ModuleBase) -> None:
         )
     if module._training_step_calls > 1:
         raise ValueError("training_step calls super().training_step twice for one batch. Join both losses in forward.")
+    if returned is None and type(module).training_step.__module__ != "fulmen.module":
+        raise ValueError(
+            f"{type(module).__name__}.training_step returned None. Return what super().training_step does."
+        )
 
 
 def _name_moved_keywords(error: Exception, module: ModuleBase) -> None:

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
+from fulmen._support import lightning
 from fulmen._support.config import limit
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.parallel.passes import PassPlan
@@ -51,7 +53,7 @@ class UpdateSchedule(NamedTuple):
         """
         windows_done = batches_done // self.window
         due_before = windows_done // frequency
-        steps += self._steps_in(windows_done)  # From here on, all is counted from the epoch's start.
+        steps += self.steps_in(windows_done)  # From here on, all is counted from the epoch's start.
         if math.isinf(batches_per_epoch) or (math.isinf(epochs) and math.isinf(steps)):
             due = None if math.isinf(steps) else self._windows_until(int(steps)) // frequency - due_before
             return due, None if math.isinf(epochs) else int(epochs)
@@ -62,9 +64,9 @@ class UpdateSchedule(NamedTuple):
         return due - due_before, whole_epochs + bool(more_steps)
 
     def steps_per_epoch(self, batches: float) -> float:
-        return batches if math.isinf(batches) else self._steps_in(max(1, math.ceil(batches / self.window)) - 1) + 1
+        return batches if math.isinf(batches) else self.steps_in(max(1, math.ceil(batches / self.window)) - 1) + 1
 
-    def _steps_in(self, windows: int) -> int:
+    def steps_in(self, windows: int) -> int:
         """How many of the first `windows` have some optimizer due, by inclusion and exclusion."""
         distinct = {1} if min(self.frequencies, default=1) == 1 or self.always_updates else set(self.frequencies)
         return sum(
@@ -74,7 +76,7 @@ class UpdateSchedule(NamedTuple):
         )
 
     def _windows_until(self, steps: int) -> int:
-        return bisect.bisect_left(range(steps * min(self.frequencies, default=1) + 1), steps, key=self._steps_in)
+        return bisect.bisect_left(range(steps * min(self.frequencies, default=1) + 1), steps, key=self.steps_in)
 
 
 class RunLength:
@@ -88,29 +90,57 @@ class RunLength:
 
     def total_steps(self) -> int | None:
         """The `global_step` at which the run will end, if that is known."""
-        trainer = self.trainer
-        per_epoch = UpdateSchedule.of(trainer, self.optimizers).steps_per_epoch(trainer.num_training_batches)
-        total = min(limit(trainer.max_epochs) * per_epoch, limit(trainer.max_steps))
+        batches = self.trainer.num_training_batches
+        by_epochs = sum(epochs * schedule.steps_per_epoch(batches) for schedule, epochs in self._stretches(0))
+        total = min(by_epochs, limit(self.trainer.max_steps))
         return int(total) if math.isfinite(total) else None
 
     def limits(self) -> list[float | None]:
         """What the schedules' lengths follow from."""
-        trainer, (window, frequencies, _) = self.trainer, UpdateSchedule.of(self.trainer, self.optimizers)
-        return [trainer.max_epochs, trainer.max_steps, trainer.num_training_batches, window, *frequencies]
+        trainer, windows = self.trainer, [schedule.window for schedule, _ in self._stretches(0)]
+        frequencies = [managed.frequency for managed in self.optimizers]
+        return [trainer.max_epochs, trainer.max_steps, trainer.num_training_batches, *windows, *frequencies]
+
+    def _stretches(self, first: int) -> list[tuple[UpdateSchedule, float]]:
+        """Split the epochs from `first` on wherever a `GradientAccumulationScheduler` changes the window.
+
+        Each stretch comes with its number of epochs. Without such a callback there is only one.
+        """
+        schedule, end = UpdateSchedule.of(self.trainer, self.optimizers), max(first, limit(self.trainer.max_epochs))
+        for callback in lightning.callbacks_of(self.trainer):
+            if isinstance(callback, GradientAccumulationScheduler):
+                starts = [first, *(epoch for epoch in callback.epochs if first < epoch < end)]
+                return [
+                    (schedule._replace(window=callback.get_accumulate_grad_batches(start)), stop - start)
+                    for start, stop in zip(starts, [*starts[1:], end], strict=True)
+                ]
+        return [(schedule, end - first)]
+
+    def _remaining(self, frequency: int, epoch: int, batches_done: int) -> tuple[int | None, int | None]:
+        """Add up `UpdateSchedule.remaining` over the stretches from this place on."""
+        batches, stretches = self.trainer.num_training_batches, self._stretches(epoch)
+        steps = max(0, limit(self.trainer.max_steps) - self.progress.step)
+        if math.isinf(batches):  # Nobody can tell at which step a stretch ends.
+            stretches = [(stretches[0][0], sum(epochs for _, epochs in stretches))]
+        all_due = all_ended = 0
+        for schedule, epochs in stretches:
+            due, ended = schedule.remaining(
+                frequency, batches_per_epoch=batches, batches_done=batches_done, epochs=epochs, steps=steps
+            )
+            if due is None or ended is None:
+                return due, ended
+            all_due, all_ended = all_due + due, all_ended + ended
+            in_stretch = epochs * schedule.steps_per_epoch(batches) - schedule.steps_in(batches_done // schedule.window)
+            steps, batches_done = max(0, steps - in_stretch), 0
+        return all_due, all_ended
 
     def of_schedule(self, managed: ManagedOptimizer) -> tuple[int, int | None]:
         """Count how often the optimizer's scheduler has stepped, and how often it is due over the whole run."""
-        trainer, progress, entry = self.trainer, self.progress, managed.entry
+        progress, entry = self.progress, managed.entry
         assert entry is not None
         is_trained = progress.epoch_stage == "trained"
         epoch = progress.epoch + is_trained
-        steps, epochs = UpdateSchedule.of(trainer, self.optimizers).remaining(
-            managed.frequency,
-            batches_per_epoch=trainer.num_training_batches,
-            batches_done=0 if is_trained else progress.batches_done,
-            epochs=max(0, limit(trainer.max_epochs) - epoch),
-            steps=max(0, limit(trainer.max_steps) - progress.step),
-        )
+        steps, epochs = self._remaining(managed.frequency, epoch, 0 if is_trained else progress.batches_done)
         stepped, due, left = managed.steps_completed, managed.times_due, steps
         if entry.interval == "epoch":
             stepped, due, left = epoch - self.first_epoch, epoch - self.first_epoch, epochs
