@@ -7,7 +7,6 @@ matters in fp16, and is exact when batches are equal.
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +24,7 @@ class Accumulator:
     """Weighs each loss by its items, and counts the items behind each optimizer's pending gradient."""
 
     def __init__(self, optimizers: Sequence[ManagedOptimizer], reducer: Reducer, *, normalizes: bool = True) -> None:
-        """Without `normalizes` the gradients are plain sums, which needs no agreement between ranks."""
+        """With `normalizes=False` the gradients are plain sums, so the ranks need not agree on a normalizer."""
         self.optimizers = optimizers
         self.reducer = reducer
         self.normalizes = normalizes
@@ -44,9 +43,10 @@ class Accumulator:
             self.loss_normalizer = self.reducer.first_normalizer(expected_items) or 1
 
     def backward(self, output: StepOutput, *, micro_batches: int = 1, batches: int = 1, is_last: bool) -> None:
-        """Add an output's gradient. Its pass has that many `micro_batches`, and a window that many `batches`.
+        """Add an output's gradient, weighted by its items.
 
-        `is_last` says that the update follows at once.
+        `micro_batches` (in its pass) and `batches` (in a window) serve to guess the first update's items. `is_last`
+        says that the update follows at once.
         """
         items, ranks = output.num_items, self.reducer.ranks
         is_whole_update = is_last and micro_batches == ranks.size == 1 and not self.passes_pending
@@ -69,18 +69,20 @@ class Accumulator:
         """Count a pass once it is through, so that a try that ran out of memory counts for nothing."""
         self.passes_pending += 1
         for name in self.pending_items:
-            items: Any = output.items_on_device if output.losses else None
-            self.pending_items[name] += self._summable(output.items_behind(name)) if items is None else items.float()
+            if output.losses and output.items_on_device is not None:
+                self.pending_items[name] += output.items_on_device.float()  # type: ignore[assignment]
+            else:
+                self.pending_items[name] += self._summable(output.items_behind(name))
         for part in output.parts or (output,):
             if part.losses or not self.optimizers:
                 self.window_items += self._summable(part.num_items)
 
     def _summable(self, items: float) -> float:
-        """Multiples of 2**-32 add up exactly, and so in any order."""
+        """Round a count to a multiple of 2**-32 if the order is fixed, as such numbers add up exactly in any order."""
         return items if type(items) is int or not self.reducer.has_fixed_order else round(items * 2**32) / 2**32
 
     def _losses(self, output: StepOutput) -> list[tuple[Tensor, list[Tensor] | None]]:
-        """Each distinct loss, with the parameters it may reach (None: all)."""
+        """Return each distinct loss with the parameters that it may reach. None stands for all of them."""
         is_shared = len(self.optimizers) > 1 or None in output.losses
         shared = output.losses.get(None if is_shared else self.optimizers[0].name)
         if shared is not None and shared.requires_grad:
@@ -100,7 +102,7 @@ class Accumulator:
         return list(losses.values())
 
     def inputs_for(self, phase: str | None) -> list[Tensor] | None:
-        """The parameters that a phase's loss may reach. None: all."""
+        """Return the parameters that a phase's loss may reach, or None if it may reach all."""
         if phase is None or len(self.optimizers) == 1:
             return None
         return [
@@ -108,12 +110,13 @@ class Accumulator:
         ]
 
     def weight_of(self, items: float) -> float:
+        """Return the factor for the gradient of a loss that is the mean of this many items."""
         assert self.loss_normalizer is not None
         return items / self.loss_normalizer
 
     @contextlib.contextmanager
     def reduced_by(self, factor: float) -> Iterator[None]:
-        """Gradients that are begun and averaged inside are smaller on the way, and have the same mean."""
+        """Divide the weights of the losses by `factor` inside this context. `mean_factor` makes up for it there."""
         normalizer, self.loss_normalizer = self.loss_normalizer, factor * (self.loss_normalizer or 1)
         try:
             yield
@@ -121,18 +124,19 @@ class Accumulator:
             self.loss_normalizer = normalizer
 
     def mean_factor(self, items_on_all_ranks: float) -> float:
-        """What turns a pending gradient, averaged over ranks, into the weighted mean."""
+        """Return the factor that turns a pending gradient, averaged over ranks, into the weighted mean."""
         assert self.loss_normalizer is not None
         return self.loss_normalizer * self.reducer.divisor / items_on_all_ranks
 
     def clear(self, optimizers: Iterable[ManagedOptimizer]) -> None:
+        """Drop these optimizers' pending gradients and their counts."""
         for managed in optimizers:
             self.pending_items[managed.name] = 0
             for parameter in managed.parameters:
                 parameter.grad = None
 
     def begin_window(self, items_on_all_ranks: Iterable[float]) -> None:
-        """Called after an update, with the counts behind it."""
+        """Start counting anew after an update, and take the next normalizer from the items behind that update."""
         self.passes_pending = self.window_items = 0
         if self.normalizes and (counts := [count for count in items_on_all_ranks if count]):
             normalizer = min(counts) / self.reducer.divisor
@@ -157,15 +161,17 @@ class Accumulator:
         """Take this rank's share of what all ranks have saved. On another number of ranks, the sums stay the same."""
         ranks = self.reducer.ranks
         by_rank = [(saved[0] if one["gradients"] is None else one)["gradients"] or {} for one in saved]
-        is_alike = (len(saved), was_summed) == (ranks.size, self.reducer.has_fixed_order)
+        has_same_layout = (len(saved), was_summed) == (ranks.size, self.reducer.has_fixed_order)
         self.loss_normalizer = saved[0]["normalizer"]
         for managed in self.optimizers:
             name = managed.name
-            if is_alike:
+            if has_same_layout:
                 items, values = saved[ranks.own]["items"][name], by_rank[ranks.own].get(name, [])
             else:
                 lists = [theirs[name] for theirs in by_rank if name in theirs]
-                values = _new_share(managed.parameters, lists[:1] if was_summed else lists, self.reducer.divisor)
+                if was_summed:  # Each rank's is the sum over all of them already.
+                    lists = lists[:1]
+                values = _new_share(managed.parameters, lists, self.reducer.divisor)
                 items = sum(one["items"][name] for one in saved) if values and not ranks.own else 0
             self.pending_items[name] = items.item() if isinstance(items, Tensor) else items
             for parameter, value in zip(managed.parameters, values, strict=False):
@@ -186,7 +192,10 @@ def _new_share(parameters: list[Tensor], by_rank: list[list[Tensor | None]], div
 
 
 def _zero_every_gradient_of(loss: Tensor) -> None:
-    """The mean of no items may be NaN, and NaN times a weight of 0 is still NaN."""
+    """Make every node of the loss's graph pass on zeros.
+
+    A weight of 0 would not do: the mean of no items may be NaN, and NaN times 0 is still NaN.
+    """
     seen, stack = set(), [loss.grad_fn]
     while stack:
         if (node := stack.pop()) is None or node in seen or not node.next_functions:

@@ -1,4 +1,4 @@
-"""Managed optimizers from the `optim` config, or from those that a subclass built itself."""
+"""Building the managed optimizers, from the `optim` config or around those that a subclass has built itself."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -22,6 +22,7 @@ _SCHEDULER_KEYS = ("scheduler", "name", "interval", "frequency", "monitor", "str
 
 
 def build_optimizers(network: nn.Module, entries: Sequence[Entry]) -> list[ManagedOptimizer]:
+    """Divide the network's parameters among the entries of `optim`, and build an optimizer for each entry."""
     if not entries:
         return []
     shares, _ = assign([entry.selector for entry in entries], list_candidates(network, skip=_NOT_TRAINED))
@@ -38,7 +39,10 @@ def build_optimizers(network: nn.Module, entries: Sequence[Entry]) -> list[Manag
 def adopt(
     returned: object, built: Sequence[ManagedOptimizer], module: nn.Module
 ) -> tuple[list[ManagedOptimizer], list[LRSchedulerConfig]]:
-    """Optimizers and schedulers for whatever `configure_optimizers` returned, `built` ones among them or not."""
+    """Turn what `configure_optimizers` has returned into managed optimizers and scheduler configs.
+
+    It may include some of the `built` ones, which keep their names and entries.
+    """
     given, schedulers, _ = lightning.split_optimizer_config(returned if returned is not None else [])
     known = {id(managed.optimizer): managed for managed in built}
     optimizers = [
@@ -48,11 +52,11 @@ def adopt(
     _refuse_shared_parameters(optimizers)
     parts = returned if isinstance(returned, list | tuple) else [returned]
     monitors = {id(part["optimizer"]): part.get("monitor") for part in parts if isinstance(part, Mapping)}
-    return optimizers, [_own_scheduler(one, monitors) for one in schedulers if one is not None]
+    return optimizers, [_scheduler_config(one, monitors) for one in schedulers if one is not None]
 
 
 def unowned_parameters(module: nn.Module, optimizers: Sequence[ManagedOptimizer]) -> list[Tensor]:
-    """Those that no optimizer gets. The trainable ones are named in a warning."""
+    """Return the parameters that no optimizer has, and warn of the trainable ones among them."""
     if not optimizers:
         return []
     owned = {id(parameter) for managed in optimizers for parameter in managed.parameters}
@@ -65,8 +69,8 @@ def unowned_parameters(module: nn.Module, optimizers: Sequence[ManagedOptimizer]
     return [candidate.parameter for candidate in unowned]
 
 
-def _own_scheduler(given: Any, monitors: Mapping[int, str | None]) -> LRSchedulerConfig:
-    """Lightning's scheduler dict, with Lightning's defaults."""
+def _scheduler_config(given: Any, monitors: Mapping[int, str | None]) -> LRSchedulerConfig:
+    """Make a config of a scheduler, or of Lightning's scheduler dict, with Lightning's defaults."""
     settings = dict(given) if isinstance(given, Mapping) else {"scheduler": given}
     for key in settings:
         if key not in _SCHEDULER_KEYS:

@@ -1,4 +1,4 @@
-"""`optimizer.step(closure)`, where the closure runs the whole window again on every rank."""
+"""Calling `optimizer.step(closure)`, with a closure that runs the whole window again on every rank."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ from fulmen.engine.window import Window
 
 
 class _NotFinite(Exception):
-    """Leaves the optimizer's step. Its argument is "loss" or "gradient"."""
+    """Aborts the optimizer's step from inside its closure. The argument is "loss" or "gradient"."""
 
 
 class Closures:
@@ -39,10 +39,18 @@ class Closures:
             self._check_repeatable(window, managed, first_loss)
         # LBFGS begins by asking for what is there already.
         answers = [_on_host(first_loss)] if type(optimizer) is torch.optim.LBFGS else []
-        weights = [(p, p.detach().clone()) for p in parameters if self.updater.guard.policy != "ignore"]
+        weights = []
+        if self.updater.guard.policy != "ignore":
+            weights = [(parameter, parameter.detach().clone()) for parameter in parameters]
+
+        def closure() -> Tensor:
+            if answers:
+                return answers.pop()
+            return self._evaluate(window, managed)
+
         try:
             with self._other_gradients_aside(managed):
-                optimizer.step(lambda: answers.pop() if answers else self._evaluate(window, managed))  # type: ignore[arg-type, return-value]
+                optimizer.step(closure)  # type: ignore[arg-type]
         except _NotFinite as error:
             for parameter, value in weights:
                 parameter.detach().copy_(value)
@@ -52,6 +60,7 @@ class Closures:
         return None
 
     def _check_repeatable(self, window: Window, managed: ManagedOptimizer, first_loss: float) -> None:
+        """Run the window once more, and raise if its loss is not `first_loss` again."""
         self._checked.add(managed.name)
         with self._other_gradients_aside(None), contextlib.suppress(_NotFinite), rng.set_aside(self.module.device):
             loss = self._evaluate(window, managed)
@@ -62,8 +71,9 @@ class Closures:
 
     @contextlib.contextmanager
     def _other_gradients_aside(self, managed: ManagedOptimizer | None) -> Iterator[None]:
+        """Restore the other optimizers' gradients after this context. With None, restore those of all optimizers."""
         others = [p for other in self.updater.optimizers if other is not managed for p in other.parameters]
-        # DDP's may be views of its buckets.
+        # Under DDP a gradient may be a view of a bucket, which the next backward overwrites.
         saved = [p.grad if p.grad is None or self.reducer.ranks.size == 1 else p.grad.clone() for p in others]
         try:
             yield
@@ -72,9 +82,12 @@ class Closures:
                 parameter.grad = gradient
 
     def _evaluate(self, window: Window, managed: ManagedOptimizer) -> Tensor:
-        """Leaves the clipped mean gradient in place, and returns the mean loss. Both are the same on all ranks."""
+        """Act as the closure: leave the clipped mean gradient in place, and return the mean loss.
+
+        Both are the same on all ranks.
+        """
         scale, is_checked = self.updater.loss_scale or 1.0, self.updater.guard.policy != "ignore"
-        reduction = 1.0  # Of fp16's scale, for this evaluation alone.
+        reduction = 1.0  # It divides fp16's scale after an overflow, for this evaluation alone.
         while True:
             with self.accumulator.reduced_by(reduction):
                 loss, items = self._run_window(window, managed)
@@ -91,10 +104,10 @@ class Closures:
         return _on_host(loss)
 
     def _run_window(self, window: Window, managed: ManagedOptimizer) -> tuple[float, float]:
-        """Return the mean loss, and the items of all ranks."""
-        ranks, everything = self.reducer.ranks, self.accumulator.parameters()
+        """Run forward and backward on the window again. Return the mean loss, and the items of all ranks."""
+        ranks, all_parameters = self.reducer.ranks, self.accumulator.parameters()
         has_global_loss = self.module._phase in self.global_phases
-        for parameter in everything:
+        for parameter in all_parameters:
             parameter.grad = None
         self.reducer.note_trainable()
         outputs: list[StepOutput | None] = []
@@ -102,36 +115,38 @@ class Closures:
             for one in window.micro_batches:
                 self.cache.drop_graphs()
                 is_last = one is window.micro_batches[-1] and not has_global_loss
-                outputs.append(
-                    self.replay.repeat(one, functools.partial(self._backward, window, managed, one, is_last))
-                )
+                backward = functools.partial(self._backward, window, managed, one, is_last)
+                outputs.append(self.replay.repeat(one, backward))
             if has_global_loss:
                 outputs.append(self.cache.backward(window, is_last=True))
-        unused = self.reducer.average_gradients(everything) if ranks.size > 1 or self.reducer.has_fixed_order else []
+        unused = []
+        if ranks.size > 1 or self.reducer.has_fixed_order:
+            unused = self.reducer.average_gradients(all_parameters)
         terms = [(_loss_of(one, managed), one.num_items) for one in outputs if one and one.items_behind(managed.name)]
         mine = ([float(loss) * items for loss, items in terms], [items for _, items in terms], unused)
         totals, counts, all_unused = zip(*ranks.exchange(mine), strict=True)
         # Sorted, so that the order of the sum is the same on any number of ranks.
         total, count = (sum(sorted(itertools.chain(*parts))) for parts in (totals, counts))
-        gradients.drop_unused(everything, all_unused)
+        gradients.drop_unused(all_parameters, all_unused)
         return total / (count or math.nan), count
 
     def _backward(
         self,
         window: Window,
         managed: ManagedOptimizer,
-        one: MicroBatch,
+        recorded: MicroBatch,
         is_last: bool,
         again: MicroBatch,
         output: StepOutput,
     ) -> None:
-        self.cache.note(one, again.data, output)
-        self.reducer.begin_pass(None if one.source.is_filler else one.source.number)
+        """Add the gradient of this optimizer's loss. `recorded` is the window's entry, and `again` its rerun."""
+        self.cache.note(recorded, again.data, output)
+        self.reducer.begin_pass(None if recorded.source.is_filler else recorded.source.number)
         own: dict[str | None, Tensor] = {}
         if {None, managed.name} & output.losses.keys():
             own[managed.name] = _loss_of(output, managed)
         assert self.updater.hooks is not None
-        self.updater.hooks.before_backward(*one.backward_of(window.seed, self.module._phase))
+        self.updater.hooks.before_backward(*recorded.backward_of(window.seed, self.module._phase))
         self.accumulator.backward(output._replace(losses=own), is_last=is_last)
 
 

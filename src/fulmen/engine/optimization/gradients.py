@@ -9,7 +9,7 @@ from fulmen._support.sharding import local_part
 
 
 def local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
-    """This rank's gradient values as plain tensors. Changing them in place changes the gradients."""
+    """Return this rank's gradient values as plain tensors. Changing them in place changes the gradients."""
     values = []
     for parameter in parameters:
         if (gradient := parameter.grad) is None:
@@ -22,13 +22,16 @@ def local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 
 def drop_unused(parameters: Sequence[Tensor], unused_by_rank: Sequence[Iterable[int]]) -> None:
-    """Averaging left zeros where no rank had a gradient, on which weight decay and momentum would act."""
+    """Set the gradients that no rank had back to None. `unused_by_rank` has indices into `parameters`.
+
+    Averaging has left zeros there, on which weight decay and momentum would act.
+    """
     for index in set(unused_by_rank[0]).intersection(*unused_by_rank[1:]):
         parameters[index].grad = None
 
 
 def sparse_weights(network: nn.Module) -> list[Tensor]:
-    """The parameters whose gradients will be sparse."""
+    """Return the parameters whose gradients will be sparse."""
     return [m.weight for m in network.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse]
 
 
@@ -40,6 +43,7 @@ def total_norm(gradients: list[Tensor]) -> Tensor:
 
 
 def multiply(gradients: list[Tensor], factor: float | Tensor) -> None:
+    """Multiply the gradients in place. Some may be on the CPU while `factor` is on the device."""
     if isinstance(factor, Tensor) and not factor.is_cpu and (on_cpu := [one for one in gradients if one.is_cpu]):
         torch._foreach_mul_(on_cpu, factor.cpu())
         gradients = [one for one in gradients if not one.is_cpu]
@@ -48,8 +52,8 @@ def multiply(gradients: list[Tensor], factor: float | Tensor) -> None:
 
 
 def clip_by_norm(gradients: list[Tensor], limit: float, norm: Tensor) -> None:
-    """As `torch.nn.utils.clip_grad_norm_` does, given the norm."""
-    # On the CPU it costs nothing to look, and saves whole operations.
+    """Clip in place as `torch.nn.utils.clip_grad_norm_` does, with a norm that is known already."""
+    # Reading a norm on the CPU costs no wait, and can spare the multiplication or the clamp.
     ratio = (norm.item() + 1e-6) / limit if norm.is_cpu else 1
     if ratio < 0.999:
         return

@@ -23,14 +23,16 @@ class NonFiniteGuard:
         self._has_skipped_on_device: Tensor | bool = False
 
     def begin_window(self, *, may_be_skipped: bool) -> None:
-        """`may_be_skipped` says that a callback can drop the update, whatever the policy."""
+        """Copy the buffers if the update may be dropped. `may_be_skipped` says that a callback can drop it."""
         if may_be_skipped or self.policy == "skip":
             self._buffers.take()
 
     def accept(self) -> None:
+        """Note that an update was applied, which ends a series of skips."""
         self._in_a_row = 0
 
     def skip(self, step: int, problem: str) -> None:
+        """Put the buffers back, count the dropped update, and warn. `problem` completes "The update ..."."""
         self._buffers.restore()
         self.skipped += 1
         messages.warn(f"The update at step {step} {problem}, so it is skipped ({self.skipped} so far).")
@@ -51,14 +53,17 @@ class NonFiniteGuard:
             )
 
     def skip_unless(self, is_finite: Tensor) -> None:
-        """Put the buffers back on the device, without a wait. `report_skips_on_device` tells of it later."""
+        """Put the buffers back if `is_finite` is false, without waiting for the device.
+
+        `report_skips_on_device` tells of it later.
+        """
         for name, buffer in self._buffers.writable().items():
             if (before := self._buffers.copies.get(name)) is not None and before.shape == buffer.shape:
                 buffer.data.copy_(buffer.where(is_finite, before))
         self._has_skipped_on_device = ~is_finite | self._has_skipped_on_device
 
     def report_skips_on_device(self) -> None:
-        """The model's updates are never skipped there."""
+        """Warn if `skip_unless` has dropped an update. That happens only to a callback's network."""
 
     def state_dict(self) -> GuardState:
         return {"skipped": self.skipped, "in_a_row": self._in_a_row}
@@ -84,6 +89,7 @@ class CallbackGuard(NonFiniteGuard):
 
 
 def running_statistics(network: nn.Module) -> dict[str, Tensor]:
+    """Return the buffers of layers that track running statistics, such as BatchNorm, but not a callback's."""
     return {
         name: buffer
         for prefix, layer in network.named_modules()

@@ -29,6 +29,8 @@ class Schedule(LRSchedulerConfig):
 
 
 class LRSchedules:
+    """Builds, steps, saves and resumes the schedulers of one network's optimizers."""
+
     def __init__(
         self,
         module: LightningModule,
@@ -44,7 +46,7 @@ class LRSchedules:
         self._plateau_checks: dict[int, int] = {}  # By position in the list.
 
     def start(self) -> None:
-        """Build them for optimizers that have not stepped yet."""
+        """Build the schedulers of optimizers that have not stepped yet."""
         for managed in self.optimizers:
             managed.read_base_lrs(managed.optimizer.param_groups)
             if managed.entry:
@@ -59,12 +61,15 @@ class LRSchedules:
                 )
 
     def after_step(self, managed: ManagedOptimizer, *, is_idle: bool = False) -> None:
-        """`is_idle`: the optimizer was due, and had no gradient to step on."""
+        """Step an optimizer's per-step schedulers. `is_idle` says that it was due, but had no gradient."""
         for config in self.configs():
             if config.interval != "step" or config.scheduler.optimizer is not managed.optimizer:
                 continue
             counts_idle = isinstance(config, Schedule) and config.is_inferred
-            if (managed.steps_completed + managed.times_idle * counts_idle) % config.frequency:
+            steps = managed.steps_completed
+            if counts_idle:
+                steps += managed.times_idle
+            if steps % config.frequency:
                 continue
             if managed.times_idle and counts_idle:
                 self._advance_quietly(config, 1)
@@ -77,13 +82,16 @@ class LRSchedules:
                 self._advance_quietly(config, 1)
 
     def report_to_plateaus(self, monitors: MonitorTracker, is_ready: Callable[[str], bool]) -> None:
-        """Called after each validation and each epoch, for the monitors that are ready."""
+        """Give each plateau scheduler its monitored value, if that is new and `is_ready` accepts its name.
+
+        The loop calls this after each validation and each epoch.
+        """
         for index, config in enumerate(self.configs()):
             if not is_ready(str(config.monitor)):
                 continue
-            if not config.reduce_on_plateau or not (
-                config.strict or config.monitor in monitors.trainer.callback_metrics
-            ):
+            if not config.reduce_on_plateau:
+                continue
+            if not config.strict and config.monitor not in monitors.trainer.callback_metrics:
                 continue
             if (value := monitors.read(str(config.monitor), "ReduceLROnPlateau")) is not None:
                 self._plateau_checks[index] = self._plateau_checks.get(index, 0) + 1
@@ -91,7 +99,10 @@ class LRSchedules:
                     self.module.lr_scheduler_step(config.scheduler, value)
 
     def _add(self, managed: ManagedOptimizer, length: int | None, warmup: int | None = None) -> Schedule | None:
-        """`warmup` is a count of steps to use where the config gives a share."""
+        """Build the scheduler that an optimizer's entry asks for, if any, and add it to the list.
+
+        `warmup` is a count of steps to use where the config gives a share of the run.
+        """
         entry = managed.entry
         if entry is None or (spec := entry.scheduler) is None:
             return None
@@ -117,6 +128,7 @@ class LRSchedules:
         return schedule
 
     def _advance(self, config: LRSchedulerConfig) -> None:
+        """Step a scheduler once, unless it is at its end or waits for a monitored value."""
         scheduler = config.scheduler
         if config.reduce_on_plateau and not isinstance(scheduler, Warmup):
             return
@@ -125,7 +137,7 @@ class LRSchedules:
             self.module.lr_scheduler_step(scheduler, None)
 
     def _advance_quietly(self, config: LRSchedulerConfig, steps: int) -> None:
-        """For when the optimizer may not have stepped yet, which torch takes for a mistake."""
+        """Step a scheduler without torch's warning that its optimizer has not stepped yet."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="Detected call of `lr_scheduler.step")
             for _ in range(steps):
@@ -135,14 +147,14 @@ class LRSchedules:
         return {"limits": self.run_length.limits(), "plateau_checks": dict(self._plateau_checks)}
 
     def state_of(self, managed: ManagedOptimizer) -> dict[str, Any] | None:
-        """It is saved in that optimizer's record, as "schedule"."""
+        """Return the state of an optimizer's scheduler, which is saved in that optimizer's record as "schedule"."""
         for one in self.configs():
             if isinstance(one, Schedule) and one.scheduler.optimizer is managed.optimizer:
                 return {"length": one.length, "last_position": one.last_position, "state": one.scheduler.state_dict()}
         return None
 
     def load_state_dict(self, state: SchedulesState, records: Mapping[str, Any], *, keep_config: bool) -> None:
-        """`records` are those of the optimizers, by name."""
+        """Build all schedulers where a checkpoint has left them. `records` are those of the optimizers, by name."""
         self._plateau_checks = dict(state["plateau_checks"])
         keeps_length = state["limits"] == self.run_length.limits() and not keep_config
         for managed in self.optimizers:
@@ -189,6 +201,9 @@ class LRSchedules:
 
 
 def _finished_warmup(saved: Mapping[str, Any] | None, steps_done: int) -> int | None:
-    """A warmup given as a share would otherwise grow with a longer run, and begin again."""
+    """Return the length of the saved warmup if it is over, and otherwise None.
+
+    A warmup that is given as a share would grow with a longer run, and so begin again.
+    """
     steps = saved["state"]["steps"] if saved and "after" in saved["state"] else None
     return steps if steps is not None and steps <= steps_done else None

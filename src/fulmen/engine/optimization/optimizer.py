@@ -1,4 +1,4 @@
-"""One torch optimizer with its name, its settings and its counters."""
+"""What the engine keeps beside each torch optimizer."""
 
 import copy
 from collections.abc import Mapping
@@ -15,6 +15,8 @@ from fulmen.optim.spec import Entry
 
 
 class ManagedOptimizer:
+    """Holds a torch optimizer with its name, its entry of `optim`, and the counts that schedules follow."""
+
     def __init__(self, name: str, optimizer: Optimizer, network: nn.Module, entry: Entry | None = None) -> None:
         """`network` gives its parameters their names. `entry` is None if the user built the optimizer."""
         self.name = name
@@ -53,32 +55,34 @@ class ManagedOptimizer:
 
     @property
     def parameters(self) -> list[Tensor]:
-        """Read afresh, because a callback may add a group."""
+        """The optimizer's parameters. They are listed anew each time, because a callback may add a group."""
         return parameters_of(self.optimizer)
 
     def group_settings(self) -> list[dict[str, Any]]:
+        """Return a copy of each parameter group without its parameters."""
         return [{key: copy.deepcopy(g[key]) for key in g if key != "params"} for g in self.optimizer.param_groups]
 
     def clipping(self, trainer: Trainer) -> tuple[float, str]:
-        """The limit (0 for none) and the algorithm: the entry's, or else the Trainer's."""
+        """Return the clipping limit (0 for none) and algorithm: the entry's, or else the Trainer's."""
         value = self.entry.gradient_clip_val if self.entry else None
         algorithm = self.entry.gradient_clip_algorithm if self.entry else None
         default = getattr(trainer.gradient_clip_algorithm, "value", "norm")
         return (trainer.gradient_clip_val or 0.0) if value is None else value, algorithm or default
 
     def keep_state_with_parameters(self) -> None:
-        """Lightning moves a loaded state to the device, also that of a parameter which the user keeps on the CPU."""
+        """Move the state of parameters that are on the CPU back there. Lightning loads all of it onto the device."""
         for parameter, state in self.optimizer.state.items():
             if isinstance(parameter, Tensor) and parameter.is_cpu and isinstance(state, dict):
                 state.update({key: value.cpu() for key, value in state.items() if isinstance(value, Tensor)})
 
     def count_due(self) -> None:
+        """Count that the optimizer is due, and note its present learning rates for the log."""
         self.times_due += 1
         lrs = [group.get("lr") for group in self.optimizer.param_groups]
         self.last_lrs = [lr.clone() if isinstance(lr, Tensor) else lr for lr in lrs]  # A tensor changes in place.
 
     def named_lrs(self) -> dict[str, float]:
-        """`lr_<optimizer>` is the first group's."""
+        """Return the latest update's learning rates by their logged names. `lr_<optimizer>` is the first group's."""
         groups = zip(self.optimizer.param_groups, self.last_lrs, strict=False)
         lrs = {
             f"lr_{self.name}/{group.get('name', f'group{index}')}": float(lr)
@@ -93,8 +97,8 @@ class ManagedOptimizer:
         return [[names.get(id(p), "?") for p in group["params"]] for group in self.optimizer.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
-        """What torch's own state lacks."""
-        return {
+        """Return what a resume needs beside torch's own state of the optimizer."""
+        state: dict[str, Any] = {
             "name": self.name,
             "type": type(self.optimizer).__name__,
             "groups": self.names_by_group(),
@@ -104,11 +108,13 @@ class ManagedOptimizer:
             "times_due": self.times_due,
             "steps_completed": self.steps_completed,
             "times_idle": self.times_idle,
-            **({"inner": {key: inner.state_dict() for key, inner in self._inner.items()}} if self._inner else {}),
         }
+        if self._inner:
+            state["inner"] = {key: inner.state_dict() for key, inner in self._inner.items()}
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any], keep_config: bool) -> list[str]:
-        """Unless `keep_config`, the saved settings replace this run's. Returns those that differed."""
+        """Restore the counters, and the saved settings unless `keep_config`. Return the settings that differed."""
         self.times_due, self.steps_completed = state["times_due"], state["steps_completed"]
         self.last_lrs, self.times_idle = state["last_rates"], state["times_idle"]
         for key, inner in self._inner.items():

@@ -1,4 +1,4 @@
-"""Whether a checkpoint's optimizers fit this run's. Lightning loads them by position and checks nothing."""
+"""Checking that a checkpoint's optimizers fit this run's. Lightning loads them by position and checks nothing."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,11 +15,13 @@ def match_states(
     """Put torch's `states` in the order of `optimizers`, or refuse them. `saved` are fulmen's records of them."""
     by_name = {record["name"]: (record, state) for record, state in zip(saved, states, strict=True)}
     if set(by_name) != {managed.name for managed in optimizers}:
-        raise _misfit(f"it has optimizers {listing(by_name)}, and this run has {listing(s.name for s in optimizers)}")
+        raise _mismatch_error(
+            f"it has optimizers {listing(by_name)}, and this run has {listing(s.name for s in optimizers)}"
+        )
     for index, managed in enumerate(optimizers):
         record, state = by_name[managed.name]
         if record["type"] != type(managed.optimizer).__name__:
-            raise _misfit(
+            raise _mismatch_error(
                 f"its {managed.name} is {record['type']}, and this run's is {type(managed.optimizer).__name__}"
             )
         groups = managed.names_by_group()
@@ -33,12 +35,15 @@ def match_states(
 def _regrouped(
     managed: ManagedOptimizer, groups: list[list[str]], record: Mapping[str, Any], state: Any, allowed: bool
 ) -> Any:
+    """Return the saved state with this run's parameter groups. Refuse it if the parameters themselves differ."""
     saved_groups = zip(record["groups"], state["param_groups"], strict=True)
     keys = {name: key for names, group in saved_groups for name, key in zip(names, group["params"], strict=True)}
     if changed := sorted(keys.keys() ^ {name for names in groups for name in names}):
-        raise _misfit(f"these parameters are in {managed.name} on one side only: {listing(changed)}")
+        raise _mismatch_error(f"these parameters are in {managed.name} on one side only: {listing(changed)}")
     if not allowed:
-        raise _misfit(f"{managed.name} divides its parameters into other groups, which needs resume_hparams='config'")
+        raise _mismatch_error(
+            f"{managed.name} divides its parameters into other groups, which needs resume_hparams='config'"
+        )
     mine = zip(managed.optimizer.param_groups, groups, strict=True)
     return {
         **state,
@@ -46,7 +51,7 @@ def _regrouped(
     }
 
 
-def _misfit(difference: str) -> ValueError:
+def _mismatch_error(difference: str) -> ValueError:
     return ValueError(
         f"The checkpoint does not fit this run: {difference}. Put the config back, or load only its weights "
         "(Module.load_from_checkpoint) and train in a new folder."

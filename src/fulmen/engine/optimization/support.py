@@ -1,4 +1,4 @@
-"""Which algorithms go together. The rest is refused before the first step."""
+"""Refusing, before the first step, the combinations of optimizers and settings that cannot work."""
 
 import inspect
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ from fulmen.optim.optimizers import has_modes, needs_closure
 
 
 def check_support(module: ModuleBase, optimizers: Sequence[ManagedOptimizer]) -> None:
+    """Raise if an optimizer cannot work with the module's phases, its sharding or the other optimizers."""
     check_names(module._phases, [managed.name for managed in optimizers])
     has_shards = any(map(is_sharded, module.parameters()))
     for managed in optimizers:

@@ -25,6 +25,7 @@ COLUMNS = (
 
 
 def describe(optimizers: Sequence[ManagedOptimizer], trainer: Trainer) -> list[list[str]]:
+    """Return one row of `COLUMNS` for each optimizer."""
     return [_row(managed, trainer, len(optimizers)) for managed in optimizers]
 
 
@@ -38,12 +39,18 @@ def _row(managed: ManagedOptimizer, trainer: Trainer, count: int) -> list[str]:
     configs = [config for config in trainer.lr_scheduler_configs if config.scheduler.optimizer is managed.optimizer]
     parameters, (clip_value, clip_algorithm) = managed.parameters, managed.clipping(trainer)
     frozen = sum(parameter.numel() for parameter in parameters if not parameter.requires_grad)
+    size = f"{sum(parameter.numel() for parameter in parameters):,}"
+    if frozen:
+        size += f" ({frozen:,} frozen)"
+    selector = "own"
+    if managed.entry:
+        selector = str(managed.entry.selector) or ("all" if count == 1 else "the rest")
     return [
         managed.name,
         type(managed.optimizer).__name__,
-        (str(managed.entry.selector) or ("all" if count == 1 else "the rest")) if managed.entry else "own",
+        selector,
         str(len(parameters)),
-        f"{sum(parameter.numel() for parameter in parameters):,}" + (f" ({frozen:,} frozen)" if frozen else ""),
+        size,
         _lrs(managed),
         ", ".join(map(_schedule, configs)) or "constant",
         ", ".join(map(_length, configs)) or "-",
@@ -60,7 +67,8 @@ def _lrs(managed: ManagedOptimizer) -> str:
 def _schedule(config: LRSchedulerConfig) -> str:
     scheduler = config.scheduler
     text = type(scheduler.after if isinstance(scheduler, Warmup) else scheduler).__name__
-    text += f" on {config.monitor}" if config.reduce_on_plateau else ""
+    if config.reduce_on_plateau:
+        text += f" on {config.monitor}"
     return f"warmup {scheduler.steps}, {text}" if isinstance(scheduler, Warmup) else text
 
 

@@ -15,13 +15,15 @@ from fulmen.engine.progress import Progress
 
 
 class UpdateSchedule(NamedTuple):
-    window: int  # Batches.
+    """Says after which batches of an epoch each optimizer steps."""
+
+    window: int  # The batches that are accumulated: `accumulate_grad_batches`.
     frequencies: Sequence[int]  # In windows, per optimizer. Empty when nothing is trained.
     always_updates: bool = False  # Also where no optimizer is due, as under `global_batch_size`.
 
     @classmethod
     def of(cls, trainer: Trainer, optimizers: Sequence[ManagedOptimizer]) -> "UpdateSchedule":
-        """Made anew for each use, as a callback may change the accumulation."""
+        """Read the schedule from the Trainer. Do so for each use, as a callback may change the accumulation."""
         frequencies = [managed.frequency for managed in optimizers]
         is_rare = min(frequencies, default=1) > 1
         return cls(trainer.accumulate_grad_batches, frequencies, is_rare and PassPlan.of(trainer) is not None)
@@ -32,7 +34,7 @@ class UpdateSchedule(NamedTuple):
         return min(self.frequencies, default=1) > 1 and not self.always_updates
 
     def due(self, batches_done: int, ends_epoch: bool) -> list[int] | None:
-        """The optimizers due after this many batches of an epoch. None: `global_step` stays."""
+        """Return the indices of the optimizers that are due after this many batches, or None if no update is."""
         if ends_epoch:
             return list(range(len(self.frequencies)))
         windows, remainder = divmod(batches_done, self.window)
@@ -44,7 +46,7 @@ class UpdateSchedule(NamedTuple):
     def remaining(
         self, frequency: int, *, batches_per_epoch: float, batches_done: int, epochs: float, steps: float
     ) -> tuple[int | None, int | None]:
-        """How often an optimizer will still be due, and how many epochs will still end or be cut short.
+        """Count how often an optimizer will still be due, and how many epochs will still end or be cut short.
 
         `epochs` (with the current one) and `steps` are what is left. What is unlimited or unknown
         goes in as infinity, and comes out as None.
@@ -65,7 +67,7 @@ class UpdateSchedule(NamedTuple):
         return batches if math.isinf(batches) else self._steps_in(max(1, math.ceil(batches / self.window)) - 1) + 1
 
     def _steps_in(self, windows: int) -> int:
-        """How many of the first `windows` have some optimizer due, by inclusion and exclusion."""
+        """Count how many of the first `windows` have some optimizer due, by inclusion and exclusion."""
         distinct = {1} if min(self.frequencies, default=1) == 1 or self.always_updates else set(self.frequencies)
         return sum(
             (-1) ** (count + 1) * (windows // math.lcm(*some))
@@ -74,11 +76,12 @@ class UpdateSchedule(NamedTuple):
         )
 
     def _windows_until(self, steps: int) -> int:
+        """Count the windows that it takes to make this many updates."""
         return bisect.bisect_left(range(steps * min(self.frequencies, default=1) + 1), steps, key=self._steps_in)
 
 
 class RunLength:
-    """How long the run is. `optimizers` are the model's, whose updates `global_step` counts."""
+    """Works out how long the run is. `optimizers` are the model's, whose updates `global_step` counts."""
 
     def __init__(self, trainer: Trainer, optimizers: Sequence[ManagedOptimizer], progress: Progress) -> None:
         self.trainer = trainer
@@ -87,15 +90,16 @@ class RunLength:
         self.first_epoch = progress.epoch  # The one that the schedules began with.
 
     def total_steps(self) -> int | None:
-        """The `global_step` at which the run will end, if that is known."""
+        """Return the `global_step` at which the run will end, or None if that is unknown."""
         trainer = self.trainer
         per_epoch = UpdateSchedule.of(trainer, self.optimizers).steps_per_epoch(trainer.num_training_batches)
         total = min(limit(trainer.max_epochs) * per_epoch, limit(trainer.max_steps))
         return int(total) if math.isfinite(total) else None
 
     def limits(self) -> list[float | None]:
-        """What the schedules' lengths follow from."""
-        trainer, (window, frequencies, _) = self.trainer, UpdateSchedule.of(self.trainer, self.optimizers)
+        """Return the settings that the schedules' lengths follow from, so that a resume can see if they changed."""
+        trainer = self.trainer
+        window, frequencies, _ = UpdateSchedule.of(trainer, self.optimizers)
         return [trainer.max_epochs, trainer.max_steps, trainer.num_training_batches, window, *frequencies]
 
     def of_schedule(self, managed: ManagedOptimizer) -> tuple[int, int | None]:
@@ -103,7 +107,7 @@ class RunLength:
         trainer, progress, entry = self.trainer, self.progress, managed.entry
         assert entry is not None
         is_trained = progress.epoch_stage == "trained"
-        epoch = progress.epoch + is_trained
+        epoch = progress.epoch + 1 if is_trained else progress.epoch
         steps, epochs = UpdateSchedule.of(trainer, self.optimizers).remaining(
             managed.frequency,
             batches_per_epoch=trainer.num_training_batches,

@@ -10,7 +10,7 @@ from fulmen.engine.logging.means import Term, total_of
 
 
 class Moment(NamedTuple):
-    """Where in the run an update stands."""
+    """Says where in the run an update stands."""
 
     step: int  # `global_step` before it.
     seed: int  # For its optimizers and hooks. It is the same on all ranks.
@@ -20,7 +20,9 @@ class Moment(NamedTuple):
 
 @dataclass(frozen=True)
 class Update:
-    """One rise of `global_step`. Every value is the same on all ranks, and reading one is no collective.
+    """Describes one update, which is one rise of `global_step`. Callbacks get it in their update hooks.
+
+    Every value is the same on all ranks, and reading one is no collective.
 
     Attributes:
         step: `global_step` before it.
@@ -28,6 +30,13 @@ class Update:
         optimizers: The names of those that step, or would have.
         num_items: How many items `loss` is the mean of, over all ranks.
         ends_epoch: Whether it is its epoch's last.
+
+    Example:
+        ```python
+        class PrintLoss(fulmen.callbacks.Callback):
+            def on_after_update(self, context, update):
+                print(update.step, update.status, update.loss, update.grad_norms)
+        ```
     """
 
     step: int
@@ -50,13 +59,13 @@ class Update:
 
     @property
     def loss(self) -> float | dict[str, float] | None:
-        """The weighted mean since the last update: a dict by optimizer for named losses, None if there was none."""
+        """The weighted mean loss since the last update: a dict by optimizer for named losses, or None without any."""
         means = {name: total_of(terms).mean for name, terms in self._losses.items()}
         return means.get(None) if means.keys() <= {None} else {str(name): mean for name, mean in means.items()}
 
     @property
     def grad_norms(self) -> dict[str, float]:
-        """By optimizer: the norm of the mean gradient, unscaled and before clipping."""
+        """The norm of each optimizer's mean gradient, unscaled and before clipping."""
         return {name: float(norm) / float(divisor) for name, (norm, divisor) in self._norms.items()}
 
     def skip(self, reason: str) -> None:
@@ -64,6 +73,13 @@ class Update:
 
         Args:
             reason: Shown in the run's message about it.
+
+        Example:
+            ```python
+            def on_before_update(self, context, update):
+                if max(update.grad_norms.values()) > 100:
+                    update.skip("the gradient is too large")
+            ```
         """
         if self._reasons is None:
             raise RuntimeError("update.skip: this update is over. Call it in on_before_update.")

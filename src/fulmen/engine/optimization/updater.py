@@ -29,6 +29,8 @@ StepWithClosure = Callable[[ManagedOptimizer, float], str | None]
 
 
 class UpdateResult(NamedTuple):
+    """Holds an update, and what the loop and `Updater.end_update` need to know beside it."""
+
     update: Update
     payloads: Sequence[Any]  # What each rank has sent along.
     items: Sequence[float]  # Behind each due optimizer, over all ranks.
@@ -36,7 +38,7 @@ class UpdateResult(NamedTuple):
 
 
 class _Report(NamedTuple):
-    """What a rank tells the others. It is the one small collective of an update."""
+    """Holds what a rank tells the others in the one small collective of an update."""
 
     items: list[float]  # Behind each due optimizer.
     window_items: float
@@ -46,7 +48,7 @@ class _Report(NamedTuple):
 
 
 class _Ready(NamedTuple):
-    """An optimizer that is about to step."""
+    """Holds an optimizer that is about to step, with its gradients."""
 
     managed: ManagedOptimizer
     gradients: list[Tensor]
@@ -75,8 +77,9 @@ class Updater:
     # Each pass of a window
 
     def begin_batch(self) -> None:
+        """Prepare the guard, the reducer and the log for a batch's passes."""
         if not self.accumulator.passes_pending:
-            self.guard.begin_window(may_be_skipped=self._is_heard("on_before_update"))
+            self.guard.begin_window(may_be_skipped=self._has_listener("on_before_update"))
         self.reducer.note_trainable()
         self.log.begin_pass()
 
@@ -101,20 +104,27 @@ class Updater:
         *,
         is_idle: bool = False,
     ) -> UpdateResult:
-        """Step the due optimizers. `payload` rides along to the other ranks. `is_idle`: no rank has a new gradient."""
+        """Step the due optimizers, or drop the update. All ranks must call this.
+
+        `payload` rides along to the other ranks. `is_idle` says that no rank has a new gradient.
+        """
         accumulator, ranks = self.accumulator, self.reducer.ranks
+
+        # Average the gradients over the ranks, and take fp16's scale off.
         is_reduced = self.reducer.has_fixed_order or (ranks.size > 1 and not is_idle)
         parameters = accumulator.parameters() if is_reduced else []
         unused = self.reducer.average_gradients(parameters) if parameters else []
         scale, terms = self._unscale(due), self.log.take_window()
 
+        # The host waits for the device only to check for non-finite values, or to share what a hook or closure reads.
         is_guarded = self.guard.policy != "ignore"
         is_checked = bool(self.optimizers) and (is_guarded or bool(self.scaler)) and not self.skips_on_device
-        is_read = bool(closure) or self._is_heard("on_before_update") or self._is_heard("on_after_update")
+        is_read = bool(closure) or self._has_listener("on_before_update") or self._has_listener("on_after_update")
         norms = self._norms(due) if is_checked or is_read else {}
         waits = is_checked or (is_read and ranks.size > 1)
-        norms_on_host = self._wait(norms, scale, terms) if waits else {}
+        norms_on_host = self._fetch_to_host(norms, scale, terms) if waits else {}
 
+        # Learn from the other ranks how many items are behind the gradients, and what their losses were.
         pending = [0 if self.skips_on_device else accumulator.pending_items[managed.name] for managed in due]
         reports = ranks.exchange(_Report(pending, accumulator.window_items, unused, terms if waits else {}, payload))
         gradients.drop_unused(parameters, [report.unused for report in reports])
@@ -127,24 +137,27 @@ class Updater:
         else:
             self.log.add_unread_window(terms)
 
+        # Describe the update. A due optimizer without a gradient has no part in it.
         ready = []
         for managed, count in zip(due, items, strict=True):
             managed.count_due()
             if (count or self.skips_on_device) and (values := gradients.local_gradients(managed.parameters)):
                 ready.append(_Ready(managed, values, accumulator.mean_factor(count or 1), norms.get(managed)))
         update = Update(
-            moment.step,
-            "applied",
-            tuple(one.managed.name for one in ready),
-            sum(report.window_items for report in reports[:: ranks.copies]),
-            moment.ends_epoch,
-            self.log.losses_in(terms) if is_read else {},
-            {
+            step=moment.step,
+            status="applied",
+            optimizers=tuple(one.managed.name for one in ready),
+            num_items=sum(report.window_items for report in reports[:: ranks.copies]),
+            ends_epoch=moment.ends_epoch,
+            _losses=self.log.losses_in(terms) if is_read else {},
+            _norms={
                 one.managed.name: (norms_on_host.get(one.managed, one.norm), 1 / one.factor)
                 for one in ready
                 if is_read and one.norm is not None
             },
         )
+
+        # Apply it or drop it.
         if is_checked and not (all(map(math.isfinite, norms_on_host.values())) and (loss_is_finite or not is_guarded)):
             update = self._reject(update, due, loss_is_finite)
         elif self.skips_on_device:
@@ -179,7 +192,7 @@ class Updater:
             self.log.write_row(self.gauges())
         return result
 
-    def _is_heard(self, hook: str) -> bool:
+    def _has_listener(self, hook: str) -> bool:
         return self.hooks is not None and self.hooks.has_listener(hook)
 
     def _unscale(self, due: Sequence[ManagedOptimizer]) -> Tensor | None:
@@ -202,20 +215,24 @@ class Updater:
                 norms[managed] = self.reducer.norm(parameters, values)
         return norms
 
-    def _wait(
+    def _fetch_to_host(
         self, norms: dict[ManagedOptimizer, Tensor], scale: Tensor | None, terms: Terms
     ) -> dict[ManagedOptimizer, float]:
         """Bring the norms, the scale and the terms to the host. This is the update's one wait for the device."""
-        values = means.fetch([terms], [*norms.values(), *([] if scale is None else [scale])])
+        tensors = list(norms.values())
+        if scale is not None:
+            tensors.append(scale)
+        values = means.fetch([terms], tensors)
         if scale is not None:
             self.loss_scale = values.pop()
         return dict(zip(norms, values, strict=True))
 
     def _apply(self, update: Update, ready: list[_Ready], moment: Moment, closure: StepWithClosure | None) -> Update:
+        """Turn the gradients into means, let the hooks see them, and then clip and step each optimizer."""
         for one in ready:
             gradients.multiply(one.gradients, one.factor)
         # Every hook comes before any step, so that each sees all gradients and all weights of this update.
-        may_have_changed = self._is_heard("on_before_optimizer_step") or self._is_heard("on_before_update")
+        may_have_changed = self._has_listener("on_before_optimizer_step") or self._has_listener("on_before_update")
         if self.hooks and may_have_changed:
             update = self._ask_hooks(self.hooks, update, [one.managed for one in ready], moment)
             if update.status == "skipped":
@@ -225,7 +242,8 @@ class Updater:
         for managed, values, factor, norm in ready:
             if may_have_changed:
                 values = gradients.local_gradients(managed.parameters)
-            self.clip(managed, values, norm if norm is not None and factor == 1 and not may_have_changed else None)
+            is_norm_current = norm is not None and factor == 1 and not may_have_changed
+            self.clip(managed, values, norm if is_norm_current else None)
             rng.seed_on(self.trainer.strategy.root_device, rng.derive_seed(moment.seed, "optimizer", managed.name))
             if not (closure and managed.takes_closure):
                 managed.optimizer.step()
@@ -256,7 +274,10 @@ class Updater:
         return dataclasses.replace(update, status="skipped")
 
     def _apply_unless_nonfinite(self, update: Update, ready: list[_Ready], moment: Moment, terms: Terms) -> Update:
-        """Apply the update of the only optimizer under the flag that fused kernels take for fp16's overflows."""
+        """Step the only optimizer, and let the device skip the step if it is not finite.
+
+        This uses `found_inf`, the flag that fused kernels take for fp16's overflows, so the host never waits.
+        """
         (managed,) = self.optimizers
         if not (values := gradients.local_gradients(managed.parameters)):
             return update
@@ -275,14 +296,18 @@ class Updater:
             return self._apply(update, ready, moment, None)
 
     def clip(self, managed: ManagedOptimizer, values: list[Tensor], norm: Tensor | None) -> None:
+        """Clip an optimizer's gradient `values` as its settings say. `norm` is theirs, if it is known already."""
         limit, algorithm = managed.clipping(self.trainer)
-        if values and limit > 0 and algorithm == "norm":
+        if not (values and limit > 0):
+            return
+        if algorithm == "norm":
             norm = self.reducer.norm(managed.parameters, values) if norm is None else norm
             gradients.clip_by_norm(values, limit, norm)
-        elif values and limit > 0:
+        else:
             gradients.clip_by_value(values, limit)
 
     def _reject(self, update: Update, due: Sequence[ManagedOptimizer], loss_is_finite: bool) -> Update:
+        """Drop an update that is not finite: as an overflow of fp16, or else as the guard's policy says."""
         # A slower optimizer that has caught the same values would otherwise spoil a later update as well.
         others = self._norms([managed for managed in self.optimizers if managed not in due])
         self.accumulator.clear(managed for managed, norm in others.items() if not norm.isfinite())
@@ -313,7 +338,10 @@ class Updater:
         }
 
     def load_state_dict(self, state: UpdaterState, *, keep_config: bool) -> list[str]:
-        """Follow torch's loading. Unless `keep_config`, the saved settings win; it returns those that did."""
+        """Restore the state, after torch has loaded its own.
+
+        Unless `keep_config`, the saved settings replace this run's, and those that differed are returned.
+        """
         records = {record["name"]: record for record in state["optimizers"]}
         changes = [change for one in self.optimizers for change in one.load_state_dict(records[one.name], keep_config)]
         self.schedules.load_state_dict(state["schedules"], records, keep_config=keep_config)
