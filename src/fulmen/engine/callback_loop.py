@@ -24,7 +24,7 @@ from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.optimization.timing import UpdateSchedule
 from fulmen.engine.optimization.updater import Updater
 from fulmen.engine.parallel.base import Reducer
-from fulmen.engine.parallel.strategies import in_order
+from fulmen.engine.parallel.strategies import with_fixed_order
 from fulmen.engine.training import CallbackNetwork
 from fulmen.optim.optimizers import has_modes
 from fulmen.optim.spec import Entry
@@ -33,13 +33,17 @@ Forward = Callable[[], StepOutput | None]  # It returns the output with its grap
 
 
 class CallbackLoop:
-    """Building one joins the run, which restores it, and from then on saves it and steps its schedule."""
+    """Trains a callback's network beside the model.
+
+    Building one adds it to the run, which restores it, and from then on saves it and steps its schedule.
+    """
 
     def __init__(self, module: LightningModule, network: nn.Module, entry: Entry, metrics: StageMetrics | None) -> None:
         loop = loop_of(module)
         training = self._training = loop.training
         ranks, plan, configs = training.ranks, training.setup.plan, list[LRSchedulerConfig]()
-        (managed,) = optimizers = build_optimizers(network, [entry])
+        optimizers = build_optimizers(network, [entry])
+        (managed,) = optimizers
         if managed.takes_closure or has_modes(managed.optimizer):
             raise ValueError(
                 f"{entry.optimizer.path}: a callback's optimizer cannot take a closure, or have train() and eval(), "
@@ -47,7 +51,7 @@ class CallbackLoop:
             )
         self._updater = Updater(
             training.trainer,
-            Accumulator(optimizers, in_order(Reducer(network, ranks), optimizers, plan), normalizes=False),
+            Accumulator(optimizers, with_fixed_order(Reducer(network, ranks), optimizers, plan), normalizes=False),
             CallbackGuard(entry.name, network),
             LRSchedules(module, optimizers, training.run_length, lambda: configs),
             TrainLog(training.trainer, ranks, metrics, prefix=f"train_{entry.name}"),
@@ -103,4 +107,5 @@ def parts_of_batch(module: LightningModule, state: object, data: object) -> list
     batch = engine_of(module).run.batch
     if batch is not None and batch.is_in_passes and batch.passes:
         return [(None if one.is_filler else one.number, one.state, one.data) for one in batch.passes]
-    return [(None if data is None or (batch and batch.is_filler) else module.global_rank, state, data)]
+    is_filler = data is None or (batch is not None and batch.is_filler)
+    return [(None if is_filler else module.global_rank, state, data)]

@@ -10,7 +10,7 @@ from fulmen.engine.optimization.evaluation_weights import EvaluationWeights
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.optimization.support import check_support
 from fulmen.engine.parallel.passes import PassPlan
-from fulmen.engine.parallel.strategies import in_order, reducer_for
+from fulmen.engine.parallel.strategies import reducer_for, with_fixed_order
 from fulmen.engine.trainer_run import TrainerRun
 
 
@@ -24,7 +24,7 @@ class ModelSetup:
         check_support(module, optimizers)
         self.hooks, self.optimizers = hooks, optimizers
         self.plan = PassPlan.of(self.trainer)
-        self.reducer = in_order(reducer_for(hooks, run.ranks), optimizers, self.plan)
+        self.reducer = with_fixed_order(reducer_for(hooks, run.ranks), optimizers, self.plan)
         self.unowned = unowned_parameters(module, optimizers)
         self.unsaved_state = UnsavedState(module)
         self.evaluation_weights = EvaluationWeights(module, optimizers)

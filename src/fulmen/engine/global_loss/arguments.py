@@ -20,12 +20,12 @@ from fulmen.engine.batch import MicroBatch
 from fulmen.engine.forward.output import StepOutput
 from fulmen.engine.global_loss.loss import GlobalLoss
 
-_MOST_MEMBERS = 32  # Of a captured container.
-_COMPARED = 4096  # Elements of a captured tensor, which may be a large constant.
+_MOST_MEMBERS = 32  # How many members of a captured container are compared.
+_MOST_ELEMENTS = 4096  # How many elements of a captured tensor are compared. It may be a large constant.
 
 
 class Arguments(NamedTuple):
-    """The arguments of one micro-batch, as plain values that the ranks can exchange."""
+    """Holds what one micro-batch gave to its `GlobalLoss`, as plain values that the ranks can exchange."""
 
     pass_number: int
     size: int | None
@@ -49,7 +49,7 @@ def call_with(loss: GlobalLoss, tensors: Sequence[Tensor]) -> object:
 
 
 def loss_with_graph(losses: Sequence[GlobalLoss]) -> Tensor:
-    """For trials on one rank: the function's loss on the joined arguments, which all keep their graphs."""
+    """Return the function's loss on the joined arguments, which all keep their graphs. Trials on one rank use it."""
     columns = zip(*map(tensors_of, losses), strict=True)
     returned: Any = call_with(losses[-1], [torch.cat(column) if column[0].ndim else column[-1] for column in columns])
     return returned["loss"] if isinstance(returned, Mapping) else returned
@@ -65,9 +65,10 @@ class ArgumentReader:
 
     def __init__(self, module: ModuleBase) -> None:
         self._module = module
-        self._described: dict[str, tuple[Tensor, object, str]] = {}  # Each tensor attribute, its mark and its text.
+        self._known: dict[str, tuple[Tensor, object, str]] = {}  # Each tensor attribute, its mark and its text.
 
     def read(self, micro_batch: MicroBatch, data: object, output: StepOutput) -> Arguments:
+        """Copy the arguments of the output's `GlobalLoss`. `data` is the batch that forward was given."""
         loss = output.global_loss
         assert loss is not None
         traits, tensors = {"the number of arguments": str(len(loss._args))}, {}
@@ -79,7 +80,7 @@ class ArgumentReader:
             elif isinstance(leaf, np.ndarray):
                 raise ValueError(f"GlobalLoss: {name} is a NumPy array, which is not joined. Use torch.as_tensor.")
             else:
-                traits[name] = _described(leaf)
+                traits[name] = _description_of(leaf)
         return Arguments(
             micro_batch.source.number,
             micro_batch.size,
@@ -96,9 +97,9 @@ class ArgumentReader:
         """Describe the module's tensor attributes. Only those that have been written to since are read again."""
         found = {name: one for name, one in self._module._own_attributes().items() if isinstance(one, Tensor)}
         for name, tensor in found.items():
-            if name not in self._described or self._described[name][1] != write_mark(tensor):
-                self._described[name] = (tensor, write_mark(tensor), _described(tensor))
-        return {name: self._described[name][2] for name in found}
+            if name not in self._known or self._known[name][1] != write_mark(tensor):
+                self._known[name] = (tensor, write_mark(tensor), _description_of(tensor))
+        return {name: self._known[name][2] for name in found}
 
 
 def _captured(function: Any, batch: object) -> dict[str, str]:
@@ -106,13 +107,14 @@ def _captured(function: Any, batch: object) -> dict[str, str]:
     traits: dict[str, str] = {}
     for name, captured in _surroundings(function):
         values = [(name, batch)] if captured is batch else _values_in(captured, name)
-        traits |= {f"{path!r}, which the function captures,": _described(value) for path, value in values}
+        traits |= {f"{path!r}, which the function captures,": _description_of(value) for path, value in values}
     code = getattr(getattr(function, "func", function), "__code__", None)
     where = type(function).__name__ if code is None else f"{code.co_name} of line {code.co_firstlineno}"
     return {"the function": where, **traits}
 
 
 def _surroundings(function: Any) -> Iterator[tuple[str, object]]:
+    """Yield by name what a function carries along: a partial's arguments, defaults, closure cells or `self`."""
     while isinstance(function, functools.partial):
         yield from ((f"args[{index}]", value) for index, value in enumerate(function.args))
         yield from function.keywords.items()
@@ -139,9 +141,10 @@ def _values_in(value: object, path: str) -> Iterator[tuple[str, object]]:
             yield from _values_in(member, f"{path}.{key}")
 
 
-def _described(value: Any) -> str:
+def _description_of(value: Any) -> str:
+    """Return a short text that is equal for equal values, on any rank, and that a message can show."""
     if isinstance(value, Tensor | np.ndarray):
-        return f"shape {list(value.shape)} with hash {digest(value.flatten()[:_COMPARED])[:6]}"
+        return f"shape {list(value.shape)} with hash {digest(value.flatten()[:_MOST_ELEMENTS])[:6]}"
     if fields := list(fields_of(value)):
-        return f"a {type(value).__name__} with hash {digest([_described(field) for _, field in fields])[:6]}"
+        return f"a {type(value).__name__} with hash {digest([_description_of(field) for _, field in fields])[:6]}"
     return repr(value) if isinstance(value, str | numbers.Number | None) else f"a {type(value).__name__}"

@@ -9,7 +9,10 @@ from fulmen.engine.window import Window
 
 
 class Discovery:
-    """The ranks ask each other once in each window, until one of them has had a loss in that phase."""
+    """Finds the phases that return a `GlobalLoss`, and brings the ranks to agree on them.
+
+    The ranks ask each other once in each window, until one of them has had a loss in that phase.
+    """
 
     def __init__(self, phases: Iterable[str | None], global_phases: set[str | None], ranks: Ranks) -> None:
         """It adds what it finds to `global_phases`."""
@@ -20,6 +23,7 @@ class Discovery:
         self._has_switched = False
 
     def may_be_global(self, phase: str | None) -> bool:
+        """Say whether the phase has a `GlobalLoss`, or could still turn out to have one."""
         return phase in self._global_phases or (phase in self._undecided and phase not in self._with_loss)
 
     def note(self, phase: str | None, output: StepOutput) -> bool:
@@ -45,7 +49,7 @@ class Discovery:
         return phase in self._global_phases
 
     def check_switch(self, step: int) -> None:
-        """Make sure that the other ranks have come along, if this one has had its first after ordinary losses."""
+        """Raise if this rank has switched from ordinary losses to a `GlobalLoss`, and the others have not."""
         if self._has_switched:
             self._has_switched = False
             require_switch_on_all(self._ranks, f"at step {step}")

@@ -28,7 +28,7 @@ Gradients = list[Tensor | None]  # Those of one micro-batch's arguments.
 
 
 class _Inject(torch.autograd.Function):
-    """A loss whose gradients are given. They carry their weight and fp16's scale already."""
+    """Makes a loss whose backward passes on given gradients. They carry their weight and fp16's scale already."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, gradients: Sequence[Tensor], *tensors: Tensor) -> Tensor:
@@ -86,7 +86,8 @@ class GradientCache:
         del latest
         if not micro_batches:
             return without_graph(output)
-        (loss,), only = output.losses.values(), self._accumulator.inputs_for(phase)
+        (loss,) = output.losses.values()
+        only = self._accumulator.inputs_for(phase)
         if loss.requires_grad:
             inputs = only if only is None else [*only, *(one for one in whole.tensors if one.requires_grad)]
             reducer.begin_pass(0 if whole.has_first_rows else None, FUNCTION)
@@ -102,19 +103,24 @@ class GradientCache:
             )
         output = without_graph(output)
         gradients = dict(zip(micro_batches, whole.gradients(is_counted_once=reducer.has_fixed_order), strict=True))
-        self._send_on(window, gradients, loss.detach(), only, is_last=is_last)
+        self._backward_from_arguments(window, gradients, loss.detach(), only, is_last=is_last)
         return output
 
     def _latest_loss(self, micro_batches: Sequence[MicroBatch]) -> GlobalLoss | None:
         """Return a `GlobalLoss` of the window, for its function. If all are gone, forward runs once more."""
         found = [self._losses[one] for one in micro_batches if one in self._losses]
+
+        def keep_loss(_: MicroBatch, output: StepOutput) -> None:
+            if output.global_loss is not None:
+                found.append(output.global_loss)
+
         if micro_batches and not found:
             with self._replay.rewound():
-                self._replay.repeat(micro_batches[0], lambda _, again: found.extend(filter(None, [again.global_loss])))
+                self._replay.repeat(micro_batches[0], keep_loss)
             _require_repeatable(bool(found), ["loss"])
         return found[-1] if found else None
 
-    def _send_on(
+    def _backward_from_arguments(
         self,
         window: Window,
         gradients: dict[MicroBatch, Gradients],
@@ -175,6 +181,7 @@ class GradientCache:
 
 
 def _needs_any(arguments: Arguments, gradients: Gradients) -> bool:
+    """Say whether any argument that needs a gradient has got one."""
     return any(needs and one is not None for needs, one in zip(arguments.need_gradients, gradients, strict=True))
 
 
@@ -185,7 +192,7 @@ def _require_repeatable(is_same: bool, names: Sequence[str]) -> None:
 
 @torch.no_grad()
 def differs(before: Tensor, now: Tensor) -> Tensor:
-    """By more than kernels that are not deterministic explain. A NaN is left to the guard."""
+    """Say whether two tensors differ by more than nondeterministic kernels explain. A NaN is left to the guard."""
     if not (before.is_floating_point() or before.is_complex()):
         return (before != now).any()
     is_coarse = before.element_size() < 4 or torch.is_autocast_enabled(before.device.type)
@@ -194,6 +201,7 @@ def differs(before: Tensor, now: Tensor) -> Tensor:
 
 
 def not_repeatable(what: str) -> ValueError:
+    """Return the error for a forward that gives other values when it runs again. `what` begins its sentence."""
     return ValueError(
         f"{what} when it ran again on the same batch and weights. fulmen repeats the draws of torch's, Python's and "
         "NumPy's global generators, and puts buffers back. Draw from those, not from a generator or an iterator of "

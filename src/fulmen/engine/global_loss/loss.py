@@ -15,6 +15,16 @@ class GlobalLoss:
         function: Runs once per update, alike on all ranks. It returns a scalar, or `{"loss": ..., "log": ...}`.
         *args: For the function, which gets each tensor joined along its first axis over all micro-batches, batches
             and ranks. Lists and dicts may hold them. Scalars and constants must not differ, and are passed once.
+
+    Example:
+        ```python
+        def info_nce(a, b):
+            return F.cross_entropy(a @ b.T, torch.arange(len(a), device=a.device))
+
+        def forward(self, batch, stage):
+            first, second = batch
+            return {"loss": fulmen.GlobalLoss(info_nce, self.net(first), self.net(second))}
+        ```
     """
 
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:

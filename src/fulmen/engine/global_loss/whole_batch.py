@@ -27,7 +27,10 @@ _PATIENCE = timedelta(minutes=5)
 
 
 def require_switch_on_all(ranks: Ranks, place: str) -> None:
-    """For the first GlobalLoss after ordinary losses. Ranks that have only had those no longer ask the others."""
+    """Raise unless all ranks have their first `GlobalLoss` after ordinary losses at this `place`.
+
+    A rank that still has ordinary losses no longer asks the others, so this waits only for a limited time.
+    """
     if ranks.size > 1 and not ranks.meet(place, _PATIENCE):
         raise ValueError(
             f"GlobalLoss: rank {ranks.own} has its first one {place}, after ordinary losses, and another rank did not "
@@ -37,7 +40,7 @@ def require_switch_on_all(ranks: Ranks, place: str) -> None:
 
 
 class _Block(NamedTuple):
-    """One micro-batch's rows. They sort into the data's order."""
+    """Describes one micro-batch's rows. Blocks sort into the data's order."""
 
     pass_number: int
     rank: int
@@ -47,17 +50,20 @@ class _Block(NamedTuple):
 
 
 class _Share(NamedTuple):
-    """What a rank tells the others."""
+    """Holds what a rank tells the others about its micro-batches."""
 
-    traits: list[dict[str, str]]  # The distinct ones.
-    attributes: list[dict[str, str]]  # The same.
-    forms: list[tuple[torch.Size, torch.dtype]]
+    traits: list[dict[str, str]]  # The distinct `Arguments.traits` of its micro-batches.
+    attributes: list[dict[str, str]]  # Their distinct `Arguments.attributes`.
+    forms: list[tuple[torch.Size, torch.dtype]]  # Each tensor's shape after the first axis, and its dtype.
     blocks: list[_Block]
     num_items: list[float]  # By micro-batch.
 
 
 class WholeBatch:
-    """Building one is a collective. `parts` are this rank's micro-batches, of which there may be none."""
+    """Joins the arguments of a `GlobalLoss` over all micro-batches and ranks, and runs its function on them.
+
+    All ranks must build one together. `parts` are this rank's micro-batches, of which there may be none.
+    """
 
     def __init__(self, parts: Sequence[Arguments], module: ModuleBase, ranks: Ranks, *, is_in_passes: bool) -> None:
         if ranks.copies > 1:
@@ -80,7 +86,8 @@ class WholeBatch:
         for number, part in enumerate(self._parts):
             named = zip(part.names, part.tensors, strict=True)
             scalars = {name: tensor for name, tensor in named if not tensor.ndim and may_compare(self._module)}
-            if (found := part.traits | {name: repr(tensor.item()) for name, tensor in scalars.items()}) not in traits:
+            found = part.traits | {name: repr(tensor.item()) for name, tensor in scalars.items()}
+            if found not in traits:
                 traits.append(found)
             if part.attributes not in attributes:
                 attributes.append(part.attributes)
@@ -91,19 +98,24 @@ class WholeBatch:
         return _Share(traits, attributes, forms, blocks, [part.num_items for part in self._parts])
 
     def _join(self) -> None:
+        """Fill `tensors` with the joined arguments, as leaves that collect the function's gradients."""
         mine = [part.tensors for part in self._parts if not part.is_weightless]
         rows = {(self._module.global_rank, number): part.tensors for number, part in enumerate(self._parts)}
         if self._ranks.size > 1:
             rows = self._gather(mine)
         self._rows = [rows[block.rank, block.number] for block in self._blocks]
-        for index, own in enumerate(self._parts[-1].tensors if self._parts else ()):
+        if not self._parts:
+            return
+        for index, own in enumerate(self._parts[-1].tensors):
             whole = torch.cat([tensors[index] for tensors in self._rows]).to(own.device) if own.ndim else own.clone()
-            self.tensors.append(
-                whole.contiguous().requires_grad_(any(part.need_gradients[index] for part in self._parts))
-            )
+            needs_gradient = any(part.need_gradients[index] for part in self._parts)
+            self.tensors.append(whole.contiguous().requires_grad_(needs_gradient))
 
     def _gather(self, mine: list[list[Tensor]]) -> dict[tuple[int, int], list[Tensor]]:
-        """All tensors in one collective, as bytes, padded to the rank with the most."""
+        """Return every micro-batch's tensors, by its rank and number.
+
+        They travel in one collective, as bytes, padded to the rank with the most.
+        """
         forms = next(share.forms for share in self._shares if share.traits)
         counts = [[[b.counts[index] for b in share.blocks] for index in range(len(forms))] for share in self._shares]
         widths = [
@@ -129,8 +141,13 @@ class WholeBatch:
         }
 
     def warn_of_constants(self) -> None:
-        """A queue, or a temperature of shape [1], looks like rows and is repeated once per micro-batch."""
-        for index, whole in enumerate(self.tensors if len(self._blocks) > 1 else ()):
+        """Warn of an argument that is the same in every micro-batch.
+
+        A queue, or a temperature of shape [1], looks like rows and is repeated once per micro-batch.
+        """
+        if len(self._blocks) < 2:
+            return
+        for index, whole in enumerate(self.tensors):
             first, *others = (tensors[index] for tensors in self._rows)
             may_be_counts = whole.ndim < 2 and not whole.requires_grad
             if not whole.ndim or may_be_counts or not first.numel() or len(first) == self._blocks[0].size:
@@ -148,7 +165,7 @@ class WholeBatch:
             rng.seed_on(self._module.device, seed)
             output = self._call(loss)
         if self.callers < self._ranks.size:
-            output = self._pass_on(output)
+            output = self._share_result(output)
         assert output is not None
         if self._is_in_passes:  # One rank counts them all, as shares of the loss would be rounded.
             return output._replace(num_items=self.num_items if self.has_first_rows else 0)
@@ -161,6 +178,7 @@ class WholeBatch:
         return {name: one for name in names if isinstance(one := vars(self._module).get(name), Tensor)}
 
     def _call(self, loss: GlobalLoss) -> StepOutput:
+        """Call the function on the joined arguments, and check what it has read and returned."""
         first_node, differing = torch.autograd._get_sequence_nr(), self._differing_attributes()
         watcher = ReadWatcher(differing)
         try:
@@ -185,18 +203,20 @@ class WholeBatch:
         _refuse_older_nodes(value, first_node)
         return read_output(state, None, optimizers=None)
 
-    def _pass_on(self, output: StepOutput | None) -> StepOutput:
-        """To ranks whose forward returned None throughout: the result, and the buffers that the function left."""
+    def _share_result(self, output: StepOutput | None) -> StepOutput:
+        """Send the function's result and the buffers it left to the ranks whose forward returned None throughout."""
         buffers = {name: buffer for name, buffer in self._module.named_buffers() if not is_callback_owned(name)}
         mine = output and move_data_to_device((detached(output.state), buffers), "cpu")
         state, theirs = move_data_to_device(next(filter(None, self._ranks.all_gather(mine))), self._module.device)
-        for name, buffer in theirs.items() if output is None else ():
+        if output is not None:
+            return output
+        for name, buffer in theirs.items():
             owner, _, key = name.rpartition(".")
             setattr(self._module.get_submodule(owner), key, buffer)
-        return output or read_output(state, None, optimizers=None)
+        return read_output(state, None, optimizers=None)
 
     def gradients(self, *, is_counted_once: bool) -> list[list[Tensor | None]]:
-        """After the function's backward: for each of this rank's micro-batches, those of its tensors.
+        """Return the arguments' gradients for each of this rank's micro-batches, after the function's backward.
 
         Every caller has the whole gradient, and ranks are averaged. So that of rows, which only one rank has, is
         multiplied; and that of a scalar goes to one micro-batch on each. With `is_counted_once` ranks are added, and
@@ -208,9 +228,8 @@ class WholeBatch:
                 if not is_counted_once or self.has_first_rows:
                     found[self._blocks[0].number if is_counted_once else -1][index] = whole.grad
                 continue
-            for block, rows in zip(
-                self._blocks, whole.grad.split([b.counts[index] for b in self._blocks]), strict=True
-            ):
+            by_block = whole.grad.split([block.counts[index] for block in self._blocks])
+            for block, rows in zip(self._blocks, by_block, strict=True):
                 if block.rank == self._module.global_rank:
                     found[block.number][index] = rows * (1 if is_counted_once else self.callers)
         return found
@@ -219,7 +238,8 @@ class WholeBatch:
 def _require_alike(traits: Sequence[Mapping[str, str]]) -> None:
     for other in traits[1:]:
         for name in {**traits[0], **other}:
-            if (one := traits[0].get(name, "missing")) != (another := other.get(name, "missing")):
+            one, another = traits[0].get(name, "missing"), other.get(name, "missing")
+            if one != another:
                 raise ValueError(
                     f"GlobalLoss: {name} differs between micro-batches or ranks: {one}, and {another}. What belongs "
                     "to the samples must be an argument with a row for each, padded to one shape; what belongs to "
@@ -236,7 +256,10 @@ def _refuse_reads(attributes: set[str]) -> None:
 
 
 def _refuse_older_nodes(loss: Tensor, first_node: int) -> None:
-    """torch numbers a graph's nodes as it makes them. A parameter's own node has the highest number there is."""
+    """Raise if the loss's graph has a node from before the function was called, and so from forward.
+
+    torch numbers a graph's nodes as it makes them. A parameter's own node has the highest number there is.
+    """
     seen, waiting = set(), [loss.grad_fn]
     while waiting:
         if (node := waiting.pop()) is None or node in seen:

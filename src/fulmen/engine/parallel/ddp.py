@@ -26,7 +26,7 @@ _ANCHOR = "ddp_anchor"
 
 
 class _Touch(torch.autograd.Function):
-    """A loss that reaches the parameters and gives them no gradient."""
+    """Makes a loss that reaches the parameters and gives them no gradient."""
 
     @staticmethod
     def forward(ctx: Any, *parameters: Tensor) -> Tensor:
@@ -39,6 +39,7 @@ class _Touch(torch.autograd.Function):
 
 
 def _touching(parameters: list[Tensor]) -> Tensor:
+    """Return a loss whose backward tells DDP that these parameters are done, even if they are frozen by now."""
     frozen_since = [parameter for parameter in parameters if not parameter.requires_grad]
     for parameter in frozen_since:
         parameter.requires_grad_(True)
@@ -48,13 +49,13 @@ def _touching(parameters: list[Tensor]) -> Tensor:
     return loss
 
 
-def _no_rows_of(weight: Tensor) -> Tensor:
+def _empty_sparse_gradient(weight: Tensor) -> Tensor:
     rows = torch.empty(1, 0, dtype=torch.long, device=weight.device)
     return torch.sparse_coo_tensor(rows, weight.detach()[:0], weight.shape, check_invariants=False)
 
 
 def add_anchor(trainer: Trainer, module: ModuleBase) -> None:
-    """DDP refuses a module with nothing to train, which a frozen model under a probe is."""
+    """Add a dummy parameter if the module has none to train, as a frozen model under a probe. DDP needs one."""
     own = module.parameters(with_callbacks=False)
     if isinstance(trainer.strategy, DDPStrategy) and not any(parameter.requires_grad for parameter in own):
         module.callbacks_modules[_ANCHOR] = torch.nn.ParameterList([torch.zeros(1)])
@@ -85,7 +86,7 @@ class DDPReducer(ModuleReducer):
         self._sparse = sparse_weights(module)
         self._reached: set[int] = set()
         self._is_armed = False
-        # On the very nodes where the reducer listens, so that both see the same.
+        # The hooks sit on the nodes where DDP's reducer listens, so that both see the same gradients arrive.
         self._handles = [
             get_gradient_edge(parameter).node.register_hook(partial(self._note_reached, key))
             for key, parameter in self._in_reducer.items()
@@ -109,7 +110,8 @@ class DDPReducer(ModuleReducer):
             self._reached.clear()
         if len(self._reached) < len(self._in_reducer) and not (self._is_armed and self.wrapper.find_unused_parameters):
             for weight in self._sparse:  # The reducer takes no missing gradient for these.
-                weight.grad = _no_rows_of(weight) if weight.grad is None else weight.grad
+                if weight.grad is None:
+                    weight.grad = _empty_sparse_gradient(weight)
             loss = _touching([parameter for key, parameter in self._in_reducer.items() if key not in self._reached])
             if not self._is_armed:
                 self.module.trainer.strategy.pre_backward(loss)

@@ -17,7 +17,7 @@ Gradients = list[Tensor | None]  # By parameter.
 
 
 class Node(NamedTuple):
-    """The sum of the passes from `number * 2**level` up to the next node's."""
+    """Names the sum of the `2**level` passes that begin at pass `number * 2**level`."""
 
     source: int  # Each source of gradients has a tree of its own.
     level: int
@@ -28,7 +28,7 @@ class Node(NamedTuple):
 
 
 def _added(first: Gradients, second: Gradients) -> Gradients:
-    """It uses up both. Which is first does not matter: floating-point addition commutes."""
+    """Return the sum of two lists of gradients, in their own memory. Their order does not change its bits."""
     dense, found = [], list[Tensor | None]()
     for one, other in zip(first, second, strict=True):
         if one is None or other is None:
@@ -48,12 +48,14 @@ def _dense_sum(one: Tensor, other: Tensor) -> Tensor:
 
 
 class Tree:
+    """Adds up the passes' gradients pairwise, in an order that only their numbers decide."""
+
     def __init__(self, leaves: int) -> None:
         self.leaves = leaves
         self.nodes: dict[Node, Gradients] = {}
 
     def add(self, node: Node, gradients: Gradients) -> None:
-        """In any order. Siblings are added as soon as both are there, so few sums wait at a time."""
+        """Add a node's gradients. Nodes may come in any order, and siblings are summed as soon as both are there."""
         while 2**node.level < self.leaves:
             sibling = node._replace(number=node.number ^ 1)
             if sibling in self.nodes:
@@ -64,7 +66,7 @@ class Tree:
         self.nodes[node] = gradients
 
     def total(self, size: int) -> Gradients:
-        """Leaves that have not come count as nothing. It empties the tree."""
+        """Return the sum for `size` parameters, and empty the tree. Leaves that have not come count as nothing."""
         while waiting := [node for node in self.nodes if 2**node.level < self.leaves]:
             lowest = min(waiting, key=lambda node: node.level)
             self.add(lowest.parent(), self.nodes.pop(lowest))
@@ -75,14 +77,17 @@ class Tree:
 
 
 class FixedOrderReducer(Reducer):
-    """It leaves the sum over ranks in the gradients, not their mean: dividing by three would round."""
+    """Adds the passes' gradients along a `Tree`, which gives the same bits on any number of ranks.
+
+    It leaves their sum in the gradients, not their mean over ranks: dividing by three would round.
+    """
 
     has_fixed_order = True
 
     def __init__(self, inner: Reducer, parameters: Callable[[], list[Tensor]], passes: int) -> None:
         """`inner` runs the backward passes, and never gets to average."""
         self.ranks, self.has_collective_layers, self.divisor = inner.ranks, inner.has_collective_layers, 1
-        self._inner, self._own, self._tree = inner, parameters, Tree(passes)
+        self._inner, self._list_parameters, self._tree = inner, parameters, Tree(passes)
         self._earlier: Gradients | None = None  # From before this update, as a slower optimizer has them.
         self._leaf: Node | None = None  # The one that the parameters' gradients belong to.
 
@@ -97,11 +102,12 @@ class FixedOrderReducer(Reducer):
         self._inner.backward(loss, weight, only, retain=retain, is_last=False)
 
     def begin_pass(self, number: int | None, source: int = FORWARD) -> None:
+        """Move the previous pass's gradients from the parameters into the tree, so that the next start from none."""
         leaf = None if number is None else Node(source, 0, number)
         if leaf is not None and leaf == self._leaf:
             return
         gradients: Gradients = []
-        for parameter in self._own():
+        for parameter in self._list_parameters():
             gradient, parameter.grad = parameter.grad, None
             gradients.append(gradient.coalesce() if gradient is not None and gradient.is_sparse else gradient)
         if self._earlier is None:
@@ -124,6 +130,7 @@ class FixedOrderReducer(Reducer):
         return []
 
     def _over_ranks(self, parameters: Sequence[Tensor]) -> Gradients:
+        """Finish the tree with all ranks' nodes. Parameters of one dtype and device travel together."""
         nodes, self._tree.nodes = self._tree.nodes, {}
         nodes = {node: sums for node, sums in nodes.items() if any(one is not None for one in sums)}
         mine = [(index, one) for sums in nodes.values() for index, one in enumerate(sums) if one is not None]
@@ -143,12 +150,13 @@ class FixedOrderReducer(Reducer):
         return total
 
     def _dense_sums(self, parameters: list[Tensor], own: list[Gradients], labels: Sequence[list[Node]]) -> Gradients:
+        """Sum dense gradients, each rank one slice of them. `own` has this rank's nodes, and `labels` names all."""
         ranks, first, sizes = self.ranks, parameters[0], [parameter.numel() for parameter in parameters]
         width = -(-sum(sizes) // ranks.size)
         padding = first.new_zeros(width * ranks.size - sum(sizes))
 
         def sliced(sums: Gradients) -> Tensor:
-            """Adding -0.0 changes no bit, where 0.0 would change a -0.0."""
+            """Flatten a node's sums into one slice per rank. A missing one is -0.0, as adding that changes no bit."""
             pairs = zip(sums, sizes, strict=True)
             flat = [first.new_full([size], -0.0) if one is None else one.reshape(-1) for one, size in pairs]
             return torch.cat([*flat, padding]).view(ranks.size, 1, width)
@@ -161,14 +169,14 @@ class FixedOrderReducer(Reducer):
         (finished,) = self._tree.total(1)
         assert finished is not None
         flat = ranks.all_gather_tensor(finished).view(-1)[: sum(sizes)].split(sizes)
-        # With a parameter's own strides, as on one rank: they decide the order in which a norm adds.
+        # Each result gets its parameter's strides, as on one rank, since they decide the order in which a norm adds.
         spare = own[0] if own else [None] * len(parameters)
         found = [torch.empty_like(p) if one is None else one for p, one in zip(parameters, spare, strict=True)]
         torch._foreach_copy_(found, [values.view(p.shape) for values, p in zip(flat, parameters, strict=True)])
         return list(found)
 
     def _sparse_sums(self, parameters: list[Tensor], own: list[Gradients], labels: Sequence[list[Node]]) -> Gradients:
-        """Every rank gets every sum, as DDP does it for these."""
+        """Sum sparse gradients. Every rank gets all nodes whole, as DDP does it for these."""
         everyone = self.ranks.all_gather([[one if one is None else one.cpu() for one in sums] for sums in own])
         for node, sums in zip(itertools.chain(*labels), itertools.chain(*everyone), strict=True):
             pairs = zip(sums, parameters, strict=True)
@@ -187,4 +195,5 @@ def _like(gradient: Tensor, parameter: Tensor) -> Tensor:
 
 
 def _mask(indices: Iterable[int]) -> int:
+    """Return an integer with these bits set, which is a short way to send a set of indices."""
     return sum(1 << index for index in set(indices))

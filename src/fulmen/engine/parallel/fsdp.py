@@ -26,7 +26,7 @@ from fulmen.engine.parallel.base import ModuleReducer
 
 
 def shard(module: LightningModule, parallelize: Parallelize | None, ranks: Ranks) -> None:
-    """Without `parallelize`, a module that has sharded itself is left alone."""
+    """Shard the module with `parallelize`, or else in the default way unless it has sharded itself."""
     strategy = module.trainer.strategy
     assert isinstance(strategy, ModelParallelStrategy)
     if parallelize is None and any(map(is_sharded, module.parameters())):
@@ -38,7 +38,7 @@ def shard(module: LightningModule, parallelize: Parallelize | None, ranks: Ranks
 
 
 def shard_by_default(module: nn.Module, mesh: DeviceMesh) -> None:
-    """Each top-level network's repeated blocks, then the network, then the root."""
+    """Make FSDP2 units of each top-level network's repeated blocks, then of the network, then of the root."""
     from torch.distributed.fsdp import fully_shard  # Slow to import.
 
     if mesh["tensor_parallel"].size() > 1:
@@ -46,26 +46,32 @@ def shard_by_default(module: nn.Module, mesh: DeviceMesh) -> None:
             "ModelParallelStrategy has a tensor-parallel size above 1, which only your own parallelize= can use. "
             f"For FSDP2 alone pass data_parallel_size={mesh.size()}, tensor_parallel_size=1."
         )
-    apart = [module.get_submodule(name) for name in (*CALLBACK_OWNED, "metrics")]
-    whole = {parameter for child in apart for parameter in child.parameters()}
+    not_sharded = [module.get_submodule(name) for name in (*CALLBACK_OWNED, "metrics")]
+    whole = {parameter for child in not_sharded for parameter in child.parameters()}
     whole |= {parameter for parameter in module.parameters() if parameter.ndim == 0}  # FSDP2 refuses scalars.
-    uses = _uses(module)
-    networks = [network for child in module.children() if child not in apart for network in _networks(child)]
+    uses = _count_uses(module)
+    networks = [network for child in module.children() if child not in not_sharded for network in _networks(child)]
     candidates = dict.fromkeys([*(unit for network in networks for unit in (*_blocks(network), network)), module])
     # A tied parameter must stay within one unit, so its holders are left to a unit further up.
-    units = [
-        unit for unit in candidates if (inside := _uses(unit)) and all(uses[p] == count for p, count in inside.items())
-    ]
+    units = []
+    for unit in candidates:
+        inside = _count_uses(unit)
+        if inside and all(uses[parameter] == count for parameter, count in inside.items()):
+            units.append(unit)
     for unit in units:
         fully_shard(unit, mesh=mesh["data_parallel"], reshard_after_forward=True, ignored_params=whole)
 
 
-def _uses(module: nn.Module) -> Counter[Tensor]:
+def _count_uses(module: nn.Module) -> Counter[Tensor]:
+    """Count under how many names the module holds each parameter."""
     return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
 
 
 def _networks(child: nn.Module) -> Iterator[nn.Module]:
-    """A unit gathers its weights when it is called, and containers are never called."""
+    """Yield the child, or the networks in it if it is a container.
+
+    A unit gathers its weights when it is called, and containers are never called.
+    """
     if type(child).forward is nn.Module.forward:
         for inner in child.children():
             yield from _networks(inner)
@@ -74,7 +80,7 @@ def _networks(child: nn.Module) -> Iterator[nn.Module]:
 
 
 def _blocks(network: nn.Module) -> Iterator[nn.Module]:
-    """Members of a list that have layers of their own and a sibling of the same class."""
+    """Yield the repeated blocks: members of a list that have layers of their own and a sibling of their class."""
     kinds = Counter(type(child) for child in network.children())
     for child in network.children():
         is_repeated = isinstance(network, nn.ModuleList | nn.Sequential) and kinds[type(child)] > 1
@@ -105,19 +111,19 @@ class FSDPReducer(ModuleReducer):
     def norm(self, parameters: Sequence[Tensor], gradients: list[Tensor]) -> Tensor:
         by_shards: dict[int, list[Tensor]] = {}
         for parameter, gradient in zip((p for p in parameters if p.grad is not None), gradients, strict=True):
-            by_shards.setdefault(self._shards(parameter.grad), []).append(gradient)
+            by_shards.setdefault(self._count_shards(parameter.grad), []).append(gradient)
         squares = [total_norm(alike).square() * (shards / self.ranks.size) for shards, alike in by_shards.items()]
         squared = sum(squares[1:], squares[0])
         dist.all_reduce(squared)
         return squared.sqrt()
 
-    def _shards(self, tensor: Any) -> int:
-        """Into how many parts it is cut. The other ranks hold copies, which must not count twice."""
+    def _count_shards(self, tensor: Any) -> int:
+        """Count the parts that a tensor is cut into. Further ranks hold copies, which must not count twice."""
         if not is_sharded(tensor):
             return 1
         sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
         return math.prod(size for size, placement in sizes if not placement.is_replicate())
 
     def share_buffers(self) -> None:
-        """Only running statistics are shared. FSDP2 leaves the other buffers to each rank."""
+        """Give every rank the first one's running statistics. FSDP2 leaves the other buffers to each rank."""
         self.ranks.copy_from_first(self._statistics)

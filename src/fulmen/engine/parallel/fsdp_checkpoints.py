@@ -27,6 +27,7 @@ def is_sharding(trainer: Trainer | None) -> bool:
 
 
 def own_methods(trainer: Trainer) -> AbstractContextManager[None]:
+    """Return a context in which the strategy takes optimizer states and reads checkpoints in fulmen's way."""
     read = functools.partial(_read, trainer.lightning_module)
     return lightning.overriding(trainer.strategy, optimizer_state=lambda one: one.state_dict(), load_checkpoint=read)
 
@@ -37,7 +38,7 @@ def _read(module: LightningModule, path: str | Path, weights_only: bool | None =
 
 
 def finish_saving(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-    """A collective: gathers the optimizers' shards, or sets them apart for the strategy to write."""
+    """Gather the optimizers' shards, or set them apart for the strategy to write. All ranks must call this."""
     if "optimizer_states" not in checkpoint:
         return
     # Taken again, because after the run they come in the strategy's own layout.
@@ -66,6 +67,7 @@ def _gathered(value: Any, *, keep: bool) -> Any:
 
 
 def load_optimizers(optimizers: Sequence[Optimizer], states: Sequence[dict[str, Any]]) -> None:
+    """Load the optimizers' states, and shard each whole tensor as its parameter is sharded."""
     for optimizer, state in zip(optimizers, states, strict=True):
         keys = [key for group in state["param_groups"] for key in group["params"]]
         parameters = dict(zip(keys, parameters_of(optimizer), strict=True))

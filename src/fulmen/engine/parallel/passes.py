@@ -1,4 +1,4 @@
-"""What the same bits on any number of ranks rest on. A run that asks for them is told what is missing."""
+"""Checking what a run needs to get the same bits on any number of ranks, and telling it what is missing."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,15 +18,16 @@ from fulmen.engine.batch import Pass
 
 
 class PassPlan(NamedTuple):
-    """A run's `global_batch_size`."""
+    """Says how a run with `global_batch_size` divides an update into passes."""
 
     passes: int  # In a full update.
     batch_size: int
     wants_same_bits: bool
-    has_fixed_order: bool  # Of the sum of the passes' gradients.
+    has_fixed_order: bool  # Whether the passes' gradients are added in an order that the ranks do not change.
 
     @classmethod
     def of(cls, trainer: Trainer) -> "PassPlan | None":
+        """Return the Trainer's plan, or None if its data has no `global_batch_size`."""
         data = lightning.datamodule_of(trainer)
         if not (isinstance(data, DataModule) and data.global_batch_size):
             return None
@@ -36,6 +37,7 @@ class PassPlan(NamedTuple):
 
 
 def broken(cause: str) -> str:
+    """Return the warning that the same bits are not to be had, with its cause."""
     return f"The weights will depend on the number of ranks, in their last bits at least: {cause}"
 
 
@@ -54,19 +56,23 @@ def refuse_loose_passes(loader: object) -> None:
 
 
 def arithmetic_of(device: torch.device) -> dict[str, Any]:
-    """What decides how kernels round, besides their inputs."""
+    """Return what decides how kernels round, besides their inputs."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     kind = f"CPU ({torch.backends.cpu.get_cpu_capability()})" if device.type == "cpu" else name
     return {"device": kind, "thread count": torch.get_num_threads(), "torch": str(torch.__version__)}
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """List for a message where two results of `arithmetic_of` differ. The text is empty if they do not."""
     return "; ".join(f"{name}: {before[name]} and {now[name]}" for name in now if before[name] != now[name])
 
 
 def advice_on(found: str) -> str:
-    fix = " Set OMP_NUM_THREADS, or launchers choose the thread count by the number of ranks."
-    return f"({found}).{fix if 'thread count' in found else ''}"
+    """End a sentence with these `differences`, and add the fix if the thread count is among them."""
+    text = f"({found})."
+    if "thread count" in found:
+        text += " Set OMP_NUM_THREADS, or launchers choose the thread count by the number of ranks."
+    return text
 
 
 def changes_since(saved: SharedState, plan: PassPlan, device: torch.device, report: Callable[[str], None]) -> list[str]:
@@ -83,7 +89,7 @@ def changes_since(saved: SharedState, plan: PassPlan, device: torch.device, repo
 
 
 def check_conditions(plan: PassPlan, module: ModuleBase, ranks: Ranks) -> None:
-    """Before the first step. A collective."""
+    """Refuse or warn of what keeps the plan from holding. All ranks must call this, before the first step."""
     refuse_accumulation(module.trainer)
     if plan.has_fixed_order and lightning.has_communication_hook(module.trainer.strategy):
         raise ValueError(
@@ -95,7 +101,7 @@ def check_conditions(plan: PassPlan, module: ModuleBase, ranks: Ranks) -> None:
 
 
 def check_collective(passes: Sequence[Pass], ranks: Ranks) -> None:
-    """Called when forward gathers from other ranks. A collective."""
+    """Warn of an `all_gather` in forward, or refuse one that would hang. All ranks must call this."""
     counts = ranks.exchange(sum(not one.is_filler for one in passes))
     fix = "Return a fulmen.GlobalLoss, which gets the rows of all passes."
     if len(set(counts)) > 1:
@@ -104,6 +110,7 @@ def check_collective(passes: Sequence[Pass], ranks: Ranks) -> None:
 
 
 def _causes(plan: PassPlan, module: ModuleBase, ranks: Ranks) -> Iterator[str]:
+    """Yield each reason why this run's weights will depend on the number of ranks."""
     if not plan.has_fixed_order:
         yield "FSDP2 adds gradients in an order of its own. Use DDP."
     if any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules()):

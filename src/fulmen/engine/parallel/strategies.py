@@ -29,6 +29,7 @@ _DDP_REFUSALS = {
 
 
 def check_strategy(trainer: Trainer) -> None:
+    """Refuse a strategy, or a setting of DDP, under which the updates would not be exact."""
     strategy = trainer.strategy
     is_known = isinstance(strategy, SingleDeviceStrategy | DDPStrategy | ModelParallelStrategy)
     if not is_known or isinstance(strategy, DeepSpeedStrategy) or "XLA" in type(strategy).__name__:
@@ -52,8 +53,8 @@ def reducer_for(hooks: Hooks, ranks: Ranks) -> Reducer:
     return ModuleReducer(hooks, ranks)
 
 
-def in_order(reducer: Reducer, optimizers: Sequence[ManagedOptimizer], plan: PassPlan | None) -> Reducer:
-    """The reducer, or one around it that gives the same bits on any number of ranks."""
+def with_fixed_order(reducer: Reducer, optimizers: Sequence[ManagedOptimizer], plan: PassPlan | None) -> Reducer:
+    """Wrap the reducer in a `FixedOrderReducer` if the run wants the same bits on any number of ranks."""
     if not (plan and plan.has_fixed_order):
         return reducer
     return FixedOrderReducer(reducer, lambda: [p for managed in optimizers for p in managed.parameters], plan.passes)
