@@ -18,7 +18,7 @@ from fulmen.engine.forward.snapshot import Snapshot
 from fulmen.engine.forward_only import ForwardOnly
 from fulmen.engine.inspection import padded_samples
 from fulmen.engine.logging.evaluation import Evaluation
-from fulmen.engine.logging.publish import set_name
+from fulmen.engine.logging.publish import dataset_name
 from fulmen.engine.parallel.passes import PassPlan, refuse_loose_passes
 from fulmen.engine.trainer_run import TrainerRun
 
@@ -125,7 +125,7 @@ class Evaluator:
     def name_of_set(self) -> str | None:
         """Return the name of the validation or test set whose forward is running, if it has one."""
         evaluation = self._evaluation if self._run.user_log.is_in_forward else None
-        return set_name(self._module.trainer, evaluation.loader) if evaluation else None
+        return dataset_name(self._module.trainer, evaluation.loader) if evaluation else None
 
     def _stage(self, stage: str) -> ForwardOnly:
         if stage not in self._stages:

@@ -19,7 +19,7 @@ Recorder = Callable[[StepOutput], None]
 
 
 class _Phase:
-    """What one phase has returned in the current batch."""
+    """Collects what one phase has returned in the current batch."""
 
     def __init__(self, name: str | None) -> None:
         self.name = name
@@ -41,7 +41,10 @@ class ForwardOnly:
     def run(
         self, batch: Batch, record: Recorder, record_result: Recorder, buffers: PassBuffers | None = None
     ) -> StepOutput:
-        """`record` gets each pass's output as soon as it has run, and `record_result` that of each `GlobalLoss`."""
+        """Run every phase on a batch, and return the joined output.
+
+        `record` gets each pass's output as soon as it has run, and `record_result` that of each `GlobalLoss`.
+        """
         phases = [_Phase(name) for name in self._module._phases or (None,)]
         outputs = PassOutputs(keeps_states=batch.is_in_passes and has_reader(self._module.trainer))
         with around_passes(batch, self._runner, buffers, self._ranks) as passes:
@@ -73,10 +76,9 @@ class ForwardOnly:
 
         if one.kept is not None:
             one.data = duplicate(one.kept)
+        learner = None if runner.stage == "predict" else Learner(note, before_retry=forget_failed_try)
         with runner.in_phase(phase.name):
-            output = runner.run(
-                one, None if runner.stage == "predict" else Learner(note, before_retry=forget_failed_try)
-            )
+            output = runner.run(one, learner)
         phase.has_loss |= bool(output.losses or phase.parts)
         return output
 

@@ -14,7 +14,7 @@ from fulmen.engine.batch import Batch, Pass
 
 
 class Delivery:
-    """The passes of one batch on the device, from their transfer until the step takes them."""
+    """Holds the passes of one batch on the device, from their transfer until the step takes them."""
 
     def __init__(self, passes: Passes) -> None:
         self.joined = passes.joined()
@@ -30,6 +30,7 @@ class Delivery:
         return dict(zip(self._passes, self._split(batch), strict=True))
 
     def _split(self, batch: Any) -> list[Any]:
+        """Cut a batch that a hook has changed into its passes again."""
         advice = "Do that in forward, collate_fn or on_after_batch_transfer, which get one pass at a time."
         messages.warn_once(
             "global_batch_size: a hook or an overridden step changes the batch. It gets a rank's passes joined, so "

@@ -29,6 +29,7 @@ def join_outputs(outputs: Sequence[StepOutput], sizes: Sequence[int]) -> StepOut
 
 
 def _list_whole_numbers(joined: dict[str, Any], states: Sequence[Mapping[str, Any]]) -> None:
+    """Replace each whole number in `joined` by the list of its values in the parts' `states`."""
     for key, value in joined.items():
         values = [state[key] for state in states if state.get(key) is not None]
         if type(value) is dict:

@@ -14,19 +14,21 @@ from fulmen.engine.global_loss.loss import GlobalLoss
 
 
 class StepOutput(NamedTuple):
-    """What forward returned for a batch or a micro-batch."""
+    """Holds what forward returned for a batch or a micro-batch."""
 
     state: dict[str, Any]
     losses: dict[str | None, Tensor]  # By optimizer name; None is the loss for all of them.
     num_items: float
     parts: "tuple[StepOutput, ...]" = ()  # Those of the micro-batches that it was joined from.
     terms: "tuple[StepOutput, ...]" = ()  # Logged in its place, each with its own count: phases, a GlobalLoss.
-    global_loss: GlobalLoss | None = None  # Only beside the graph.
+    global_loss: GlobalLoss | None = None  # `without_graph` drops it.
     items_on_device: Tensor | None = None  # A callback's true count, where reading it would wait for the device.
 
     def states(self) -> list[dict[str, Any]]:
         """Return the states that metrics are updated with: one for each micro-batch."""
-        return [part.state for part in self.parts or (self,)] if self.num_items else []
+        if not self.num_items:
+            return []
+        return [part.state for part in self.parts or (self,)]
 
     def items_behind(self, optimizer: str) -> float:
         """Count the items of the losses that reach this optimizer."""
@@ -36,6 +38,7 @@ class StepOutput(NamedTuple):
 
 
 def check_signature(forward: object, path: str = "forward") -> None:
+    """Refuse a forward that cannot be called with `(self, batch, stage)`."""
     if not callable(forward):
         raise ValueError(f"{path}: expected a callable (self, batch, stage), got {type(forward).__name__}.")
     signature = inspect.signature(getattr(forward, "forward", forward))
@@ -55,7 +58,7 @@ def check_signature(forward: object, path: str = "forward") -> None:
 def read_output(returned: object, size: int | None, *, optimizers: Collection[str] | None) -> StepOutput:
     """Check and split what forward has returned.
 
-    `optimizers` are the names that a loss must reach. None: no loss is needed, and any name will do.
+    `optimizers` are the names that a loss may have. With None, no loss is needed and any name will do.
     """
     if not isinstance(returned, dict | Mapping):
         raise ValueError(f"forward returned {type(returned).__name__}. Return a dict: {{'loss': loss}}.")

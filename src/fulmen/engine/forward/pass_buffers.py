@@ -20,7 +20,7 @@ class PassBuffers:
     """Sets a network's buffers around each pass. Numbers that are attributes of a layer count as buffers."""
 
     def __init__(self, network: nn.Module, ranks: Ranks, passes: int, *, keeps_changes: bool = True) -> None:
-        """An update has this many `passes` over all ranks. Without `keeps_changes`, not even the first one's stay."""
+        """An update has this many `passes` over all ranks. With `keeps_changes=False`, no pass's changes stay."""
         self.network, self.ranks = network, ranks
         self._start, self._first = (
             Snapshot(network, with_callbacks=False, spares_constants=True, with_numbers=True) for _ in range(2)
@@ -33,32 +33,37 @@ class PassBuffers:
 
     def around(self, passes: Sequence[T], *, has_samples: bool) -> Iterator[T]:
         """Yield this rank's passes, and set the buffers before each one and after the last."""
-        self._updates, has_samples = self._updates + 1, has_samples and self._keeps_changes
-        is_watched = self._is_watching and self._updates.bit_count() == 1  # Comparing waits for the device.
+        self._updates += 1
+        has_samples = has_samples and self._keeps_changes
+        is_watched = self._is_watching and self._updates.bit_count() == 1  # At 1, 2, 4, ...: comparing waits.
         versions = self._versions() if is_watched else {}
         self._start.take()
         yield from passes[:1]
         if is_watched:
-            self._warn_of([name for name, now in self._versions().items() if now != versions.get(name, now)])
+            self._warn_of_changes([name for name, now in self._versions().items() if now != versions.get(name, now)])
         if len(passes) > 1:
             self._first.take()
             for one in passes[1:]:
                 self._start.restore()
                 yield one
-        if len(passes) > 1 or not has_samples:
-            (self._first if has_samples else self._start).restore()
-        self._has_samples, self.is_shared = has_samples, self.ranks.size == 1 or not self._keeps_changes
+        if not has_samples:
+            self._start.restore()
+        elif len(passes) > 1:
+            self._first.restore()
+        self._has_samples = has_samples
+        self.is_shared = self.ranks.size == 1 or not self._keeps_changes
 
     def broadcast(self) -> None:
         """Copy the buffers from the lowest rank that had data. All ranks must call this."""
-        was_shared, self.is_shared = self.is_shared, True
-        if was_shared:
+        if self.is_shared:
             return
+        self.is_shared = True
         tensors, numbers = self._start.writable(), move_data_to_device(self._start.changed_numbers(), "cpu")
         layout = digest(repr([(name, *tensor.shape) for name, tensor in tensors.items()]))
         everyone = self.ranks.exchange((self._has_samples, layout, numbers))
         have_samples, layouts, all_numbers = zip(*everyone, strict=True)
-        source, device = have_samples.index(max(have_samples)), next(self.network.parameters(), torch.empty(0)).device
+        source = have_samples.index(max(have_samples))
+        device = next(self.network.parameters(), torch.empty(0)).device
         if len(set(layouts)) == 1:
             self.ranks.copy_together(list(tensors.values()), source)
         else:  # One of them is a cache, which has grown with a rank's samples.
@@ -69,10 +74,14 @@ class PassBuffers:
     def _versions(self) -> dict[str, int]:
         return {name: parameter._version for name, parameter in self.network.named_parameters()}
 
-    def _warn_of(self, parameters: list[str]) -> None:
+    def _warn_of_changes(self, parameters: list[str]) -> None:
+        """Warn of the buffers that the first pass has changed, and of the `parameters` that it has written to."""
         changed = [*self._start.changed(), *self._start.changed_numbers()]
-        caches = {name.rpartition(".")[0] for name in changed if self._is_cache(name)}
-        if names := [n for n in changed if n.rpartition(".")[0] not in caches - {""} and not self._is_harmless(n)]:
+        layers_with_cache = {name.rpartition(".")[0] for name in changed if self._is_cache(name)}
+        layers_with_cache.discard("")  # A layer's other changes go with its cache, but the root's do not.
+        elsewhere = [name for name in changed if name.rpartition(".")[0] not in layers_with_cache]
+        names = [name for name in elsewhere if not self._is_harmless(name)]
+        if names:
             messages.warn_once(
                 f"global_batch_size: forward changes {listing(names)}. Every pass starts from the same values, and "
                 "only the first one's change is kept. To have it see all samples, change it in the function of a "

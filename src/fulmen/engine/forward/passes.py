@@ -13,8 +13,8 @@ from fulmen.engine.forward.output import StepOutput
 from fulmen.engine.forward.pass_buffers import PassBuffers
 from fulmen.engine.forward.runner import ForwardRunner
 
-_SMALL = ("loss", "log", "num_items")
-_NO_READERS = ("lightning.", "fulmen.engine.", "fulmen.run.", "fulmen.module")  # Their hooks use only those keys.
+_SMALL_KEYS = ("loss", "log", "num_items")
+_OWN_MODULES = ("lightning.", "fulmen.engine.", "fulmen.run.", "fulmen.module")  # Their hooks read no other keys.
 
 
 class PassOutputs:
@@ -28,7 +28,7 @@ class PassOutputs:
 
     def add(self, batch: Batch, one: Pass, output: StepOutput) -> None:
         if batch.is_in_passes:
-            state = {key: value for key, value in output.state.items() if self._keeps_states or key in _SMALL}
+            state = {key: value for key, value in output.state.items() if self._keeps_states or key in _SMALL_KEYS}
             output = StepOutput(state, output.losses, output.num_items)
             one.state |= state
         if not (self._outputs and one.is_filler):
@@ -48,7 +48,7 @@ def has_reader(trainer: Trainer) -> bool:
     hooks = [getattr(owner, f"on_{stage}_batch_end") for owner in (module, *lightning.callbacks_of(trainer))]
     if not trainer.training:
         hooks.append(getattr(module, f"{stage}_step"))
-    return not all(str(getattr(hook, "__module__", None)).startswith(_NO_READERS) for hook in hooks)
+    return not all(str(getattr(hook, "__module__", None)).startswith(_OWN_MODULES) for hook in hooks)
 
 
 def around_passes(

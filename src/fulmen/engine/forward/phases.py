@@ -38,7 +38,10 @@ def call_phases(functions: Mapping[str, Callable[..., Any]], module: ModuleBase,
         return functions[module._phase](module, batch, stage)
     states = {name: dict(function(module, duplicate(batch), stage)) for name, function in functions.items()}
     losses = {name: state["loss"] for name, state in states.items() if "loss" in state}
-    return _merged_states(list(states.values())) | ({"loss": losses} if losses else {})
+    state = _merged_states(list(states.values()))
+    if losses:
+        state["loss"] = losses
+    return state
 
 
 class Handovers:
@@ -54,7 +57,7 @@ class Handovers:
         return {name: value for name, value in found.items() if isinstance(value, Tensor) and value.ndim}
 
     def watch(self, phase: str, run: Callable[[], StepOutput], *, is_split: bool) -> StepOutput:
-        """Call `run`, which runs the phase on one pass. `is_split`: the window has several micro-batches."""
+        """Call `run`, which runs the phase on one pass. `is_split` says that the window has several micro-batches."""
         if phase == self._module._phases[0]:
             self._writers = {name: writer for name, writer in self._writers.items() if writer == phase}
         before = self._tensors()
@@ -65,7 +68,8 @@ class Handovers:
                 output = run()
             if output.losses:
                 self._cleared.add(phase)
-            for name in sorted(watcher.names)[:1]:
+            if watcher.names:
+                name = min(watcher.names)
                 messages.warn_once(
                     f"Phase {self._writers[name]} sets self.{name}, and a later phase uses it. With accumulation or "
                     "micro-batches that phase finds only the last part's value, for every part. Compute it there again."

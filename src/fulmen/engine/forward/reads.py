@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 
 class ReadWatcher(TorchFunctionMode):
-    """Inside this context, `names` gains the name of each of the given tensors that a torch function receives."""
+    """Collects in `names` those of the given tensors that a torch function receives inside this context."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()

@@ -26,7 +26,7 @@ Backward = Callable[[MicroBatch, StepOutput], None]
 
 
 class Learner(NamedTuple):
-    """What training adds to forward."""
+    """Holds what training adds to forward."""
 
     backward: Backward  # It gets each micro-batch's output while the graph is alive.
     optimizers: Collection[str] | None = None  # The names that a loss may have. None: no loss is needed.
@@ -65,7 +65,10 @@ class ForwardRunner:
         return self.module.trainer.precision_plugin.forward_context()
 
     def run(self, one: Pass, learner: Learner | None = None, *, is_a_try: bool = False) -> StepOutput:
-        """Run a pass's micro-batches, and return their outputs joined and without a graph."""
+        """Run a pass's micro-batches, and return their outputs joined and without a graph.
+
+        `is_a_try` says that the caller handles running out of memory.
+        """
         if self.recovers and not is_a_try:
             return self._run_until_it_fits(one, learner)
         micro_batches = self.splitter.split(one)
@@ -112,6 +115,7 @@ class ForwardRunner:
         return without_graph(output)
 
     def _read(self, returned: Any, micro_batch: MicroBatch, learner: Learner | None) -> StepOutput:
+        """Check what forward has returned, and count its items if forward has not."""
         output = read_output(returned, micro_batch.size, optimizers=learner.optimizers if learner else None)
         is_uncounted = output.losses and output.state.get("num_items") is None and self.stage != "predict"
         if is_uncounted and (found := self.counter.count(returned, micro_batch.data, micro_batch.size)) is not None:
@@ -144,6 +148,7 @@ class ForwardRunner:
         return self._new_snapshot()
 
     def _run_until_it_fits(self, one: Pass, learner: Learner | None) -> StepOutput:
+        """Run a pass, and start it again in micro-batches of half the size whenever memory runs out."""
         size_before = self.splitter.size
         if not self._has_tried_splitting:  # Memory may run out only hours later.
             self._has_tried_splitting = True
@@ -208,6 +213,7 @@ def _check_training_step(module: ModuleBase) -> None:
 
 
 def _name_moved_keywords(error: Exception, module: ModuleBase) -> None:
+    """Add a note to forward's error that names the Module's keywords that have moved to the device."""
     if module.device.type != "cpu" and not is_out_of_memory(error) and (moved := module._loose_attributes()):
         error.add_note(
             f"These keywords of the Module have moved to {module.device} with it: {listing(moved)}. If forward needs "

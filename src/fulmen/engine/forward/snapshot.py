@@ -37,7 +37,7 @@ def layers_of(network: nn.Module, *, with_callbacks: bool) -> Iterator[tuple[str
 
 
 class Snapshot:
-    """A copy of a network's buffers and of a Module's tensor attributes, which can be taken again cheaply.
+    """Keeps a copy of a network's buffers and of a Module's tensor attributes. Taking it again is cheap.
 
     Args:
         network: Its layers are listed once, here.
@@ -60,9 +60,9 @@ class Snapshot:
         self._number_places: dict[str, Place] = {}
         for prefix, layer in layers_of(network, with_callbacks=with_callbacks):
             # `_buffers` also has those that are None so far, which `named_buffers` leaves out.
-            self._places |= {_joined(prefix, key): (layer._buffers, key) for key in layer._buffers}
+            self._places |= {_qualified_name(prefix, key): (layer._buffers, key) for key in layer._buffers}
             if with_numbers and not isinstance(layer, Metric):
-                self._number_places |= {_joined(prefix, key): (vars(layer), key) for key in _numbers_of(layer)}
+                self._number_places |= {_qualified_name(prefix, key): (vars(layer), key) for key in _numbers_of(layer)}
         if isinstance(network, ModuleBase):
             for name, value in network._own_attributes().items():
                 if isinstance(value, Tensor) and not value.requires_grad:
@@ -109,9 +109,8 @@ class Snapshot:
                 table[key] = copy.clone()
             # A constant may be an expanded view, which cannot be written to. Comparing would wait for the device.
             elif (tensor.is_contiguous() and not tensor.is_inference()) or not torch.equal(tensor, copy):
-                tensor.data.copy_(
-                    copy
-                )  # Autograd must not see it, as a graph that is still needed may hold the tensor.
+                # Autograd must not see the write, as a graph that is still needed may hold the tensor.
+                tensor.data.copy_(copy)
         self.restore_metrics()
 
     def restore_metrics(self) -> None:
@@ -178,7 +177,7 @@ class Snapshot:
         return [name for name, ((table, key), mark) in self._constants.items() if write_mark(table.get(key)) != mark]
 
 
-def _joined(prefix: str, key: str) -> str:
+def _qualified_name(prefix: str, key: str) -> str:
     return f"{prefix}.{key}".removeprefix(".")
 
 

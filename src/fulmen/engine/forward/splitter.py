@@ -46,6 +46,7 @@ class Splitter:
         return passes + [Pass(0, spare, 0, is_filler=True) for _ in range(max(counts) - len(passes))]
 
     def split(self, one: Pass) -> list[MicroBatch]:
+        """Cut a pass into micro-batches. Where layers communicate, weightless ones even out the ranks' counts."""
         weight = 0 if one.is_filler else 1
         if self.size is None:
             return [MicroBatch(one.data, one.seed, weight, batches.size_of(one.data), one)]
@@ -83,6 +84,7 @@ class Splitter:
             messages.warn_once(f"micro_batch_size='auto' will not help if memory runs out. {error}", topic="auto")
 
     def _splittable_size(self, batch: Any) -> int:
+        """Return the batch's number of samples, or raise if its first axis cannot be cut."""
         if self.is_time_major:
             raise ValueError(
                 "micro_batch_size: the batch has its samples on the second axis, so splitting the first would cut "
@@ -114,8 +116,9 @@ def _is_time_major(batch: Any, loader: Any) -> bool:
         return False
     if collate is None or dataset is None or isinstance(dataset, IterableDataset):
         return sized_len(loader) != 1
-    count = samples + 1 + (batches.size_of(batch) == samples + 1)
+    count = samples + 1
+    if batches.size_of(batch) == count:  # It must differ from the length of both axes.
+        count += 1
     with rng.set_aside():
-        return batches.is_time_major(
-            collate([sample_at(dataset, index % len(dataset)) for index in range(count)]), count
-        )
+        other_batch = collate([sample_at(dataset, index % len(dataset)) for index in range(count)])
+        return batches.is_time_major(other_batch, count)

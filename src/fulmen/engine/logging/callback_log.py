@@ -7,10 +7,12 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from fulmen._support import lightning
-from fulmen.engine.logging.publish import publish, publish_evaluation, with_loader
+from fulmen.engine.logging.publish import publish, publish_evaluation, with_loader_suffix
 
 
 class CallbackLog:
+    """Keeps the values of `Context.log` on their device until they are written."""
+
     def __init__(self) -> None:
         self.unwritten: dict[str, Tensor] = {}
         self._evaluation: dict[int | None, dict[str, Tensor]] = {}  # By loader.
@@ -22,14 +24,17 @@ class CallbackLog:
             return
         is_tensor = isinstance(value, Tensor)
         kept = torch.as_tensor(value, dtype=None if is_tensor else torch.float64).detach().reshape(()).clone()
-        (self._evaluation.setdefault(loader, {}) if trainer.evaluating else self.unwritten)[name] = kept
-        trainer.callback_metrics[with_loader(trainer, name, loader)] = kept
+        if trainer.evaluating:
+            self._evaluation.setdefault(loader, {})[name] = kept
+        else:
+            self.unwritten[name] = kept
+        trainer.callback_metrics[with_loader_suffix(trainer, name, loader)] = kept
 
     def flush(self, trainer: Trainer) -> None:
         """Send the current stage's waiting values to the loggers."""
         if trainer.evaluating:
             found = self._evaluation.items()
-            values = {with_loader(trainer, name, loader): v for loader, own in found for name, v in own.items()}
+            values = {with_loader_suffix(trainer, name, loader): v for loader, own in found for name, v in own.items()}
             self._evaluation = {}
         else:
             values, self.unwritten = self.unwritten, {}
@@ -37,7 +42,7 @@ class CallbackLog:
             lightning.send_to_loggers(trainer, publish(trainer, _on_host(values)))
 
     def add_to_results(self, trainer: Trainer) -> None:
-        """At the end of a pass of validation or testing, which then logs and returns them."""
+        """Add the waiting values to the results of a validation or test, which logs and returns them."""
         by_loader, self._evaluation = self._evaluation, {}
         publish_evaluation(trainer, {loader: _on_host(values) for loader, values in by_loader.items()})
 

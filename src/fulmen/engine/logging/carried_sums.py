@@ -14,7 +14,10 @@ _JOINS: dict[str, Any] = {"mean": torch.sum, "sum": torch.sum, "max": torch.amax
 
 
 class CarriedSums:
-    """A saved sum joins Lightning's at the next call of `self.log` for its name, or else at the epoch's end."""
+    """Saves Lightning's sums over the epoch, and gives them back after a resume.
+
+    A saved sum joins Lightning's at the next call of `self.log` for its name, or else at the epoch's end.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -25,7 +28,7 @@ class CarriedSums:
         return self._waiting | lightning.read_epoch_sums(self._trainer)
 
     def load_state_dict(self, by_rank: Sequence[Sums], rank: int, ranks: int) -> None:
-        """On another number of ranks, the first one takes over all of those that are synced."""
+        """Take this rank's saved sums. On another number of ranks, rank 0 takes over all those that are synced."""
         self._waiting = dict(by_rank[rank if len(by_rank) == ranks else 0])
         for key, own in list(self._waiting.items()):
             if len(by_rank) == ranks or not own["options"]["sync_dist"] or own["value"] is None:
@@ -39,6 +42,7 @@ class CarriedSums:
             self._undo.enter_context(lightning.continuing_epoch_sums(self._trainer, self._waiting))
 
     def finish_epoch(self) -> None:
+        """Hand Lightning the saved sums whose names have not been logged since the resume."""
         for own in list(self._waiting.values()):
             lightning.log_nothing(self._trainer, own)
         self.close()

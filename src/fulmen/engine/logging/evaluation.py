@@ -1,4 +1,4 @@
-"""One pass of validation or testing, over any number of loaders."""
+"""The means and metrics of one validation or test, over any number of loaders."""
 
 import copy
 from collections.abc import Collection
@@ -11,12 +11,14 @@ from fulmen._support.metrics import PREFIXES, StageMetrics
 from fulmen._support.ranks import Ranks
 from fulmen.engine.forward.output import StepOutput
 from fulmen.engine.logging import means
-from fulmen.engine.logging.publish import in_order, publish_evaluation
+from fulmen.engine.logging.publish import publish_evaluation, sorted_loaders
 
 
 class Evaluation:
+    """Collects losses, logged values and metrics for each loader, and publishes them at the end."""
+
     def __init__(self, stage: str, metrics: StageMetrics | None, owner: str = "") -> None:
-        """`owner` is the name of the callback whose pass it is."""
+        """`owner` is the name of the callback whose values these are. The model's have none."""
         self.prefix = PREFIXES[stage]
         self._means_prefix = f"{self.prefix}_{owner}" if owner else self.prefix
         self.metrics = metrics or StageMetrics()
@@ -50,6 +52,10 @@ class Evaluation:
         means.add_terms(self._terms[self.loader], output, self._means_prefix)
 
     def finish(self, trainer: Trainer, ranks: Ranks, taken: Collection[str]) -> None:
+        """Join the ranks' results and publish them, but for the names that `self.log` has `taken`.
+
+        All ranks must call this.
+        """
         metrics = {**self._finished_metrics, self.loader: self.metrics}
         means.fetch(self._terms.values())
         everyone = ranks.all_gather({key: (terms, metrics[key].updated()) for key, terms in self._terms.items()})
@@ -61,14 +67,14 @@ class Evaluation:
                 f"{step} is overridden and does not call super(), so no loss or metric is logged for it."
             )
         results = {}
-        for loader in in_order({loader for seen in everyone for loader in seen}):
+        for loader in sorted_loaders({loader for seen in everyone for loader in seen}):
             terms, updated = zip(*(seen[loader] for seen in everyone if loader in seen), strict=True)
             scalars = (metrics.get(loader) or self._unused_metrics()).scalars(set().union(*updated), self.prefix, ranks)
             results[loader] = {name: means.total_of(own).mean for name, own in means.joined(terms).items()} | scalars
         publish_evaluation(trainer, results, taken)
 
     def _unused_metrics(self) -> StageMetrics:
-        """A rank that had no batch of a loader must still take part in computing its metrics."""
+        """Return empty metrics, with which a rank that had no batch of a loader takes part in computing them."""
         unused = copy.deepcopy(self.metrics)
         unused.reset()
         return unused

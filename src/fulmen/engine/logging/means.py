@@ -11,14 +11,14 @@ from fulmen.engine.forward.output import StepOutput
 
 
 class Term(NamedTuple):
-    """One pass's share of a mean. Either field may be a tensor on the device."""
+    """Holds one pass's share of a mean. Either field may be a tensor on the device."""
 
     value: float | Tensor
     weight: float | Tensor
 
 
 class Total(NamedTuple):
-    """The weighted sum of some terms, on the host."""
+    """Holds the weighted sum of some terms, on the host."""
 
     sum: float = 0.0
     weight: float = 0
@@ -71,6 +71,7 @@ def total_of(terms: Iterable[Term]) -> Total:
 
 
 def joined(per_rank: Iterable[Terms]) -> Terms:
+    """Put the ranks' terms together, name by name."""
     found: Terms = {}
     for terms in per_rank:
         for name, own in terms.items():

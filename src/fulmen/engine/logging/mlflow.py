@@ -12,14 +12,17 @@ from fulmen._support import lightning
 
 
 def allow_changed_parameters(trainer: Trainer, undo: contextlib.ExitStack) -> None:
-    for logger in trainer.loggers if trainer.is_global_zero else ():
+    """Keep MLflow loggers from failing on hyperparameters that have changed, until `undo` closes."""
+    if not trainer.is_global_zero:
+        return
+    for logger in trainer.loggers:
         if isinstance(logger, MLFlowLogger):
             log = functools.partial(_log_new, logger, logger.log_hyperparams)
             undo.enter_context(lightning.overriding(logger, log_hyperparams=log))
 
 
 def _log_new(logger: MLFlowLogger, log: Callable[[dict[str, Any]], None], params: Any) -> None:
-    """A changed value becomes a tag, "now/<name>"."""
+    """Log the parameters that MLflow does not have yet. A changed value becomes a tag, "now/<name>"."""
     known, given = logger.experiment.get_run(logger.run_id).data.params, lightning.as_logged(params)
     log({name: value for name, value in given.items() if name not in known})
     for name in given.keys() & known.keys():

@@ -8,23 +8,26 @@ from fulmen._support.ranks import Ranks
 
 
 class MonitorTracker:
-    """A value is read once per validation if validation logs it, and otherwise once per whole epoch."""
+    """Says when a monitored value is new: after a validation if that logs it, and else after a whole epoch."""
 
     def __init__(self, trainer: Trainer, ranks: Ranks) -> None:
         self.trainer = trainer
         self.ranks = ranks
-        self.validation_counts = False  # Whether the latest one does.
-        self.epoch_is_whole = False  # Whether the latest one ran to its end.
+        self.validation_counts = False  # Whether the latest validation counts.
+        self.epoch_is_whole = False  # Whether the latest epoch ran to its end.
         self.validation_names: set[str] = set()
         self._has_validated = False
         self._before: dict[str, object] = {}
 
     def begin_validation(self, *, counts: bool) -> None:
-        """A validation `counts` unless a longer run would not have had it, as when the run is told to stop."""
+        """Remember the values from before a validation.
+
+        It `counts` unless a longer run would not have had it, as when the run is told to stop.
+        """
         self._before, self.validation_counts = dict(self.trainer.callback_metrics), counts
 
     def note_validation_values(self) -> set[str]:
-        """The names that this validation has logged so far. Callbacks may add some as it ends."""
+        """Note and return the names that this validation has logged so far. Callbacks may add some as it ends."""
         names = {name for name, value in self.trainer.callback_metrics.items() if value is not self._before.get(name)}
         self.validation_names |= names
         self._has_validated = True
@@ -34,7 +37,7 @@ class MonitorTracker:
         return monitor in self.validation_names or monitor.startswith("val_")
 
     def is_new(self, monitor: str) -> bool:
-        """Asked at the end of a validation or of an epoch."""
+        """Say whether the value is new, at the end of a validation or of an epoch."""
         trainer = self.trainer
         if lightning.is_validating_in_fit(trainer):
             self.note_validation_values()
@@ -47,7 +50,10 @@ class MonitorTracker:
         return self.epoch_is_whole and monitor not in self.validation_names and is_known
 
     def read(self, monitor: str, who: str) -> float | None:
-        """The value if it is new. It is the ranks' mean, since `self.log` may give each another. A collective."""
+        """Return the value if it is new, and otherwise None. All ranks must call this.
+
+        It is the ranks' mean, since `self.log` may give each another. `who` names the reader in an error.
+        """
         if not self.is_new(monitor):
             return None
         require_logged(self.trainer.callback_metrics, monitor, who)

@@ -10,7 +10,10 @@ from fulmen.data.loader import Loader
 
 
 def publish(trainer: Trainer, values: Mapping[str, float], taken: Collection[str] = ()) -> dict[str, torch.Tensor]:
-    """Show values to callbacks and the bar, and return them for the loggers. `self.log` keeps its names."""
+    """Show values to callbacks and the bar, and return them for the loggers.
+
+    Names that `self.log` has `taken` are left out.
+    """
     tensors = {
         name: torch.tensor(value, dtype=torch.float64)
         for name, value in values.items()
@@ -25,26 +28,31 @@ def publish(trainer: Trainer, values: Mapping[str, float], taken: Collection[str
 def publish_evaluation(
     trainer: Trainer, by_loader: Mapping[int | None, Mapping[str, float]], taken: Collection[str] = ()
 ) -> None:
-    """The same at the end of a pass, which also returns them and logs them. None is the only loader."""
+    """Publish the values of a validation or test, and add them to its results. None stands for the only loader."""
     results = []
-    for loader in in_order(by_loader):
-        values = {with_loader(trainer, name, loader): value for name, value in by_loader[loader].items()}
+    for loader in sorted_loaders(by_loader):
+        values = {with_loader_suffix(trainer, name, loader): value for name, value in by_loader[loader].items()}
         results.append(publish(trainer, values, taken))
     lightning.add_evaluation_results(trainer, results)
 
 
-def set_name(trainer: Trainer, loader: int | None) -> str | None:
-    """That of a validation or test set, if the DataModule was given a dict."""
-    loaders = lightning.loaders_of(trainer) if trainer.evaluating or trainer.sanity_checking else []
-    found = loaders[loader or 0] if len(loaders) == 1 or (loaders and loader is not None) else None
+def dataset_name(trainer: Trainer, loader: int | None) -> str | None:
+    """Return the name of a validation or test set. It has one if the DataModule was given a dict."""
+    if not (trainer.evaluating or trainer.sanity_checking):
+        return None
+    loaders = lightning.loaders_of(trainer)
+    if not loaders or (loader is None and len(loaders) > 1):
+        return None
+    found = loaders[loader or 0]
     return found.name if isinstance(found, Loader) else None
 
 
-def with_loader(trainer: Trainer, name: str, loader: int | None) -> str:
-    if (loader is not None or name.startswith(("val_", "test_"))) and (own := set_name(trainer, loader)):
+def with_loader_suffix(trainer: Trainer, name: str, loader: int | None) -> str:
+    """Return a logged name with its dataset's name appended, or else its loader's index if there are several."""
+    if (loader is not None or name.startswith(("val_", "test_"))) and (own := dataset_name(trainer, loader)):
         return f"{name}/{own}"
     return name if loader is None else f"{name}/dataloader_idx_{loader}"
 
 
-def in_order(loaders: Iterable[int | None]) -> list[int | None]:
+def sorted_loaders(loaders: Iterable[int | None]) -> list[int | None]:
     return sorted(loaders, key=lambda index: index or 0)

@@ -36,7 +36,7 @@ class ShownValues:
         }
 
     def load_state_dict(self, state: ShownState) -> None:
-        """A callback that has left the run takes its values along."""
+        """Show the saved values again, but not those of a callback that has left the run."""
         gone = "|".join(map(re.escape, set(state["callback_names"]) - set(self._callback_names())))
         for name, value in state["values"].items():
             if not (gone and re.match(rf"(train|val|lr)_({gone})(_|/|$)", name)):

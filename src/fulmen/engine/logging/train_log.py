@@ -17,7 +17,10 @@ from fulmen.engine.logging.publish import publish
 
 
 class TrainLog:
-    """Each window's terms of all ranks are added to the row and the epoch, so these two are the same on every rank."""
+    """Keeps the means of the losses and logged values, for the loggers' next row and for the epoch.
+
+    Each window's terms of all ranks are added to both, so they are the same on every rank.
+    """
 
     def __init__(
         self,
@@ -66,7 +69,7 @@ class TrainLog:
         return {key: value if key in self.metrics.input_keys() else None for key, value in output.state.items()}
 
     def update_metrics(self, inputs: dict[str, Any], *, has_all_phases: bool) -> None:
-        """If a phase was dropped, a metric that needs its state passes over the batch."""
+        """Update the metrics with all phases' `metric_inputs`. One that needs a dropped phase's state sits it out."""
         if self.metrics is not None and inputs:
             self.metrics.note_counts()
             self.metrics.update_from([inputs if has_all_phases else dict.fromkeys(self.metrics.input_keys()) | inputs])
@@ -86,7 +89,7 @@ class TrainLog:
         return found
 
     def has_finite_losses(self, terms: Terms) -> bool:
-        """The terms must be on the host."""
+        """Say whether all losses among these terms are finite. The terms must be on the host."""
         return all(math.isfinite(value) for own in self.losses_in(terms).values() for value, weight in own if weight)
 
     def add_window(self, terms: Terms, *, counts: bool = True) -> None:
@@ -102,7 +105,7 @@ class TrainLog:
         self._unread.append(terms)
 
     def _read_windows(self) -> None:
-        """All ranks must call this."""
+        """Fetch the terms that are still on the device, and add those of all ranks. All ranks must call this."""
         if self._unread:
             windows, self._unread = self._unread, []
             means.fetch(windows)
@@ -112,18 +115,19 @@ class TrainLog:
     # Publishing. All ranks must call each of these.
 
     def write_row(self, gauges: dict[str, float]) -> None:
+        """Send the loggers the means since the last row, and `gauges`, which are logged as they stand."""
         self._read_windows()
         row, self._row = _means_of(self._row), {}
         lightning.send_to_loggers(self.trainer, publish(self.trainer, row | gauges, self.taken))
 
     def show_epoch_so_far(self, gauges: dict[str, float], *, with_metrics: bool) -> None:
-        """Serve a callback that monitors a training value between two rows."""
+        """Show callbacks the epoch's means so far, for one that monitors a training value between two rows."""
         self._read_windows()
         scalars = self._metric_results() if with_metrics else {}
         publish(self.trainer, _means_of(self._epoch) | scalars | gauges, self.taken)
 
     def end_epoch(self, gauges: dict[str, float]) -> None:
-        """Callbacks get the epoch's means. Loggers get them as `<name>_epoch`, which keeps their curves whole."""
+        """Publish the epoch's means. Loggers get them as `<name>_epoch`, which keeps their curves whole."""
         self._read_windows()
         row, epoch, self._row = _means_of(self._row), _means_of(self._epoch), {}
         values = row | gauges if row else {}
@@ -137,7 +141,7 @@ class TrainLog:
         return self.metrics.scalars(set().union(*self.ranks.exchange(self.metrics.updated())), "train", self.ranks)
 
     def state_dict(self) -> LogState:
-        """An open window is no part of it. All ranks must call this."""
+        """Return the sums of the row and of the epoch, without an open window. All ranks must call this."""
         self._read_windows()
         return {"row": _as_lists(self._row), "epoch": _as_lists(self._epoch)}
 

@@ -22,7 +22,7 @@ class _Call(NamedTuple):
 
 
 class _Held(NamedTuple):
-    """The calls that one micro-batch has made."""
+    """Holds the calls that one micro-batch has made."""
 
     calls: dict[str, _Call]
     size: int  # 0 for a filler.
@@ -85,6 +85,7 @@ class UserLog:
 
 
 def _log_once(module: LightningModule, held: Sequence[_Held]) -> None:
+    """Log each name once, with its values reduced over the micro-batches."""
     counting = [one for one in held if one.size] or held[:1]
     for name in dict.fromkeys(name for one in counting for name in one.calls):
         found = [(one.calls[name], one.size) for one in counting if name in one.calls]
@@ -120,5 +121,6 @@ def _of_all_ranks(held: Sequence[_Held], ranks: Ranks) -> list[_Held]:
 
 
 def _portable(call: _Call) -> _Call:
+    """Return a call as it can be sent to other ranks: on the CPU, and without functions or a process group."""
     plain = {key: value for key, value in call.kwargs.items() if not callable(value) and key != "sync_dist_group"}
     return _Call(move_data_to_device(call.value, "cpu"), call.args, plain)
