@@ -31,7 +31,7 @@ _Forward = Callable[[Any, Any, str], Mapping[str, Any]]
 
 
 class Module(ModuleBase):
-    """A forward function and an optimizer config, trained exactly under the stock Trainer.
+    """A LightningModule made of a forward function and an optimizer config. The stock Trainer trains it exactly.
 
     Args:
         forward: A callable `(self, batch, stage)` that returns a dict, with "loss" in stage "fit". Or phases:
@@ -44,14 +44,24 @@ class Module(ModuleBase):
         on_nonfinite: "skip", "raise" or "ignore" an update whose loss or gradient is NaN or infinite.
         parallelize: A callable `(module, mesh)` that shards the module under `ModelParallelStrategy`.
         **attributes: Set on the module, for forward to use: networks, loss functions, constants.
+
+    Example:
+        ```python
+        def forward(self, batch, stage):
+            x, y = batch
+            return {"loss": F.cross_entropy(self.net(x), y)}
+
+        module = fulmen.Module(forward=forward, net=nn.Linear(8, 2), optim={"type": "AdamW", "lr": 1e-3})
+        lightning.Trainer(max_epochs=1).fit(module, loader)
+        ```
     """
 
     _versions: Sequence[int] = ()
     optim: Any = "AdamW"
     task_id: str | int | None = None
-    """Under a `ModelUpdater`: that of the current update."""
+    """The task that a `ModelUpdater` is training on."""
     validated_task_id: str | int | None = None
-    """While a `ModelUpdater` reports on each task: the one whose data forward gets."""
+    """The task whose data forward gets, while a `ModelUpdater` reports on each task."""
 
     def __init__(
         self,
@@ -93,11 +103,12 @@ class Module(ModuleBase):
         self._record_hparams({**saved, WORKING_DIR: str(Path.cwd())}, environment.references_in(hparams))
 
     def _record_hparams(self, hparams: Mapping[str, Any], references: Mapping[str, str]) -> None:
+        """Store the hparams. `references` maps values from the environment to the text that is stored instead."""
         self._references = {**self._references, **references}
         lightning.record_hparams(self, hparams, lambda values: environment.replaced(values, self._references))
 
     def _is_fresh(self) -> bool:
-        """Whether its weights are as it was built. torch counts the writes to each tensor."""
+        """Say whether the weights are still those that it was built with. torch counts the writes to each tensor."""
         versions = [parameter._version for parameter in self.parameters(with_callbacks=False)]
         return not self._has_own_weights and versions[: len(self._versions)] == self._versions
 
@@ -114,6 +125,7 @@ class Module(ModuleBase):
             super().__setattr__(name, module_hooks.for_instance(self, name, value))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call forward. With only a batch, the stage is "predict"."""
         if len(args) + len(kwargs) == 1:
             args, kwargs = (*args, *kwargs.values(), "predict"), {}
         return super().__call__(*args, **kwargs)
@@ -140,30 +152,37 @@ class Module(ModuleBase):
         return self._engine.evaluator.predict(batch, batch_idx, dataloader_idx)
 
     def configure_optimizers(self) -> Any:
-        """The optimizers of `optim`. Their schedulers join when training starts and its length is known."""
+        """Build the optimizers of `optim`. Their schedulers join when training starts and its length is known."""
         if self.optim is Module.optim and "optim" not in vars(self):
             keywords.warn_of_stray_settings(self)
         return self._engine.build_optimizers()
 
     def configure_model(self) -> None:
-        """Shards the module under `ModelParallelStrategy`. That also follows an override that does not call this."""
+        """Shard the module under `ModelParallelStrategy`. It is also sharded if an override does not call this."""
         self._engine.shard()
 
     def on_validation_model_zero_grad(self) -> None:
-        """Lightning would wipe the gradients that a slower optimizer is still gathering."""
+        """Do nothing, where Lightning would wipe the gradients that a slower optimizer is still gathering."""
 
     def on_history_load(self, history: list[dict[str, Any]]) -> None:
-        """A `ModelUpdater` is about to load saved weights. Build the heads that they need.
+        """Override this to build the heads that saved weights need. A `ModelUpdater` calls it before it loads them.
 
         Args:
             history: One dict per update that led to them, oldest first.
         """
 
     def on_update_start(self) -> None:
-        """A `ModelUpdater` has loaded the weights and set `task_id`. The optimizers are built after this."""
+        """Override this to prepare for a task.
+
+        A `ModelUpdater` calls it after it has loaded the weights and set `task_id`, and before the optimizers are
+        built.
+        """
 
     def on_update_end(self) -> Any:
-        """The update's final weights are in place, and not yet saved. What it returns goes in the history."""
+        """Override this to finish a task. What it returns goes in the history.
+
+        A `ModelUpdater` calls it when the final weights are in place, and not yet saved.
+        """
 
     @property
     def skipped_updates(self) -> int:
@@ -171,7 +190,7 @@ class Module(ModuleBase):
         return self._engine.loop.training.updater.guard.skipped if self._engine.loop else 0
 
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        """Lightning's `log`. It does nothing where nothing is logged, so one forward serves every stage."""
+        """Call Lightning's `log`. It does nothing where nothing is logged, so one forward serves every stage."""
         engine, run = self._engine, self._engine.run
         if not lightning.can_log(self):
             return
@@ -204,7 +223,11 @@ class Module(ModuleBase):
     def all_gather(self, data: Any, *args: Any, **kwargs: Any) -> Any:
         """Call Lightning's `all_gather`, but refuse shapes that differ between ranks, which would abort the process."""
         run, shapes = self._engine.run, list[list[int]]()
-        apply_to_collection(data, Tensor, lambda tensor: shapes.append(list(tensor.shape)))
+
+        def note_shape(tensor: Tensor) -> None:
+            shapes.append(list(tensor.shape))
+
+        apply_to_collection(data, Tensor, note_shape)
         batch = run.batch if run.user_log.is_in_forward else None
         if batch and batch.is_in_passes:
             passes.check_collective(batch.passes, run.ranks)
@@ -222,6 +245,11 @@ class Module(ModuleBase):
 
         Args:
             **options: For `torch.compile`.
+
+        Example:
+            ```python
+            module.compile(mode="reduce-overhead")
+            ```
         """
         self._compile_options = options
         is_injected = type(self).forward is Module.forward and self._forward_function is not None
@@ -267,6 +295,11 @@ class Module(ModuleBase):
             hparams_file: A YAML file to take the hparams from instead.
             strict: Whether the checkpoint must have exactly this module's weights. Default: yes.
             **kwargs: For `__init__`: forward and the networks. Saved hparams fill a subclass's other arguments.
+
+        Example:
+            ```python
+            module = fulmen.Module.load_from_checkpoint("runs/first", forward=forward, net=nn.Linear(8, 2))
+            ```
         """
         checkpoint = as_checkpoint(checkpoint_path)
         checkpoint = checkpoint or lightning.read_checkpoint(checkpoint_path, map_location or "cpu", weights_only)
@@ -289,7 +322,7 @@ class Module(ModuleBase):
         return module.to(map_location) if isinstance(map_location, str | torch.device) else module
 
     def _check_settings(self) -> None:
-        """When the module is built, and again before each run, since a subclass may set them in between."""
+        """Check and parse the settings. It runs at construction and before each run, as a subclass may set them."""
         for name in self._phases:
             check_signature(self._forward_function[name], f"forward.{name}")
         if self._forward_function is not None and not self._phases:

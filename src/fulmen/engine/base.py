@@ -43,7 +43,7 @@ class ModuleBase(lightning.QuickTransfer):
     _references: Mapping[str, str] = {}  # For hparams from the environment: what is stored in their place.
     _has_own_weights = False  # Whether it has trained, or been loaded.
     _is_from_cli = False
-    _phases: tuple[str, ...] = ()  # If forward is a dict.
+    _phases: tuple[str, ...] = ()  # The keys of forward, if that is a dict.
     _phase: str | None = None  # The one that the engine is running.
     _training_step_calls = 0  # How often an override has reached `Module.training_step` for this micro-batch.
     _transfer_seed = 0  # For the draws of the transfer hooks on the next batch's passes.
@@ -63,7 +63,8 @@ class ModuleBase(lightning.QuickTransfer):
                 rng.seed_on(self.device, rng.derive_seed(self._transfer_seed, "transfer", number))
                 one = super()._on_before_batch_transfer(one, dataloader_idx)
             moved.append(None if one is None else super()._apply_batch_transfer_handler(one, device, dataloader_idx))
-        delivery = vars(self)["_delivery"] = Delivery(batch._replace(batches=moved))
+        delivery = Delivery(batch._replace(batches=moved))
+        vars(self)["_delivery"] = delivery
         return delivery.joined
 
     def _take_delivery(self) -> Delivery | None:
@@ -80,6 +81,7 @@ class ModuleBase(lightning.QuickTransfer):
         }
 
     def _own_numbers(self) -> dict[str, Any]:
+        """Return the attributes that its user has set to plain numbers."""
         return {name: value for name, value in self._own_attributes().items() if type(value) in (int, float, bool)}
 
     def _own_attributes(self) -> dict[str, Any]:
@@ -100,7 +102,7 @@ class ModuleBase(lightning.QuickTransfer):
                 vars(self)[name] = moved
 
     def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Keywords and metrics follow to the device. Keywords keep their dtype, and metrics at least 32 bits."""
+        """Move keywords and metrics along with the module. Keywords keep their dtype, and metrics at least 32 bits."""
         here = next(self.parameters(), torch.empty(0)).device
         probe = change(torch.empty(0, dtype=torch.float32, device=here))
         narrowed = [one for one in self.modules() if isinstance(one, Metric)] if probe.element_size() < 4 else []
@@ -118,13 +120,13 @@ class ModuleBase(lightning.QuickTransfer):
         super()._load_from_state_dict(*args, **kwargs)
 
     def parameters(self, recurse: bool = True, *, with_callbacks: bool = True) -> Iterator[nn.Parameter]:
-        """torch's `parameters`. `with_callbacks=False` leaves out those that callbacks own."""
+        """Yield the parameters as torch does. `with_callbacks=False` leaves out those that callbacks own."""
         return (parameter for _, parameter in self.named_parameters(recurse=recurse, with_callbacks=with_callbacks))
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True, *, with_callbacks: bool = True
     ) -> Iterator[tuple[str, nn.Parameter]]:
-        """torch's `named_parameters`. `with_callbacks=False` leaves out those that callbacks own."""
+        """Yield the named parameters as torch does. `with_callbacks=False` leaves out those that callbacks own."""
         if with_callbacks:
             yield from super().named_parameters(prefix, recurse, remove_duplicate)
             return

@@ -39,7 +39,10 @@ _PRECISION = 0.05  # With the headroom, the result is at least three quarters of
 
 
 def search_batch_size(module: ModuleBase, data: DataModule, trainer: Trainer | None, device: torch.device) -> int:
-    """This rank's answer."""
+    """Return the batch size that this rank has room for, less some headroom.
+
+    The size doubles until a step does not fit, and a bisection follows.
+    """
     if has_collective_layers(module):
         raise ValueError("batch_size: 'auto' cannot work where layers talk across ranks (FSDP2, SyncBatchNorm).")
     is_training = trainer is None or trainer.state.fn in (None, "fit")
@@ -47,16 +50,20 @@ def search_batch_size(module: ModuleBase, data: DataModule, trainer: Trainer | N
     table = PrettyTable(["batch size", "result"], align="r")
     with _trial(module, data, trainer, device, is_training) as step:
         ranks_here = trainer.num_devices if trainer else 1
-        judge = _HostJudge(step, ranks_here) if device.type == "cpu" else _try(step)
+        judge = _HostJudge(step, ranks_here) if device.type == "cpu" else _judge_by_trying(step)
 
         def fits(size: int) -> bool:
-            table.add_row([size, verdict := judge(size)])
+            verdict = judge(size)
+            table.add_row([size, verdict])
             return verdict == "fits"
 
-        good = bad = 0
+        good = bad = 0  # The largest size that has fitted, and the smallest that has not. 0 stands for none yet.
         while good < most and not (bad and bad - good <= max(1, good * _PRECISION)):
             size = (good + bad) // 2 if bad else min(most, max(2, 2 * good))  # BatchNorm refuses 1.
-            good, bad = (size, bad) if most == 1 or fits(size) else (good, size)
+            if most == 1 or fits(size):
+                good = size
+            else:
+                bad = size
     if not good:
         raise torch.OutOfMemoryError(f"batch_size: not even one sample fits. Try bf16, or a smaller model.\n{table}")
     found = max(round(good * _HEADROOM), math.ceil((bad - 1) * 0.75)) if bad else good
@@ -65,7 +72,10 @@ def search_batch_size(module: ModuleBase, data: DataModule, trainer: Trainer | N
 
 
 def _largest_allowed(data: DataModule, trainer: Trainer | None, is_training: bool) -> int:
-    dataset, limits = data.first_dataset(), [data.max_batch_size] if data.max_batch_size else []
+    """Return the search's upper limit: `max_batch_size`, and in training what leaves 100 updates in an epoch."""
+    dataset, limits = data.first_dataset(), []
+    if data.max_batch_size:
+        limits.append(data.max_batch_size)
     if size := sized_len(dataset):
         batches_per_update = trainer.world_size * trainer.accumulate_grad_batches if trainer else 1
         limits.append(size // (100 * batches_per_update) if is_training else size)
@@ -74,7 +84,9 @@ def _largest_allowed(data: DataModule, trainer: Trainer | None, is_training: boo
     return max(1, min(limits))
 
 
-def _try(step: Callable[[int], None]) -> Callable[[int], str]:
+def _judge_by_trying(step: Callable[[int], None]) -> Callable[[int], str]:
+    """Return a function that runs `step` at a size, and answers "fits" or "out of memory"."""
+
     def judge(size: int) -> str:
         try:
             step(size)
@@ -89,15 +101,15 @@ def _try(step: Callable[[int], None]) -> Callable[[int], str]:
 
 
 class _HostJudge:
-    """Exhausting host memory gets a process killed, so a size is tried only if its need is foreseen to fit."""
+    """Judges sizes on the CPU. Exhausting host memory kills a process, so it tries only those predicted to fit."""
 
     def __init__(self, step: Callable[[int], None], ranks_here: int) -> None:
-        self._attempt = _try(step)
+        self._attempt = _judge_by_trying(step)
         self._ranks_here = ranks_here
         self._peaks: list[tuple[int, int]] = []
 
     def __call__(self, size: int) -> str:
-        if self._foreseen(size) > memory.free_host_bytes() / self._ranks_here * _HEADROOM:
+        if self._predict_peak(size) > memory.free_host_bytes() / self._ranks_here * _HEADROOM:
             return "above the free memory"
         with memory.PeakTracker() as tracker:
             verdict = self._attempt(size)
@@ -105,8 +117,8 @@ class _HostJudge:
             self._peaks.append((size, tracker.peak))
         return verdict
 
-    def _foreseen(self, size: int) -> float:
-        """As if all of the last peak grew with the batch, and as fast as it has been seen to."""
+    def _predict_peak(self, size: int) -> float:
+        """Predict a size's peak bytes, as if all of the last peak grew with the batch, as fast as it has so far."""
         if not self._peaks:
             return 0
         (earlier, earlier_peak), (last, last_peak) = self._peaks[-2:][0], self._peaks[-1]
@@ -118,6 +130,7 @@ class _HostJudge:
 def _trial(
     module: ModuleBase, data: DataModule, trainer: Trainer | None, device: torch.device, is_training: bool
 ) -> Iterator[Callable[[int], None]]:
+    """Yield a function that runs one step at a batch size. Afterwards the module is as it was."""
     precision = trainer.precision_plugin if trainer else Precision()
     setting = module.micro_batch_size if module.micro_batch_size != "auto" else None
     runner = ForwardRunner(module, "fit" if is_training else "predict", setting, UserLog())
@@ -162,7 +175,10 @@ def _samples(dataset: Any, count: int) -> list[Any]:
 
 
 def _spare_optimizers(module: ModuleBase) -> dict[Optimizer, bool]:
-    """Of the run's own kinds where those are known by now, at a learning rate of 0. True: it takes a closure."""
+    """Return throwaway optimizers at a learning rate of 0, each with whether it takes a closure.
+
+    They are copies of the run's own if those exist by now, and are otherwise built from `optim`.
+    """
     setup = engine_of(module).setup
     if setup is not None and setup.trainer.state.status == "running":
         shared = {id(parameter): parameter for parameter in module.parameters()}
@@ -173,12 +189,14 @@ def _spare_optimizers(module: ModuleBase) -> dict[Optimizer, bool]:
         optimizer.train()  # type: ignore[attr-defined]
     for group in (group for optimizer in optimizers for group in optimizer.param_groups):
         group["lr"] = group.get("lr") and group["lr"] * 0
-        group.update({"line_search_fn": None} if "line_search_fn" in group else {})  # It divides by the step's length.
+        if "line_search_fn" in group:
+            group["line_search_fn"] = None  # A line search divides by the step's length, which is 0.
     return optimizers
 
 
 @contextlib.contextmanager
 def _left_as_found(module: ModuleBase, dataset: Any, device: torch.device) -> Iterator[None]:
+    """Restore the module's weights, buffers, metrics and modes, the generators and a stream after this context."""
     parameters = [(p, p.detach().to("cpu", copy=True), p.grad) for p in module.parameters() if p.requires_grad]
     modes = {child: child.training for child in module.modules()}
     stream_state = copy.deepcopy(dataset.state_dict()) if hasattr(dataset, "state_dict") else None

@@ -22,10 +22,19 @@ T = TypeVar("T")
 
 
 class Context:
-    """What a callback may know of a run, and ask of it. In a hook of Lightning's, make one: `Context(module)`.
+    """Tells a callback about the run, and takes its requests.
+
+    fulmen's hooks are given one. In a hook of Lightning's, make one with `Context(module)`.
 
     Args:
         module: A `fulmen.Module` that a Trainer is running.
+
+    Example:
+        ```python
+        class Announce(fulmen.callbacks.Callback):
+            def on_train_start(self, trainer, module):
+                print("Updates to go:", fulmen.callbacks.Context(module).total_steps)
+        ```
     """
 
     def __init__(self, module: LightningModule) -> None:
@@ -58,7 +67,7 @@ class Context:
 
     @property
     def total_batches(self) -> int:
-        """The batches of all updates so far. A checkpoint resumes after these."""
+        """The number of batches in all updates so far. A checkpoint resumes after these."""
         loop = self._engine.loop
         return loop.progress.total_batches if loop else self.trainer.fit_loop.total_batch_idx + 1
 
@@ -81,6 +90,12 @@ class Context:
             name: Logged as it is, and at once in `trainer.callback_metrics`.
             value: A number, or a tensor with one element.
             dataloader_idx: In evaluation over several loaders, the one that the value belongs to.
+
+        Example:
+            ```python
+            if context.is_logging_step:
+                context.log("weight_norm", context.module.net.weight.norm())
+            ```
         """
         self._engine.run.callback_log.add(self.trainer, name, value, dataloader_idx)
 
@@ -89,33 +104,52 @@ class Context:
         self._engine.run.callback_log.flush(self.trainer)
 
     def all_gather(self, value: T) -> list[T]:
-        """Every rank's value, in rank order. All ranks must call it.
+        """Return every rank's value, in rank order. All ranks must call it.
 
         Args:
             value: Anything that pickles. Tensors may differ in shape, and arrive detached on the module's device.
+
+        Example:
+            ```python
+            all_rows = torch.cat(context.all_gather(rows))
+            ```
         """
         ranks, value = self._engine.run.ranks, detached(value)
         values = ranks.all_gather(move_data_to_device(value, "cpu") if ranks.size > 1 else value)
         return move_data_to_device(values, self.module.device)
 
     def grad_norm(self, parameters: Iterable[Tensor]) -> Tensor:
-        """The norm of some parameters' gradients as they stand, whole under FSDP2 too. All ranks must call it.
+        """Return the norm of some parameters' present gradients, whole under FSDP2 too. All ranks must call it.
 
         Args:
             parameters: Those with no gradient count as 0.
+
+        Example:
+            ```python
+            def on_before_update(self, context, update):
+                context.log("net_grad_norm", context.grad_norm(context.module.net.parameters()))
+            ```
         """
         given = list(parameters)
         values = local_gradients(given)
         return setup_of(self.module).reducer.norm(given, values) if values else torch.zeros(())
 
     def read_monitor(self, name: str) -> float | None:
-        """A logged value when it is new, else None. Call it in `on_validation_end` and `on_train_epoch_end`.
+        """Return a logged value if it is new, else None. Call it in `on_validation_end` and `on_train_epoch_end`.
 
         It is new after each validation that counts if validation logs it, and otherwise after each whole epoch.
         All ranks must call it, and get their mean.
 
         Args:
-            name: One that nobody logs is an error.
+            name: The logged name. One that nobody logs is an error.
+
+        Example:
+            ```python
+            def on_validation_end(self, trainer, module):
+                loss = fulmen.callbacks.Context(module).read_monitor("val_loss")
+                if loss is not None and loss < 0.1:
+                    trainer.should_stop = True
+            ```
         """
         loop = self._engine.loop if self.trainer.state.fn == "fit" else None
         return loop.training.monitors.read(name, "a callback") if loop else None
@@ -126,7 +160,14 @@ class Context:
         self._engine.run.requests.wants_checkpoint = True
 
     def evaluation_weights(self) -> AbstractContextManager[None]:
-        """Inside this context, a schedule-free optimizer's parameters have the weights that validation uses."""
+        """Return a context in which a schedule-free optimizer's parameters have the weights that validation uses.
+
+        Example:
+            ```python
+            with context.evaluation_weights():
+                torch.save(context.module.net.state_dict(), "net.pt")
+            ```
+        """
         setup = self._engine.setup
         return setup.evaluation_weights.applied() if setup else nullcontext()
 
@@ -140,17 +181,26 @@ class Context:
 
 
 class Callback(LightningCallback):
-    """A Lightning callback with three more hooks, for a `fulmen.Module`. Each is called on every rank."""
+    """A Lightning callback with three more hooks, for a `fulmen.Module`. Each is called on every rank.
+
+    Example:
+        ```python
+        class StopEarly(fulmen.callbacks.Callback):
+            def on_metrics(self, context, metrics):
+                if metrics["val_loss"] < 0.1:
+                    context.trainer.should_stop = True
+        ```
+    """
 
     priority: ClassVar[int] = 0
     """Callbacks with a lower one are called earlier. Equal ones keep their order, and checkpoints come last."""
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        """Refuses a module whose training would never call the three hooks."""
+        """Refuse a module that is no `fulmen.Module`, as its training would never call the three hooks."""
         engine_of(module)
 
     def on_before_update(self, context: Context, update: Update) -> None:
-        """Optimizers are about to step. Gradients are finite, the true means, and not yet clipped.
+        """Called before the optimizers step. The gradients are finite, the true means, and not yet clipped.
 
         Args:
             context: The run.
@@ -158,7 +208,7 @@ class Callback(LightningCallback):
         """
 
     def on_after_update(self, context: Context, update: Update) -> None:
-        """`global_step` has risen.
+        """Called after each update, applied or not, when `global_step` has risen.
 
         Args:
             context: The run.
@@ -166,7 +216,7 @@ class Callback(LightningCallback):
         """
 
     def on_metrics(self, context: Context, metrics: dict[str, float]) -> None:
-        """A validation that counts has ended; or a whole epoch, in a run without validation.
+        """Called after each validation that counts, or after each whole epoch in a run without validation.
 
         Args:
             context: The run.

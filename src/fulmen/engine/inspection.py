@@ -28,7 +28,7 @@ _TAKE_SPARSE_GRADIENTS = (torch.optim.SGD, torch.optim.SparseAdam, torch.optim.A
 
 
 class Inspector:
-    """Looks once when training starts, and cheaply at each epoch's first batch."""
+    """Looks for mistakes once when training starts, and cheaply at each epoch's first batch."""
 
     def __init__(
         self, module: ModuleBase, optimizers: Sequence[ManagedOptimizer], unowned: Sequence[Tensor], ranks: Ranks
@@ -43,15 +43,15 @@ class Inspector:
         self._batches_to_watch = 0
 
     def at_start(self) -> None:
+        """Refuse loaders whose lengths differ between the ranks. All ranks must call this."""
         self._is_first_batch = self._is_first_update = self._is_new_epoch = True
         trainer = self.module.trainer
         lengths = self.ranks.exchange(trainer.num_training_batches)
         is_ours = isinstance(trainer.train_dataloader, BatchLoader)
         self._may_end_apart = len(lengths) > 1 and math.isinf(max(lengths)) and not is_ours
-        most_batches = limit(trainer.max_steps) * trainer.accumulate_grad_batches
-        if len(set(lengths)) > 1 and most_batches * max((m.frequency for m in self.optimizers), default=1) >= min(
-            lengths
-        ):
+        highest_frequency = max((managed.frequency for managed in self.optimizers), default=1)
+        most_batches = limit(trainer.max_steps) * trainer.accumulate_grad_batches * highest_frequency
+        if len(set(lengths)) > 1 and most_batches >= min(lengths):
             raise ValueError(
                 f"train: the ranks' loaders have {listing(lengths)} batches, so some would wait for ever. Give all the "
                 f"same number, as fulmen.DataModule does, or pass limit_train_batches={min(lengths)}."
@@ -61,7 +61,10 @@ class Inspector:
         self._is_new_epoch = True
 
     def before_batch(self) -> None:
-        """After every hook that could still put things right."""
+        """Check the ranks' streams, and at an epoch's first batch the parameters.
+
+        Call it after every hook that could still put things right.
+        """
         if self._may_end_apart and len(set(self.ranks.exchange(self.module.trainer.is_last_batch))) > 1:
             raise ValueError(
                 "train: one rank's stream ends before the others', which would wait for ever. Pass an int as "
@@ -69,9 +72,9 @@ class Inspector:
             )
         if not self._is_new_epoch:
             return
-        findings = list(late_parameters(self.module, self.optimizers, self.unowned))
+        findings = list(_late_parameters(self.module, self.optimizers, self.unowned))
         if self._is_first_batch and self.optimizers:
-            findings += narrow_parameters(self.optimizers)
+            findings += _low_precision_parameters(self.optimizers)
             self._in_eval_mode, self._batches_to_watch = _trainable_in_eval_mode(self.module), _BATCHES_TO_WATCH
             self._tell_limits()
         self._is_first_batch = self._is_new_epoch = False
@@ -79,7 +82,10 @@ class Inspector:
             messages.warn_once(finding)
 
     def after_backward(self) -> None:
-        """A teacher under `no_grad` is rightly in eval mode, and only a gradient tells it from a student."""
+        """Warn of a network that is trained in eval mode.
+
+        A teacher under `no_grad` is rightly in eval mode, and only a gradient tells it from a student.
+        """
         if not (self._in_eval_mode and self._batches_to_watch):
             return
         self._batches_to_watch -= 1
@@ -91,7 +97,7 @@ class Inspector:
                 )
 
     def _tell_limits(self) -> None:
-        """Those of the promises that this run meets. They are no mistakes, so they are no warnings."""
+        """Say which limits of fulmen's promises apply to this run. They are no mistakes, so these are no warnings."""
         module, trainer = self.module, self.module.trainer
         kinds = {type(layer) for layer in _own_layers(module) if "BatchNorm" in type(layer).__name__ and layer.training}
         is_split = trainer.accumulate_grad_batches > 1 or isinstance(module.micro_batch_size, int)
@@ -115,7 +121,7 @@ class Inspector:
             )
 
     def after_update(self) -> None:
-        """Whether ranks have buffers of their own that are about to be overwritten."""
+        """After the first update, warn of buffers that differ between ranks and that DDP is about to overwrite."""
         if not self._is_first_update:
             return
         self._is_first_update, wrapper = False, self.module.trainer.strategy.model
@@ -136,9 +142,12 @@ def _own_layers(module: nn.Module) -> list[nn.Module]:
 
 
 def padded_samples(trainer: Trainer) -> Iterator[str]:
-    """For the running evaluation."""
+    """Yield a warning for each sampler of the running evaluation that repeats samples to even out the ranks."""
     for sampler in (sampler for loader in lightning.loaders_of(trainer) for sampler in rng.samplers_of(loader)):
-        if isinstance(sampler, DistributedSampler) and sampler.total_size > (size := len(sampler.dataset)):  # type: ignore[arg-type]
+        if not isinstance(sampler, DistributedSampler):
+            continue
+        size = len(sampler.dataset)  # type: ignore[arg-type]
+        if sampler.total_size > size:
             yield (
                 f"Evaluation counts {size} samples as {sampler.total_size}, because the sampler pads them to a "
                 "multiple of the ranks. fulmen.DataModule counts each once."
@@ -146,7 +155,10 @@ def padded_samples(trainer: Trainer) -> Iterator[str]:
 
 
 def _trainable_in_eval_mode(module: nn.Module) -> dict[str, list[Tensor]]:
-    """By network. A frozen BatchNorm has no dropout, so it is not among them."""
+    """Return, by network, the trainable parameters of parts whose dropout or checkpointing eval mode turns off.
+
+    A frozen BatchNorm has neither, so it is not among them.
+    """
     found: dict[str, list[Tensor]] = {}
     for name, network in module.named_children():
         parts = [
@@ -158,13 +170,15 @@ def _trainable_in_eval_mode(module: nn.Module) -> dict[str, list[Tensor]]:
 
 
 def _differs_in_eval_mode(layer: nn.Module) -> bool:
-    has_dropout = bool(
-        getattr(layer, "p", 0) if "Dropout" in type(layer).__name__ else isinstance(layer, nn.RNNBase) and layer.dropout
-    )
+    if "Dropout" in type(layer).__name__:
+        has_dropout = bool(getattr(layer, "p", 0))
+    else:
+        has_dropout = isinstance(layer, nn.RNNBase) and bool(layer.dropout)
     return not layer.training and (has_dropout or hasattr(layer, "gradient_checkpointing"))
 
 
-def narrow_parameters(optimizers: Sequence[ManagedOptimizer]) -> Iterator[str]:
+def _low_precision_parameters(optimizers: Sequence[ManagedOptimizer]) -> Iterator[str]:
+    """Yield a warning if 16-bit parameters are trained by an optimizer that does not make up for their rounding."""
     dtypes = {
         str(parameter.dtype)
         for managed in optimizers
@@ -182,10 +196,13 @@ def narrow_parameters(optimizers: Sequence[ManagedOptimizer]) -> Iterator[str]:
         )
 
 
-def late_parameters(
+def _late_parameters(
     module: nn.Module, optimizers: Sequence[ManagedOptimizer], known: Sequence[Tensor]
 ) -> Iterator[str]:
-    """`known` are those that had no optimizer from the start."""
+    """Yield a warning if parameters were added after the optimizers were built.
+
+    `known` are those that had no optimizer from the start.
+    """
     owned = {id(parameter) for parameter in (*known, *(p for managed in optimizers for p in managed.parameters))}
     names = [
         uncompiled(name)
@@ -201,6 +218,7 @@ def late_parameters(
 
 
 def check_optimizers(trainer: Trainer, module: nn.Module, optimizers: Sequence[ManagedOptimizer]) -> None:
+    """Refuse sparse gradients that an optimizer cannot take, and object to Lightning's finetuning callbacks."""
     uses = [id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False)]
     sparse = {id(weight) for weight in sparse_weights(module) if weight.requires_grad and uses.count(id(weight)) == 1}
     for managed in optimizers:
@@ -211,7 +229,9 @@ def check_optimizers(trainer: Trainer, module: nn.Module, optimizers: Sequence[M
                 f"optim: {kind.__name__} takes no sparse gradients, and an embedding has sparse=True. Turn that off, "
                 "or give it an entry of its own: {'optimizer': 'SparseAdam', 'modules': ...}."
             )
-    for callback in lightning.callbacks_of(trainer) if any(managed.entry for managed in optimizers) else ():
+    if not any(managed.entry for managed in optimizers):
+        return
+    for callback in lightning.callbacks_of(trainer):
         problem = (
             f"{type(callback).__name__} adds frozen parameters to the optimizer at a learning rate of their own, and "
             "optim has given them to it already. Use fulmen.callbacks.Unfreeze, with 'lr_scale' in optim's groups."

@@ -15,6 +15,7 @@ _LOOK_LIKE_OPTIM = ("lr", "learning_rate", "weight_decay", "optimizer", "schedul
 
 
 def check_attribute(module: nn.Module, name: str, value: object) -> None:
+    """Refuse a keyword that hides an attribute, looks like a misspelt setting, or has unregistered weights."""
     existing = inspect.getattr_static(type(module), name, None)
     is_taken = hasattr(existing, "__get__") or name in vars(module) or name in dict(module.named_children())
     if is_taken and name not in _SETTABLE:
@@ -24,7 +25,9 @@ def check_attribute(module: nn.Module, name: str, value: object) -> None:
         raise ValueError(f"{name}: unknown keyword. Did you mean {meant!r}? If not, choose a name less like it.")
     if isinstance(value, str | int) and (meant := nearest(name, ("micro_batch_size", "on_nonfinite"), cutoff=0.85)):
         raise ValueError(f"{name}: unknown keyword. Did you mean {meant!r}?")
-    members = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    if not isinstance(value, Mapping | list | tuple):
+        return
+    members = value.values() if isinstance(value, Mapping) else value
     tensors = [p for m in members for p in (m.parameters() if isinstance(m, nn.Module) else [m])]
     if any(isinstance(tensor, nn.Parameter) and tensor.requires_grad for tensor in tensors):
         container = "ModuleDict or ParameterDict" if isinstance(value, Mapping) else "ModuleList or ParameterList"
@@ -32,14 +35,14 @@ def check_attribute(module: nn.Module, name: str, value: object) -> None:
 
 
 def check_trainer(trainer: Trainer) -> None:
-    """Lightning takes these unchecked."""
+    """Check the Trainer's counts that Lightning takes unchecked."""
     trainer.accumulate_grad_batches = config.whole_number(trainer.accumulate_grad_batches, "accumulate_grad_batches")
     for name in ("max_epochs", "max_steps"):
         config.optional_count(getattr(trainer, name), name, minimum=-1)
 
 
 def warn_of_stray_settings(module: nn.Module) -> None:
-    """For a module that trains with the default `optim`."""
+    """Warn of attributes such as `lr`, which have no effect on a module that trains with the default `optim`."""
     for name in _LOOK_LIKE_OPTIM:
         if vars(module).get(name) is not None:
             messages.warn(

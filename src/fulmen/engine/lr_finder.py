@@ -11,13 +11,13 @@ from fulmen.optim.spec import parse_optim
 
 
 def offer_lr_attribute(trainer: Trainer, module: ModuleBase) -> None:
-    """The finder refuses a module that has no `lr` to write its result to."""
+    """Give the module an `lr` attribute if a finder will run, which refuses a module with nowhere to write to."""
     if _finders(trainer) and not hasattr(module, "lr"):
         vars(module)["lr"] = None
 
 
 def adopt_found_lr(trainer: Trainer, module: ModuleBase) -> None:
-    """The next `fit` builds its optimizer from `optim`, so that is where the finder's result belongs."""
+    """Write the finder's result into `optim`, from which the next `fit` builds its optimizer."""
     for finder in _finders(trainer):
         entries = parse_optim(module.optim)
         if (lr := lightning.lr_to_adopt(finder)) is not None and len(entries) == 1:

@@ -73,7 +73,8 @@ class UnsavedState:
         tensors = {name: earlier_tensors.get(name, table[key]) for name, (table, key) in self._places()}
         states = {}
         for name, state in objects.items():
-            if is_loadable(state := loadable_settings(state)):
+            state = loadable_settings(state)
+            if is_loadable(state):
                 states[name] = state
             else:
                 messages.warn_once(
@@ -114,6 +115,7 @@ def states_of(objects: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def load_states(objects: Mapping[str, Any], states: Mapping[str, Any]) -> None:
+    """Give each object a copy of its state, if `states` has one under its name."""
     for name, one in objects.items():
         if states.get(name):
             tensors = getattr(one, "shadow_params", None)
@@ -123,7 +125,10 @@ def load_states(objects: Mapping[str, Any], states: Mapping[str, Any]) -> None:
 
 
 def _copy_counters(value: Any) -> Any:
-    """Larger tensors are shared. They are typically weights, which change at updates and would be slow to copy."""
+    """Copy a state's containers and small tensors.
+
+    Larger tensors are shared. They are typically weights, which change only at updates and would be slow to copy.
+    """
     if isinstance(value, Tensor):
         return value.detach().clone() if value.numel() <= _LARGEST_COUNTER else value
     if type(value) is dict:
