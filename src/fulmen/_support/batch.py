@@ -20,7 +20,7 @@ _ARRAYS = (torch.Tensor, np.ndarray)
 
 
 def size_of(batch: Any) -> int | None:
-    """The length of the first axis, or None where there is none."""
+    """Return a batch's number of samples, usually the length of its first axis, or None if it has none."""
     if isinstance(batch, _ARRAYS):
         return batch.shape[0] if batch.ndim else None
     if (count := _own_count(batch)) is not None:
@@ -37,11 +37,12 @@ def size_of(batch: Any) -> int | None:
 
 
 def _own_count(batch: Any) -> int | None:
+    """Return the size that a registered batch type or a batch of graphs gives for itself, and otherwise None."""
     return int(kind.size(batch)) if (kind := batch_type_of(batch)) else getattr(batch, "num_graphs", None)
 
 
 def doubt_about(batch: Any, has_several_loaders: bool = False) -> str | None:
-    """Why `size_of` is only a guess at the number of samples, if it is."""
+    """Return the reason why `size_of` is only a guess at the number of samples, or None if it is certain."""
     size = size_of(batch)
     if hasattr(batch, "num_graphs"):
         rows = size_of(getattr(batch, "y", None))
@@ -61,12 +62,10 @@ def doubt_about(batch: Any, has_several_loaders: bool = False) -> str | None:
 
 
 def _holds_samples(value: Any) -> bool:
-    """For what is no array and no container that we know: as opposed to a number, a text or a setting."""
-    if (
-        value is None
-        or isinstance(value, (str, bytes, type, enum.Enum, *_ARRAYS))
-        or (callable(value) and _is_code(value))
-    ):
+    """Say whether a value is or contains an object of unknown type with data in it, as opposed to a setting."""
+    if value is None or isinstance(value, (str, bytes, type, enum.Enum, *_ARRAYS)):
+        return False
+    if callable(value) and _is_code(value):
         return False
     members = [field for _, field in fields_of(value)]
     if members or isinstance(value, list | tuple | Mapping):
@@ -79,11 +78,12 @@ def _is_code(value: Any) -> bool:
 
 
 def _are_alike(items: Sequence[Any]) -> bool:
-    """Samples are; an input and its label are not."""
+    """Say whether the arrays among the items agree in dimensions and dtype. Samples do; input and label do not."""
     return len({(item.ndim, item.dtype) for item in items if isinstance(item, _ARRAYS)}) < 2
 
 
 def fields_of(value: Any) -> Iterable[tuple[Any, Any]]:
+    """Return the keys and values of a list, tuple, mapping or dataclass. Anything else has none."""
     if isinstance(value, list | tuple):
         return zip(value._fields, value, strict=True) if hasattr(value, "_fields") else enumerate(value)
     if isinstance(value, Mapping):
@@ -98,7 +98,7 @@ def _is_plain_sequence(value: Any) -> bool:
 
 
 def _possible_sizes(value: Any) -> list[int] | None:
-    """The batch sizes that `value` could have, likeliest first. None: it fits any, as a constant does.
+    """Return the batch sizes that `value` could have, likeliest first, or None if it fits any, as a constant does.
 
     A list may hold fields, such as two views of the batch, or one item per sample.
     """
@@ -107,11 +107,15 @@ def _possible_sizes(value: Any) -> list[int] | None:
     if (count := _own_count(value)) is not None:
         return [count]
     if _is_plain_sequence(value) and value:
-        return [*_sizes_as_fields(value), *[len(value)] * _are_alike(value)]
+        sizes = _sizes_as_fields(value)
+        if _are_alike(value):
+            return [*sizes, len(value)]
+        return sizes
     return _common_sizes(value)
 
 
 def _common_sizes(value: Any) -> list[int] | None:
+    """Return the batch sizes that all of a value's fields could have, or None if they fit any."""
     common = None
     for _, field in fields_of(value):
         if (sizes := _possible_sizes(field)) is not None:
@@ -122,7 +126,10 @@ def _common_sizes(value: Any) -> list[int] | None:
 
 
 def _sizes_as_fields(items: Sequence[Any]) -> list[int]:
-    """Empty where the items must be samples: they disagree, or each still has a label that no one collated."""
+    """Return the batch sizes that a list could have if its items are fields of the batch.
+
+    There are none if the items must be samples: they disagree, or each still has a label that no one collated.
+    """
     if all(any(_is_single(field) for _, field in fields_of(item)) and _has_array(item) for item in items):
         return []
     return _common_sizes(items) or []
@@ -137,13 +144,13 @@ def _has_array(value: Any) -> bool:
 
 
 def _first_sizes(value: Any) -> list[int]:
-    """For a batch whose fields disagree."""
+    """Return the possible sizes of the first field that has any, for a batch whose fields disagree."""
     found = (_possible_sizes(field) or _first_sizes(field) for _, field in fields_of(value))
     return next(filter(None, found), [])
 
 
 def slice_batch(batch: Any, size: int, rows: slice, path: str = "batch", among_samples: bool = False) -> Any:
-    """The same structure with only these rows of the `size` it has.
+    """Return the same structure with only these `rows` of the `size` that it has.
 
     `among_samples` settles a list that could be either, such as three images of three channels.
     """
@@ -191,6 +198,7 @@ def _cannot_split(what: str, size: int) -> ValueError:
 
 
 def splittable_size(batch: Any) -> int:
+    """Return a batch's number of samples, or raise if it has no first axis."""
     size = size_of(batch)
     if size is None:
         raise ValueError(f"micro_batch_size: the batch, a {type(batch).__name__}, has no first axis to split.")
@@ -198,6 +206,7 @@ def splittable_size(batch: Any) -> int:
 
 
 def _rebuild(value: Any, change: Callable[[Any, Any], Any]) -> Any:
+    """Return a container of the same kind, with `change(key, field)` for each field. Other values stay as they are."""
     fields = {key: change(key, field) for key, field in fields_of(value)}
     if not fields:
         return value
@@ -218,19 +227,21 @@ def _rebuild(value: Any, change: Callable[[Any, Any], Any]) -> Any:
 
 
 def detached(value: Any) -> Any:
+    """Return the same structure with every tensor detached from its graph."""
     if isinstance(value, torch.Tensor):
         return value.detach() if value.requires_grad else value
     return _rebuild(value, lambda _, field: detached(field))
 
 
 def copied(value: Any) -> Any:
-    return (
-        value.detach().clone() if isinstance(value, torch.Tensor) else _rebuild(value, lambda _, field: copied(field))
-    )
+    """Return the same structure with a detached copy of every tensor."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    return _rebuild(value, lambda _, field: copied(field))
 
 
 def duplicate(batch: Any) -> Any:
-    """A batch that stays as it is when forward writes to this one. What cannot be copied is shared."""
+    """Return a copy that stays as it is when forward writes to the batch. What cannot be copied is shared."""
     if isinstance(batch, torch.Tensor):
         return batch.detach().clone().requires_grad_(batch.requires_grad)
     with contextlib.suppress(TypeError, RuntimeError):
@@ -241,6 +252,7 @@ def duplicate(batch: Any) -> Any:
 
 
 def without_rows(value: Any) -> Any:
+    """Return the same structure with no samples in it."""
     if isinstance(value, _ARRAYS):
         return value[:0] if value.ndim else value
     if _is_plain_sequence(value) and not _sizes_as_fields(value):
@@ -249,7 +261,10 @@ def without_rows(value: Any) -> Any:
 
 
 def join(parts: Sequence[Any], weights: Sequence[float], sizes: Sequence[int]) -> Any:
-    """What the whole batch would have given: rows are concatenated, and scalars averaged by `weights`."""
+    """Join the results for a batch's parts into the result for all of it.
+
+    Rows are concatenated, and scalars are averaged by `weights`. `sizes` are the parts' numbers of samples.
+    """
     present = [entry for entry in zip(parts, weights, sizes, strict=True) if entry[0] is not None]
     if not present:
         return None
@@ -274,7 +289,7 @@ def join(parts: Sequence[Any], weights: Sequence[float], sizes: Sequence[int]) -
 
 
 def stacked_like(value: Any, original: Any) -> Any:
-    """Where `join` has made a list of a part's rows, an array again."""
+    """Stack a list of rows that `join` has made into an array again, wherever `original` has an array."""
     if isinstance(original, _ARRAYS) and isinstance(value, list):
         return torch.stack(value) if isinstance(original, torch.Tensor) else np.stack(value)
     known = dict(fields_of(original))
@@ -282,6 +297,7 @@ def stacked_like(value: Any, original: Any) -> Any:
 
 
 def _join_arrays(parts: Sequence[Any]) -> Any:
+    """Concatenate arrays. If their rows differ in shape, return a list of the rows."""
     first = parts[0]
     if isinstance(first, torch.Tensor) and all(part.is_set_to(first) for part in parts):
         return first  # A constant, such as a weight.
@@ -291,7 +307,7 @@ def _join_arrays(parts: Sequence[Any]) -> Any:
 
 
 def _are_fields(parts: Sequence[Sequence[Any]], sizes: Sequence[int]) -> bool:
-    """Such as one tensor per layer, as opposed to one item per sample."""
+    """Say whether the parts' lists hold fields, such as one tensor per layer, and not one item per sample."""
     if len({len(part) for part in parts}) > 1:
         return False
     if set(sizes) != {len(parts[0])}:
@@ -300,8 +316,7 @@ def _are_fields(parts: Sequence[Sequence[Any]], sizes: Sequence[int]) -> bool:
 
 
 def is_time_major(batch: Any, samples: int | None) -> bool:
-    """Whether every array has that many on its second axis, and not on its first."""
-    arrays = [
-        one for one in (batch, *(field for _, field in fields_of(batch))) if isinstance(one, _ARRAYS) and one.ndim
-    ]
+    """Say whether every array has this many `samples` on its second axis, and not on its first."""
+    candidates = [batch, *(field for _, field in fields_of(batch))]
+    arrays = [one for one in candidates if isinstance(one, _ARRAYS) and one.ndim]
     return bool(arrays) and all(array.ndim > 1 and array.shape[0] != samples == array.shape[1] for array in arrays)

@@ -25,6 +25,15 @@ def register_batch_type(cls: type, *, size: Callable[[Any], int], split: Callabl
         cls: Its class. Subclasses count too.
         size: `size(batch)` is its number of samples.
         split: `split(batch, start, stop)` is a batch of those samples.
+
+    Example:
+        ```python
+        from torch_geometric.data import Batch
+
+        fulmen.register_batch_type(
+            Batch, size=len, split=lambda batch, start, stop: Batch.from_data_list(batch[start:stop])
+        )
+        ```
     """
     if not (isinstance(cls, type) and callable(size) and callable(split)):
         raise ValueError("register_batch_type: expected a class, size(batch) and split(batch, start, stop).")

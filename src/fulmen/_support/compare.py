@@ -10,7 +10,7 @@ from fulmen._support.batch import fields_of
 
 
 def is_same(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
-    """To the bit, on whichever devices. NaN equals NaN."""
+    """Say whether two tensors have exactly the same values, on whichever devices. NaN equals NaN."""
     if first is None or second is None or (first.shape, first.dtype) != (second.shape, second.dtype):
         return first is second
     first, second = first.detach().to_dense(), second.detach().to_dense().to(first.device)
@@ -18,7 +18,7 @@ def is_same(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
 
 
 def digest(value: Any) -> str:
-    """Equal for equal samples, in any process. Of an object that we do not know it takes only the type."""
+    """Return a hash that is equal for equal samples, in any process. Of an unknown object, only the type counts."""
     if hasattr(value, "num_nodes") and hasattr(value, "to_dict"):  # A graph.
         value = value.to_dict()
     if isinstance(value, torch.Tensor):
@@ -33,10 +33,10 @@ def digest(value: Any) -> str:
 
 
 def is_large(value: object) -> bool:
-    """Too large to keep a copy of, only to see whether it changes."""
+    """Say whether a value is a tensor that is too large to copy only to see whether it changes."""
     return isinstance(value, torch.Tensor) and value.numel() > 2**20 and not value.is_inference()
 
 
 def write_mark(value: Any) -> tuple[int, int]:
-    """It changes when a tensor is replaced or written to, except through `.data`."""
+    """Return a value that changes when a tensor is replaced or written to, except through `.data`."""
     return id(value), value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0

@@ -25,7 +25,7 @@ def _resolved(value: Any, *, throw_on_missing: bool) -> Any:
 
 
 def unwrap(config: Any) -> Any:
-    """Dicts, lists and numbers in place of OmegaConf's and NumPy's. Other objects are kept."""
+    """Return a config with dicts, lists and numbers in place of OmegaConf's and NumPy's. Other objects stay."""
     config = _resolved(config, throw_on_missing=True)
     if isinstance(config, Mapping):
         return {key: unwrap(value) for key, value in config.items()}
@@ -35,7 +35,7 @@ def unwrap(config: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """Only what YAML and `torch.load(weights_only=True)` both read. Other objects become text."""
+    """Convert a value to what YAML and `torch.load(weights_only=True)` both read. Other objects become text."""
     value = _resolved(value, throw_on_missing=False)
     if isinstance(value, enum.Enum):
         return value.name
@@ -57,7 +57,7 @@ def plain(value: Any) -> Any:
 
 
 def read_number(text: str) -> int | float | None:
-    """The number that `text` spells, if it spells one."""
+    """Return the number that `text` spells, or None if it spells none."""
     for kind in (int, float):
         try:
             return kind(text)
@@ -67,6 +67,7 @@ def read_number(text: str) -> int | float | None:
 
 
 def number(value: Any, path: str, minimum: float = -math.inf) -> int | float:
+    """Read a setting as a number, also from text. `path` names the setting in an error."""
     found = read_number(value) if isinstance(value, str) else unwrap(value)
     if isinstance(found, bool) or not isinstance(found, int | float) or math.isnan(found):
         raise ValueError(f"{path}: expected a number, got {value!r}.")
@@ -97,7 +98,7 @@ def choice(value: Any, path: str, valid: Sequence[str]) -> str:
 
 
 def is_none(value: Any) -> bool:
-    """YAML reads `None` as text, and people type it all the same."""
+    """Say whether a setting is None, or the text "none" or "null". YAML reads `None` as text."""
     return value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null"))
 
 
@@ -122,5 +123,5 @@ def count_or_auto(value: Any, path: str, minimum: int = 1) -> int | str:
 
 
 def limit(value: float | None) -> float:
-    """Lightning says "no limit" with None or -1."""
+    """Return one of Lightning's limits as a number. None and -1, which mean no limit, become infinity."""
     return math.inf if value is None or value == -1 else value

@@ -12,14 +12,19 @@ _REFERENCE = re.compile(r"\$\{oc\.env:\s*['\"]?(\w+)[^{}]*\}")
 
 
 class Unresolved(str):
-    """Text with `${oc.env:...}` in it, which is meant as a reference."""
+    """Marks a text whose `${oc.env:...}` is meant as a reference."""
 
 
 def references_in(config: Any) -> dict[str, str]:
-    """For each text of an OmegaConf config that holds a variable's value: that text with references in their place."""
+    """Map each text of a config that holds a variable's value to the same text with the reference in its place.
+
+    Only OmegaConf configs have references, but they may lie inside dicts and lists.
+    """
     omegaconf = sys.modules.get("omegaconf")
     if not (omegaconf and omegaconf.OmegaConf.is_config(config)):
-        members = config.values() if isinstance(config, Mapping) else config if isinstance(config, list | tuple) else ()
+        if not isinstance(config, Mapping | list | tuple):
+            return {}
+        members = config.values() if isinstance(config, Mapping) else config
         return {text: hidden for member in members for text, hidden in references_in(member).items()}
     to_container = omegaconf.OmegaConf.to_container
     # From the root, because one key may refer to another that refers to the variable.
@@ -33,17 +38,22 @@ def references_in(config: Any) -> dict[str, str]:
 
 
 def _texts(value: object) -> list[str]:
-    members = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return [value] if isinstance(value, str) else [text for member in members for text in _texts(member)]
+    """Return all strings among the values of nested dicts and lists."""
+    if isinstance(value, str):
+        return [value]
+    if not isinstance(value, dict | list):
+        return []
+    members = value.values() if isinstance(value, dict) else value
+    return [text for member in members for text in _texts(member)]
 
 
 def references_among(value: object) -> list[str]:
-    """The texts in plain values that have a reference."""
+    """Return the texts in nested dicts and lists that contain a reference."""
     return [text for text in _texts(value) if _REFERENCE.search(text)]
 
 
 def replaced(value: Any, replacements: Mapping[str, str]) -> Any:
-    """Plain values, with whole texts replaced."""
+    """Return nested dicts and lists with each text that is a key of `replacements` replaced by its value."""
     if isinstance(value, dict):
         return {key: replaced(item, replacements) for key, item in value.items()}
     if isinstance(value, list):
@@ -52,7 +62,7 @@ def replaced(value: Any, replacements: Mapping[str, str]) -> Any:
 
 
 def resolve(texts: Collection[str]) -> dict[str, str]:
-    """Each text with its references' values now. One whose variable is not set stays as it is."""
+    """Map each text to itself with its references filled in. One whose variable is not set stays as it is."""
 
     def value_of(match: re.Match[str]) -> str:
         from omegaconf import OmegaConf  # Slow to import.

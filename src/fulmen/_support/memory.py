@@ -35,7 +35,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def release_memory() -> None:
-    """Call it outside the `except` block: the traceback there still holds the failed step's tensors."""
+    """Give unused memory back. Call it outside the `except` block, whose traceback still holds the tensors."""
     gc.collect()
     torch.cuda.empty_cache()
     if torch.backends.mps.is_available():
@@ -43,7 +43,7 @@ def release_memory() -> None:
 
 
 def free_host_bytes() -> int:
-    """What this process could still take, within its container's limit."""
+    """Return how many bytes this process could still take, within its container's limit."""
     free = psutil.virtual_memory().available
     for limit, usage in (
         ("memory.max", "memory.current"),
@@ -56,14 +56,14 @@ def free_host_bytes() -> int:
 
 
 def peak_bytes(device: torch.device) -> int:
-    """The most that tensors have held on a CUDA device; elsewhere, the process's peak resident size."""
+    """Return the most bytes that tensors have held on a CUDA device, or else the process's peak resident size."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 class PeakTracker(TorchDispatchMode):
-    """The most bytes that tensors made inside it held at once. The CPU's allocator keeps no such count."""
+    """Measures the most bytes that tensors made inside it hold at once. The CPU's allocator keeps no such count."""
 
     def __init__(self) -> None:
         super().__init__()

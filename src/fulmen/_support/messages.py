@@ -15,11 +15,13 @@ _LIBRARIES = ("fulmen", "lightning", "lightning_utilities", "torch", "loguru", "
 
 
 def _point_at_the_caller(record: Any) -> None:
-    """A sink shows `name:function:line`. The user's own line says more than a place in here."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    theirs = next((f for f in frames if f.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES), None)
-    place = {"function": Path(theirs.f_code.co_filename).name, "line": theirs.f_lineno} if theirs else {}
-    record.update(name="fulmen", **place)
+    """Make a sink's `name:function:line` show the user's own line, which says more than a place in fulmen."""
+    record.update(name="fulmen")
+    for frame, line in traceback.walk_stack(None):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in _LIBRARIES:
+            record.update(function=Path(frame.f_code.co_filename).name, line=line)
+            return
 
 
 _logger = logger.patch(_point_at_the_caller)
@@ -40,7 +42,7 @@ def warn(text: str) -> None:
 
 
 def info_from_this_rank(text: str) -> None:
-    """For what rank 0 cannot know."""
+    """Log from whichever rank calls this, for what rank 0 cannot know."""
     _logger.info(text)
 
 
@@ -49,19 +51,20 @@ def warn_from_this_rank(text: str) -> None:
 
 
 def warn_once(text: str, *, topic: str | None = None) -> None:
-    """Once in a run, for this text or for all with this `topic`."""
+    """Warn once in a run: once for this text, or once for all texts with this `topic`."""
     if (topic or text) not in _warned:
         _warned.add(topic or text)
         warn(text)
 
 
 def begin_run() -> None:
+    """Let `warn_once` give each warning again."""
     _warned.clear()
 
 
 @contextlib.contextmanager
 def captured() -> Iterator[list[str]]:
-    """Inside, nothing is said. The list gets the warnings."""
+    """Silence `info` and `warn` inside this context, and yield a list that collects the warnings."""
     warned = set(_warned)
     _captured.append([])
     try:

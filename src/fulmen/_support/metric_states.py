@@ -17,7 +17,7 @@ _LARGEST_SUM = 4096  # Elements.
 
 
 def parts_of(metric: Metric) -> list[Metric]:
-    """A wrapper keeps its state, and its count of updates, in the metrics inside it."""
+    """Return a metric and all metrics inside it. A wrapper keeps its state and its count of updates in those."""
     return [part for part in metric.modules() if isinstance(part, Metric)]
 
 
@@ -28,7 +28,7 @@ def count_updates(metric: Metric) -> int:
 
 
 def metric_state(metric: Metric) -> dict[str, Any]:
-    """A copy. A list's items are shared, because metrics only ever append."""
+    """Return a copy of a metric's state and count of updates. A list's items are shared, as metrics only append."""
     state = {
         name: value.clone() if isinstance(value, Tensor) else list(value) for name, value in metric.metric_state.items()
     }
@@ -62,10 +62,13 @@ def cache_running_value(value: object) -> None:
 
 
 def joined_states(metric: Metric, states: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """What one process would hold that had made all these states' updates."""
+    """Return the state that one process would hold if it had made all these states' updates."""
     used = [state for state in states if state["updates"]] or states[:1]
+    updates = sum(state["updates"] for state in used)
+    if len(used) == 1:
+        return {"state": used[0]["state"], "updates": updates}
     joined: dict[str, Any] = {}
-    for name, reduce in metric._reductions.items() if len(used) > 1 else ():
+    for name, reduce in metric._reductions.items():
         values = [state["state"][name] for state in used]
         if isinstance(values[0], list):
             joined[name] = [item for value in values for item in value]
@@ -73,7 +76,7 @@ def joined_states(metric: Metric, states: Sequence[dict[str, Any]]) -> dict[str,
             joined[name] = dim_zero_cat(values)
         else:
             joined[name] = torch.stack(values) if reduce is None else reduce(torch.stack(values))  # type: ignore[operator]
-    return {"state": joined or used[0]["state"], "updates": sum(state["updates"] for state in used)}
+    return {"state": joined or used[0]["state"], "updates": updates}
 
 
 class OrderFreeSums:
@@ -83,12 +86,13 @@ class OrderFreeSums:
         self._terms: dict[tuple[int, str], list[Tensor]] = {}
 
     def take(self, metrics: nn.Module) -> None:
+        """Move the metrics' sums here as terms, and leave zeros in their place."""
         for key, part in _float_sums(metrics):
             self._terms.setdefault(key, []).append(getattr(part, key[1]))
             setattr(part, key[1], torch.zeros_like(self._terms[key][-1]))
 
     def put_back(self, metrics: nn.Module, ranks: Ranks) -> None:
-        """One rank gets the totals. A collective."""
+        """Add up all ranks' terms, and give each total to the metric on one rank. All ranks must call this."""
         mine = {key: move_data_to_device(terms, "cpu") for key, terms in self._terms.items()}
         everyone = [{} if rank % ranks.copies else theirs for rank, theirs in enumerate(ranks.all_gather(mine))]
         for key, part in _float_sums(metrics):
@@ -99,17 +103,22 @@ class OrderFreeSums:
 
 
 def _float_sums(metrics: nn.Module) -> Iterator[tuple[tuple[int, str], Metric]]:
-    """Of metrics that have been updated, and whose states are all sums."""
+    """Yield the key and the metric of each small float state, in updated metrics whose states are all sums."""
     for number, part in enumerate(metrics.modules()):
-        if isinstance(part, Metric) and part.update_count and set(part._reductions.values()) == {dim_zero_sum}:
-            for name, value in part.metric_state.items() if part._to_sync else ():
+        if not (isinstance(part, Metric) and part.update_count and part._to_sync):
+            continue
+        if set(part._reductions.values()) == {dim_zero_sum}:
+            for name, value in part.metric_state.items():
                 if isinstance(value, Tensor) and value.is_floating_point() and value.numel() <= _LARGEST_SUM:
                     yield (number, name), part
 
 
 @contextlib.contextmanager
 def over_ranks(metric: Metric, ranks: Ranks) -> Iterator[None]:
-    """Inside, it has all ranks' updates. torchmetrics' own sync aborts when a rank has had none. A collective."""
+    """Give the metric all ranks' updates inside this context. All ranks must call this.
+
+    torchmetrics' own sync aborts when a rank has had no update.
+    """
     parts = [part for part in parts_of(metric) if part._to_sync] if ranks.size > 1 else []
     mine = [metric_state(part) for part in parts]
     everyone = ranks.all_gather(move_data_to_device(mine, "cpu"))[:: ranks.copies] if parts else []

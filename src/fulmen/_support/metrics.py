@@ -20,7 +20,7 @@ PREFIXES = {"fit": "train", "validate": "val", "test": "test"}
 
 
 class StageMetrics(nn.Module):
-    """One stage's metrics by name. Not a `ModuleDict`, which refuses names such as "f1.macro" or "type"."""
+    """Holds one stage's metrics by name. It is no `ModuleDict`, which refuses names such as "f1.macro" or "type"."""
 
     def __init__(self, path: str = "metrics") -> None:
         super().__init__()
@@ -76,15 +76,17 @@ class StageMetrics(nn.Module):
         return {key for keys in self.inputs.values() for key in keys}
 
     def note_counts(self) -> None:
-        """Called before forward, to see afterwards which ones it updated itself."""
+        """Note each metric's count of updates before forward, to see afterwards which ones it has updated itself."""
         self._counts = {name: count_updates(metric) for name, metric in self.items()}
 
     def update_from(self, states: Sequence[Mapping[str, Any]]) -> None:
-        """`states` are what forward returned for a batch's micro-batches."""
+        """Update the metrics with the states of a batch's micro-batches, but not those that forward updates itself."""
         for name, metric in self.items():
             if count_updates(metric) != self._counts.get(name, 0):
                 self._updated_by_forward.add(name)
-            for state in () if name in self._updated_by_forward else states:
+            if name in self._updated_by_forward:
+                continue
+            for state in states:
                 self._update_one(name, metric, state)
 
     def _update_one(self, name: str, metric: Metric, state: Mapping[str, Any]) -> None:
@@ -99,10 +101,11 @@ class StageMetrics(nn.Module):
                 metric.update(*(apply_to_collection(state[key], Tensor, _widened) for key in keys))
 
     def updated(self) -> set[str]:
+        """Return the names of the metrics that have had an update."""
         return {name for name, metric in self.items() if count_updates(metric)}
 
     def scalars(self, names: set[str], prefix: str, ranks: Ranks) -> dict[str, float]:
-        """The named ones' results over all ranks. A dict or a vector gives one value per key or element."""
+        """Compute the named metrics over all ranks. A dict or a vector gives one value per key or element."""
         values: dict[str, float] = {}
         for name, metric in self.items():
             if name in names:
@@ -117,7 +120,7 @@ def _widened(tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def _in_32_bits(metric: Metric) -> Iterator[None]:
-    """A step runs under autocast, or with a 16-bit default dtype. And `BootStrapper` must not use up its draws."""
+    """Turn autocast and a 16-bit default dtype off inside this context, and undo a `BootStrapper`'s draws after it."""
     with contextlib.ExitStack() as stack:
         if torch.is_autocast_enabled(metric.device.type):
             stack.enter_context(torch.autocast(metric.device.type, enabled=False))
@@ -130,6 +133,7 @@ def _in_32_bits(metric: Metric) -> Iterator[None]:
 
 
 def _flatten(name: str, result: object, values: dict[str, float]) -> None:
+    """Add a metric's result to `values`, as one number for each of its keys or elements."""
     if isinstance(result, Mapping):
         for key, item in result.items():
             _flatten(f"{name}_{key}", item, values)
@@ -144,7 +148,7 @@ def _flatten(name: str, result: object, values: dict[str, float]) -> None:
 
 
 class Metrics(nn.ModuleDict):
-    """Every stage's metrics. "train" is another name for "fit"."""
+    """Holds every stage's metrics. "train" is another name for "fit"."""
 
     def __getitem__(self, stage: str) -> StageMetrics:
         return super().__getitem__("fit" if stage == "train" else stage)  # type: ignore[return-value]
@@ -157,6 +161,7 @@ class Metrics(nn.ModuleDict):
 
 
 def parse_metrics(given: object, path: str = "metrics") -> Metrics:
+    """Check the `metrics` config, and sort its metrics by stage and name."""
     if given is None:
         return Metrics()
     if not isinstance(given, Mapping | nn.ModuleDict) or isinstance(given, MetricCollection):
@@ -174,6 +179,7 @@ def parse_metrics(given: object, path: str = "metrics") -> Metrics:
 
 
 def _add(stage: StageMetrics, name: str | None, value: object, seen: set[int], inputs: tuple[str, ...] = ()) -> None:
+    """Add a metric to a stage, or all those in a list or a dict. `seen` has the ids of those added so far."""
     if isinstance(value, Metric):
         # One object in two places would mix their counts.
         metric = copy.deepcopy(value) if id(value) in seen else value

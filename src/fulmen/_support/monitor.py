@@ -15,6 +15,8 @@ from fulmen._support.names import did_you_mean, listing
 
 @dataclass
 class BestScore:
+    """Keeps the best reading of a monitored value, and counts the readings since."""
+
     score: float | None = None
     checks_without_gain: int = 0
 
@@ -46,7 +48,7 @@ def parse_mode(given: object, path: str) -> str | None:
 
 
 def infer_mode(module: nn.Module, monitor: str) -> str | None:
-    """The mode of a declared metric that says which way is better, "min" for a loss, and otherwise None."""
+    """Return "min" or "max" for a declared metric that says which is better, "min" for a loss, and else None."""
     for prefix, group in _declared(module):
         for key, metric in group.items():
             is_named = re.fullmatch(rf"{prefix}_{re.escape(key)}(_\d+)?(/.*)?", monitor)
@@ -67,5 +69,6 @@ def require_mode(module: nn.Module, monitor: str, mode: str | None) -> str:
 
 
 def _declared(module: nn.Module) -> list[tuple[str | None, StageMetrics]]:
+    """Return each stage's metrics, the module's and its callbacks', with the prefix that they are logged under."""
     owners = [module.get_submodule("metrics"), *module.get_submodule("callbacks_metrics").children()]
     return [(PREFIXES.get(stage), found[stage]) for found in owners if isinstance(found, Metrics) for stage in found]

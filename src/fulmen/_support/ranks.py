@@ -1,4 +1,8 @@
-"""Agreement between ranks. With one process, everything here returns at once."""
+"""Communication between ranks.
+
+With one process, most methods return at once. `meet`, `broadcast`, `all_gather_tensor`, `all_to_all`, `copy_together`
+and `alone` need a process group.
+"""
 
 import functools
 import math
@@ -18,7 +22,7 @@ _host_groups: dict[dist.ProcessGroup, dist.ProcessGroup] = {}  # Of the current 
 
 
 def _host_group(world: dist.ProcessGroup, timeout: timedelta | None) -> dist.ProcessGroup:
-    """Host values travel over gloo: through NCCL, reading the answer would wait for the device."""
+    """Return a gloo group for values on the host. Through NCCL, reading the answer would wait for the device."""
     if world not in _host_groups:
         _host_groups.clear()
         is_gloo = dist.get_backend(world) == "gloo"
@@ -27,18 +31,18 @@ def _host_group(world: dist.ProcessGroup, timeout: timedelta | None) -> dist.Pro
 
 
 def _unfilled(like: torch.Tensor, *shape: int) -> torch.Tensor:
-    """In deterministic mode `torch.empty` writes NaN everywhere, which a collective then overwrites."""
+    """Return an uninitialized tensor for a collective to fill. In deterministic mode `torch.empty` writes NaN."""
     storage = torch.UntypedStorage(math.prod(shape) * like.itemsize, device=like.device)
     return like.new_empty(0).set_(storage).view(shape)
 
 
 class Ranks:
-    """The processes of one Trainer. Every method is a collective: all ranks call it, in the same order."""
+    """Communicates between a Trainer's processes. Every method is a collective: all ranks call it, in one order."""
 
     def __init__(self, size: int, timeout: timedelta | None = None, copies: int = 1) -> None:
         """The `timeout` of a process group's first `Ranks` holds for all later ones.
 
-        `copies`: how many neighbouring ranks have the same samples, as under tensor parallelism.
+        `copies` says how many neighbouring ranks have the same samples, as under tensor parallelism.
         """
         self.size, self.copies = size, copies
         self.own = dist.get_rank() if size > 1 and dist.group.WORLD else 0
@@ -47,15 +51,15 @@ class Ranks:
 
     @classmethod
     def joined(cls) -> "Ranks":
-        """Those of the process group, if there is one yet."""
+        """Return the ranks of the default process group, or a single rank if there is no group yet."""
         return cls(dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1)
 
     def exchange(self, value: T) -> list[T]:
-        """Every rank's small value, in rank order. One collective, where `all_gather_object` takes two."""
+        """Return every rank's small value, in rank order. It takes one collective, and `all_gather_object` two."""
         return self.start_exchange(value)()
 
     def start_exchange(self, value: T) -> Callable[[], list[T]]:
-        """`exchange` in the background. Call the result for its values, before any other collective."""
+        """Start an `exchange` in the background. Call the result for its values, before any other collective."""
         if self.size == 1:
             return lambda: [value]
         payload = pickle.dumps(value)
@@ -76,7 +80,7 @@ class Ranks:
         return finish
 
     def meet(self, place: object, patience: timedelta) -> bool:
-        """Whether all ranks call this in time, at the same place. Some may be in another collective instead."""
+        """Say whether all ranks call this in time, with the same `place`. Some may be in another collective instead."""
         places = [place] * self.size
         try:
             group = dist.new_group(backend="gloo", timeout=patience)
@@ -87,12 +91,12 @@ class Ranks:
         return places == [place] * self.size
 
     def mean(self, value: float) -> float:
-        """Equal values stay as they are, where three of them would be rounded."""
+        """Return the mean of the ranks' values. Equal values stay as they are, where dividing their sum might round."""
         values = self.exchange(value)
         return value if len(set(values)) == 1 else sum(values) / len(values)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, however large, on rank 0. The others get an empty list."""
+        """Return every rank's value, however large, on rank 0. The others get an empty list."""
         if self.size == 1:
             return [value]
         values: list = [None] * self.size if dist.get_rank() == 0 else []
@@ -100,33 +104,33 @@ class Ranks:
         return values
 
     def all_gather(self, value: T) -> list[T]:
-        """Every rank's value, however large. `exchange` would keep sending that much from then on."""
+        """Return every rank's value, however large. `exchange` would keep sending that much from then on."""
         values: list = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self._group)
         return values
 
     def broadcast(self, value: T, source: int) -> T:
-        """One rank's value, however large."""
+        """Return the value of rank `source`, however large."""
         values = [value]
         dist.broadcast_object_list(values, src=source, group=self._group)
         return values[0]
 
     def all_gather_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Every rank's tensor, of one shape, stacked on its device."""
+        """Return all ranks' tensors, which must have one shape, stacked on this one's device."""
         found = _unfilled(tensor, self.size, *tensor.shape)
         dist.all_gather(list(found), tensor, group=self._group if tensor.is_cpu else None)
         return found
 
     def all_to_all(self, tensor: torch.Tensor, counts: list[int]) -> torch.Tensor:
-        """`tensor[n]` has the rows for rank n. Returns the rows that all send to this one: `counts[n]` from each."""
+        """Send the rows `tensor[n]` to rank n, and return the rows that arrive: `counts[n]` from rank n."""
         _, count, width = tensor.shape
         found, group = _unfilled(tensor, sum(counts), width), self._group if tensor.is_cpu else None
         dist.all_to_all_single(found, tensor.flatten(0, 1), counts, [count] * self.size, group=group)
         return found
 
     def copy_together(self, tensors: list[torch.Tensor], source: int) -> None:
-        """One rank's values, in one collective for each device. Autograd does not see the writes."""
+        """Overwrite the tensors with those of rank `source`, in one collective per device, unseen by autograd."""
         for device in dict.fromkeys(tensor.device for tensor in tensors):
             # The widest first, so that each begins at a multiple of its element's size.
             alike = sorted((one.data for one in tensors if one.device == device), key=lambda one: -one.itemsize)
@@ -141,16 +145,25 @@ class Ranks:
         return dist.new_subgroups(group_size=1, backend="gloo")[0]
 
     def copy_from_first(self, tensors: Iterable[torch.Tensor]) -> None:
-        for tensor in tensors if self.size > 1 else ():
+        """Overwrite the tensors with rank 0's, one at a time."""
+        if self.size == 1:
+            return
+        for tensor in tensors:
             dense = tensor.detach().contiguous()
             dist.broadcast(dense, src=0, group=self._group if tensor.is_cpu else None)
             tensor.detach().copy_(dense)
 
     def add_up(self, tensor: torch.Tensor) -> None:
+        """Replace the tensor, in place, by its sum over the ranks."""
         if self.size > 1:
             dist.all_reduce(tensor)
 
     def average(self, tensors: list[torch.Tensor]) -> None:
+        """Replace each tensor, in place, by its mean over the ranks."""
         if self.size > 1:
-            for work in [dist.all_reduce(tensor.div_(self.size), async_op=True) for tensor in tensors]:
+            started = []
+            for tensor in tensors:
+                tensor.div_(self.size)
+                started.append(dist.all_reduce(tensor, async_op=True))
+            for work in started:
                 work.wait()

@@ -11,13 +11,13 @@ def is_sharded(tensor: object) -> bool:
 
 
 def local_part(tensor: Tensor) -> Tensor:
-    """This rank's shard, which shares the tensor's memory; or the tensor itself."""
+    """Return this rank's shard, which shares the tensor's memory, or the tensor itself if it is not sharded."""
     with torch.no_grad():
         return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
 def sharded_like(live: Any, saved: Any) -> Any:
-    """A whole tensor, cut as `live` is. Anything else is returned unchanged."""
+    """Shard a whole `saved` tensor as `live` is sharded. Anything else is returned unchanged."""
     if not (is_sharded(live) and type(saved) is Tensor and saved.shape == live.shape):
         return saved
     from torch.distributed.tensor import distribute_tensor  # Slow to import.
