@@ -128,8 +128,9 @@ class EMA(Callback):
         ]
         vectors = {vector for norm in self._spectral_norms for vector in (norm.u, norm.v)}
         self._followed = [pair for pair in self._pairs if pair[0] not in vectors]
-        for norm in self._spectral_norms if is_new else ():
-            norm.iterate(50)
+        if is_new:
+            for norm in self._spectral_norms:
+                norm.iterate(50)
 
     def _widen_target(self, module: LightningModule) -> None:
         """A 16-bit target is rounded from an average of 32 bits, which is kept beside it."""
@@ -172,15 +173,17 @@ class EMA(Callback):
         self.on_validation_start(trainer, module)
 
     def _paired(self, module: LightningModule) -> list[tuple[Tensor, Tensor]]:
-        """(average, live), once for a tied weight. Empty until an average exists."""
+        """Return each average with its live tensor, once for a tied weight. The list is empty until averages exist."""
         source = self._network(module, self.source)
         if self.target is not None:
             target = _tensors_of(self._network(module, self.target))
             by_target = {target[name]: live for name, live in _tensors_of(source).items() if target[name] is not live}
             return list(by_target.items())
         held, by_live = self._held(module).tensors, dict[Tensor, Tensor]()
+        if not held:
+            return []
         with torch.inference_mode(False):
-            for name, live in _tensors_of(source, self.source).items() if held else ():
+            for name, live in _tensors_of(source, self.source).items():
                 key = name.replace(".", "/")
                 held[key] = by_live.setdefault(live, sharded_like(live, held[key]).to(live.device))
         return [(average, live) for live, average in by_live.items()]

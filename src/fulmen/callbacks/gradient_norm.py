@@ -50,19 +50,23 @@ class GradientNorm(Callback):
     def on_before_update(self, context: Context, update: Update) -> None:
         is_step = (update.step + 1) % self.every_n_steps == 0 if self.every_n_steps else context.is_logging_step
         self._is_due = is_step or update.ends_epoch
-        for name in update.optimizers if self._is_due else ():
+        if not self._is_due:
+            return
+        for name in update.optimizers:
             parameters = parameters_of(context.optimizers[name])
             parts = {f"grad_norm_{name}": parameters}
-            for parameter in parameters if self.depth else ():
-                path = self._names.get(parameter, "?").split(".")
-                parts.setdefault(f"grad_norm/{'.'.join(path[:-1][: self.depth] or path)}", []).append(parameter)
+            if self.depth:
+                for parameter in parameters:
+                    path = self._names.get(parameter, "?").split(".")
+                    parts.setdefault(f"grad_norm/{'.'.join(path[:-1][: self.depth] or path)}", []).append(parameter)
             for key, part in parts.items():
                 self._measure(context, key, part)
 
     def _after_clipping(self, context: Context, name: str, optimizer: Optimizer, *_: object) -> None:
-        for parameter in parameters_of(optimizer) if self._without_gradient else ():
-            if parameter.grad is not None:
-                self._without_gradient.pop(parameter, None)
+        if self._without_gradient:
+            for parameter in parameters_of(optimizer):
+                if parameter.grad is not None:
+                    self._without_gradient.pop(parameter, None)
         if self._is_due:
             self._squares.pop(f"grad_norm_{name}_clipped", None)  # A wrapping optimizer may run its hooks twice.
             self._measure(context, f"grad_norm_{name}_clipped", parameters_of(optimizer))

@@ -131,8 +131,9 @@ class Listeners(Callback):
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         super().setup(trainer, module, stage)
-        for listener in self.listeners if lightning.is_fresh_fit(trainer, stage) else ():
-            listener.reset()
+        if lightning.is_fresh_fit(trainer, stage):
+            for listener in self.listeners:
+                listener.reset()
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         for listener in self.listeners:
@@ -150,5 +151,6 @@ class Listeners(Callback):
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         final = {name: value for listener in self.listeners for name, value in listener.final_metrics().items()}
-        for logger in trainer.loggers if final else ():
-            logger.log_hyperparams(final)
+        if final:
+            for logger in trainer.loggers:
+                logger.log_hyperparams(final)

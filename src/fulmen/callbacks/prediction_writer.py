@@ -86,10 +86,12 @@ class PredictionWriter(Callback):
     def on_predict_end(self, trainer: Trainer, module: LightningModule) -> None:
         ranks, written = Ranks(trainer.world_size), set()
         for loader, spill in enumerate(self._spills):
-            written |= self._write(spill, ranks, "predictions" + f"-loader{loader}" * (len(self._spills) > 1))
-        for path in self.folder.iterdir() if trainer.is_global_zero else ():
-            if _FILE.fullmatch(path.name) and path not in written:
-                path.unlink()
+            stem = f"predictions-loader{loader}" if len(self._spills) > 1 else "predictions"
+            written |= self._write(spill, ranks, stem)
+        if trainer.is_global_zero:
+            for path in self.folder.iterdir():
+                if _FILE.fullmatch(path.name) and path not in written:
+                    path.unlink()
         self.on_exception()
         trainer.strategy.barrier()
 
@@ -101,13 +103,16 @@ class PredictionWriter(Callback):
     def _write(self, spill: "_Spill", ranks: Ranks, stem: str) -> set[Path]:
         spill.flush()
         places = torch.cat(ranks.all_gather(torch.cat([torch.empty(0, dtype=torch.long), *spill.places]))).unique()
+        if not len(places):
+            return set()
         written = set()
-        for number, wanted in enumerate(places.split(self.rows_per_file) if len(places) else ()):
+        for number, wanted in enumerate(places.split(self.rows_per_file)):
             if parts := [part for theirs in ranks.gather(spill.rows_between(wanted[0], wanted[-1])) for part in theirs]:
                 columns = _joined(parts)
                 found, order = columns.pop(_PLACE).sort(stable=True)
                 rows = order[torch.searchsorted(found, wanted)]  # The first of each: a sampler may pad with repeats.
-                written.add(path := self.folder / f"{stem}-{number:05}.safetensors")
+                path = self.folder / f"{stem}-{number:05}.safetensors"
+                written.add(path)
                 with files.replacing(path) as partial:
                     _save(_picked(columns, rows), partial)
         return written

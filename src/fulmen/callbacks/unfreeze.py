@@ -59,8 +59,9 @@ class Unfreeze(Callback):
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
         if self._is_holding and self._is_time(trainer):
             self._release(trainer)
-        for layer in self._norm_layers if self._is_holding else ():
-            layer.training = False  # At every batch, since any `.train()` undoes it.
+        if self._is_holding:
+            for layer in self._norm_layers:
+                layer.training = False  # At every batch, since any `.train()` undoes it.
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         """The module is left as it came."""

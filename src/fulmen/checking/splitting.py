@@ -34,8 +34,9 @@ def compare_halves(module: Module, train: Sequence[Any], data: object) -> Iterat
         module.float()
     modes = {layer: layer.training for layer in module.modules()}
     for phase in module._phases or (None,):
+        prefix = f"In phase {phase}: " if phase else ""
         with lightning.overriding(module, _phase=phase):
-            yield from (f"In phase {phase}: " * bool(phase) + found for found in _findings(module, train, data))
+            yield from (prefix + found for found in _findings(module, train, data))
         for layer, mode in modes.items():
             layer.training = mode
 

@@ -43,9 +43,11 @@ def _earlier_values(history: Sequence[Mapping[str, Any]], task: str, name: str) 
 
 def for_console(update: Mapping[str, Any]) -> str:
     headers, rows = _table(update)
+    if not rows:
+        return _title(update)
     table = PrettyTable(headers, align="r")
     table.add_rows(rows)
-    return _title(update) + f"\n{table}" * bool(rows)
+    return f"{_title(update)}\n{table}"
 
 
 def as_markdown(update: Mapping[str, Any]) -> str:

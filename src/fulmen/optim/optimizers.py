@@ -135,14 +135,14 @@ def _fuse_once_momentum_exists(optimizer: Optimizer, *_: Any) -> None:
 
 
 def _apply_overrides(optimizer: Optimizer, settings: dict[str, Any], group: Group, form: Form) -> None:
-    for key, value in group.spec.overrides.items() if group.spec else ():
-        assert group.spec is not None
-        path = f"{group.spec.selector.path}.{key}"
-        if key not in optimizer.defaults:
-            raise unknown(path, "key", key, [*optimizer.defaults, *SELECTOR_KEYS, "lr_scale", "name"])
-        settings[key] = parse_argument(value, path, optimizer.defaults[key])
-        if key in ("lr", "weight_decay"):
-            config.number(settings[key], path, minimum=0)
+    if group.spec:
+        for key, value in group.spec.overrides.items():
+            path = f"{group.spec.selector.path}.{key}"
+            if key not in optimizer.defaults:
+                raise unknown(path, "key", key, [*optimizer.defaults, *SELECTOR_KEYS, "lr_scale", "name"])
+            settings[key] = parse_argument(value, path, optimizer.defaults[key])
+            if key in ("lr", "weight_decay"):
+                config.number(settings[key], path, minimum=0)
     if group.lr_scale != 1:
         if settings.get("lr") is None:
             raise ValueError(f"{form.path}: has no 'lr' for 'lr_scale' or 'layer_decay' to scale.")

@@ -52,8 +52,10 @@ class Selector:
     def __str__(self) -> str:
         patterns = {key: getattr(self, key) for key in ("modules", "include", "exclude")}
         parts = [f"{key}={' | '.join(p.pattern for p in given)}" for key, given in patterns.items() if given]
-        parts += [f"ndim={self.ndim}"] * (self.ndim is not None)
-        parts += [f"filter={name_of(self.filter)}"] * (self.filter is not None)
+        if self.ndim is not None:
+            parts.append(f"ndim={self.ndim}")
+        if self.filter is not None:
+            parts.append(f"filter={name_of(self.filter)}")
         return ", ".join(parts)
 
 

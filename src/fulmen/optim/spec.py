@@ -221,9 +221,10 @@ def _parse_groups(groups: Any, path: str) -> tuple[GroupSpec, ...]:
 
 
 def _parse_layer_decay(given: Any, path: str) -> LayerDecay:
-    for key in given if isinstance(given, Mapping) else ():
-        if key not in ("layers", "rate"):
-            raise unknown(f"{path}.{key}", "key", key, ("layers", "rate"))
+    if isinstance(given, Mapping):
+        for key in given:
+            if key not in ("layers", "rate"):
+                raise unknown(f"{path}.{key}", "key", key, ("layers", "rate"))
     if not isinstance(given, Mapping) or len(given) != 2:
         raise ValueError(rf"{path}: expected both keys, as in {{'layers': r'blocks\.(\d+)', 'rate': 0.8}}.")
     layers = compile_regex(given["layers"], f"{path}.layers")

@@ -42,10 +42,13 @@ class Queue:
         batches = [batch for theirs in context.all_gather(mine) for batch in theirs]
         batches.sort(key=lambda batch: batch[0])
         parts = [columns for columns in (held.tensors, *(columns for _, columns in batches)) if columns]
-        held.tensors = {
-            key: torch.cat([part[key].to(context.module.device) for part in parts])[-self.length :].clone()
-            for key in (parts[0] if parts else ())
-        }
+        if parts:
+            held.tensors = {
+                key: torch.cat([part[key].to(context.module.device) for part in parts])[-self.length :].clone()
+                for key in parts[0]
+            }
+        else:
+            held.tensors = {}
         self._recent = deque(batch for batch in self._recent if batch[0] >= before)
         self._rows = sum(_count(columns) for _, columns in self._recent)
         return held.tensors

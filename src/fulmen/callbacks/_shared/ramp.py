@@ -41,10 +41,10 @@ class GivenRamp(Ramp):
         try:
             self.at(0)
         except TypeError as error:
-            unknown = " The run's length is unknown, so total_steps is None: set max_steps." * (total_steps is None)
-            raise ValueError(
-                f"{self.who}: it is called with (step, total_steps), and failed: {error}.{unknown}"
-            ) from error
+            problem = f"{self.who}: it is called with (step, total_steps), and failed: {error}."
+            if total_steps is None:
+                problem += " The run's length is unknown, so total_steps is None: set max_steps."
+            raise ValueError(problem) from error
 
     def at(self, step: int) -> float:
         if not 0 <= (value := float(self.function(step, self._total_steps))) <= 1:

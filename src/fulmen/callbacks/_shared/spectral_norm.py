@@ -23,11 +23,13 @@ class SpectralNorm(NamedTuple):
 
 
 def spectral_norms(network: nn.Module) -> Iterator[SpectralNorm]:
-    """Of both of torch's kinds: the parametrization, and the older hook."""
+    """Yield a network's spectral norms, of both of torch's kinds: the parametrization, and the older hook."""
     for layer in network.modules():
-        for step in layer if isinstance(layer, nn.utils.parametrize.ParametrizationList) else ():
-            if hasattr(step, "_u"):
-                yield SpectralNorm(layer.get_parameter("original"), *map(step.get_buffer, ("_u", "_v")), step.dim)  # type: ignore
+        if isinstance(layer, nn.utils.parametrize.ParametrizationList):
+            for step in layer:
+                if hasattr(step, "_u"):
+                    u, v = step.get_buffer("_u"), step.get_buffer("_v")
+                    yield SpectralNorm(layer.get_parameter("original"), u, v, step.dim)  # type: ignore[arg-type]
         for hook in vars(layer)["_forward_pre_hooks"].values():
             if hasattr(hook, "n_power_iterations"):
                 weight, u, v = (getattr(layer, f"{hook.name}_{part}") for part in ("orig", "u", "v"))
