@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from lightning.pytorch.demos.boring_classes import BoringModel
 from torch import nn
 
 import fulmen
@@ -237,7 +238,7 @@ def test_what_is_refused():
     with pytest.raises(ValueError, match=r"context.log\('norms'\): expected one number"):
         trainer(max_epochs=1, callbacks=Bad()).fit(classifier(), loader(batches([2])))
     with pytest.raises(ValueError, match=r"needs a fulmen\.Module"):
-        trainer(callbacks=Bad()).fit(lightning.pytorch.demos.boring_classes.BoringModel())
+        trainer(callbacks=Bad()).fit(BoringModel())
 
 
 def gather_uneven():

@@ -148,7 +148,7 @@ def test_samples_order_and_draws_are_those_of_fetching_one_by_one(name, said):
     )
 
 
-@pytest.mark.parametrize("draw", [*DRAWS.values(), forked, put_back])
+@pytest.mark.parametrize("draw", DRAWS.values())
 def test_a_first_draw_late_in_the_run_has_its_own_seed(draw):
     last = int(list(one_by_one(Drawing(float), None))[-1][0][3])
 

@@ -153,3 +153,13 @@ def test_a_whole_number_is_never_joined_to_one_guess(counts, kind, said):
         logged = [rows.column(name + suffix) for suffix in ("_sum", "_min", "_max", "")]
         assert logged == [[sum(counts)], [min(counts)], [max(counts)], []]
     assert said["WARNING"] == []
+
+
+def test_a_whole_number_keeps_its_names_in_a_batch_that_is_not_split():
+    def forward(self, batch, stage):
+        return classify(self, batch, stage) | {"log": {"rows": len(batch[1])}}
+
+    rows = Rows()
+    run = trainer(max_epochs=1, logger=rows, log_every_n_steps=1)
+    run.fit(classifier(forward=forward, micro_batch_size=4), loader(batches([6, 3])))
+    assert (rows.column("train_rows_sum"), rows.column("train_rows")) == ([6, 3], [])

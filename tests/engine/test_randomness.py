@@ -99,3 +99,21 @@ class TestACallbackThatDraws:
         (_, drawn), (_, expected) = (beside_a_callback_that_draws_in(given, entry, data) for given in (hooks, ()))
         assert {"on_train_batch_start", "on_after_backward", "on_before_update", "on_metrics"} <= expected.keys()
         assert [hook for hook in HOOKS if drawn.get(hook) != expected.get(hook)] == []
+
+
+def test_each_new_stock_trainer_draws_anew_and_a_seed_repeats_them_all():
+    def three_fits():
+        seen = []
+
+        def forward(self, batch, stage):
+            seen.append((batch[1].tolist(), draw()))
+            return classify(self, batch, stage)
+
+        torch.manual_seed(0)
+        for _ in range(3):
+            trainer(max_steps=1).fit(sweeps.module(forward=forward), DataLoader(Augmented(64), 16, shuffle=True))
+        return seen
+
+    seen = three_fits()
+    assert len({str(order) for order, _ in seen}) == len({drawn for _, drawn in seen}) == 3
+    assert three_fits() == seen

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from torchmetrics.classification import MulticlassAccuracy
 
 from tests.helpers import Rates, Stream, batches, classifier, classify, loader, sgd, trainer
@@ -97,3 +98,17 @@ def test_a_second_fit_schedules_what_is_left():
     run.fit_loop.max_epochs = 3
     run.fit(module, loader(batches([2] * 4)))
     assert (rates.seen[0], run.global_step) == (cosine(4), 6)
+
+
+@pytest.mark.parametrize(("limits", "length"), [({"max_epochs": 4}, 2 + 2 + 4 + 8), ({"max_steps": 7}, 7)])
+def test_an_inferred_length_allows_for_an_accumulation_scheduler_also_after_a_resume(limits, length):
+    def rates_from(path):
+        rates, saver = Rates(), ModelCheckpoint("saved", "{step}", every_n_train_steps=1, save_top_k=-1)
+        callbacks = [rates, saver, GradientAccumulationScheduler({0: 4, 2: 2, 3: 1})]
+        run = trainer(callbacks=callbacks, enable_checkpointing=True, **limits)
+        run.fit(classifier(optim=sgd(1.0, scheduler="CosineAnnealingLR")), loader(batches([2] * 8)), ckpt_path=path)
+        return rates.seen[0]
+
+    cosine = [(1 + math.cos(math.pi * step / length)) / 2 for step in range(length)]
+    assert rates_from(None) == pytest.approx(cosine)
+    assert rates_from("saved/step=5.ckpt") == pytest.approx(cosine[5:])

@@ -333,3 +333,16 @@ def test_a_teacher_under_no_grad_may_be_in_eval_mode(said):
         classifier(forward=forward, teacher=nn.Sequential(nn.Dropout(), mlp(1)).eval()), loader(DATA)
     )
     assert said["WARNING"] == []
+
+
+def test_a_large_buffer_that_forward_replaces_twice_is_saved():
+    def forward(self, batch, stage):
+        self.queue = self.queue + 1
+        self.queue = self.queue + 1  # This tensor may take the first one's place in memory.
+        return classify(self, batch, stage)
+
+    for steps in (1, 2):
+        module = classifier(forward=forward)
+        module.register_buffer("queue", torch.zeros(2**20 + 1), persistent=False)
+        fulmen.fit(module, loader(batches([2, 2])), run_dir="run", max_steps=steps, enable_progress_bar=False)
+    assert module.queue[0] == 4

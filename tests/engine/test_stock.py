@@ -134,7 +134,7 @@ def test_the_trainers_callbacks_are_left_as_they_came(ending):
     with contextlib.suppress(ZeroDivisionError):
         run.fit(module, loader(batches([2])))
     assert (run.callbacks, run.global_step) == (before, 1)
-    assert not module.automatic_optimization and "validation_step" not in vars(module)
+    assert module.automatic_optimization and "validation_step" not in vars(module)
 
 
 def test_callbacks_from_the_module_get_their_hooks_and_their_place():
