@@ -52,10 +52,13 @@ class Rows(Dataset):
         return {"inputs": self.inputs[index], "labels": self.labels[index]}
 
 
+def convert(row):
+    return row.float()
+
+
 class Converted(Rows):
     def __getitem__(self, index):
-        """With a call in it, it must be run for each sample."""
-        return {"inputs": self.inputs[index].float(), "labels": self.labels[index]}
+        return {"inputs": convert(self.inputs[index]), "labels": self.labels[index]}
 
 
 class Augmented(Rows):
@@ -85,8 +88,7 @@ def pad(samples):
 
 MLP = WORKLOADS["mlp"].network
 JOBS = {
-    "class": Job("MLP, a Dataset class over tensors", MLP, Rows, 16_384, epochs=3),
-    "calls": Job("the same, with a call in __getitem__", MLP, Converted, 16_384, epochs=3),
+    "class": Job("MLP, a Dataset class", MLP, Converted, 16_384, epochs=3),
     "arrow": Job("MLP, a Hugging Face data set in torch format", MLP, arrow_rows, 4096, epochs=5),
     "images": Job(
         "3 convolutions, augmented images, 1 worker",

@@ -109,9 +109,10 @@ def test_each_new_stock_trainer_draws_anew_and_a_seed_repeats_them_all():
             seen.append((batch[1].tolist(), draw()))
             return classify(self, batch, stage)
 
+        module, data = sweeps.module(forward=forward), DataLoader(Augmented(64), 16, shuffle=True)
         torch.manual_seed(0)
         for _ in range(3):
-            trainer(max_steps=1).fit(sweeps.module(forward=forward), DataLoader(Augmented(64), 16, shuffle=True))
+            trainer(max_steps=1).fit(module, data)
         return seen
 
     seen = three_fits()
