@@ -263,8 +263,10 @@ class QuickTransfer(LightningModule):
         if not self.moves_batches_plainly:
             return super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
         device = device or self.device
-        if type(batch) in (list, tuple) and all(type(x) is torch.Tensor and x.device == device for x in batch):
-            return type(batch)(batch)
+        if type(batch) in (list, tuple, dict):
+            fields = batch.values() if type(batch) is dict else batch
+            if all(type(field) is torch.Tensor and field.device == device for field in fields):
+                return type(batch)(batch)
         return move_data_to_device(batch, device)
 
 
@@ -345,13 +347,25 @@ def training_step_of(trainer: Trainer) -> Callable[[Any, int], Any]:
     return lambda batch, _: trainer.strategy.training_step(batch)
 
 
-@contextlib.contextmanager
-def profiling_batch(trainer: Trainer) -> Iterator[None]:
-    """Use Lightning's labels. `PyTorchProfiler` counts its steps by the second one."""
-    label = f"[Strategy]{type(trainer.strategy).__name__}.training_step"
-    profiler = profiler_of(trainer)
-    with profiler.profile("run_training_batch"), profiler.profile(label):
-        yield
+class InTrainingStep:
+    """Inside this context, Lightning and its profiler take the module to be in `training_step`.
+
+    Lightning also takes optimization for manual there, which leaves it to the loop when DDP averages gradients.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._attributes, self._profiler = vars(trainer.lightning_module), profiler_of(trainer)
+        self._label = f"[Strategy]{type(trainer.strategy).__name__}.training_step"  # `PyTorchProfiler` counts these.
+
+    def __enter__(self) -> None:
+        self._attributes.update(_automatic_optimization=False, _current_fx_name="training_step")
+        self._profiler.start("run_training_batch")
+        self._profiler.start(self._label)
+
+    def __exit__(self, *_: object) -> None:
+        self._profiler.stop(self._label)
+        self._profiler.stop("run_training_batch")
+        self._attributes.update(_automatic_optimization=True, _current_fx_name=None)
 
 
 def set_up_training_data(trainer: Trainer) -> CombinedLoader | None:
@@ -507,6 +521,10 @@ def begin_train_batch(trainer: Trainer, batch: Any) -> None:
 
 
 def end_train_batch(trainer: Trainer, *, writes_row: bool) -> None:
+    results = trainer.fit_loop.epoch_loop._results
+    if not results:  # Nothing has called `self.log`.
+        results.batch = None
+        return
     trainer._logger_connector.on_batch_end()
     if writes_row:
         trainer._logger_connector.update_train_step_metrics()

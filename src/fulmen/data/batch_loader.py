@@ -52,6 +52,7 @@ class BatchLoader(Loader):
         self.current_epoch: Callable[[], int | None] | None = None
         self.has_module: Callable[[], bool] | None = None
         self.bookmark = Bookmark()
+        self._apart = rng.HostApart()
         self._still_open: OpenBatches | None = None
         self._readings: weakref.WeakSet[Generator[LoadedBatch, None, None]] = weakref.WeakSet()
 
@@ -123,7 +124,7 @@ class BatchLoader(Loader):
         bookmark = self.bookmark if self.batching.is_training else Bookmark()
         epoch = self.current_epoch() if self.current_epoch else None
         batches = self.read(bookmark.epochs if epoch is None else epoch, bookmark.position, is_mid_epoch=False)
-        apart = rng.HostApart() if self.batching.seed_samples else contextlib.nullcontext()
+        apart = self._apart if self.batching.seed_samples else contextlib.nullcontext()
         for index in itertools.count():
             with apart:
                 loaded = next(batches, None)

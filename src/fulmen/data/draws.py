@@ -25,21 +25,19 @@ class DrawWatch:
     """This context seeds the generators, and afterwards `seen` says which of them the code inside has moved.
 
     Example:
-        with DrawWatch(seed=0, torch_seed=0) as watch:
+        with DrawWatch(seed=0) as watch:
             torch.rand(3)
         assert watch.seen is Draws.TORCH
     """
 
-    def __init__(self, seed: int, torch_seed: int) -> None:
-        """`seed` is for Python's and NumPy's generators. Watching is faster if it is the same as last time."""
-        self._seed, self._torch_seed = seed, torch_seed
+    def __init__(self, seed: int) -> None:
+        """Watching is faster if `seed` is the same as last time."""
+        self._seed = seed
         self.seen = Draws.NOTHING
 
     def __enter__(self) -> "DrawWatch":
-        self._expected = _first_draws(self._seed)
+        self._torch_state, self._expected = _after_seeding(self._seed)
         rng.seed_host(self._seed)
-        torch.default_generator.manual_seed(self._torch_seed)
-        self._torch_state = _torch_state()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -102,9 +100,9 @@ class MT19937(np.random.MT19937):
 
 
 @functools.lru_cache(maxsize=64)
-def _first_draws(seed: int) -> tuple[float, float]:
+def _after_seeding(seed: int) -> tuple[bytes, tuple[float, float]]:
     rng.seed_host(seed)
-    return _next_draws()
+    return _torch_state(), _next_draws()
 
 
 def _next_draws() -> tuple[float, float]:

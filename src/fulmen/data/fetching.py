@@ -98,7 +98,7 @@ class IndexFetcher(Fetcher):
         """Fetch one sample with all generators seeded, and note which of them it uses."""
         index, place = item
         seed = rng.derive_seed(self.batching.seed, place)
-        with CloseDrawWatch(seed, torch_seed=seed) as watch:
+        with CloseDrawWatch(seed) as watch:
             sample = self.dataset[index]
         self._draws = max(self._draws, watch.seen)
         return sample
@@ -106,7 +106,7 @@ class IndexFetcher(Fetcher):
     def _checked_once(self, items: list[Pick]) -> list[Any]:
         """Fetch with only the generators seeded that are known to matter, and again if another one was used."""
         dataset, seed = self.dataset, self.batching.seed
-        with DrawWatch(seed, torch_seed=rng.derive_seed(seed, items[0][1])) as watch:
+        with DrawWatch(seed) as watch:
             if self._draws is Draws.NOTHING:
                 samples = [dataset[index] for index, _ in items]
             else:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from fulmen._support import rng
 
@@ -19,7 +18,7 @@ class Order:
         self.seed = seed
         self.shuffle = shuffle
         self.is_computed = is_computed
-        self._stored: tuple[int, torch.Tensor] | None = None
+        self._stored: tuple[int, np.ndarray] | None = None
 
     def at(self, places: range) -> list[int]:
         """Return the indices at these places. Places count from the run's start, as if every pass were whole."""
@@ -35,7 +34,7 @@ class Order:
         if self.is_computed:
             return permuted(within, self.size, rng.derive_seed(self.seed, "order", number))
         if self._stored is None or self._stored[0] != number:
-            self._stored = (number, rng.permutation(self.size, self.seed, "order", number))
+            self._stored = (number, rng.permutation(self.size, self.seed, "order", number).numpy())
         return self._stored[1][within.start : within.stop : within.step].tolist()
 
 

@@ -86,7 +86,7 @@ class ModuleBase(lightning.QuickTransfer):
 
     def _own_attributes(self) -> dict[str, Any]:
         """Return the attributes that its user has set, other than networks and parameters."""
-        return {name: value for name, value in vars(self).items() if name[0] != "_" and name not in _NOT_THE_USERS}
+        return {name: value for name, value in vars(self).items() if name not in _NOT_THE_USERS and name[0] != "_"}
 
     def _loose_attributes(self) -> dict[str, Tensor | nn.Module]:
         """Return the tensors and networks among the keywords that torch does not know of."""

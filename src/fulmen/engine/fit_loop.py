@@ -35,6 +35,7 @@ class FitLoop:
         self.state = State(training, self.epoch_hooks, checkpoint)
         self.validation = ValidationSchedule(self.trainer, training.run.settings.validate_every)
         self.outputs: dict[str, Any] | None = None  # What forward has returned for the latest batch.
+        self._in_training_step = lightning.InTrainingStep(self.trainer)
         self._statuses: list[RankStatus] = []  # What the ranks have told each other at the latest update.
 
     def run(self) -> None:
@@ -145,7 +146,7 @@ class FitLoop:
         for batch in window:
             if not self.begin_batch(window, batch):
                 break
-            with self._stepping():
+            with self._in_training_step:
                 self.step.run_batch(window, batch)
                 update = self.update(window) if batch.ends_window else None
             self.end_batch(batch, update)
@@ -228,7 +229,7 @@ class FitLoop:
         training.moment = self._moment(window, is_update=has_update)
         if has_update:
             lightning.write_logger_step(self.trainer, progress.logger_step)
-            with self._stepping():
+            with self._in_training_step:
                 update = self.update(window)
             self.step.take_outputs(None)
         else:
@@ -245,16 +246,6 @@ class FitLoop:
     def _moment(self, window: Window, *, is_update: bool) -> Moment:
         is_logging_step = is_update and lightning.logs_at(self.trainer, window.step + 1)
         return Moment(window.step, window.seed, window.ends_epoch, is_logging_step)
-
-    @contextlib.contextmanager
-    def _stepping(self) -> Iterator[None]:
-        """Inside, Lightning takes optimization for manual, which leaves it to us when DDP averages gradients."""
-        self.module.automatic_optimization = False
-        try:
-            with lightning.InHook(self.module, "training_step"), lightning.profiling_batch(self.trainer):
-                yield
-        finally:
-            self.module.automatic_optimization = True
 
     # Validation
 

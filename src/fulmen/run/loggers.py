@@ -17,7 +17,8 @@ class RunTensorBoard(TensorBoardLogger):
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
-        super().__init__(self.save_dir, name="", version="", default_hp_metric=False)
+        super().__init__(self.save_dir, name="", version="", default_hp_metric=False, flush_secs=1)
+        self._has_saved = False
 
     @property
     def save_dir(self) -> str:
@@ -26,6 +27,12 @@ class RunTensorBoard(TensorBoardLogger):
     @property
     def root_dir(self) -> str:
         return self.save_dir
+
+    def save(self) -> None:
+        """Save only at the first call. Lightning calls this after each row, and would wait for the writer's thread."""
+        if not self._has_saved:
+            self._has_saved = True
+            super().save()
 
 
 def with_own_loggers(given: list[Logger], folder: RunFolder) -> list[Logger]:

@@ -69,7 +69,8 @@ class Evaluation:
         results = {}
         for loader in sorted_loaders({loader for seen in everyone for loader in seen}):
             terms, updated = zip(*(seen[loader] for seen in everyone if loader in seen), strict=True)
-            scalars = (metrics.get(loader) or self._unused_metrics()).scalars(set().union(*updated), self.prefix, ranks)
+            own_metrics = metrics[loader] if loader in metrics else self._unused_metrics()
+            scalars = own_metrics.scalars(set().union(*updated), self.prefix, ranks)
             results[loader] = {name: means.total_of(own).mean for name, own in means.joined(terms).items()} | scalars
         publish_evaluation(trainer, results, taken)
 

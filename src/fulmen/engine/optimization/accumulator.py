@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fulmen._support.batch import copied
 from fulmen._support.sharding import is_sharded, local_part
 from fulmen.checkpoint.schema import PendingState
 from fulmen.engine.forward.output import StepOutput
@@ -155,7 +154,8 @@ class Accumulator:
             found = [parameter.grad for parameter in managed.parameters]
             if any(one is not None for one in found):
                 pending[managed.name] = [None if one is None else local_part(one).clone() for one in found]
-        return {"normalizer": self.loss_normalizer, "items": copied(self.pending_items), "gradients": pending}
+        items = {name: one.clone() if isinstance(one, Tensor) else one for name, one in self.pending_items.items()}
+        return {"normalizer": self.loss_normalizer, "items": items, "gradients": pending}
 
     def load_state_dict(self, saved: Sequence[PendingState], *, was_summed: bool) -> None:
         """Take this rank's share of what all ranks have saved. On another number of ranks, the sums stay the same."""
