@@ -3,8 +3,9 @@ DEVICE ?= cuda
 CONSTRAINTS ?= constraints.txt
 BIN := .venv/bin
 READY := .venv/.ready
+OTHERS := .venv/projects
 
-.PHONY: example test test-slow lint benchmark wheels gpu
+.PHONY: example test test-slow lint projects benchmark wheels gpu
 
 example: $(READY)
 	$(BIN)/python examples/digits.py
@@ -12,13 +13,17 @@ example: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
 
-test-slow: $(READY)
+test-slow: $(OTHERS)/.ready
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy src
+
+projects: $(OTHERS)/.ready
+	$(OTHERS)/bin/python -m pip install --quiet chemprop==2.3.1 replay-rec==0.22.0 rl4co==0.7.0 scvi-tools==1.4.2
+	$(OTHERS)/bin/python tools/projects.py
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/jobs.py
@@ -33,4 +38,12 @@ gpu:
 $(READY): pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -c $(CONSTRAINTS) -e ".[dev]"
+	touch $@
+
+# Public projects need an older pandas. They get an environment that sees ours, and whose packages come first.
+$(OTHERS)/.ready: $(READY)
+	$(PYTHON) -m venv $(OTHERS)
+	echo "import site; site.addsitedir('$$(echo $(CURDIR)/.venv/lib/*/site-packages)')" \
+		> $$(echo $(OTHERS)/lib/*/site-packages)/ours.pth
+	$(OTHERS)/bin/python -m pip install --quiet gluonts==0.17.0 pytorch-forecasting==1.8.0
 	touch $@

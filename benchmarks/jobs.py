@@ -39,6 +39,7 @@ class Job:
     batch_size: int = 128
     workers: int = 0
     collate: Callable | None = None
+    is_plain: bool = False  # fulmen gets Lightning's module and loaders, as they are.
 
 
 class Rows(Dataset):
@@ -89,6 +90,7 @@ def pad(samples):
 MLP = WORKLOADS["mlp"].network
 JOBS = {
     "class": Job("MLP, a Dataset class", MLP, Converted, 16_384, epochs=3),
+    "plain": Job("the same, as a LightningModule with its loaders", MLP, Converted, 16_384, epochs=3, is_plain=True),
     "arrow": Job("MLP, a Hugging Face data set in torch format", MLP, arrow_rows, 4096, epochs=5),
     "images": Job(
         "3 convolutions, augmented images, 1 worker",
@@ -155,6 +157,10 @@ def forward(self, batch, stage):
 
 
 def with_fulmen(job, net, train, val, folder, device):
+    if job.is_plain:
+        module = InLightning(net, [optimizer_for(job, net)])
+        fulmen.fit(module, *loaders(job, train, val), run_dir=folder, **flags(job, device))
+        return
     module = fulmen.Module(forward=forward, net=net, optim={"type": "AdamW", "lr": loops.RATE})
     data = fulmen.DataModule(train, val, batch_size=job.batch_size, num_workers=job.workers, collate_fn=job.collate)
     fulmen.fit(module, data, run_dir=folder, **flags(job, device))

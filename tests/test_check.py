@@ -4,6 +4,7 @@ import copy
 import random
 import re
 import threading
+import types
 from pathlib import Path
 
 import numpy as np
@@ -32,9 +33,7 @@ def with_loss(loss):
 
 
 def counting(self, batch, stage):
-    self.net.calls = getattr(self.net, "calls", 0) + (stage == "fit")
-    if stage == "fit":
-        torch.rand(1, generator=self.generator)
+    self.tally.calls += stage == "fit"
     return classify(self, batch, stage)
 
 
@@ -77,8 +76,8 @@ MISTAKES = {
         r"through BatchNorm \(net.0\).* \d+\.\d%",
     ),
     "lost state": (
-        lambda: classifier(forward=counting, generator=torch.Generator()),
-        "Training changes generator, net.calls",
+        lambda: classifier(forward=counting, tally=types.SimpleNamespace(calls=0)),
+        "Training changes tally",
     ),
     "a noisy sum": (lambda: with_loss(lambda x, _: (x + 9 + torch.randn_like(x)).square().sum()), "as a sum does"),
     "in validation": (
@@ -136,18 +135,17 @@ class Talkative(fulmen.Module):
 
 class Saving(fulmen.Module):
     def on_save_checkpoint(self, checkpoint):
-        checkpoint["mine"] = self.net.calls, self.generator.get_state()
+        checkpoint["mine"] = self.tally.calls
 
     def on_load_checkpoint(self, checkpoint):
-        self.net.calls, state = checkpoint["mine"]
-        self.generator.set_state(state)
+        self.tally.calls = checkpoint["mine"]
 
 
 @pytest.mark.parametrize(
     ("make", "options"),
     [
         (lambda: classifier(net=nn.Sequential(nn.Dropout(), mlp())), {"precision": "bf16-mixed", "max_epochs": 9}),
-        (lambda: Saving(forward=counting, net=mlp(), generator=torch.Generator()), {}),
+        (lambda: Saving(forward=counting, net=mlp(), tally=types.SimpleNamespace(calls=0)), {}),
         (lambda: classifier(teacher=mlp()), {"callbacks": fulmen.callbacks.EMA("net", "teacher")}),
         (lambda: classifier(net=nn.utils.spectral_norm(nn.Linear(4, 3)), optim={"scheduler": {"warmup": 500}}), {}),
         (lambda: classifier(optim=None), {}),

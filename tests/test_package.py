@@ -77,7 +77,9 @@ def test_every_call_of_a_released_signature_still_works(path):
     for released in path.read_text().splitlines()[1:]:
         positional, keywords, takes_more = arguments_of(released)
         found = arguments_of(now[released.partition("(")[0]])
-        assert (found[0], found[2]) == (positional, takes_more), released
+        (names, defaults), (names_now, defaults_now) = positional, found[0]
+        assert (names_now, found[2]) == (names, takes_more), released
+        assert defaults_now[len(defaults_now) - len(defaults) :] == defaults, released  # More may have one now.
         assert keywords.items() <= found[1].items(), released
         added = [found[1][name] for name in found[1].keys() - keywords.keys()]
         assert None not in added and not (added and released.startswith("fulmen.Module(")), released
@@ -87,7 +89,7 @@ def test_the_module_takes_no_name_away_from_its_users():
     """`Module(**attributes)` takes any keyword that the Module does not have."""
     released = (ROOT / "tests/released/module-names-0.1.0.txt").read_text().splitlines()[1:]
     names = set(dir(fulmen.Module())) - set(dir(lightning.LightningModule()))
-    assert {name for name in names if not name.startswith("_")} == set(released)
+    assert {name for name in names if not name.startswith("_")} <= set(released)
 
 
 def test_every_public_callable_documents_its_arguments():

@@ -11,13 +11,14 @@ from lightning.pytorch.core.saving import load_hparams_from_yaml
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
-from fulmen._support import config, environment, lightning, messages, metric_states
+from fulmen._support import config, environment, lightning, messages
 from fulmen._support.metrics import Metrics, parse_metrics
 from fulmen.checkpoint import export, migrate
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint.owned import CallbackModules
 from fulmen.engine import keywords, module_hooks
-from fulmen.engine.base import WORKING_DIR, ModuleBase, Parallelize
+from fulmen.engine.adapters.module import ModuleAdapter
+from fulmen.engine.base import DEFAULT_POLICY, WORKING_DIR, ModuleBase, Parallelize
 from fulmen.engine.engine import Engine, setup_of
 from fulmen.engine.forward import phases
 from fulmen.engine.forward.output import check_signature
@@ -71,12 +72,11 @@ class Module(ModuleBase):
         metrics: Any = None,
         hparams: Any = None,
         micro_batch_size: int | str | None = None,
-        on_nonfinite: str = "skip",
+        on_nonfinite: str = DEFAULT_POLICY,
         parallelize: Parallelize | None = None,
         **attributes: Any,
     ) -> None:
         super().__init__()
-        self._engine = Engine(self)
         self._is_from_cli = lightning.is_cli_building()
         self._compile_options: dict[str, Any] | None = None
         self._forward_function = forward
@@ -89,6 +89,7 @@ class Module(ModuleBase):
         self.metrics = metrics
         self.callbacks_modules = CallbackModules()
         self.callbacks_metrics = nn.ModuleDict()
+        self._engine = Engine(ModuleAdapter(self))
         if optim is not _OMITTED:
             self.optim = optim
         for name, value in attributes.items():
@@ -102,12 +103,17 @@ class Module(ModuleBase):
             raise ValueError(f"hparams: expected a dict or a DictConfig, got {type(hparams).__name__}.")
         self._record_hparams({**saved, WORKING_DIR: str(Path.cwd())}, environment.references_in(hparams))
 
+    @property
+    def _adapter(self) -> ModuleAdapter:
+        assert isinstance(self._engine.adapter, ModuleAdapter)
+        return self._engine.adapter
+
     def _record_hparams(self, hparams: Mapping[str, Any], references: Mapping[str, str]) -> None:
         """Store the hparams. `references` maps values from the environment to the text that is stored instead."""
         self._references = {**self._references, **references}
         lightning.record_hparams(self, hparams, lambda values: environment.replaced(values, self._references))
 
-    def _is_fresh(self) -> bool:
+    def _has_initial_weights(self) -> bool:
         """Say whether the weights are still those that it was built with. torch counts the writes to each tensor."""
         versions = [parameter._version for parameter in self.parameters(with_callbacks=False)]
         return not self._has_own_weights and versions[: len(self._versions)] == self._versions
@@ -155,14 +161,11 @@ class Module(ModuleBase):
         """Build the optimizers of `optim`. Their schedulers join when training starts and its length is known."""
         if self.optim is Module.optim and "optim" not in vars(self):
             keywords.warn_of_stray_settings(self)
-        return self._engine.build_optimizers()
+        return self._adapter.build_optimizers()
 
     def configure_model(self) -> None:
         """Shard the module under `ModelParallelStrategy`. It is also sharded if an override does not call this."""
         self._engine.shard()
-
-    def on_validation_model_zero_grad(self) -> None:
-        """Do nothing, where Lightning would wipe the gradients that a slower optimizer is still gathering."""
 
     def on_history_load(self, history: list[dict[str, Any]]) -> None:
         """Override this to build the heads that saved weights need. A `ModelUpdater` calls it before it loads them.
@@ -191,17 +194,8 @@ class Module(ModuleBase):
 
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         """Call Lightning's `log`. It does nothing where nothing is logged, so one forward serves every stage."""
-        engine, run = self._engine, self._engine.run
-        if not lightning.can_log(self):
-            return
-        if kwargs.get("add_dataloader_idx", True) and (own := engine.evaluator.name_of_set()):
-            name, kwargs = f"{name}/{own}", {**kwargs, "add_dataloader_idx": False}
-        if run.batch and run.batch.is_in_passes and "_batch_end" in getattr(self, lightning.CURRENT_HOOK):
-            kwargs = {"batch_size": sum(one.size for one in run.batch.passes), **kwargs}  # A filler counts for nothing.
-        if not run.user_log.hold(name, value, args, kwargs):
-            if self.trainer.training and kwargs.get("on_step") is not False:
-                metric_states.cache_running_value(value)
-            super().log(name, value, *args, **run.user_log.with_batch_size(kwargs))
+        if lightning.can_log(self):
+            self._engine.log(super().log, name, value, *args, **kwargs)
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """Call Lightning's `manual_backward`. From forward, its gradients count without the batch's weight."""
@@ -211,7 +205,7 @@ class Module(ModuleBase):
                 raise ValueError(
                     f"{type(self).__name__}.training_step does its own backward. Return the loss from forward."
                 )
-            is_split = self.micro_batch_size or trainer.accumulate_grad_batches * trainer.world_size > 1
+            is_split = self._engine.run.micro_batch_size or trainer.accumulate_grad_batches * trainer.world_size > 1
             if is_split or any(managed.frequency > 1 for managed in setup_of(self).optimizers):
                 messages.warn_once(
                     "forward calls manual_backward, whose gradients are not weighed by num_items as the returned "
@@ -263,15 +257,14 @@ class Module(ModuleBase):
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         del state["_engine"]
-        state["_has_own_weights"] = not self._is_fresh()
-        if state.get("validation_step", ...) is None:  # Hidden during a fit without validation data.
-            del state["validation_step"]
+        state["_has_own_weights"] = not self._adapter.is_fresh()
         if self._compile_options is not None or getattr(state.get("forward"), "__self__", None) is self:
             state.pop("forward", None)  # Compiled code does not pickle; DDP leaves a bound method here.
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_engine": Engine(self)})
+        super().__setstate__(state)
+        self._engine = Engine(ModuleAdapter(self))
         self._versions = [parameter._version for parameter in self.parameters(with_callbacks=False)]
         if self._compile_options is not None:
             self.compile(**self._compile_options)
@@ -336,7 +329,8 @@ class Module(ModuleBase):
             phases.check_names(self._phases, [entry.name for entry in entries])
         size = self.micro_batch_size
         self.micro_batch_size = None if config.is_none(size) else config.count_or_auto(size, "micro_batch_size")
-        self.on_nonfinite = config.choice(self.on_nonfinite, "on_nonfinite", POLICIES)
+        if self.on_nonfinite is not DEFAULT_POLICY:
+            self.on_nonfinite = config.choice(self.on_nonfinite, "on_nonfinite", POLICIES)
 
 
 module_hooks.install(Module)

@@ -269,7 +269,7 @@ def test_sizes_that_cannot_work_are_refused(options, message):
     [
         (classifier, data, {"accumulate_grad_batches": 2}, "accumulate_grad_batches: global_batch_size"),
         (classifier, lambda: data().train_dataloader(), {}, "the DataModule itself"),
-        (Plain, data, {}, "only a fulmen.Module"),
+        (Plain, data, {}, "only fulmen's loop"),
         (lambda: classifier(optim={"optimizer": "LBFGS", "frequency": 2}), data, {}, "frequency: with global_batch"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import types
 
 import datasets
 import lightning
@@ -24,14 +25,14 @@ from tests.run.stops import FLAGS, Augmented, SeekingStream, check_every_checkpo
 
 def numbers(self, batch, stage):
     values = batch["n"] if isinstance(batch, dict) else batch
-    self.seen += values.tolist() if stage == "fit" else []
+    self.notes.seen += values.tolist() if stage == "fit" else []
     return {"loss": self.net(values.float()[:, None]).square().mean()}
 
 
 def seen_in(run_dir, *data, **options):
-    module = fulmen.Module(forward=numbers, net=nn.Linear(1, 1), optim=sgd(0), seen=[None])
+    module = fulmen.Module(forward=numbers, net=nn.Linear(1, 1), optim=sgd(0), notes=types.SimpleNamespace(seen=[]))
     fulmen.fit(module, *data, run_dir=run_dir, **{"seed": 0, **FLAGS, **options})
-    return module.seen[1:]
+    return module.notes.seen
 
 
 def table(size):

@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.core.hooks import CheckpointHooks, DataHooks, ModelHooks
 
 import fulmen
+from fulmen.engine.plain_module import take_any_module
 from tests.helpers import batches, classify, loader, mlp, sgd, trainer
 
 
@@ -60,7 +61,7 @@ class Journal:
         if name == "batch":
             return [tensor.tolist() for tensor in value]
         if name == "outputs":
-            is_divided = hook == "on_train_batch_end" and not isinstance(self.module, fulmen.Module)
+            is_divided = hook == "on_train_batch_end" and "run" not in vars(self.trainer.fit_loop)  # By Lightning's.
             factor = self.trainer.accumulate_grad_batches if is_divided else 1
             return value["loss"].item() * factor, value["preds"].tolist(), value["loss"].requires_grad
         if name == "loss":  # fulmen weighs it by the number of items.
@@ -108,7 +109,7 @@ class Automatic(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.0)
 
 
-def calls_of(base, actions=None, *, evaluates=False, **flags):
+def calls_of(base, actions=None, *, evaluates=False, make_trainer=trainer, **flags):
     journal = Journal(actions or {})
     hooks = {hook: recording(base, hook, "module", journal) for hook in MODULE_HOOKS}
     hooks["note_forward"] = lambda self, batch: journal.note("module", "forward", {"batch": batch})
@@ -117,7 +118,7 @@ def calls_of(base, actions=None, *, evaluates=False, **flags):
     hooks = {hook: recording(lightning.Callback, hook, "callback", journal) for hook in CALLBACK_HOOKS}
     callback, saver = type("Recorder", (lightning.Callback,), hooks)(), ModelCheckpoint(base.__name__)
     flags = {"max_epochs": 2, "accumulate_grad_batches": 2, "num_sanity_val_steps": 1, **flags}
-    journal.trainer = trainer(callbacks=[callback, saver], **flags)
+    journal.trainer = make_trainer(callbacks=[callback, saver], **flags)
     with contextlib.suppress(InterruptedError):
         journal.trainer.fit(journal.module)
     if evaluates:
@@ -165,6 +166,18 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_hooks_are_called_as_by_lightnings_own_loop(case):
     assert_same_calls(calls_of(fulmen.Module, **CASES[case]), calls_of(Automatic, **CASES[case]))
+
+
+def with_fulmens_loop(**flags):
+    """A run's own Trainer would save more often, and its checkpoint hooks would come on top."""
+    take_any_module(made := trainer(**flags))
+    return made
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_plain_modules_hooks_are_too(case):
+    found = calls_of(Automatic, make_trainer=with_fulmens_loop, **CASES[case])
+    assert_same_calls(found, calls_of(Automatic, **CASES[case]))
 
 
 def test_a_validation_inside_a_window_waits_for_its_update():

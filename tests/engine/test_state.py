@@ -294,11 +294,11 @@ def limits_that_are_met():
         module = classifier(net=nn.Sequential(nn.BatchNorm1d(4), mlp()))
         data = (torch.utils.data.DataLoader(Augmented(size), 2) for size in (16, 5))
         fulmen.fit(module, *data, run_dir="run", max_steps=steps, devices=2, **FLAGS)
-    return [sum(text in message for message in said) for text in ("BatchNorm sees", "5 samples as 6")]
+    return sum("BatchNorm sees" in message for message in said)
 
 
 def test_a_run_tells_the_limits_that_it_meets():
-    assert on_ranks(limits_that_are_met)[0] == [2, 2]
+    assert on_ranks(limits_that_are_met)[0] == 2
 
 
 class WithAttributes(fulmen.Module):

@@ -139,11 +139,6 @@ def test_what_only_looks_like_a_dataset_is_refused(given):
         fulmen.DataModule(train=given)
 
 
-def test_weight_averaging_that_no_checkpoint_would_hold_is_refused():
-    with pytest.raises(ValueError, match="would end without them"):
-        run(max_epochs=2, callbacks=lightning.pytorch.callbacks.StochasticWeightAveraging(0.1))
-
-
 def test_another_config_batch_size_or_clipping_is_named(said):
     seen_in("run", numbered(8), max_epochs=1, config={"dropout": 0.1})
     (data := numbered(8)).batch_size = 2

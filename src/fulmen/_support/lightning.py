@@ -24,7 +24,7 @@ from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
 from lightning.pytorch.trainer.states import RunningStage
-from lightning.pytorch.utilities import AttributeDict, CombinedLoader, move_data_to_device
+from lightning.pytorch.utilities import AttributeDict, CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torchmetrics import Metric
@@ -191,6 +191,32 @@ def overriding(owner: object, **attributes: object) -> Iterator[None]:
         vars(owner).update(before)
 
 
+def standing_in(module: LightningModule, **methods: object) -> contextlib.AbstractContextManager[None]:
+    """Replace methods of one module, like `overriding`. A copy or a pickle that is made meanwhile has its own."""
+    replaced = {name: vars(module)[name] for name in methods if name in vars(module)}
+    get_state = module.__getstate__
+
+    def get_own_state() -> dict[str, Any]:
+        state = {name: value for name, value in get_state().items() if name not in (*methods, "__getstate__")}
+        return state | replaced
+
+    return overriding(module, __getstate__=get_own_state, **methods)
+
+
+def as_attached(module: LightningModule, trainer: Trainer) -> contextlib.AbstractContextManager[None]:
+    return overriding(module, _trainer=trainer)
+
+
+def call_before_each_run(trainer: Trainer, function: Callable[[Trainer], None]) -> None:
+    """Call a function whenever a run has got its module, before any hook. Spawned ranks call it themselves."""
+    vars(trainer._callback_connector)["_attach_model_callbacks"] = functools.partial(_before_run, trainer, function)
+
+
+def _before_run(trainer: Trainer, function: Callable[[Trainer], None]) -> None:
+    function(trainer)
+    type(trainer._callback_connector)._attach_model_callbacks(trainer._callback_connector)
+
+
 def mode_of(loaders: CombinedLoader) -> Any:
     return loaders._mode
 
@@ -249,25 +275,19 @@ def count_steps_both_ways(checkpoint: dict[str, Any]) -> None:
         loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]["total"] = steps
 
 
-class QuickTransfer(LightningModule):
-    """Moves batches without Lightning's three hooks where none is overridden. They cost 5% of a small step."""
+def moving_batches_with(
+    module: LightningModule, prepare: Callable[..., Any], move: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Have Lightning's loops call these two functions in place of the module's ways to its transfer hooks."""
+    return standing_in(module, _on_before_batch_transfer=prepare, _apply_batch_transfer_handler=move)
 
-    moves_batches_plainly = False
 
-    def _on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
-        return batch if self.moves_batches_plainly else super()._on_before_batch_transfer(batch, dataloader_idx)
+def call_before_transfer(module: LightningModule, batch: Any, dataloader_idx: int) -> Any:
+    return type(module)._on_before_batch_transfer(module, batch, dataloader_idx)
 
-    def _apply_batch_transfer_handler(
-        self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
-    ) -> Any:
-        if not self.moves_batches_plainly:
-            return super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
-        device = device or self.device
-        if type(batch) in (list, tuple, dict):
-            fields = batch.values() if type(batch) is dict else batch
-            if all(type(field) is torch.Tensor and field.device == device for field in fields):
-                return type(batch)(batch)
-        return move_data_to_device(batch, device)
+
+def call_transfer(module: LightningModule, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+    return type(module)._apply_batch_transfer_handler(module, batch, device, dataloader_idx)
 
 
 def has_transfer_hooks(module: LightningModule, datamodule: LightningDataModule | None) -> bool:
@@ -350,27 +370,46 @@ def training_step_of(trainer: Trainer) -> Callable[[Any, int], Any]:
 class InTrainingStep:
     """Inside this context, Lightning and its profiler take the module to be in `training_step`.
 
-    Lightning also takes optimization for manual there, which leaves it to the loop when DDP averages gradients.
+    With `as_manual` Lightning also takes optimization for manual there, and so allows `manual_backward`.
     """
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._attributes, self._profiler = vars(trainer.lightning_module), profiler_of(trainer)
-        self._label = f"[Strategy]{type(trainer.strategy).__name__}.training_step"  # `PyTorchProfiler` counts these.
+    def __init__(self, trainer: Trainer, *, as_manual: bool) -> None:
+        self.attributes, self.profiler = vars(trainer.lightning_module), profiler_of(trainer)
+        self.inside: dict[str, object] = {CURRENT_HOOK: "training_step"}
+        self.outside: dict[str, object] = {CURRENT_HOOK: None}
+        if as_manual:
+            self.inside["_automatic_optimization"], self.outside["_automatic_optimization"] = False, True
+        self.label = f"[Strategy]{type(trainer.strategy).__name__}.training_step"  # `PyTorchProfiler` counts these.
 
     def __enter__(self) -> None:
-        self._attributes.update(_automatic_optimization=False, _current_fx_name="training_step")
-        self._profiler.start("run_training_batch")
-        self._profiler.start(self._label)
+        self.attributes.update(self.inside)
+        self.profiler.start("run_training_batch")
+        self.profiler.start(self.label)
 
     def __exit__(self, *_: object) -> None:
-        self._profiler.stop(self._label)
-        self._profiler.stop("run_training_batch")
-        self._attributes.update(_automatic_optimization=True, _current_fx_name=None)
+        self.profiler.stop(self.label)
+        self.profiler.stop("run_training_batch")
+        self.attributes.update(self.outside)
+
+
+@contextlib.contextmanager
+def counting_manual_steps(trainer: Trainer) -> Iterator[None]:
+    """Inside, each step of one of `self.optimizers()` raises `global_step`."""
+    loop = trainer.fit_loop.epoch_loop.manual_optimization
+    loop.on_run_start()
+    try:
+        yield
+    finally:
+        loop.on_run_end()
 
 
 def set_up_training_data(trainer: Trainer) -> CombinedLoader | None:
     """Return the training loaders. Lightning asks for them at the first call, and again when a reload is due."""
     trainer.fit_loop.setup_data()
+    return training_loaders(trainer)
+
+
+def training_loaders(trainer: Trainer) -> CombinedLoader | None:
     return trainer.fit_loop._combined_loader
 
 
@@ -417,8 +456,12 @@ def validating(trainer: Trainer) -> Iterator[Callable[[Callable[[], None]], None
             trainer.strategy.on_validation_end()
             connector.reset_results()
 
-        with InHook(trainer.lightning_module, "on_validation_model_zero_grad"):
-            trainer.lightning_module.on_validation_model_zero_grad()
+        module = trainer.lightning_module
+        pending = [(parameter, parameter.grad) for parameter in module.parameters() if parameter.grad is not None]
+        with InHook(module, "on_validation_model_zero_grad"):
+            module.on_validation_model_zero_grad()
+        for parameter, gradient in pending:  # A validation must not change what the next update is made of.
+            parameter.grad = gradient
         with overriding(loop, _on_evaluation_end=end):
             loop.run()
 
@@ -590,3 +633,25 @@ def log_nothing(trainer: Trainer, saved: Mapping[str, Any]) -> None:
         value = torch.tensor({"max": -math.inf, "min": math.inf}.get(options["reduce_fx"], 0.0), device=module.device)
     results = trainer.fit_loop.epoch_loop._results
     results.log(value=value, batch_size=0, sync_dist_fn=trainer.strategy.reduce, **options)
+
+
+def unsynced_sums(trainer: Trainer) -> dict[str, tuple[str, float, float]]:
+    """Return the reduction, the value and the weight of each epoch sum in the running loop that is this rank's own."""
+    sums = {}
+    for key, result in (trainer._results or {}).items():
+        meta = result.meta
+        if (
+            result.is_tensor
+            and meta.on_epoch
+            and not (result.has_reset or meta.sync.should or meta.sync.rank_zero_only)
+        ):
+            weight = float(getattr(result, "cumulated_batch_size", 0))
+            sums[key] = (meta.reduce_fx.__name__, float(result.value), weight)
+    return sums
+
+
+def set_epoch_values(trainer: Trainer, values: Mapping[str, float]) -> None:
+    """Give these of `unsynced_sums` their results, which hold until the name is logged again."""
+    for key, value in values.items():
+        result = trainer._results[key]  # type: ignore[index]
+        result._computed = result.value.new_tensor(value)

@@ -70,5 +70,5 @@ def require_mode(module: nn.Module, monitor: str, mode: str | None) -> str:
 
 def _declared(module: nn.Module) -> list[tuple[str | None, StageMetrics]]:
     """Return each stage's metrics, the module's and its callbacks', with the prefix that they are logged under."""
-    owners = [module.get_submodule("metrics"), *module.get_submodule("callbacks_metrics").children()]
+    owners = [getattr(module, "metrics", None), *getattr(module, "callbacks_metrics", {}).values()]
     return [(PREFIXES.get(stage), found[stage]) for found in owners if isinstance(found, Metrics) for stage in found]

@@ -134,7 +134,7 @@ class EMA(Callback):
 
     def _widen_target(self, module: LightningModule) -> None:
         """A 16-bit target is rounded from an average of 32 bits, which is kept beside it."""
-        held = Context(module).module.callbacks_modules.held(f"wide_{self.target}".replace(".", "/"))
+        held = Context(module).callbacks_modules.held(f"wide_{self.target}".replace(".", "/"))
         saved, held.tensors, self._rounded = held.tensors if self._has_begun else {}, {}, []
         for index, (target, live) in enumerate(self._pairs):
             if _is_narrow(target):
@@ -190,7 +190,7 @@ class EMA(Callback):
 
     def _held(self, module: LightningModule) -> Held:
         prefix = AVERAGE_OF if self.average_name is None else f"kept_{self.average_name}_{AVERAGE_OF}"
-        return Context(module).module.callbacks_modules.held(f"{prefix}{self.source}".replace(".", "/"))
+        return Context(module).callbacks_modules.held(f"{prefix}{self.source}".replace(".", "/"))
 
     def _network(self, module: nn.Module, name: str) -> nn.Module:
         networks = {uncompiled(known): child for known, child in reversed(list(module.named_modules(None, "", False)))}

@@ -7,6 +7,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from fulmen._support import config, lightning
+from fulmen._support.metrics import Metrics
 from fulmen.callbacks._shared.named import NamedCallback
 from fulmen.callbacks._shared.queue import Queue
 from fulmen.callbacks._shared.reader import Reader
@@ -30,8 +31,8 @@ class RankMe(NamedCallback):
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         super().setup(trainer, module, stage)
-        metrics = Context(module).module.metrics
-        if self.name == "loss" or any(self.name in metrics[key] for key in metrics):
+        metrics = getattr(module, "metrics", None)
+        if self.name == "loss" or (isinstance(metrics, Metrics) and any(self.name in metrics[key] for key in metrics)):
             raise ValueError(f"{self}: the module logs under that name already. Choose another.")
         if lightning.is_fresh_fit(trainer, stage):
             self._queue.clear(Context(module))

@@ -10,6 +10,7 @@ from fulmen._support import lightning
 from fulmen._support.memory import peak_bytes
 from fulmen._support.monitor import scalar_metrics
 from fulmen.checkpoint import writer
+from fulmen.checkpoint.weights import own_parameters
 from fulmen.engine.callback import Callback, Context
 
 
@@ -62,7 +63,7 @@ class ReportMetrics(Callback):
 
     def _take_note(self, trainer: Trainer, module: LightningModule) -> None:
         context = Context(module)
-        parameters = list(context.module.parameters(with_callbacks=False))
+        parameters = own_parameters(context.module)
         if context.run_dir:  # Under the stock Trainer, the user's own savers decide.
             context.request_checkpoint()
         self._pending = {

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from lightning.pytorch import LightningModule
 from prettytable import PrettyTable
 
 from fulmen._support import messages, rng
 from fulmen.checking import samples, splitting
 from fulmen.checking.samples import NotChecked
 from fulmen.checking.trial import Trial
-from fulmen.engine.engine import engine_of
-from fulmen.module import Module
+from fulmen.engine.plain_module import as_lightning_module
 from fulmen.run.fit import data_arguments, parse_fit_options
 
 
@@ -32,22 +32,25 @@ class Report:
     """Whether nothing was found, the module could be trained, and no probe failed with an exception."""
 
 
-def check(module: Module, data: Any, **fit_options: Any) -> Report:
+def check(module: LightningModule, data: Any = None, **fit_options: Any) -> Report:
     """Try fulmen's promises on your own code, and print a table. It runs on copies and a few batches.
 
     Args:
-        module: A `fulmen.Module`. It is left as it was, as are the data, the random generators and the disk.
-        data: A DataModule of any kind, or a training loader.
+        module: Any LightningModule. It is left as it was, as are the data, the random generators and the disk.
+        data: A DataModule of any kind, or a training loader. None takes the module's own loaders.
         **fit_options: As for `fulmen.fit`. It runs on one device of their accelerator, in their precision.
     """
-    engine_of(module)
+    module = as_lightning_module(module)
     data_arguments(module, data, None)
     _, flags = parse_fit_options(fit_options.pop("run_dir", "."), fit_options)
+    data = module if data is None else data
     batches = functools.cache(functools.partial(samples.first_batches, data))
     trial = Trial(functools.partial(_copy, module), batches, flags)
 
     def halves() -> Iterable[str]:
         ready = trial.ready_copy()
+        if not ready.automatic_optimization:
+            raise NotChecked("the module optimizes manually, so fulmen splits no batch")
         return splitting.compare_halves(ready, batches().train, data) if trial.has_optimizers else ()
 
     probes: dict[str, Callable[[], Iterable[str]]] = {
@@ -75,7 +78,7 @@ def check(module: Module, data: Any, **fit_options: Any) -> Report:
     return Report(findings, not_checked, ok=not (findings or has_failed))
 
 
-def _copy(module: Module) -> Module:
+def _copy(module: LightningModule) -> LightningModule:
     try:
         return copy.deepcopy(module)
     except (TypeError, RuntimeError, RecursionError, copy.Error) as error:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from lightning.fabric.utilities.data import sized_len
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import IterableDataset
@@ -52,6 +52,14 @@ def _loaders(data: Any) -> tuple[Any, Any, LightningDataModule | None]:
         vars(own)["prepare_data"] = lambda: None  # It would write to the disk.
         own.setup("fit")
         return own.train_dataloader(), own.val_dataloader() if is_overridden("val_dataloader", own) else None, own
+    if isinstance(data, LightningModule):
+        module = copy.deepcopy(data)
+        module.setup("fit")
+        return (
+            module.train_dataloader(),
+            module.val_dataloader() if is_overridden("val_dataloader", module) else None,
+            None,
+        )
     return data, None, None
 
 

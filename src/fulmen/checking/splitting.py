@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -14,36 +15,40 @@ from fulmen._support import batch as batches
 from fulmen._support import lightning
 from fulmen._support.names import listing
 from fulmen.checking.samples import NotChecked
+from fulmen.checkpoint.weights import own_parameters
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import sample_at
+from fulmen.engine.adapters.base import Adapter
 from fulmen.engine.batch import Pass
+from fulmen.engine.engine import engine_for
 from fulmen.engine.forward.output import StepOutput
 from fulmen.engine.forward.runner import ForwardRunner, Learner
 from fulmen.engine.forward.snapshot import Snapshot
 from fulmen.engine.global_loss.arguments import loss_with_graph
 from fulmen.engine.global_loss.loss import GlobalLoss
 from fulmen.engine.logging.user_log import UserLog
-from fulmen.module import Module
 
 _TOLERANCE = 1e-3  # Of the gradient's norm. float32 rounds far below it.
 _MEAN = "Return a mean, and as 'num_items' what it divides by: samples, tokens, or the sum of their class weights."
 
 
-def compare_halves(module: Module, train: Sequence[Any], data: object) -> Iterator[str]:
+def compare_halves(module: LightningModule, train: Sequence[Any], data: object) -> Iterator[str]:
     if any(parameter.element_size() < 4 for parameter in module.parameters()):
         module.float()
     modes = {layer: layer.training for layer in module.modules()}
-    for phase in module._phases or (None,):
+    adapter = engine_for(module, None).adapter
+    for phase in adapter.phases or (None,):
         prefix = f"In phase {phase}: " if phase else ""
-        with lightning.overriding(module, _phase=phase):
-            yield from (prefix + found for found in _findings(module, train, data))
+        with lightning.overriding(adapter, phase=phase):
+            yield from (prefix + found for found in _findings(adapter, train, data))
         for layer, mode in modes.items():
             layer.training = mode
 
 
-def _findings(module: Module, train: Sequence[Any], data: object) -> Iterator[str]:
+def _findings(adapter: Adapter, train: Sequence[Any], data: object) -> Iterator[str]:
+    module = adapter.module
     norms = {name: layer for name, layer in module.named_modules() if isinstance(layer, _BatchNorm) and layer.training}
-    gradient, splits = _Gradient(module), _splits(train, data)
+    gradient, splits = _Gradient(adapter), _splits(train, data)
     # Dropout is turned off layer by layer; if that leaves some, by eval mode.
     for is_off in (lambda layer: isinstance(layer, _BatchNorm) or "Dropout" in type(layer).__name__, lambda _: True):
         for layer in module.modules():
@@ -73,7 +78,8 @@ def _findings(module: Module, train: Sequence[Any], data: object) -> Iterator[st
         )
     for layer in norms.values():
         layer.training = True
-    is_fixed = getattr(data, "global_batch_size", None) and module.micro_batch_size is None  # They see one pass.
+    # Under these settings, the layers always see one pass.
+    is_fixed = getattr(data, "global_batch_size", None) and adapter.settings.get("micro_batch_size") is None
     if norms and not is_fixed and (moved := max(_compare(gradient, *split)[0] for split in splits)) > _TOLERANCE:
         yield (
             f"Samples see each other through BatchNorm ({listing(norms)}): splitting a batch moves its gradient by "
@@ -113,10 +119,10 @@ class _Result(NamedTuple):
 
 
 class _Gradient:
-    def __init__(self, module: Module) -> None:
-        self.module = module
-        self.parameters = [p for p in module.parameters(with_callbacks=False) if p.requires_grad]
-        self._runner = ForwardRunner(module, "fit", None, UserLog())
+    def __init__(self, adapter: Adapter) -> None:
+        self.module = module = adapter.module
+        self.parameters = [p for p in own_parameters(module) if p.requires_grad]
+        self._runner = ForwardRunner(adapter, "fit", None, UserLog())
         self._buffers = Snapshot(module)
         self._buffers.take()
         self.is_global = False

@@ -17,6 +17,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins import CheckpointIO, Precision
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 from torchmetrics import Metric
 
@@ -29,6 +30,8 @@ from fulmen.callbacks import EMA
 from fulmen.checking.samples import Batches, NotChecked
 from fulmen.checkpoint.weights import is_callback_owned
 from fulmen.engine.callback import Context
+from fulmen.engine.engine import loop_of
+from fulmen.engine.plain_module import take_any_module
 from fulmen.module import Module
 from fulmen.run.trainer import as_list
 
@@ -40,14 +43,15 @@ _FLAGS |= dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_
 
 class Trial(Callback):
     def __init__(
-        self, copy_module: Callable[[], Module], batches: Callable[[], Batches], flags: dict[str, Any]
+        self, copy_module: Callable[[], LightningModule], batches: Callable[[], Batches], flags: dict[str, Any]
     ) -> None:
         self._copy_module = copy_module
         self._batches = batches
         self._flags = flags
         self._io = _InMemory()
-        self._trained: Module | None = None
+        self._trained: LightningModule | None = None
         self.has_optimizers = False
+        self._skipped = 0
         self._own_names: set[str] = set()
         self._with_gradient: set[str] = set()
         self._snapshots: list[dict[str, str]] = []  # After the first step, after the last, and after the resume.
@@ -61,14 +65,16 @@ class Trial(Callback):
         trainer = Trainer(
             callbacks=[*callbacks, self], plugins=[*plugins, self._io], logger=DummyLogger(), **given | _FLAGS
         )
+        take_any_module(trainer)
         vars(trainer)["datamodule"] = self._batches().datamodule
         return trainer
 
-    def _module(self) -> Module:
+    def _module(self) -> LightningModule:
         module = self._copy_module()
         callbacks = [one for one in as_list(module.configure_callbacks()) if type(one) is EMA]
         module.configure_callbacks = functools.partial(list, callbacks)  # type: ignore[method-assign]
-        module.on_nonfinite = "skip"
+        if isinstance(module, Module):
+            module.on_nonfinite = "skip"
         return module
 
     def train(self) -> Iterator[str]:
@@ -79,9 +85,10 @@ class Trial(Callback):
             self._trainer().fit(module, _Repeated(self._batches().train))
         self._trained, self.has_optimizers = module, bool(module.trainer.optimizers)
         yield from (warning for warning in warnings if not re.search("is skipped|the warmup of", warning))
-        if module.skipped_updates:
+        self._skipped = loop_of(module).training.updater.guard.skipped
+        if self._skipped:
             yield (
-                f"{module.skipped_updates} of {module.global_step} updates have a loss or gradient that is not finite. "
+                f"{self._skipped} of {module.global_step} updates have a loss or gradient that is not finite. "
                 "Look for NaN in the data, and at the learning rate; Trainer(detect_anomaly=True) finds the operation."
             )
         if names := [name for name, weight in module.named_parameters() if not weight.isfinite().all()]:
@@ -105,12 +112,12 @@ class Trial(Callback):
             self._snapshots.append(_snapshot(module))
             trainer.should_stop = True
 
-    def _require_trained(self) -> Module:
+    def _require_trained(self) -> LightningModule:
         if self._trained is None:
             raise NotChecked("it needs the training steps")
         return self._trained
 
-    def ready_copy(self) -> Module:
+    def ready_copy(self) -> LightningModule:
         """With the weights that the user gave, and whatever the module's own set-up builds."""
         trained, module = self._require_trained(), self._copy_module()
         if module.state_dict().keys() != {name for name in trained.state_dict() if not is_callback_owned(name)}:
@@ -121,7 +128,7 @@ class Trial(Callback):
     def idle_parameters(self) -> Iterator[str]:
         module = self._require_trained()
         trainable = [
-            name for name, parameter in module.named_parameters(with_callbacks=False) if parameter.requires_grad
+            name for name, one in module.named_parameters() if one.requires_grad and not is_callback_owned(name)
         ]
         idle = [name for name in trainable if name not in self._with_gradient]
         for prefix, model in module.named_modules():  # A transformers model has parts that its task leaves out.
@@ -152,6 +159,8 @@ class Trial(Callback):
 
     def validation_changes(self) -> Iterator[str]:
         module, batches = self._require_trained(), self._batches()
+        if not is_overridden("validation_step", module):
+            raise NotChecked("the module has no validation_step")
         before = self._state(module)
         (metrics,) = self._trainer().validate(module, _Repeated(batches.val or batches.train, once=True), verbose=False)
         if changed := [name for name, value in self._state(module).items() if value != before.get(name)]:
@@ -160,10 +169,10 @@ class Trial(Callback):
                 "change weights and buffers only if stage == 'fit'."
             )
         losses = [name for name, value in metrics.items() if "loss" in name and not math.isfinite(value)]
-        if losses and not module.skipped_updates:
+        if losses and not self._skipped:
             yield f"Validation gives a {losses[0]} that is not finite. Look for NaN in its data."
 
-    def _state(self, module: Module) -> dict[str, str]:
+    def _state(self, module: LightningModule) -> dict[str, str]:
         """Without attributes that forward has added, which are taken for caches."""
         return _weights(module) | {name: value for name, value in _snapshot(module).items() if name in self._own_names}
 

@@ -20,6 +20,7 @@ from fulmen.checkpoint.owned import AVERAGE_OF
 from fulmen.checkpoint.weights import is_callback_owned
 
 FROZEN = "fulmen.frozen"  # In the metadata: the fingerprints of what `save_frozen=False` has left out.
+BY_HOOKS = "fulmen.by_hooks"  # It is there if `on_train_end` has set the weights, so that no checkpoint has them.
 
 
 def final_weights(weights: Mapping[str, Any]) -> OrderedDict[str, Any]:
@@ -42,7 +43,9 @@ def warn_of_averages(weights: Mapping[str, Any], source: object) -> None:
         )
 
 
-def export(weights: Mapping[str, Any], path: Path, frozen: Mapping[str, str] | None = None) -> str:
+def export(
+    weights: Mapping[str, Any], path: Path, frozen: Mapping[str, str] | None = None, *, by_hooks: bool = False
+) -> str:
     """Write the weights and return their hash. A tied one stands under each name, for a strict `load_state_dict`."""
     tensors, storages, left_out = {}, set(), []
     for name, tensor in weights.items():
@@ -58,8 +61,13 @@ def export(weights: Mapping[str, Any], path: Path, frozen: Mapping[str, str] | N
         messages.warn(
             f"{path.name} lacks {listing(left_out)}, which safetensors cannot hold. The checkpoints have all."
         )
+    metadata = {"format": "pt"}
+    if frozen:
+        metadata[FROZEN] = json.dumps(frozen)
+    if by_hooks:
+        metadata[BY_HOOKS] = "yes"
     with files.replacing(path) as partial:
-        save_file(tensors, partial, metadata={"format": "pt", **({FROZEN: json.dumps(frozen)} if frozen else {})})
+        save_file(tensors, partial, metadata=metadata)
     return hash_of(tensors)
 
 

@@ -140,11 +140,17 @@ def _upgraded_rank(old: dict[str, Any], normalizer: float | None, callbacks: dic
     data = old["data"]
     if data is not None and "loader" not in data:  # Format 1 does not name the kind of its data.
         data = {"kind": "a stream" if "state" in data else "indexed data", **data}
+    extra = old.get("extra", {"tensors": {}, "numbers": {}, "objects": {}})
+    tensors = {
+        name: None if tensor is None else {"kind": "tensor", "value": tensor, "is_on_cpu": False}
+        for name, tensor in extra["tensors"].items()
+    }
     return {
         "data": data,
+        "data_changes": {},
         "model": {"normalizer": normalizer, "items": old["items"], "gradients": old["gradients"]},
         "callbacks": callbacks,
-        "module": old.get("extra", {"tensors": {}, "numbers": {}, "objects": {}}),
+        "module": {"values": extra["numbers"] | tensors, "set_at_start": [], "objects": extra["objects"]},
         "metrics": old["metrics"],
         "user_log": {},
         "micro_batch_sizes": old["micro_batch_sizes"],

@@ -12,7 +12,7 @@ from torch import Tensor
 from fulmen._support.names import uncompiled
 from fulmen._support.sharding import is_sharded
 from fulmen.checkpoint import format as checkpoint_format
-from fulmen.checkpoint import migrate
+from fulmen.checkpoint import migrate, portable
 
 _META = "meta.pt"  # Lightning's name for all that is not sharded.
 _WEIGHTS = "state_dict."
@@ -24,11 +24,13 @@ def read(path: Path, *, like: Mapping[str, Tensor] | None = None, weights_only: 
 
     A folder's tensors come whole, or as this rank's shards if `like` has a sharded module's weights.
     """
-    if path.is_dir():
-        checkpoint = _read_shards(path, like, weights_only)
-    else:
-        checkpoint = torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
+    with portable.leaving_sealed():
+        if path.is_dir():
+            checkpoint = _read_shards(path, like, weights_only)
+        else:
+            checkpoint = torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
     migrate.upgrade(checkpoint)
+    portable.unpack_weights(checkpoint)
     return checkpoint
 
 

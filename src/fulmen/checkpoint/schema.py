@@ -53,8 +53,8 @@ class PendingState(TypedDict):
 class ModuleState(TypedDict):
     """What training has changed in the module, and its state dict lacks."""
 
-    tensors: dict[str, Tensor | None]
-    numbers: dict[str, Any]
+    values: dict[str, Any]  # By the attribute's full name, as `_support/values.py` describes them.
+    set_at_start: list[str]  # Those numbers and texts that the hooks before training have set, and nothing since.
     objects: dict[str, Any]  # The states of attributes that have a `state_dict`.
 
 
@@ -88,6 +88,7 @@ class SharedState(TypedDict):
 
 class RankState(TypedDict):
     data: dict[str, Any] | None  # Its loader's position.
+    data_changes: dict[str, dict[str, Any]]  # What hooks have set on datasets and samplers.
     model: PendingState
     callbacks: dict[str, PendingState]
     module: ModuleState
@@ -95,7 +96,7 @@ class RankState(TypedDict):
     user_log: dict[str, dict[str, Any]]  # The epoch's sums of `self.log`.
     micro_batch_sizes: dict[str, int | None]  # By stage, where "auto" chooses them.
     epoch_start: EpochStart | None
-    flags: dict[str, dict[str, bool]]  # By listener: the modes and `requires_grad` that its epoch hooks have set.
+    flags: dict[str, dict[str, bool]]  # The modes and `requires_grad` that have changed, by who changed them.
 
 
 class TrainingState(TypedDict):

@@ -19,6 +19,12 @@ def is_callback_owned(name: str) -> bool:
     return name.partition(".")[0] in CALLBACK_OWNED
 
 
+def own_parameters(module: nn.Module) -> list[nn.Parameter]:
+    """Return the module's parameters, without those that only callbacks own."""
+    named = module.named_parameters(remove_duplicate=False)
+    return list({id(parameter): parameter for name, parameter in named if not is_callback_owned(name)}.values())
+
+
 def without_compile_wrappers(weights: Mapping[str, Any]) -> OrderedDict[str, Any]:
     return _renamed(weights, uncompiled, uncompiled)
 
@@ -46,8 +52,9 @@ def fitted_to(module: nn.Module, saved: Mapping[str, Any], *, strict: bool) -> O
     names = {uncompiled(name): name for name in live}
     modules = {uncompiled(name): name for name, _ in module.named_modules(remove_duplicate=False)}
     fitted = _renamed(saved, lambda n: names.get(uncompiled(n), n), lambda n: modules.get(uncompiled(n), n))
-    for name in [name for name in fitted if name.startswith("callbacks_metrics.") and name not in live]:
-        del fitted[name]
+    for name in [name for name in fitted if is_callback_owned(name) and name not in live]:
+        if name.startswith("callbacks_metrics.") or not hasattr(module, "callbacks_modules"):
+            del fitted[name]
     held = tuple(f"{name}." for name, child in module.named_modules() if isinstance(child, Held))
     fitted.update({n: live[n] for n in live if is_callback_owned(n) and n not in fitted and not n.startswith(held)})
     absent = sorted({name.partition(".")[0] for name in fitted} - {*dir(module)})

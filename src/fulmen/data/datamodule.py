@@ -172,10 +172,10 @@ class DataModule(LightningDataModule):
             self._seed_in_use = ranks.exchange(self._run_seed() if self.seed is None else self.seed)[0]
         is_running = self.trainer is not None and self.trainer.state.status == "running"
         if self.global_batch_size and is_running and not self._has_module():
-            raise ValueError("global_batch_size: only a fulmen.Module trains in passes. Use one, or leave it out.")
+            raise ValueError("global_batch_size: only fulmen's loop trains in passes. Use fulmen.fit, or leave it out.")
         if self.batch_size == "auto":
             if self._find_batch_size is None:
-                raise ValueError("batch_size='auto' needs a Trainer running a fulmen.Module, or find_batch_size.")
+                raise ValueError("batch_size='auto' needs fulmen.fit, a fulmen.Module, or find_batch_size.")
             self.batch_size = min(ranks.exchange(self._find_batch_size(self)))
         if self.num_workers == "auto":
             batching = dataclasses.replace(self._batching("train", workers=0), rank=0, replicas=1, pin_memory=False)
@@ -189,7 +189,7 @@ class DataModule(LightningDataModule):
         return rng.run_seed()
 
     def _has_module(self) -> bool:
-        """Whether a fulmen.Module is running on it."""
+        """Whether fulmen's engine is running on it."""
         return self._find_batch_size is not None
 
     def _current_epoch(self) -> int | None:

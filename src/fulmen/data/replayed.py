@@ -1,5 +1,6 @@
 """`as_loader` makes any loader resumable. Its randomness follows from the epoch and the batch, so it can be rerun."""
 
+import collections
 import copy
 import functools
 import itertools
@@ -12,14 +13,15 @@ from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
-from fulmen._support import lightning, messages, rng
+from fulmen._support import lightning, messages, rng, values
+from fulmen.data.contents import GENERATORS, contents_of, generators_in
 from fulmen.data.datasets import can_seek
 from fulmen.data.loader import LoadedBatch, Loader, Position, is_same_position
 
 _END = object()
 
 
-def as_loader(combined: CombinedLoader, *, seed: int, rank: int, replicas: int) -> Loader:
+def as_loader(combined: CombinedLoader, *, seed: int, rank: int, replicas: int, first_epoch: int = 0) -> Loader:
     """Return a `Loader` for the training data that Lightning has set up. One of `DataModule`'s is returned as it is.
 
     Example:
@@ -27,19 +29,28 @@ def as_loader(combined: CombinedLoader, *, seed: int, rank: int, replicas: int) 
     """
     if isinstance(combined.iterables, Loader):
         return combined.iterables
-    return ReplayedLoader(combined, seed, rank, replicas)
+    return ReplayedLoader(combined, seed, rank, replicas, first_epoch)
 
 
 class ReplayedLoader(Loader):
     """A single loader with `state_dict` seeks by that. Any other reads the epoch's earlier batches and drops them."""
 
-    def __init__(self, combined: CombinedLoader, seed: int, rank: int, replicas: int) -> None:
+    def __init__(self, combined: CombinedLoader, seed: int, rank: int, replicas: int, first_epoch: int) -> None:
+        """`first_epoch` is the one in which the run first got these loaders."""
         self.parts: list[Any] = list(combined.flattened)  # The user's loaders.
         self._iterables, self._mode = combined.iterables, lightning.mode_of(combined)
         self._only = self.parts[0] if self.parts[0] is combined.iterables else None
         self._seed, self._rank, self._replicas = seed, rank, replicas
         self._is_stateful = can_seek(self._only)
-        self._latest: Position | None = None  # Where a stateful loader is known to stand.
+        self._latest: Position | None = None  # Where the loaders are known to stand.
+        self._first_epoch = first_epoch
+        holders = [part for part in self.parts if not isinstance(part, Loader)]
+        self._goes_on = any(map(_keeps_an_iterator, holders))  # It does not start again in each epoch.
+        self._counts: dict[int, int] = {}  # How many batches such a one has given in each earlier epoch.
+        given = rng.generators_of(*self.parts)
+        self._generators = [
+            one for one in generators_in(*holders) if type(one) in GENERATORS and one not in given
+        ]  # They go on too.
         self._epoch = self._orders_drawn = 0
         for part in self.parts:
             for sampler in rng.samplers_of(part):
@@ -82,12 +93,18 @@ class ReplayedLoader(Loader):
         self._epoch = epoch
         if self._is_stateful:
             self._load_state(after, is_mid_epoch)
+        elif after is not None and after is not self._latest:
+            self._catch_up(after, is_mid_epoch)
         self.set_epoch(epoch)  # This comes second, because a loader's state may hold another epoch.
+        earlier = {"earlier_counts": dict(self._counts), "generators_at_start": self._generator_states()}
         batches = self._go_on(done) if self._is_stateful else itertools.islice(self._replay(), done, None)
         sizes = {"global_size": self.global_size, "sample_count": self.sample_count}
         for number, data in enumerate(batches, done + 1):
             state = copy.deepcopy(self.parts[0].state_dict()) if self._is_stateful else None
             self._latest = {"batches": number, **sizes, "loader": state}
+            if self._goes_on or self._generators:
+                self._counts[epoch] = number
+                self._latest |= {**earlier, "epoch": epoch, "generators": self._generator_states()}
             yield LoadedBatch(data, False, self._latest)
 
     def close(self) -> None:
@@ -95,6 +112,27 @@ class ReplayedLoader(Loader):
         for part in self.parts:
             if isinstance(part, Loader):
                 part.close()
+
+    def _generator_states(self) -> list[Any]:
+        return [values.to_saved(generator) for generator in self._generators]
+
+    def _catch_up(self, after: Position, is_mid_epoch: bool) -> None:
+        """Bring what lasts from one epoch to the next to where it stood when this epoch began."""
+        if "epoch" not in after:
+            return
+        self._counts = after["earlier_counts"] | ({} if is_mid_epoch else {after["epoch"]: after["batches"]})
+        if self._goes_on and (counts := {e: count for e, count in self._counts.items() if e >= self._first_epoch}):
+            messages.info(
+                f"The loader goes on from one epoch to the next, so {sum(counts.values())} earlier batches are read "
+                "again. One with state_dict and load_state_dict would not need that."
+            )
+            for epoch, count in counts.items():
+                self.set_epoch(epoch)
+                collections.deque(itertools.islice(self._replay(), count), maxlen=0)
+        states = after["generators_at_start" if is_mid_epoch else "generators"]
+        if len(states) == len(self._generators) and (is_mid_epoch or after["epoch"] >= self._first_epoch):
+            for generator, state in zip(self._generators, states, strict=True):
+                values.from_saved(state, generator, torch.device("cpu"))
 
     def _replay(self) -> Iterator[Any]:
         """Give the whole epoch. The user's generators are seeded for it, and have their own states between batches."""
@@ -164,3 +202,11 @@ class ReplayedLoader(Loader):
             rng.seed_host(rng.derive_seed(self._seed, "sampler", self._epoch, self._orders_drawn))
             self._orders_drawn += 1
             type(indices).reset(indices)
+
+
+def _keeps_an_iterator(loader: object) -> bool:
+    """Say whether a loader is an iterator with no length, or holds one of Python's own, such as a generator."""
+    if isinstance(loader, Iterator):
+        return sized_len(loader) is None
+    held = (one for one in contents_of(loader) if type(one).__module__ in ("builtins", "itertools"))
+    return any(isinstance(one, Iterator) for one in held)

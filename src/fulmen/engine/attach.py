@@ -16,6 +16,7 @@ from fulmen.data import datamodule
 from fulmen.data.datamodule import DataModule
 from fulmen.data.loader import Loader
 from fulmen.engine import lr_finder
+from fulmen.engine.base import ModuleBase
 from fulmen.engine.batch_size import search_batch_size
 from fulmen.engine.callback import Callback, Context
 from fulmen.engine.checkpointer import StockCheckpointer
@@ -24,6 +25,8 @@ from fulmen.engine.hooks import Hooks
 from fulmen.engine.logging import mlflow
 from fulmen.engine.parallel import ddp, fsdp_checkpoints
 from fulmen.engine.trainer_run import TrainerRun
+
+_EVALUATION_STEPS = {"validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 
 
 def attach(engine: Engine, trainer: Trainer) -> None:
@@ -34,12 +37,9 @@ def attach(engine: Engine, trainer: Trainer) -> None:
     lightning.set_callbacks(trainer, [attachment, *original])
     hooks.refresh()
     undo.callback(_put_callbacks_back, trainer, original, attachment)
-    module.automatic_optimization = True  # Whatever a subclass has set, the loop does the optimizing.
-    undo.callback(setattr, module, "automatic_optimization", True)
+    undo.enter_context(lightning.moving_batches_with(module, engine.transfer.prepare, engine.transfer.move))
     if trainer.state.fn == "fit":
         undo.enter_context(lightning.replacing_fit_loop(trainer, attachment.run_fit_loop))
-        if not lightning.has_validation_data(trainer):  # Lightning would warn of the unused step, and its tuner fail.
-            undo.enter_context(lightning.overriding(module, validation_step=None))
 
 
 def _put_callbacks_back(trainer: Trainer, original: list[LightningCallback], attachment: LightningCallback) -> None:
@@ -62,16 +62,18 @@ class _Attachment(LightningCallback):
     def setup(self, trainer: Trainer, _: LightningModule, stage: str) -> None:
         engine, module, undo = self.engine, self.engine.module, self.engine.until_run_ends
         data = lightning.datamodule_of(trainer)
-        module.moves_batches_plainly = not lightning.has_transfer_hooks(module, data)
+        engine.transfer.has_hooks = lightning.has_transfer_hooks(module, data)
         share = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": trainer.world_size}
         copies = trainer.world_size // share["num_replicas"]
-        run = TrainerRun(
-            module, Ranks(trainer.world_size, lightning.timeout_of(trainer.strategy), copies), share["rank"]
-        )
+        ranks = Ranks(trainer.world_size, lightning.timeout_of(trainer.strategy), copies)
+        run = TrainerRun(engine.adapter, engine.transfer, ranks, share["rank"])
         engine.begin_run(run, is_fit=stage == "fit")
         self.hooks.refresh()  # The module's `configure_callbacks` may have added some.
         undo.enter_context(lightning.wrapping_evaluation(trainer, engine.evaluator))
-        lr_finder.offer_lr_attribute(trainer, module)
+        if engine.adapter.is_plain:  # A `fulmen.Module`'s own steps lead to the evaluator.
+            for step_stage, name in _EVALUATION_STEPS.items():
+                step = functools.partial(engine.evaluator.run_plain_step, step_stage, getattr(trainer.strategy, name))
+                undo.enter_context(lightning.overriding(trainer.strategy, **{name: step}))
         mlflow.allow_changed_parameters(trainer, undo)
         writer.begin_run(trainer.strategy.checkpoint_io)
         if fsdp_checkpoints.is_sharding(trainer):
@@ -81,18 +83,25 @@ class _Attachment(LightningCallback):
                 undo.enter_context(lightning.overriding(loop, inference_mode=False))
         if stage == "fit":
             messages.begin_run()
-            ddp.add_anchor(trainer, module)
+            ddp.add_anchor(trainer, engine.adapter)
             if trainer.world_size > 1 and isinstance(run.checkpointer, StockCheckpointer):
                 undo.enter_context(lightning.noting_sigterm(trainer, run.checkpointer.note_sigterm))
         if isinstance(data, DataModule):
-            finder = functools.partial(search_batch_size, module, trainer=trainer, device=trainer.strategy.root_device)
+            finder = functools.partial(search_batch_size, engine, trainer=trainer, device=trainer.strategy.root_device)
             datamodule.begin_run(data, finder, is_fresh=lightning.is_fresh_fit(trainer, stage))
             undo.callback(datamodule.end_run, data)
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         self.hooks.refresh()
-        self.engine.end_optimizer_setup()
-        ddp.remove_anchor(self.engine.module)
+        self.engine.adapter.end_optimizer_setup()
+        ddp.remove_anchor(self.engine.adapter)
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self.engine.evaluator.place = (batch_idx, dataloader_idx)
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
     def on_predict_start(self, trainer: Trainer, module: LightningModule) -> None:
         self.engine.evaluator.begin_prediction()
@@ -103,7 +112,7 @@ class _Attachment(LightningCallback):
     def on_exception(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
         engine = self.engine
         engine.run.end_evaluation()
-        engine.module._take_delivery()
+        engine.transfer.take_delivery()
         if engine.setup:
             engine.setup.evaluation_weights.eval()
         engine.until_run_ends.close()
@@ -115,5 +124,6 @@ class _Attachment(LightningCallback):
 
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self.on_exception(trainer, module)
-        lr_finder.adopt_found_lr(trainer, self.engine.module)
+        if isinstance(module, ModuleBase):
+            lr_finder.adopt_found_lr(trainer, module)
         writer.end_run(trainer.strategy.checkpoint_io)

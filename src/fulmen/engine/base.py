@@ -1,4 +1,4 @@
-"""What the engine knows of a Module: its settings, and its place for what callbacks own."""
+"""What the engine knows of a `fulmen.Module`: its settings, and its place for what callbacks own."""
 
 import contextlib
 import functools
@@ -11,23 +11,27 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torchmetrics import Metric
 
-from fulmen._support import lightning, rng
+from fulmen._support import lightning
 from fulmen._support.batch import fields_of
 from fulmen._support.metrics import Metrics
 from fulmen.checkpoint.owned import CallbackModules
 from fulmen.checkpoint.weights import is_callback_owned
-from fulmen.data.passes import Passes
-from fulmen.engine.forward.delivery import Delivery
 
 Parallelize = Callable[[Any, DeviceMesh], object]
 WORKING_DIR = "system.working_dir"
-_NOT_THE_USERS = {
-    *vars(LightningModule()),
-    *("optim", "micro_batch_size", "on_nonfinite", "moves_batches_plainly", "task_id", "validated_task_id"),
-}
 
 
-class ModuleBase(lightning.QuickTransfer):
+class _Default(str):
+    """Marks a default, so that it can be told from the same word given on purpose."""
+
+    def __reduce__(self) -> str:
+        return "DEFAULT_POLICY"
+
+
+DEFAULT_POLICY: str = _Default("skip")
+
+
+class ModuleBase(LightningModule):
     """The part of `fulmen.Module` that the engine reads, so that the engine need not import the Module."""
 
     optim: Any
@@ -39,54 +43,13 @@ class ModuleBase(lightning.QuickTransfer):
     _parallelize: Parallelize | None
     _forward_function: Any
     _check_settings: Callable[[], None]
+    _has_initial_weights: Callable[[], bool]
     _keywords: tuple[str, ...] = ()  # The names of the attributes that it was built with.
     _references: Mapping[str, str] = {}  # For hparams from the environment: what is stored in their place.
-    _has_own_weights = False  # Whether it has trained, or been loaded.
-    _is_from_cli = False
+    _has_own_weights: bool = False  # Whether it has been loaded, or is a copy of one that has trained.
+    _is_from_cli: bool = False
     _phases: tuple[str, ...] = ()  # The keys of forward, if that is a dict.
-    _phase: str | None = None  # The one that the engine is running.
-    _training_step_calls = 0  # How often an override has reached `Module.training_step` for this micro-batch.
-    _transfer_seed = 0  # For the draws of the transfer hooks on the next batch's passes.
-
-    def _on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
-        return batch if type(batch) is Passes else super()._on_before_batch_transfer(batch, dataloader_idx)
-
-    def _apply_batch_transfer_handler(
-        self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
-    ) -> Any:
-        """Under `global_batch_size`, move the passes one by one, and give Lightning's hooks all of them joined."""
-        if type(batch) is not Passes:
-            return super()._apply_batch_transfer_handler(batch, device, dataloader_idx)
-        moved = []
-        for number, one in zip(batch.indices or [0], batch.batches, strict=True):
-            if one is not None and not self.moves_batches_plainly:
-                rng.seed_on(self.device, rng.derive_seed(self._transfer_seed, "transfer", number))
-                one = super()._on_before_batch_transfer(one, dataloader_idx)
-            moved.append(None if one is None else super()._apply_batch_transfer_handler(one, device, dataloader_idx))
-        delivery = Delivery(batch._replace(batches=moved))
-        vars(self)["_delivery"] = delivery
-        return delivery.joined
-
-    def _take_delivery(self) -> Delivery | None:
-        """Return the passes of the batch that was last moved, if it came in passes."""
-        return vars(self).pop("_delivery", None)
-
-    def _own_scalars(self) -> dict[str, Any]:
-        """Return its attributes and buffers that are numbers or tensors with one element."""
-        found = self._own_attributes() | self._buffers
-        return {
-            name: value
-            for name, value in found.items()
-            if type(value) in (int, float, bool) or (isinstance(value, Tensor) and value.numel() == 1)
-        }
-
-    def _own_numbers(self) -> dict[str, Any]:
-        """Return the attributes that its user has set to plain numbers."""
-        return {name: value for name, value in self._own_attributes().items() if type(value) in (int, float, bool)}
-
-    def _own_attributes(self) -> dict[str, Any]:
-        """Return the attributes that its user has set, other than networks and parameters."""
-        return {name: value for name, value in vars(self).items() if name not in _NOT_THE_USERS and name[0] != "_"}
+    _training_step_calls: int = 0  # How often an override has reached `Module.training_step` for this micro-batch.
 
     def _loose_attributes(self) -> dict[str, Tensor | nn.Module]:
         """Return the tensors and networks among the keywords that torch does not know of."""

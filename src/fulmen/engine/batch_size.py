@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities.data import sized_len
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.utilities import move_data_to_device
 from prettytable import PrettyTable
@@ -21,34 +21,34 @@ from fulmen._support import memory, messages, rng
 from fulmen._support.batch import duplicate
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import sample_at
-from fulmen.engine.base import ModuleBase
 from fulmen.engine.batch import Pass
-from fulmen.engine.engine import engine_of
+from fulmen.engine.engine import Engine
 from fulmen.engine.forward.output import StepOutput
 from fulmen.engine.forward.runner import ForwardRunner, Learner
 from fulmen.engine.forward.snapshot import Snapshot
 from fulmen.engine.global_loss.arguments import loss_with_graph
 from fulmen.engine.logging.user_log import UserLog
-from fulmen.engine.optimization.assembly import build_optimizers
+from fulmen.engine.module_state import UnsavedState
 from fulmen.engine.parallel.base import has_collective_layers
 from fulmen.optim.optimizers import has_modes
-from fulmen.optim.spec import parse_optim
 
 _HEADROOM = 0.8
 _PRECISION = 0.05  # With the headroom, the result is at least three quarters of the largest that fits.
 
 
-def search_batch_size(module: ModuleBase, data: DataModule, trainer: Trainer | None, device: torch.device) -> int:
+def search_batch_size(engine: Engine, data: DataModule, trainer: Trainer | None, device: torch.device) -> int:
     """Return the batch size that this rank has room for, less some headroom.
 
     The size doubles until a step does not fit, and a bisection follows.
     """
-    if has_collective_layers(module):
+    if engine.adapter.is_manual:
+        raise ValueError("batch_size: 'auto' cannot try a step under manual optimization. Give a number.")
+    if has_collective_layers(engine.module):
         raise ValueError("batch_size: 'auto' cannot work where layers talk across ranks (FSDP2, SyncBatchNorm).")
     is_training = trainer is None or trainer.state.fn in (None, "fit")
     most = _largest_allowed(data, trainer, is_training)
     table = PrettyTable(["batch size", "result"], align="r")
-    with _trial(module, data, trainer, device, is_training) as step:
+    with _trial(engine, data, trainer, device, is_training) as step:
         ranks_here = trainer.num_devices if trainer else 1
         judge = _HostJudge(step, ranks_here) if device.type == "cpu" else _judge_by_trying(step)
 
@@ -128,12 +128,12 @@ class _HostJudge:
 
 @contextlib.contextmanager
 def _trial(
-    module: ModuleBase, data: DataModule, trainer: Trainer | None, device: torch.device, is_training: bool
+    engine: Engine, data: DataModule, trainer: Trainer | None, device: torch.device, is_training: bool
 ) -> Iterator[Callable[[int], None]]:
     """Yield a function that runs one step at a batch size. Afterwards the module is as it was."""
     precision = trainer.precision_plugin if trainer else Precision()
-    setting = module.micro_batch_size if module.micro_batch_size != "auto" else None
-    runner = ForwardRunner(module, "fit" if is_training else "predict", setting, UserLog())
+    module, setting = engine.module, None if engine.run.micro_batch_size == "auto" else engine.run.micro_batch_size
+    runner = ForwardRunner(engine.adapter, "fit" if is_training else "predict", setting, UserLog())
 
     def backward(_: object, output: StepOutput) -> None:
         found = [loss_with_graph([output.global_loss])] if output.global_loss else output.losses.values()
@@ -141,7 +141,7 @@ def _trial(
             torch.autograd.backward(losses)
 
     with _left_as_found(module, data.first_dataset(), device), torch.set_grad_enabled(is_training):
-        optimizers = _spare_optimizers(module) if is_training else {}
+        optimizers = _spare_optimizers(engine) if is_training else {}
         learner = Learner(backward, []) if optimizers else None
         if not is_training:
             module.eval()
@@ -151,10 +151,10 @@ def _trial(
             batch = move_data_to_device(precision.convert_input(batch), device)
             # The first step makes the optimizer's state, and every later one has to fit beside it.
             for _ in range(1 if all(optimizer.state for optimizer in optimizers) else 2):
-                for phase in module._phases or (None,):
+                for phase in engine.adapter.phases or (None,):
                     with (
                         precision.forward_context(),
-                        engine_of(module).run.user_log.discarding(),
+                        engine.run.user_log.discarding(),
                         runner.in_phase(phase),
                     ):
                         runner.run(Pass(0, duplicate(batch) if phase else batch, 0), learner)
@@ -174,17 +174,17 @@ def _samples(dataset: Any, count: int) -> list[Any]:
     return [sample_at(dataset, index * len(dataset) // count) for index in range(count)]
 
 
-def _spare_optimizers(module: ModuleBase) -> dict[Optimizer, bool]:
+def _spare_optimizers(engine: Engine) -> dict[Optimizer, bool]:
     """Return throwaway optimizers at a learning rate of 0, each with whether it takes a closure.
 
-    They are copies of the run's own if those exist by now, and are otherwise built from `optim`.
+    They are copies of the run's own if those exist by now, and are otherwise built anew.
     """
-    setup = engine_of(module).setup
+    module, setup = engine.module, engine.setup
     if setup is not None and setup.trainer.state.status == "running":
         shared = {id(parameter): parameter for parameter in module.parameters()}
         optimizers = {copy.deepcopy(m.optimizer, dict(shared)): m.takes_closure for m in setup.optimizers}
     else:
-        optimizers = {m.optimizer: m.takes_closure for m in build_optimizers(module, parse_optim(module.optim))}
+        optimizers = {m.optimizer: m.takes_closure for m in engine.adapter.spare_optimizers()}
     for optimizer in filter(has_modes, optimizers):
         optimizer.train()  # type: ignore[attr-defined]
     for group in (group for optimizer in optimizers for group in optimizer.param_groups):
@@ -195,7 +195,7 @@ def _spare_optimizers(module: ModuleBase) -> dict[Optimizer, bool]:
 
 
 @contextlib.contextmanager
-def _left_as_found(module: ModuleBase, dataset: Any, device: torch.device) -> Iterator[None]:
+def _left_as_found(module: LightningModule, dataset: Any, device: torch.device) -> Iterator[None]:
     """Restore the module's weights, buffers, metrics and modes, the generators and a stream after this context."""
     parameters = [(p, p.detach().to("cpu", copy=True), p.grad) for p in module.parameters() if p.requires_grad]
     modes = {child: child.training for child in module.modules()}
@@ -205,7 +205,7 @@ def _left_as_found(module: ModuleBase, dataset: Any, device: torch.device) -> It
     for parameter, _, _ in parameters:
         parameter.grad = None
     try:
-        with rng.set_aside(device):
+        with rng.set_aside(device), UnsavedState(module).kept():
             yield
     finally:
         snapshot.restore()

@@ -9,11 +9,11 @@ import torch
 from lightning.pytorch import Callback as LightningCallback
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import move_data_to_device
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fulmen._support.batch import detached
-from fulmen.engine.base import ModuleBase
+from fulmen.checkpoint.owned import CallbackModules
 from fulmen.engine.engine import engine_of, loop_of, setup_of
 from fulmen.engine.optimization.gradients import local_gradients
 from fulmen.engine.optimization.update import Update
@@ -27,7 +27,7 @@ class Context:
     fulmen's hooks are given one. In a hook of Lightning's, make one with `Context(module)`.
 
     Args:
-        module: A `fulmen.Module` that a Trainer is running.
+        module: A `fulmen.Module` that any Trainer is running, or another module under one of fulmen's Trainers.
 
     Example:
         ```python
@@ -41,9 +41,21 @@ class Context:
         self._engine = engine_of(module)
 
     @property
-    def module(self) -> ModuleBase:
-        """The `fulmen.Module`."""
+    def module(self) -> LightningModule:
+        """The module that is running."""
         return self._engine.module
+
+    @property
+    def callbacks_modules(self) -> CallbackModules:
+        """The place for callbacks' networks, by name. They move and are saved with the module."""
+        self._engine.adapter.hold_callback_state()
+        return self._engine.adapter.callbacks_modules
+
+    @property
+    def callbacks_metrics(self) -> nn.ModuleDict:
+        """The place for callbacks' metrics, by name."""
+        self._engine.adapter.hold_callback_state()
+        return self._engine.adapter.callbacks_metrics
 
     @property
     def trainer(self) -> Trainer:
@@ -181,7 +193,7 @@ class Context:
 
 
 class Callback(LightningCallback):
-    """A Lightning callback with three more hooks, for a `fulmen.Module`. Each is called on every rank.
+    """A Lightning callback with three more hooks. Each is called on every rank.
 
     Example:
         ```python

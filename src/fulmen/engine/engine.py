@@ -1,44 +1,47 @@
-"""A Module's way to the engine. It holds the parts of the current run, and passes checkpoints to and from them."""
+"""A module's way to the engine. It holds the parts of the current run, and passes checkpoints to and from them."""
 
 import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.types import LRSchedulerConfig
-from torch.optim import Optimizer
+from lightning.pytorch import LightningModule, Trainer
 
-from fulmen._support import lightning, messages, rng
+from fulmen._support import lightning, metric_states, rng
 from fulmen._support.ranks import Ranks
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint import weights
+from fulmen.engine.adapters.base import Adapter
+from fulmen.engine.adapters.plain import PlainAdapter
 from fulmen.engine.base import ModuleBase
 from fulmen.engine.evaluator import Evaluator
 from fulmen.engine.fit_loop import FitLoop
 from fulmen.engine.hooks import Hooks
 from fulmen.engine.model_setup import ModelSetup
-from fulmen.engine.optimization import assembly
-from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.optimization.optimizer_states import match_states
 from fulmen.engine.parallel import fsdp, fsdp_checkpoints
 from fulmen.engine.state import saved_training
 from fulmen.engine.trainer_run import TrainerRun
 from fulmen.engine.training import Training
-from fulmen.optim.spec import parse_optim
+from fulmen.engine.transfer import Transfer
+
+_PLAIN_ENGINE = "_fulmen_engine"  # Under this name, a Trainer keeps the engine of a module that has none itself.
 
 
 class Engine:
-    """Each Module has one. `attach.py` gives it a new `TrainerRun` whenever a Trainer starts."""
+    """Serves one module. `attach.py` gives it a new `TrainerRun` whenever a Trainer starts."""
 
-    def __init__(self, module: ModuleBase) -> None:
-        self.module = module
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter, self.module = adapter, adapter.module
         self.hooks: Hooks | None = None  # While a Trainer runs.
+        self.transfer = Transfer(self.module)
         self.until_run_ends = contextlib.ExitStack()  # It undoes what was set on the user's objects.
-        self._built: list[ManagedOptimizer] = []
-        self._own_schedulers: list[LRSchedulerConfig] = []
         self._is_sharded = False
-        self.begin_run(TrainerRun(module, Ranks(1)), is_fit=True)
+        self.begin_run(TrainerRun(adapter, self.transfer, Ranks(1)), is_fit=True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as None. An engine belongs to its process, and a spawned rank makes its own."""
+        return type(None), ()
 
     def begin_run(self, run: TrainerRun, *, is_fit: bool) -> None:
         self.run, self.evaluator = run, Evaluator(run)
@@ -50,33 +53,33 @@ class Engine:
 
     def shard(self) -> None:
         if fsdp_checkpoints.is_sharding(lightning.attached_trainer(self.module)) and not self._is_sharded:
-            fsdp.shard(self.module, self.module._parallelize, self.run.ranks)
+            fsdp.shard(self.adapter, self.run.ranks)
             self._is_sharded = True
+
+    @torch.compiler.disable
+    def log(self, lightnings_log: Callable[..., None], name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        """Stand in for `self.log`, so that Lightning gets one value for all parts of a batch."""
+        run, module = self.run, self.module
+        if kwargs.get("add_dataloader_idx", True) and (own := self.evaluator.name_of_set()):
+            name, kwargs = f"{name}/{own}", {**kwargs, "add_dataloader_idx": False}
+        batch, hook = run.batch, getattr(module, lightning.CURRENT_HOOK) or ""
+        if batch and (batch.is_in_passes or batch.is_filler) and "_batch_end" in hook:
+            kwargs = {"batch_size": sum(one.size for one in batch.passes), **kwargs}  # A filler counts for nothing.
+        if not run.user_log.hold(name, value, args, kwargs):
+            if module.trainer.training and kwargs.get("on_step") is not False:
+                metric_states.cache_running_value(value)
+            lightnings_log(name, value, *args, **run.user_log.with_batch_size(kwargs))
 
     # Training
 
-    def build_optimizers(self) -> list[Optimizer]:
-        self._built = assembly.build_optimizers(self.module, parse_optim(self.module.optim))
-        return [managed.optimizer for managed in self._built]
-
-    def prepare_training(self, configure_optimizers: Callable[[], object]) -> tuple[list[Optimizer], list[Any]]:
-        """Return the optimizers, and the user's own schedulers. Ours wait until the run's length is known."""
-        optimizers, self._own_schedulers = assembly.adopt(configure_optimizers(), self._built, self.module)
-        if optimizers and not self._built and "optim" in vars(self.module):
-            messages.warn("configure_optimizers is overridden, so fulmen does not apply optim. Keep one of the two.")
+    def prepare_training(self, configure_optimizers: Callable[[], Any]) -> Any:
+        """Call the module's hook, set the training up around its optimizers, and return what Lightning is to get."""
+        optimizers, for_lightning = self.adapter.configure_optimizers(configure_optimizers)
         assert self.hooks is not None
-        self._built, self.setup = [], ModelSetup(self.run, self.hooks, optimizers)
+        self.setup = ModelSetup(self.run, self.hooks, optimizers)
         self.until_run_ends.callback(self.setup.reducer.close)
         self._match_optimizer_states()
-        self.module.automatic_optimization = False  # Otherwise Lightning refuses several optimizers.
-        keys = ("scheduler", "name", "interval", "frequency")
-        schedulers = [{key: getattr(config, key) for key in keys} for config in self._own_schedulers]
-        return [managed.optimizer for managed in optimizers], schedulers
-
-    def end_optimizer_setup(self) -> None:
-        """Make optimization automatic again, and put back the `monitor` keys that Lightning has dropped meanwhile."""
-        self.module.automatic_optimization = True
-        self.module.trainer.lr_scheduler_configs[: len(self._own_schedulers)] = self._own_schedulers
+        return for_lightning
 
     def run_fit_loop(self, *, is_trial: bool) -> None:
         """Train, and leave the module's modes as they were. A trial is a tuner's."""
@@ -91,13 +94,14 @@ class Engine:
             undo.callback(training.data.close)
             undo.callback(training.carried_sums.close)
             undo.enter_context(rng.set_aside(module.device))
-            training.runner.training_step = lightning.training_step_of(training.trainer)
-            if not training.optimizers:  # BatchNorm must not move then, nor dropout blur what probes see.
+            training.runner.training_step = self.adapter.training_step_through(training.trainer)
+            # Without an optimizer BatchNorm must not move, nor dropout blur what probes see.
+            if not (training.optimizers or self.adapter.is_plain):
                 for network in training.networks_of_model():
                     for layer in network.modules():
                         self.until_run_ends.callback(setattr, layer, "training", layer.training)
                     network.eval()
-            module._has_own_weights |= not is_trial
+            self.adapter.has_trained |= not is_trial
             self.loop.run()
         if self.run.settings.seed is None and not is_trial:  # Otherwise the next Trainer would repeat this one's draws.
             torch.default_generator.manual_seed(rng.derive_seed(training.seed, "next run", self.run.ranks.own))
@@ -120,6 +124,8 @@ class Engine:
     def load_from(self, checkpoint: dict[str, Any]) -> None:
         """Prepare a checkpoint for Lightning, which loads the weights and optimizers. The rest waits for the loop."""
         module, trainer = self.module, lightning.attached_trainer(self.module)
+        if any(map(weights.is_callback_owned, checkpoint["state_dict"])):
+            self.adapter.hold_callback_state()
         saved = module.state_dict() if self.keeps_weights else checkpoint["state_dict"]
         checkpoint["state_dict"] = weights.fitted_to(module, saved, strict=module.strict_loading)
         if trainer is not None and trainer.state.fn == "fit":
@@ -144,10 +150,29 @@ def _clear_unstepped(setup: ModelSetup) -> None:
 
 
 def engine_of(module: LightningModule) -> Engine:
-    engine = getattr(module, "_engine", None)
-    if not isinstance(engine, Engine):
-        raise ValueError(f"This needs a fulmen.Module, and {type(module).__name__} is none.")
+    """Return the engine of a `fulmen.Module`, or that of another module which one of fulmen's Trainers has run."""
+    if (engine := _existing_engine(module, lightning.attached_trainer(module))) is None:
+        raise ValueError(
+            f"This needs a fulmen.Module or one of fulmen's Trainers, and {type(module).__name__} has neither. "
+            "Train it with fulmen.fit, or with the Trainer from fulmen.create_trainer."
+        )
     return engine
+
+
+def engine_for(module: LightningModule, trainer: Trainer | None) -> Engine:
+    """Return the engine that serves this module under this Trainer. A plain module's is made if there is none yet."""
+    if (engine := _existing_engine(module, trainer)) is None:
+        engine = Engine(PlainAdapter(module))
+        if trainer is not None:
+            vars(trainer)[_PLAIN_ENGINE] = engine
+    return engine
+
+
+def _existing_engine(module: LightningModule, trainer: Trainer | None) -> Engine | None:
+    engine = (
+        getattr(module, "_engine", None) if isinstance(module, ModuleBase) else getattr(trainer, _PLAIN_ENGINE, None)
+    )
+    return engine if engine is not None and engine.module is module else None
 
 
 def setup_of(module: LightningModule) -> ModelSetup:

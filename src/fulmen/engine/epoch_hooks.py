@@ -1,6 +1,6 @@
 """Calling the hooks at an epoch's start and end, so that what they do holds, once, after a resume.
 
-A checkpoint cannot hold all that `on_train_epoch_start` may change, such as a data set's attributes. So a run that
+A checkpoint cannot hold all that `on_train_epoch_start` may change, such as a dataset's transform. So a run that
 resumes within an epoch calls it again: on the counters that it first found, and with all saved state put back after it.
 """
 
@@ -14,11 +14,12 @@ from torch import Tensor
 
 from fulmen._support import lightning
 from fulmen._support.batch import copied
-from fulmen._support.names import uncompiled
+from fulmen._support.compare import is_same
 from fulmen._support.sharding import local_part
 from fulmen.checkpoint.schema import EpochStart
+from fulmen.checkpoint.snapshot import on_cpu
 from fulmen.data.datamodule import DataModule
-from fulmen.engine.forward.snapshot import Snapshot
+from fulmen.engine.attributes import own_scalars
 from fulmen.engine.hooks import Audience, Listener
 from fulmen.engine.module_state import load_states, states_of
 from fulmen.engine.training import Training
@@ -27,18 +28,18 @@ _START, _END = "on_train_epoch_start", "on_train_epoch_end"
 
 
 class EpochHooks:
-    """Calls the hooks, and remembers which layers each has put in eval mode or frozen. It may do that only once."""
+    """Calls the hooks, and notes what they change in the layers' modes and in the data."""
 
     def __init__(self, training: Training) -> None:
         self._training, self._module, self._hooks = training, training.module, training.hooks
         self.found_at_start: EpochStart | None = None
-        self.flags: dict[str, dict[str, bool]] = {}  # By listener, the modes and `requires_grad` that it has set.
-        self._has_applied_flags = False
+
+    def owners(self) -> set[str]:
+        return {listener.key for listener in self._hooks.listeners(_START, _END)}
 
     def call_start(self) -> None:
-        self._apply_saved_flags()
         if listeners := self._hooks.listeners(_START):
-            scalars = copied(self._module._own_scalars())
+            scalars = copied(own_scalars(self._module))
             self.found_at_start = {"scalars": scalars, "objects": states_of(self._objects())}
             self._call(listeners, {_START: ()}, self._training.progress.epoch)
 
@@ -47,53 +48,23 @@ class EpochHooks:
 
     def repeat_start(self) -> None:
         """Call the start hooks in a run that resumes within the epoch. They log nothing this time."""
-        training, listeners = self._training, self._hooks.listeners(_START)
-        self._apply_saved_flags()
-        if not listeners:
+        if not (listeners := self._hooks.listeners(_START)):
             return
-        flags = copy.deepcopy(self.flags)
         with self._keeping_saved_state(), self._without_logging():
             if self.found_at_start:
                 self._set_scalars(self.found_at_start["scalars"])
                 load_states(self._objects(), self.found_at_start["objects"])
-            self._call(listeners, {_START: ()}, training.progress.epoch)
-        self._set_flags(flags)  # A hook that switches one back and forth has now done so twice.
+            self._call(listeners, {_START: ()}, self._training.progress.epoch)
 
     def _call(self, listeners: list[Listener], calls: Mapping[str, tuple[object, ...]], epoch: int) -> None:
-        before = self._read_flags() if listeners else {}
-        for listener in listeners:
-            place = (self._training.seed, epoch)
-            self._hooks.call_one(listener, place, *calls[listener.hook], logs_as=list(calls)[-1])
-            if (now := self._read_flags()) != before:
-                self._note_flags(listener.key, {name: on for name, on in now.items() if before.get(name, on) != on})
-                before = now
-
-    # Modes and requires_grad
-
-    def _flag_places(self) -> Iterator[tuple[str, object, str]]:
-        yield from ((name, layer, "training") for name, layer in self._module.named_modules())
-        yield from ((name, parameter, "requires_grad") for name, parameter in self._module.named_parameters())
-
-    def _read_flags(self) -> dict[str, bool]:
-        return {f"{uncompiled(name)}:{flag}": getattr(owner, flag) for name, owner, flag in self._flag_places()}
-
-    def _note_flags(self, key: str, changed: Mapping[str, bool]) -> None:
-        self.flags = {other: {n: on for n, on in own.items() if n not in changed} for other, own in self.flags.items()}
-        self.flags[key] = self.flags.get(key, {}) | dict(changed)
-
-    def _apply_saved_flags(self) -> None:
-        """Once after a resume, set the flags of the listeners that are still part of the run."""
-        if not self._has_applied_flags:
-            self._has_applied_flags = True
-            present = {listener.key for listener in self._hooks.listeners(_START, _END)}
-            self._set_flags({key: own for key, own in self.flags.items() if key in present})
-
-    def _set_flags(self, flags: dict[str, dict[str, bool]]) -> None:
-        wanted = {name: on for own in flags.values() for name, on in own.items()}
-        self.flags |= flags
-        if wanted:
-            for name, owner, flag in self._flag_places():
-                setattr(owner, flag, wanted.get(f"{uncompiled(name)}:{flag}", getattr(owner, flag)))
+        training = self._training
+        if not listeners:
+            return
+        training.flags.note()
+        with training.data.changes.watching():
+            for listener in listeners:
+                self._hooks.call_one(listener, (training.seed, epoch), *calls[listener.hook], logs_as=list(calls)[-1])
+                training.flags.note(listener.key)
 
     # Calling them again
 
@@ -105,28 +76,49 @@ class EpochHooks:
         return found if data is None or isinstance(data, DataModule) else found | {"datamodule 0": data}
 
     def _set_scalars(self, scalars: Mapping[str, Any]) -> None:
-        live = self._module._own_scalars()
+        live = own_scalars(self._module)
         for name in scalars.keys() & live.keys():
-            if isinstance(live[name], Tensor):
+            if isinstance(live[name], Tensor) and isinstance(scalars[name], Tensor):
                 live[name].data.copy_(scalars[name])
             else:
                 vars(self._module)[name] = scalars[name]
 
     @contextlib.contextmanager
     def _keeping_saved_state(self) -> Iterator[None]:
-        """Afterwards the weights, buffers, optimizers, schedulers and counters are as the checkpoint had them."""
-        module, optimizers = self._module, self._training.optimizers
-        buffers, numbers, objects = Snapshot(module), module._own_numbers(), self._objects()
-        buffers.take()
+        """Afterwards the module, the data, the callbacks and the optimization are as the checkpoint had them."""
+        training, objects = self._training, self._objects()
         states = {name: copy.deepcopy(one.state_dict()) for name, one in objects.items()}
+        flags, data = copy.deepcopy(training.flags.changes), on_cpu(training.data.changes.state_dict(), frozen=True)
+        with self._keeping_weights(), self._keeping_optimizers(), training.setup.unsaved_state.kept():
+            yield
+        load_states(objects, states)
+        training.data.changes.load_state_dict(data)
+        training.flags.changes |= flags
+        training.flags.apply()
+
+    @contextlib.contextmanager
+    def _keeping_weights(self) -> Iterator[None]:
+        """They are put back by name, since a hook may replace a network, such as a teacher by a copy of the student."""
+
+        def live() -> dict[str, Tensor]:
+            named = (*self._module.named_parameters(), *self._module.named_buffers())
+            return {name: local_part(tensor).detach() for name, tensor in named}
+
+        copies = {name: tensor.to("cpu", copy=True) for name, tensor in live().items()}
+        yield
+        for name, tensor in live().items():
+            if name in copies and tensor.shape == copies[name].shape and not is_same(tensor, copies[name]):
+                tensor.copy_(copies[name])
+
+    @contextlib.contextmanager
+    def _keeping_optimizers(self) -> Iterator[None]:
+        optimizers = self._training.optimizers
         schedulers = [config.scheduler for config in self._training.trainer.lr_scheduler_configs]
         scheduler_states = [copy.deepcopy(scheduler.state_dict()) for scheduler in schedulers]
         groups = [managed.group_settings() for managed in optimizers]
         moments = [{key: copy.copy(own) for key, own in managed.optimizer.state.items()} for managed in optimizers]
-        values = [
-            value for state in moments for own in state.values() if isinstance(own, dict) for value in own.values()
-        ]
-        tensors = [local_part(one).detach() for one in (*module.parameters(), *values) if isinstance(one, Tensor)]
+        values = [one for state in moments for own in state.values() if isinstance(own, dict) for one in own.values()]
+        tensors = [local_part(one).detach() for one in values if isinstance(one, Tensor)]
         copies = [tensor.to("cpu", copy=True) for tensor in tensors]
         yield
         for tensor, saved in zip(tensors, copies, strict=True):
@@ -137,9 +129,6 @@ class EpochHooks:
                 group.update(settings)
         for scheduler, state in zip(schedulers, scheduler_states, strict=True):
             scheduler.load_state_dict(state)
-        buffers.restore()
-        vars(module).update(numbers)
-        load_states(objects, states)
 
     @contextlib.contextmanager
     def _without_logging(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
-"""Validation, testing and prediction. Lightning runs their loops, and the Module's steps come here."""
+"""Validation, testing and prediction. Lightning runs their loops, and the module's steps come here."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +12,15 @@ from fulmen._support.batch import without_rows
 from fulmen._support.names import listing
 from fulmen._support.sharding import local_part
 from fulmen.data.batch_loader import BatchLoader
+from fulmen.engine import unpadding
+from fulmen.engine.adapters.plain import PlainAdapter
+from fulmen.engine.attributes import keywords_of
 from fulmen.engine.batch import Batch
 from fulmen.engine.forward.delivery import passes_of
 from fulmen.engine.forward.pass_buffers import PassBuffers
 from fulmen.engine.forward.snapshot import Snapshot
 from fulmen.engine.forward_only import ForwardOnly
-from fulmen.engine.inspection import padded_samples
+from fulmen.engine.logging import epoch_values
 from fulmen.engine.logging.evaluation import Evaluation
 from fulmen.engine.logging.publish import dataset_name
 from fulmen.engine.parallel.passes import PassPlan, refuse_loose_passes
@@ -32,6 +36,8 @@ class Evaluator:
         self._evaluation: Evaluation | None = None
         self._pass_buffers: PassBuffers | None = None
         self._prediction_seed = 0
+        self._first_fillers: list[float] = []  # By loader, the batch that has only a sampler's padding.
+        self.place = (0, 0)  # The indices of the current batch and of its loader.
         self._has_watched_buffers = False
         self._watched_buffers: Snapshot | None = None  # During the first validation of a fit.
 
@@ -47,14 +53,14 @@ class Evaluator:
             self._run.until_evaluation_ends.enter_context(rng.set_aside(module.device))
         if trainer.state.fn == "fit":
             rng.seed_on(module.device, rng.derive_seed("validation loaders"))
+        undo, loaders = self._run.until_evaluation_ends, lightning.loaders_of(trainer)
+        self._first_fillers = [unpadding.leave_out_padding(loader, undo) for loader in loaders]
         open_them()
 
     def begin(self, call_start_hooks: Callable[[], None]) -> None:
         module, trainer, ranks = self._module, self._module.trainer, self._ranks
         stage = "test" if trainer.testing else "validate"
         if ranks.size > 1:
-            for finding in padded_samples(trainer):
-                messages.warn_once(finding)
             mine = [isinstance(one, BatchLoader) or sized_len(one) for one in lightning.loaders_of(trainer)]
             lengths = ranks.exchange(mine)
             self._stage(stage).are_in_step = all(theirs == mine and all(theirs) for theirs in lengths)
@@ -62,14 +68,15 @@ class Evaluator:
         self._pass_buffers = (
             PassBuffers(module, ranks, 1, keeps_changes=False) if plan and plan.wants_same_bits else None
         )
-        self._evaluation = Evaluation(stage, module.metrics.of(stage))
+        self._evaluation = Evaluation(stage, self._run.adapter.metrics_of(stage))
         self._isolate()
         call_start_hooks()
 
     def end_epoch(self, call_epoch_end_hooks: Callable[[], None]) -> None:
         trainer = self._module.trainer
         self._warn_of_changed_buffers()
-        if self._evaluation and not trainer.sanity_checking:
+        epoch_values.join_over_ranks(trainer, self._ranks)
+        if self._evaluation and not (trainer.sanity_checking or self._run.adapter.is_plain):
             self._evaluation.finish(trainer, self._ranks, self._run.user_log.names)
         call_epoch_end_hooks()
         self._run.callback_log.add_to_results(trainer)
@@ -83,7 +90,7 @@ class Evaluator:
         """Seed the evaluation's start hooks, and make sure that it leaves the weights as they are."""
         module, undo = self._module, self._run.until_evaluation_ends
         rng.seed_on(module.device, rng.derive_seed("evaluation", self._run.data_rank))
-        vars(module)["_transfer_seed"] = 0
+        self._run.transfer.seed = 0
         for layer in module.modules():
             if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:  # It rescales rows.
                 weight = local_part(layer.weight).detach()
@@ -92,7 +99,7 @@ class Evaluator:
     def _warn_of_changed_buffers(self) -> None:
         watched, self._watched_buffers = self._watched_buffers, None
         changed = set(watched.changed()) if watched else set()
-        if changed and (names := changed & {*self._module.state_dict(), *self._module._keywords}):
+        if changed and (names := changed & {*self._module.state_dict(), *keywords_of(self._module)}):
             messages.warn(
                 f"Validation changes {listing(sorted(names))}, so the run depends on how often it validates. In "
                 "forward, change buffers only if stage == 'fit'."
@@ -114,13 +121,21 @@ class Evaluator:
         """Unlike an evaluation, a prediction takes its seed from torch's generator, and so draws anew each time."""
         self._prediction_seed = rng.draw_seed()
         self._run.until_evaluation_ends.enter_context(rng.set_aside(self._module.device))
-        if metrics := self._module.metrics.of("predict"):
+        if metrics := self._run.adapter.metrics_of("predict"):
             metrics.reset()
 
     def predict(self, data: Any, index: int, loader: int) -> dict[str, Any]:
         batch = self._begin_batch("predict", data, index, loader, rng.derive_seed(self._prediction_seed, loader, index))
         state = self._stage("predict").run(batch, _ignore, _ignore).state
         return without_rows(state) if batch.is_filler else state
+
+    def run_plain_step(self, stage: str, step: Callable[..., Any], data: Any, *indices: int) -> Any:
+        """Stand in for the strategy's `step`, which leads to a plain module's own, and run it on each micro-batch."""
+        adapter = self._run.adapter
+        run = self.predict if stage == "predict" else functools.partial(self.evaluate, stage)
+        assert isinstance(adapter, PlainAdapter)
+        with adapter.evaluating_with(lambda part: step(part, *indices)):
+            return adapter.for_hooks(run(data, *self.place))
 
     def name_of_set(self) -> str | None:
         """Return the name of the validation or test set whose forward is running, if it has one."""
@@ -133,17 +148,19 @@ class Evaluator:
         return self._stages[stage]
 
     def _begin_batch(self, stage: str, data: Any, index: int, loader_index: int, seed: int) -> Batch:
-        module, splitter, delivery = self._module, self._run.runner(stage).splitter, self._module._take_delivery()
+        module, splitter, delivery = self._module, self._run.runner(stage).splitter, self._run.transfer.take_delivery()
         batch = self._run.batch = Batch(index, data, seed, is_in_passes=delivery is not None)
         loader = None
         if self._ranks.size > 1 or not index:
             loaders = lightning.loaders_of(module.trainer)
             loader = loaders[loader_index] if loader_index < len(loaders) else None
         if delivery:
-            batch.is_filler, vars(module)["_transfer_seed"] = delivery.is_filler, seed
+            batch.is_filler, self._run.transfer.seed = delivery.is_filler, seed
         elif isinstance(loader, BatchLoader):
             refuse_loose_passes(loader)
             batch.is_filler = index >= loader.first_filler
+        elif stage != "predict":
+            batch.is_filler = index >= self._first_fillers[loader_index]
         batch.passes = splitter.pad_passes(passes_of(batch, delivery, self._run.data_rank), module.device)
         if batch.passes and not index:
             splitter.begin_loader(batch.passes[0].data, loader, self._ranks)

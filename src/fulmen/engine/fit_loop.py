@@ -14,6 +14,8 @@ from fulmen.engine.batch import Batch
 from fulmen.engine.checkpointer import RankStatus
 from fulmen.engine.epoch_hooks import EpochHooks
 from fulmen.engine.forward.delivery import passes_of
+from fulmen.engine.logging import epoch_values
+from fulmen.engine.manual_step import ManualStep
 from fulmen.engine.optimization.timing import UpdateSchedule
 from fulmen.engine.optimization.update import Moment, Update
 from fulmen.engine.state import State
@@ -30,17 +32,17 @@ class FitLoop:
         self.training = training
         self.module, self.trainer, self.hooks = training.module, training.trainer, training.hooks
         self.progress, self.data, self.checkpointer = training.progress, training.data, training.checkpointer
-        self.step = Step(training)
+        self.step = ManualStep(training) if training.adapter.is_manual else Step(training)
         self.epoch_hooks = EpochHooks(training)
         self.state = State(training, self.epoch_hooks, checkpoint)
         self.validation = ValidationSchedule(self.trainer, training.run.settings.validate_every)
         self.outputs: dict[str, Any] | None = None  # What forward has returned for the latest batch.
-        self._in_training_step = lightning.InTrainingStep(self.trainer)
+        self._in_training_step = lightning.InTrainingStep(self.trainer, as_manual=not training.adapter.is_plain)
         self._statuses: list[RankStatus] = []  # What the ranks have told each other at the latest update.
 
     def run(self) -> None:
         self.state.restore_position()
-        if self.is_done():
+        if self.is_done() and not self.training.run.settings.owes_end_hooks:
             return
         self.state.restore()
         self.begin_training()
@@ -72,9 +74,10 @@ class FitLoop:
         if self.validation.allows(self.progress.epoch):
             lightning.set_up_validation_data(self.trainer)
         self.training.announce()
-        self.hooks.call_with_newcomers("on_train_start", (self.training.seed,))
+        with self.state.around_start_hooks():
+            self.hooks.call_with_newcomers("on_train_start", (self.training.seed,))
         self.trainer.strategy.on_train_start()
-        self.module.callbacks_modules.unclaimed.clear()  # They belong to weights that are about to change.
+        self.training.adapter.callbacks_modules.unclaimed.clear()  # They belong to weights that will now change.
         self.validation.restart_clock()
 
     def end_training(self) -> None:
@@ -100,7 +103,7 @@ class FitLoop:
             progress.epoch_stage = "training"
         else:  # The run resumes within this epoch.
             self.epoch_hooks.repeat_start()
-        self.data.follow_length()  # The hooks may have changed the data.
+        training.follow_data()
         self.state.begin_epoch()
         progress.write_to(self.trainer)
         lightning.write_logger_step(self.trainer, progress.logger_step - 1)  # A pending validation joins the last row.
@@ -120,6 +123,7 @@ class FitLoop:
         is_whole = training.monitors.epoch_is_whole = self.progress.epoch_stage == "trained"
         lightning.end_train_batches(trainer)
         training.carried_sums.finish_epoch()
+        epoch_values.join_over_ranks(trainer, training.ranks)
         for updater in training.updaters:
             updater.log.end_epoch(updater.gauges())
         if is_whole:
@@ -130,6 +134,7 @@ class FitLoop:
         if is_whole and not trainer.enable_validation:
             calls = {"on_metrics": (), **calls}
         self.epoch_hooks.call_end(calls, epoch, "all but monitors")
+        training.follow_data()
         training.run.callback_log.flush(trainer)
         training.report_to_plateaus()
         self.epoch_hooks.call_end(calls, epoch, "monitors")
@@ -186,10 +191,11 @@ class FitLoop:
         result = self.step.finish(window, training.moment, mine)
         self._statuses = list(result.payloads)
         self.state.end_window()
-        progress.advance(window.length, window.position)
+        progress.advance(window.length, window.position, result.steps)
         lightning.write_global_step(self.trainer, progress.step)
         seconds = self._statuses[0].seconds_since_validation  # Rank 0's clock decides for all.
         progress.is_time_to_validate = self.validation.is_time(seconds)
+        training.updater.schedules.after_update(progress.batches_done)
         if window.ends_epoch:
             progress.epoch_stage = "trained"
             training.updater.schedules.after_epoch(progress.epoch + 1)
@@ -210,6 +216,13 @@ class FitLoop:
         self.hooks.call("on_train_batch_end", place, *arguments, audience="module")
         lightning.end_train_batch(self.trainer, writes_row=update is not None)
         training.run.batch = None
+        if update:
+            self.end_update()
+
+    def end_update(self) -> None:
+        self.step.end_update()
+        if not self.validation.is_pending(self.progress):
+            self.training.report_after_window()
 
     def end_data_early(self, window: Window) -> bool:
         """End an epoch whose last batch was not known to be the last, and say whether that has made an update.
@@ -241,10 +254,11 @@ class FitLoop:
         training.end_callbacks_epoch_early()
         if update:
             self.hooks.call_together({"on_after_update": (update,)}, (window.seed,), "callbacks")
+            self.end_update()
         return has_update
 
     def _moment(self, window: Window, *, is_update: bool) -> Moment:
-        is_logging_step = is_update and lightning.logs_at(self.trainer, window.step + 1)
+        is_logging_step = is_update and lightning.logs_at(self.trainer, self.progress.logger_step + 1)
         return Moment(window.step, window.seed, window.ends_epoch, is_logging_step)
 
     # Validation
@@ -263,11 +277,15 @@ class FitLoop:
         The checkpointer is not told of one that `is_final`, which it has asked for itself.
         """
         training = self.training
+        training.flags.note()  # During the validation, all layers are in eval mode.
         with lightning.validating(self.trainer) as run_validation:
             training.show_epoch_so_far(with_metrics=True)
             training.monitors.begin_validation(counts=counts)
             training.run.until_evaluation_ends.enter_context(training.evaluation_weights.applied())
             run_validation(self._end_validation)
+            training.flags.note()
+            if counts:
+                training.report_after_window()
             if not is_final:
                 self.checkpointer.after_validation()
         self.validation.restart_clock()

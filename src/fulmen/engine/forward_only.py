@@ -45,11 +45,11 @@ class ForwardOnly:
 
         `record` gets each pass's output as soon as it has run, and `record_result` that of each `GlobalLoss`.
         """
-        phases = [_Phase(name) for name in self._module._phases or (None,)]
+        phases = [_Phase(name) for name in self._runner.adapter.phases or (None,)]
         outputs = PassOutputs(keeps_states=batch.is_in_passes and has_reader(self._module.trainer))
         with around_passes(batch, self._runner, buffers, self._ranks) as passes:
             for one in passes:
-                if self._module._phases:
+                if self._runner.adapter.phases:
                     one.kept = one.data
                 output = merged([self._run_phase(phase, one) for phase in phases])
                 record(output)
@@ -60,7 +60,7 @@ class ForwardOnly:
         for phase in phases:
             if result := self._finish_phase(phase, batch):
                 record_result(result)
-                output = merged([output, result]) if self._module._phases else with_result(output, result)
+                output = merged([output, result]) if self._runner.adapter.phases else with_result(output, result)
         return output
 
     def _run_phase(self, phase: _Phase, one: Pass) -> StepOutput:

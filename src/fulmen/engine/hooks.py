@@ -39,6 +39,7 @@ class Listener(NamedTuple):
 
     owner: object
     key: str  # It tells the owner from all others, also in a resumed run.
+    seed_key: str  # The hook's draws follow from it.
     hook: str
     function: Callable[..., Any]
     label: str  # For the profiler.
@@ -85,7 +86,7 @@ class Hooks:
         return self._listeners[hooks, audience]
 
     def _find(self, hooks: tuple[str, ...]) -> Iterator[Listener]:
-        trainer, module, seen = self.trainer, self.module, Counter[str]()
+        trainer, module, seen = self.trainer, self.module, Counter[object]()
         for callback in self._callbacks or ():
             name = callback.state_key
             key = f"{name} {seen[name]}"
@@ -96,11 +97,14 @@ class Hooks:
                     function = functools.partial(getattr(callback, hook), *first)
                     if hook == "on_metrics":
                         function = functools.partial(self._with_metrics, function)
-                    yield Listener(callback, key, hook, function, f"[Callback]{name}.{hook}")
+                    # Only callbacks with the very same hook are counted, so that adding another changes no one's draws.
+                    same = (name, hook, getattr(getattr(callback, hook), "__code__", None))
+                    yield Listener(callback, key, f"{name} {seen[same]}", hook, function, f"[Callback]{name}.{hook}")
+                    seen[same] += 1
         for hook in hooks:
             if hook not in _OWN_HOOKS and _defines(module, hook, LightningModule):
                 label = f"[LightningModule]{type(module).__name__}.{hook}"
-                yield Listener(module, "module", hook, getattr(module, hook), label)
+                yield Listener(module, "module", "module", hook, getattr(module, hook), label)
 
     def _with_metrics(self, on_metrics: Callable[[dict[str, float]], None]) -> None:
         """Pass rank 0's values as they stand at this callback's turn, with those that earlier ones have logged."""
@@ -131,11 +135,20 @@ class Hooks:
 
     def call_one(self, listener: Listener, place: Place, *args: object, logs_as: str | None = None) -> Any:
         """Seed the generators and call. `logs_as` is the hook whose defaults `self.log` takes, if not its own."""
-        rng.seed_on(self.module.device, rng.derive_seed(place, listener.hook, listener.key))
+        rng.seed_on(self.module.device, rng.derive_seed(place, listener.hook, listener.seed_key))
         logs_as = logs_as or listener.hook
         logs_as = _LOGS_AS.get(logs_as, logs_as)
         with lightning.InHook(self.module, logs_as), lightning.profiler_of(self.trainer).profile(listener.label):
             return listener.function(*args)
+
+    @contextlib.contextmanager
+    def drawing_apart(self, *hooks: str) -> Iterator[None]:
+        """Inside, what callbacks draw in these hooks is forgotten. It serves where Lightning calls them in a step."""
+        with contextlib.ExitStack() as stack:
+            for owner, _, _, hook, _, _ in self.listeners(*hooks, audience="callbacks"):
+                apart = rng.set_aside(self.module.device)(getattr(owner, hook))
+                stack.enter_context(lightning.overriding(owner, **{hook: apart}))
+            yield
 
     # Backward
 
@@ -153,7 +166,7 @@ class Hooks:
             self.trainer.strategy.backward(loss, None, **options)
 
     def _call_around_backward(self, listener: Listener, hook: Callable[..., None], *args: object) -> None:
-        rng.seed_on(self.module.device, rng.derive_seed(self._backward_place, listener.hook, listener.key))
+        rng.seed_on(self.module.device, rng.derive_seed(self._backward_place, listener.hook, listener.seed_key))
         hook(*args)
         rng.seed_on(self.module.device, self._backward_seed)
 

@@ -8,20 +8,18 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BackboneFinetuning, BaseFinetuning
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DistributedSampler
 
 from fulmen._support import lightning, messages, rng
 from fulmen._support.compare import digest
 from fulmen._support.config import limit
 from fulmen._support.names import listing, uncompiled
-from fulmen._support.ranks import Ranks
 from fulmen.checkpoint.weights import is_callback_owned
 from fulmen.data.batch_loader import BatchLoader
-from fulmen.engine.base import ModuleBase
 from fulmen.engine.optimization.gradients import sparse_weights
 from fulmen.engine.optimization.guard import running_statistics
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.parallel.passes import PassPlan
+from fulmen.engine.trainer_run import TrainerRun
 
 _BATCHES_TO_WATCH = 20
 _TAKE_SPARSE_GRADIENTS = (torch.optim.SGD, torch.optim.SparseAdam, torch.optim.Adagrad)
@@ -30,13 +28,10 @@ _TAKE_SPARSE_GRADIENTS = (torch.optim.SGD, torch.optim.SparseAdam, torch.optim.A
 class Inspector:
     """Looks for mistakes once when training starts, and cheaply at each epoch's first batch."""
 
-    def __init__(
-        self, module: ModuleBase, optimizers: Sequence[ManagedOptimizer], unowned: Sequence[Tensor], ranks: Ranks
-    ) -> None:
-        self.module = module
+    def __init__(self, run: TrainerRun, optimizers: Sequence[ManagedOptimizer], unowned: Sequence[Tensor]) -> None:
+        self.run, self.module, self.ranks = run, run.module, run.ranks
         self.optimizers = optimizers
         self.unowned = unowned
-        self.ranks = ranks
         self._is_first_batch = self._is_first_update = self._is_new_epoch = False
         self._may_end_apart = False
         self._in_eval_mode: dict[str, list[Tensor]] = {}
@@ -100,7 +95,7 @@ class Inspector:
         """Say which limits of fulmen's promises apply to this run. They are no mistakes, so these are no warnings."""
         module, trainer = self.module, self.module.trainer
         kinds = {type(layer) for layer in _own_layers(module) if "BatchNorm" in type(layer).__name__ and layer.training}
-        is_split = trainer.accumulate_grad_batches > 1 or isinstance(module.micro_batch_size, int)
+        is_split = trainer.accumulate_grad_batches > 1 or isinstance(self.run.micro_batch_size, int)
         has_ranks = self.ranks.size > 1 and kinds != {nn.SyncBatchNorm} and not PassPlan.of(trainer)
         if kinds and (is_split or has_ranks):
             messages.info(
@@ -139,19 +134,6 @@ class Inspector:
 
 def _own_layers(module: nn.Module) -> list[nn.Module]:
     return [layer for name, layer in module.named_modules() if not is_callback_owned(name)]
-
-
-def padded_samples(trainer: Trainer) -> Iterator[str]:
-    """Yield a warning for each sampler of the running evaluation that repeats samples to even out the ranks."""
-    for sampler in (sampler for loader in lightning.loaders_of(trainer) for sampler in rng.samplers_of(loader)):
-        if not isinstance(sampler, DistributedSampler):
-            continue
-        size = len(sampler.dataset)  # type: ignore[arg-type]
-        if sampler.total_size > size:
-            yield (
-                f"Evaluation counts {size} samples as {sampler.total_size}, because the sampler pads them to a "
-                "multiple of the ranks. fulmen.DataModule counts each once."
-            )
 
 
 def _trainable_in_eval_mode(module: nn.Module) -> dict[str, list[Tensor]]:

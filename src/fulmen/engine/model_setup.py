@@ -8,7 +8,7 @@ from fulmen.engine.module_state import UnsavedState
 from fulmen.engine.optimization.assembly import unowned_parameters
 from fulmen.engine.optimization.evaluation_weights import EvaluationWeights
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
-from fulmen.engine.optimization.support import check_support
+from fulmen.engine.optimization.support import check_support, refuse_for_manual_optimization
 from fulmen.engine.parallel.passes import PassPlan
 from fulmen.engine.parallel.strategies import reducer_for, with_fixed_order
 from fulmen.engine.trainer_run import TrainerRun
@@ -20,8 +20,11 @@ class ModelSetup:
     def __init__(self, run: TrainerRun, hooks: Hooks, optimizers: Sequence[ManagedOptimizer]) -> None:
         module, self.trainer = run.module, run.module.trainer
         run.runner("fit")  # It may refuse the module's settings.
-        check_optimizers(self.trainer, module, optimizers)
-        check_support(module, optimizers)
+        if run.adapter.is_manual:
+            refuse_for_manual_optimization(run, hooks)
+        else:
+            check_optimizers(self.trainer, module, optimizers)
+            check_support(run.adapter, optimizers)
         self.hooks, self.optimizers = hooks, optimizers
         self.plan = PassPlan.of(self.trainer)
         self.reducer = with_fixed_order(reducer_for(hooks, run.ranks), optimizers, self.plan)

@@ -1,9 +1,10 @@
-"""What fulmen adds around a Module's own hooks, whether or not a subclass overrides them.
+"""What fulmen adds around a module's own hooks, whether or not a subclass overrides them.
 
 Lightning calls these five outside the training loop. No callback can serve them: they have a result, or must come
 after every callback and after the user's own code.
 """
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -11,41 +12,36 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
 from fulmen._support import config, environment, lightning
 from fulmen.checkpoint import format as checkpoint_format
-from fulmen.checkpoint import frozen, migrate, weights
+from fulmen.checkpoint import frozen, migrate, portable, weights
 from fulmen.checkpoint.snapshot import loadable_settings, on_cpu
 from fulmen.checkpoint.writer import CheckpointWriter
 from fulmen.engine import keywords
 from fulmen.engine.attach import attach
-from fulmen.engine.base import WORKING_DIR
+from fulmen.engine.base import WORKING_DIR, ModuleBase
 from fulmen.engine.engine import Engine, engine_of
 from fulmen.engine.parallel.strategies import check_strategy
 
 Own = Callable[[], Any]  # The module's own hook, with its arguments bound.
-_NEVER_CALLED = {
-    "optimizer_step": "on_before_optimizer_step",
-    "optimizer_zero_grad": "on_before_optimizer_step to read the gradients",
-    "configure_gradient_clipping": "gradient_clip_val in optim, or on_before_optimizer_step",
-}
 
 
 def configure_callbacks(engine: Engine, own: Own) -> Any:
     module, trainer, returned = engine.module, lightning.attached_trainer(engine.module), own()
     if trainer is None:
         return returned
-    check_strategy(trainer)
-    module._check_settings()
-    keywords.check_trainer(trainer)
-    for hook, instead in _NEVER_CALLED.items():
-        if is_overridden(hook, module, LightningModule):
-            raise ValueError(f"{type(module).__name__}.{hook} would never be called. Use {instead}.")
-    if "dataloader_iter" in inspect.signature(module.training_step).parameters:
-        raise ValueError(f"{type(module).__name__}.training_step: fulmen reads the loader. Take (batch, batch_idx).")
-    attach(engine, trainer)
+    with contextlib.ExitStack() as if_refused:
+        if_refused.callback(engine.until_run_ends.close)
+        check_strategy(trainer)
+        keywords.check_trainer(trainer)
+        for name in ("training_step", "validation_step", "test_step", "predict_step"):
+            if "dataloader_iter" in inspect.signature(getattr(module, name) or len).parameters:
+                raise ValueError(f"{type(module).__name__}.{name}: fulmen reads the loader. Take (batch, batch_idx).")
+        engine.adapter.begin_run(trainer, engine.until_run_ends)
+        attach(engine, trainer)
+        if_refused.pop_all()
     return returned
 
 
@@ -73,13 +69,10 @@ def on_save_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> 
     checkpoint["state_dict"] = weights.without_compile_wrappers(checkpoint["state_dict"])
     if engine.run.settings.frozen:
         engine.run.settings.frozen.leave_out(checkpoint)
-    if "hyper_parameters" in checkpoint:
-        part, references = checkpoint[checkpoint_format.KEY], engine.module._references
-        checkpoint["hyper_parameters"] = environment.replaced(config.plain(checkpoint["hyper_parameters"]), references)
-        part["from_environment"] = sorted(references.values())
-        if engine.module._is_from_cli:  # LightningCLI takes every key for an argument of `__init__`.
-            part["working_dir"] = checkpoint["hyper_parameters"].pop(WORKING_DIR, None)
-        checkpoint.pop("hparams_type", None)
+    if isinstance(engine.module, ModuleBase):
+        _make_hparams_plain(engine.module, checkpoint)
+    else:
+        portable.pack(checkpoint, moves_weights=not (trainer and lightning.saves_shards(trainer.strategy)))
     for key in {"optimizer_states", "lr_schedulers", checkpoint_format.KEY} & checkpoint.keys():
         checkpoint[key] = loadable_settings(checkpoint[key])
     strategy = trainer and trainer.strategy
@@ -87,8 +80,21 @@ def on_save_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> 
         checkpoint.update(on_cpu(checkpoint))
 
 
+def _make_hparams_plain(module: ModuleBase, checkpoint: dict[str, Any]) -> None:
+    if "hyper_parameters" not in checkpoint:
+        return
+    part, references = checkpoint[checkpoint_format.KEY], module._references
+    checkpoint["hyper_parameters"] = environment.replaced(config.plain(checkpoint["hyper_parameters"]), references)
+    part["from_environment"] = sorted(references.values())
+    if module._is_from_cli:  # LightningCLI takes every key for an argument of `__init__`.
+        part["working_dir"] = checkpoint["hyper_parameters"].pop(WORKING_DIR, None)
+    checkpoint.pop("hparams_type", None)
+
+
 def on_load_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> None:
     migrate.upgrade(checkpoint)
+    portable.unpack_weights(checkpoint)
+    portable.unseal(checkpoint, functools.partial(users_entries, engine.module, checkpoint))
     lightning.count_steps_both_ways(checkpoint)
     if not engine.keeps_weights:
         frozen.put_back(checkpoint, engine.module)
@@ -98,7 +104,18 @@ def on_load_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> 
     engine.load_from(checkpoint)
 
 
-_AROUND: dict[str, Callable[..., Any]] = {
+def users_entries(module: LightningModule, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy of a checkpoint with what the module and its DataModule would add to it now."""
+    entries = checkpoint | {"state_dict": dict(checkpoint["state_dict"]), "hyper_parameters": dict(module.hparams)}
+    entries["hparams_type"] = type(module.hparams)
+    trainer = lightning.attached_trainer(module)
+    if trainer and (data := lightning.datamodule_of(trainer)):
+        entries |= {type(data).__qualname__: data.state_dict(), "datamodule_hyper_parameters": dict(data.hparams)}
+    type(module).on_save_checkpoint(module, entries)
+    return {key: value for key, value in entries.items() if not isinstance(value, portable.Sealed)}
+
+
+WRAPPED: dict[str, Callable[..., Any]] = {
     hook.__name__: hook
     for hook in (configure_callbacks, configure_model, configure_optimizers, on_save_checkpoint, on_load_checkpoint)
 }
@@ -106,24 +123,27 @@ _AROUND: dict[str, Callable[..., Any]] = {
 
 def install(cls: type) -> None:
     """Wrap the class's hooks, its own or inherited ones."""
-    for name in _AROUND:
+    for name in WRAPPED:
         method = getattr(cls, name)
         if getattr(method, "_wrapper", None) is not method:
             setattr(cls, name, _wrapped(method, name))
 
 
 def for_instance(module: LightningModule, name: str, value: Any) -> Any:
-    """The same for a hook that is set on one module, as LightningCLI does for `--optimizer`."""
-    if name not in _AROUND or not callable(value):
+    """Wrap a hook that is set on one `fulmen.Module`, as LightningCLI does for `--optimizer`."""
+    if name not in WRAPPED or not callable(value):
         return value
-    return lambda *args, **kwargs: _call(module, name, value, args, kwargs)
+    return lambda *args, **kwargs: _call(engine_of(module), name, value, args, kwargs)
 
 
-def _call(module: LightningModule, name: str, own: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    around, bound = _AROUND[name], functools.partial(own, *args, **kwargs)
-    return (
-        around(engine_of(module), bound, *args, **kwargs) if "checkpoint" in name else around(engine_of(module), bound)
-    )
+def around(engine: Engine, name: str, own: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap one hook of a plain module, for one run."""
+    return lambda *args, **kwargs: _call(engine, name, own, args, kwargs)
+
+
+def _call(engine: Engine, name: str, own: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    wrapper, bound = WRAPPED[name], functools.partial(own, *args, **kwargs)
+    return wrapper(engine, bound, *args, **kwargs) if "checkpoint" in name else wrapper(engine, bound)
 
 
 def _wrapped(method: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -131,7 +151,7 @@ def _wrapped(method: Callable[..., Any], name: str) -> Callable[..., Any]:
     def hook(self: LightningModule, *args: Any, **kwargs: Any) -> Any:
         if getattr(type(self), name) is not hook or name in vars(self):  # Only the outermost wrapper acts.
             return method(self, *args, **kwargs)
-        return _call(self, name, method.__get__(self), args, kwargs)
+        return _call(engine_of(self), name, method.__get__(self), args, kwargs)
 
     hook._wrapper = hook  # type: ignore[attr-defined]
     return hook

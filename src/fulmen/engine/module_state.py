@@ -1,28 +1,29 @@
 """What training changes in a module and its state dict lacks. Each rank saves its own.
 
-That is: buffers that are not persistent, frozen networks in plain containers, attributes that are tensors or numbers
-or have a `state_dict`, and ordinary buffers where ranks do not share them. DDP shares them after each update.
+That is: the attributes of the module and of its layers, buffers that are not persistent, frozen networks in plain
+containers, and ordinary buffers where ranks do not share them. DDP shares them after each update.
 """
 
+import contextlib
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, LightningModule
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
+from torchmetrics import Metric, MetricCollection
 
-from fulmen._support import messages
-from fulmen._support.compare import is_large, is_same, write_mark
+from fulmen._support import lightning, messages, values
 from fulmen._support.names import uncompiled
 from fulmen._support.sharding import is_sharded
 from fulmen.checkpoint.schema import ModuleState
 from fulmen.checkpoint.snapshot import is_loadable, loadable_settings, on_cpu
-from fulmen.engine.base import ModuleBase
-from fulmen.engine.forward.snapshot import Place, layers_of
+from fulmen.engine.attributes import names_set_by_user
+from fulmen.engine.forward.snapshot import layers_of
 
 _SAVED_ELSEWHERE = (nn.Module, type, LightningDataModule, DataLoader, Dataset, LRScheduler)
 _LARGEST_COUNTER = 64  # Elements.
@@ -31,82 +32,148 @@ _LARGEST_COUNTER = 64  # Elements.
 class UnsavedState:
     """Compares the module with how it was when its optimizers were built, and saves the differences."""
 
-    def __init__(self, module: ModuleBase) -> None:
-        self._module, wrapper = module, module.trainer.strategy.model
-        shares_buffers = isinstance(wrapper, DistributedDataParallel) and wrapper.broadcast_buffers
-        self._has_own_buffers = not (shares_buffers or module.trainer.is_global_zero)  # The state dict has rank 0's.
-        attributes = module._own_attributes().items()
-        self._attributes = {name: value for name, value in attributes if type(value) in (Tensor, int, float, bool)}
-        found = {name: table[key] for name, (table, key) in self._places()}
-        self._marks = {name: write_mark(tensor) for name, tensor in found.items() if is_large(tensor)}
-        self._at_start = on_cpu({name: found[name] for name in found.keys() - self._marks.keys()}, frozen=True)
+    def __init__(self, module: LightningModule) -> None:
+        self._module, self._has_own_buffers = module, False
+        if (trainer := lightning.attached_trainer(module)) and not trainer.is_global_zero:  # Rank 0's are saved anyway.
+            wrapper = trainer.strategy.model
+            self._has_own_buffers = not (isinstance(wrapper, DistributedDataParallel) and wrapper.broadcast_buffers)
+        self.find_layers()
+        self._at_first = self._signatures()
+        self._at_train_start: dict[str, object] = {}
+        self._as_loaded: dict[str, object] = {}
+        datasets = {name: value for name, value in self.live().items() if isinstance(value, Dataset)}
+        self._datasets = weakref.WeakValueDictionary(datasets)
 
-    def _places(self) -> Iterator[tuple[str, Place]]:
-        """Yield the name and the place of each tensor that the state dict lacks."""
-        registered = set(self._module.modules())
-        for prefix, layer in layers_of(self._module, with_callbacks=False):
+    def find_layers(self) -> None:
+        """List the module's layers anew, since a hook may have added or replaced one."""
+        self._registered = set(self._module.modules())
+        self._layers = {
+            f"{uncompiled(name)}." if name else "": layer
+            for name, layer in layers_of(self._module, with_callbacks=False)
+            if not (isinstance(layer, Metric | MetricCollection) or "_orig_mod" in layer._modules)
+        }
+
+    def note_train_start(self) -> None:
+        """Remember what the hooks up to `on_train_start` have set, as opposed to training."""
+        self.find_layers()
+        self._at_train_start = self._signatures()
+
+    def live(self) -> dict[str, Any]:
+        """Return, by name, each attribute and each buffer that the state dict lacks."""
+        found = {}
+        for prefix, layer in self._layers.items():
             for key, buffer in layer._buffers.items():
-                is_left_out = (
-                    self._has_own_buffers or layer not in registered or key in layer._non_persistent_buffers_set
-                )
-                if is_left_out and not is_sharded(buffer):
-                    yield uncompiled(f"{prefix}.{key}".removeprefix(".")), (layer._buffers, key)
-        for name in self._attributes:
-            if type(vars(self._module).get(name)) is Tensor:
-                yield name, (vars(self._module), name)
+                is_left_out = key in layer._non_persistent_buffers_set or layer not in self._registered
+                if (is_left_out or self._has_own_buffers) and not is_sharded(buffer):
+                    found[prefix + key] = buffer
+            for key in names_set_by_user(layer):
+                value = vars(layer)[key]
+                if not (prefix and isinstance(value, Tensor) and value.requires_grad):  # Forward makes that one anew.
+                    found[prefix + key] = value
+        return found
 
-    def _has_changed(self, name: str, tensor: Tensor | None) -> bool:
-        if name in self._marks:
-            return write_mark(tensor) != self._marks[name]
-        return not is_same(tensor, self._at_start.get(name))
+    def _signatures(self) -> dict[str, object]:
+        return {name: values.signature(value) for name, value in self.live().items()}
 
     def objects(self) -> dict[str, Any]:
-        """Return the module's attributes that have a `state_dict` and that nobody else saves."""
-        found = {name: value for name, value in vars(self._module).items() if _has_state(value)}
+        """Return the attributes that have a `state_dict` and that nobody else saves."""
+        found = {name: value for name, value in self.live().items() if _has_state(value)}
         optimizers = self._module.trainer.optimizers
         return {name: one for name, one in found.items() if not (isinstance(one, Optimizer) and one in optimizers)}
 
-    def state_dict(
-        self, earlier_tensors: Mapping[str, Tensor | None], numbers: Mapping[str, Any], objects: Mapping[str, Any]
-    ) -> ModuleState:
-        """Return what has changed. `earlier_tensors` stand in for the live ones, and `objects` are their states."""
-        tensors = {name: earlier_tensors.get(name, table[key]) for name, (table, key) in self._places()}
-        states = {}
-        for name, state in objects.items():
-            state = loadable_settings(state)
-            if is_loadable(state):
-                states[name] = state
-            else:
-                messages.warn_once(
-                    f"{name}.state_dict() holds more than tensors and plain values, so no checkpoint has it, and it "
-                    "starts again at a resume. Save what it needs in on_save_checkpoint."
-                )
-        return {
-            "tensors": {
-                name: None if tensor is None else tensor.detach()
-                for name, tensor in tensors.items()
-                if self._has_changed(name, tensor)
-            },
-            "numbers": {
-                name: value
-                for name, value in numbers.items()
-                if name in self._attributes and repr(value) != repr(self._attributes[name])
-            },
-            "objects": states,
-        }
-
-    def load_state_dict(self, saved: ModuleState) -> None:
-        vars(self._module).update({name: one for name, one in saved["numbers"].items() if name in self._attributes})
-        for name, (table, key) in list(self._places()):
-            if name not in saved["tensors"]:
+    def state_dict(self, earlier: Mapping[str, Any], objects: Mapping[str, Any]) -> ModuleState:
+        """Return what has changed. `earlier` values stand in for the live ones, and `objects` are their states."""
+        state: ModuleState = {"values": {}, "set_at_start": [], "objects": _loadable_states(objects)}
+        unsaved = []
+        for name, live in self.live().items():
+            value = earlier.get(name, live)
+            if (signature := values.signature(value)) == self._at_first.get(name, ...):
                 continue
-            live, value = table[key], saved["tensors"][name]
-            if live is not None and value is not None and live.shape == value.shape and live.is_contiguous():
-                with torch.no_grad():
-                    live.copy_(value)  # In place, as something else may hold it too.
-            else:
-                table[key] = value if value is None else value.to(self._module.device, copy=True)
+            is_from_start = signature == self._at_train_start.get(name, ...)
+            if is_from_start and isinstance(value, Dataset):
+                continue
+            try:
+                state["values"][name] = values.to_saved(value, self._datasets)
+            except values.UnsavableError as kind:
+                unsaved.append(name)
+                is_data = type(value) in values.CONTAINERS or isinstance(value, Dataset)
+                if is_data and "." not in name and not is_from_start:
+                    messages.warn_once(
+                        f"{name} holds a {kind}, so no checkpoint has it, and it starts again at a resume. Save what "
+                        "it needs in on_save_checkpoint."
+                    )
+                continue
+            if is_from_start and type(value) in values.ATOMS:
+                state["set_at_start"].append(name)
+        _drop_private_flags(state["values"], beside=unsaved)
+        return state
+
+    def load_state_dict(self, saved: ModuleState, *, hooks_decide: bool) -> None:
+        """Put the saved values in.
+
+        With `hooks_decide`, a number that a hook has worked out before training, such as the run's length, is kept.
+        """
+        now, known = self._signatures(), dict(self._datasets)
+        for name, value in saved["values"].items():
+            is_set_by_hook = name in saved["set_at_start"] and now.get(name, ...) != self._at_first.get(name, ...)
+            if not (hooks_decide and is_set_by_hook) and now.get(name, ...) != self._as_loaded.get(name, ()):
+                self._as_loaded[name] = values.signature(self._set(name, value, known))
+        self._at_train_start = {n: one for n, one in self._at_train_start.items() if n in saved["set_at_start"]}
         load_states(self.objects(), saved["objects"])
+
+    def _set(self, name: str, saved: Any, known: values.Known) -> object:
+        prefix, dot, key = name.rpartition(".")
+        if (layer := self._layers.get(prefix + dot)) is None or key in layer._parameters | layer._modules:
+            return None
+        table = layer._buffers if key in layer._buffers else vars(layer)
+        table[key] = values.from_saved(saved, table.get(key), self._module.device, known)
+        return table[key]
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        """Afterwards, each value that a checkpoint could hold is as it was before."""
+        signatures, copies = self._signatures(), {}
+        known = {name: value for name, value in self.live().items() if isinstance(value, Dataset)}
+        for name, value in self.live().items():
+            with contextlib.suppress(values.UnsavableError):
+                copies[name] = on_cpu(values.to_saved(value, known), frozen=True)
+        yield
+        self.find_layers()
+        for name, value in self.live().items():
+            is_changed = name in copies and values.signature(value) != signatures[name]
+            if is_changed and _is_savable(value):  # Otherwise it is an object that was missing, and has been made.
+                self._set(name, copies[name], known)
+
+
+def _is_savable(value: object) -> bool:
+    try:
+        values.to_saved(value)
+    except values.UnsavableError:
+        return False
+    return True
+
+
+def _drop_private_flags(saved: dict[str, Any], *, beside: list[str]) -> None:
+    """Leave out a flag such as `_is_built` where its layer has gained an object that no checkpoint can hold."""
+    layers = {name.rpartition(".")[0] for name in beside}
+    for name, value in list(saved.items()):
+        layer, _, key = name.rpartition(".")
+        if value is True and key.startswith("_") and layer in layers:
+            del saved[name]
+
+
+def _loadable_states(objects: Mapping[str, Any]) -> dict[str, Any]:
+    states = {}
+    for name, state in objects.items():
+        state = loadable_settings(state)
+        if is_loadable(state):
+            states[name] = state
+        else:
+            messages.warn_once(
+                f"{name}.state_dict() holds more than tensors and plain values, so no checkpoint has it, and it "
+                "starts again at a resume. Save what it needs in on_save_checkpoint."
+            )
+    return states
 
 
 def states_of(objects: Mapping[str, Any]) -> dict[str, Any]:

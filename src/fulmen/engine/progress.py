@@ -1,4 +1,4 @@
-"""Where a run stands. Lightning's counters are written from this, and never read back while the loop runs."""
+"""Where a run stands. Lightning's counters are written from this, and never the other way while the loop runs."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -17,8 +17,9 @@ class Progress:
     step: int = 0  # `global_step`.
     batches_done: int = 0  # In this epoch.
     total_batches: int = 0
-    logger_step: int = 0  # The x of the next update's row. It equals `step` unless another loop began the run.
+    logger_step: int = 0  # The x of the next update's row. It counts updates, and so equals `step` as a rule.
     window_length: int = 0  # The batches of this epoch's latest update.
+    window_steps: int = 1  # By how much that update raised `step`. Only manual optimization has another number.
     is_time_to_validate: bool = False  # What the clock said at that update, if `val_check_interval` is a time.
     is_validated: bool = True  # No update has followed the latest validation.
     data: dict[str, Any] | None = None  # This rank's place in its data, as the loader gave it.
@@ -33,9 +34,9 @@ class Progress:
             progress.epoch_stage = "trained" if trainer.is_last_batch else "training"
         return progress
 
-    def advance(self, batches: int, data: dict[str, Any] | None) -> None:
+    def advance(self, batches: int, data: dict[str, Any] | None, steps: int) -> None:
         """Count an update that was made on this many batches, which end at that place in the data."""
-        self.step += 1
+        self.step, self.window_steps = self.step + steps, steps
         self.logger_step += 1
         self.window_length, self.is_validated = batches, False
         self.pass_over(batches, data)
@@ -44,6 +45,10 @@ class Progress:
         self.batches_done += batches
         self.total_batches += batches
         self.data = data or self.data
+
+    def has_passed_multiple_of(self, steps: int) -> bool:
+        """Say whether the latest update has brought `step` to a multiple of this number, or past one."""
+        return self.step // steps > (self.step - self.window_steps) // steps
 
     def begin_next_epoch(self) -> None:
         self.epoch, self.epoch_stage, self.batches_done, self.window_length = self.epoch + 1, "new", 0, 0

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fulmen._support.batch import copied, duplicate
 from fulmen._support.compare import write_mark
+from fulmen.engine.attributes import own_numbers, own_scalars
 from fulmen.engine.batch import Batch, MicroBatch, Pass
 from fulmen.engine.forward.output import StepOutput
 from fulmen.engine.forward.runner import Backward, ForwardRunner, Learner
@@ -42,14 +43,14 @@ class Replay:
             before = self._marks
             self.end_batch()
             self._set_by_hooks |= {name for name, mark in self._marks.items() if mark != before.get(name)}
-        scalars = copied(self._module._own_scalars())
+        scalars = copied(own_scalars(self._module))
         for one in batch.passes:
             one.kept, self._scalars[one] = duplicate(one.data), scalars
         window.batches.append(batch)
 
     def end_batch(self) -> None:
         """Note the module's scalars. What differs at the next batch is a hook's work, such as a loss's weight."""
-        scalars = self._module._own_scalars()
+        scalars = own_scalars(self._module)
         self._marks = {name: write_mark(one) if isinstance(one, Tensor) else one for name, one in scalars.items()}
 
     def record(self, window: Window, micro_batch: MicroBatch, *, is_a_guess: bool) -> None:
@@ -58,7 +59,7 @@ class Replay:
             self._start = self._start or Snapshot(self._module, spares_constants=is_a_guess, with_numbers=True)
             self._start.take()
         recorded = dataclasses.replace(micro_batch, data=None)
-        self._numbers[recorded] = self._module._own_numbers()
+        self._numbers[recorded] = own_numbers(self._module)
         window.micro_batches.append(recorded)
         self._latest_recorded = weakref.ref(micro_batch)
 

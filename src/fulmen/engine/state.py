@@ -7,8 +7,9 @@ A checkpoint always stands between two windows. If a callback saves inside one, 
 replaced by how it stood at the window's start, and the resumed run trains on the window again.
 """
 
+import contextlib
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -18,9 +19,11 @@ from fulmen._support import lightning, rng
 from fulmen._support.metric_states import has_updates, joined_states, metric_state, set_metric_state
 from fulmen._support.names import uncompiled
 from fulmen._support.sharding import is_sharded
+from fulmen._support.values import set_apart
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint.schema import CallbackState, PendingState, RankState, SharedState, TrainingState, UpdaterState
 from fulmen.checkpoint.snapshot import on_cpu
+from fulmen.engine.attributes import own_numbers
 from fulmen.engine.epoch_hooks import EpochHooks
 from fulmen.engine.forward.snapshot import Snapshot, metrics_in_use
 from fulmen.engine.logging.carried_sums import Sums
@@ -38,7 +41,7 @@ _BATCH_HOOKS = ("on_train_batch_start", "on_before_backward", "on_after_backward
 class _Moving(NamedTuple):
     """All that moves inside a window, but for the module's tensors, as it stood at one moment."""
 
-    numbers: dict[str, Any]
+    attributes: dict[str, Any]  # The module's numbers. For a window of several batches, all its layers' values.
     metrics: dict[str, Any]
     user_log: Sums
     model: PendingState
@@ -74,6 +77,8 @@ class State:
         moving, tensors = self._window_start or self._capture(), dict[str, Tensor | None]()
         if self._window_start:
             tensors = self._rewind(checkpoint, moving)
+        elif training.trainer.training:
+            training.flags.note()
         shared: SharedState = {
             "seed": training.seed,
             "progress": progress.state_dict(),
@@ -87,18 +92,21 @@ class State:
             "global_phases": sorted(training.global_phases, key=str),
             "passes": plan and {"batch_size": plan.batch_size, **passes.arithmetic_of(self._module.device)},
         }
-        objects = {name: one.state_dict() for name, one in training.setup.unsaved_state.objects().items()}
+        unsaved = training.setup.unsaved_state
+        unsaved.find_layers()
+        objects = {name: one.state_dict() for name, one in unsaved.objects().items()}
         is_mid_epoch = progress.epoch_stage != "new"
         mine: RankState = {
             "data": progress.data,
+            "data_changes": training.data.changes.state_dict(),
             "model": self._without_copies_of_rank_0(moving.model, training.updater),
             "callbacks": moving.callbacks,
-            "module": training.setup.unsaved_state.state_dict(tensors, moving.numbers, objects | moving.objects),
+            "module": unsaved.state_dict(moving.attributes | tensors, objects | moving.objects),
             "metrics": moving.metrics if is_mid_epoch else self._without_logged(moving.metrics),
             "user_log": moving.user_log if is_mid_epoch else {},
             "micro_batch_sizes": {stage: one.splitter.size for stage, one in self._runners.items() if one.recovers},
             "epoch_start": self._epoch_hooks.found_at_start if is_mid_epoch else None,
-            "flags": self._epoch_hooks.flags,
+            "flags": training.flags.changes,
         }
         return {"shared": shared, "ranks": self._ranks.gather(on_cpu(mine) if self._ranks.size > 1 else mine)}
 
@@ -131,6 +139,10 @@ class State:
         if seed is None:
             seed = self._ranks.exchange(rng.run_seed(as_under_ddp=training.setup.plan is not None))[0]
         training.seed, training.run_length.first_epoch = seed, first_epoch
+        if saved and lightning.epochs_between_reloads(
+            trainer
+        ):  # The loaders may follow from what training has changed.
+            training.setup.unsaved_state.load_state_dict(self._own_part(saved["ranks"])["module"], hooks_decide=True)
         training.data.set_up(seed, first_epoch)
 
     def restore(self) -> None:
@@ -155,11 +167,13 @@ class State:
     def _restore_parts(self, saved: TrainingState) -> None:
         training, ranks = self._training, self._ranks
         shared, by_rank, mine = saved["shared"], saved["ranks"], self._own_part(saved["ranks"])
+        training.data.changes.load_state_dict(mine["data_changes"])
+        training.data.follow_changes()
         self._report_changes(saved, training.data.resume())
         self._restore_updater(training.updater, shared["model"], [one["model"] for one in by_rank])
         training.shown.load_state_dict(shared["shown"])
         training.global_phases.update(shared["global_phases"])
-        training.setup.unsaved_state.load_state_dict(mine["module"])
+        self._restore_attributes(saved)
         training.carried_sums.load_state_dict([one["user_log"] for one in by_rank], ranks.own, ranks.size)
         for name, metric in metrics_in_use(self._module, "fit").items():
             states = [one["metrics"][name] for one in by_rank if name in one["metrics"]]
@@ -170,7 +184,25 @@ class State:
         for stage, size in mine["micro_batch_sizes"].items():
             if (runner := training.run.runner(stage)).recovers:
                 runner.splitter.size = size
-        self._epoch_hooks.found_at_start, self._epoch_hooks.flags = mine["epoch_start"], mine["flags"]
+        self._epoch_hooks.found_at_start, training.flags.changes = mine["epoch_start"], mine["flags"]
+
+    def _restore_attributes(self, saved: TrainingState) -> None:
+        training, limits = self._training, saved["shared"]["model"]["schedules"]["limits"]
+        is_other_run = len(saved["ranks"]) != self._ranks.size or limits != training.run_length.limits()
+        training.setup.unsaved_state.load_state_dict(
+            self._own_part(saved["ranks"])["module"], hooks_decide=is_other_run
+        )
+
+    @contextlib.contextmanager
+    def around_start_hooks(self) -> Iterator[None]:
+        """After a resume, `on_train_start` logs nothing again, and what it resets in the module is restored again."""
+        training = self._training
+        with training.run.user_log.discarding() if self._saved else contextlib.nullcontext():
+            yield
+        training.setup.unsaved_state.note_train_start()
+        if self._saved:
+            self._restore_attributes(self._saved)
+        training.flags.begin(self._epoch_hooks.owners())
 
     def restore_callback(self, name: str, updater: Updater) -> None:
         """Restore or start the optimization of a network that a callback has just brought into the run."""
@@ -214,6 +246,7 @@ class State:
         """List the module's buffers and metrics anew, since hooks and callbacks may have added some."""
         self._metrics, self._saved = metrics_in_use(self._module, "fit"), None
         self._tensors = Snapshot(self._module, spares_constants=True)
+        self._training.setup.unsaved_state.find_layers()
 
     def mark_window_start(self, schedule: UpdateSchedule) -> None:
         """Remember what the window will move. The user's `state_dict`s may be slow, so one batch does not ask them."""
@@ -223,8 +256,10 @@ class State:
         if schedule.window > 1 or schedule.may_pass_over_windows:
             listeners = training.hooks.listeners(*_BATCH_HOOKS, audience="callbacks")
             callbacks = {one.owner.state_key: one.owner for one in listeners}  # type: ignore[attr-defined]
-            objects = states_of(training.setup.unsaved_state.objects())
-            moving = moving._replace(objects=objects, callback_states=states_of(callbacks))
+            unsaved = training.setup.unsaved_state
+            attributes = {name: set_apart(value) for name, value in unsaved.live().items()}
+            objects = states_of(unsaved.objects())
+            moving = moving._replace(attributes=attributes, objects=objects, callback_states=states_of(callbacks))
         if schedule.may_pass_over_windows:
             for name, (network, updater) in training.callback_networks.items():
                 moving.networks[name] = copy.deepcopy((_state_of(updater), network.state_dict()))
@@ -236,7 +271,7 @@ class State:
     def _capture(self) -> _Moving:
         training = self._training
         return _Moving(
-            self._module._own_numbers(),
+            own_numbers(self._module),
             {name: metric_state(metric) for name, metric in self._metrics.items() if has_updates(metric)},
             training.carried_sums.state_dict(),
             training.updater.accumulator.state_dict(),

@@ -36,25 +36,26 @@ class Step:
 
     def __init__(self, training: Training) -> None:
         self.training, self.module, self.ranks = training, training.module, training.ranks
+        self.adapter = training.adapter
         self.runner, self.updater, self.hooks = training.runner, training.updater, training.hooks
         self.accumulator, self.reducer, self.buffers = (
             self.updater.accumulator,
             self.updater.reducer,
             training.pass_buffers,
         )
-        self.phases: Sequence[str | None] = self.module._phases or (None,)
+        self.phases: Sequence[str | None] = self.adapter.phases or (None,)
         self.replay = Replay(self.runner, is_in_passes=bool(training.setup.plan))
         self.discovery = Discovery(self.phases, training.global_phases, self.ranks)
         self.cache = GradientCache(self.replay, self.updater, self.hooks)
         self.closures = Closures(self.replay, self.cache, self.updater, training.global_phases)
         self._forward_only = ForwardOnly(self.runner, self.ranks, are_in_step=False)
-        self._handovers = Handovers(self.module)
+        self._handovers = Handovers(self.module, self.adapter.phases)
         optimizers = self.updater.optimizers
-        self._closure_phases = {one.name if self.module._phases else None for one in optimizers if one.takes_closure}
+        self._closure_phases = {one.name if self.adapter.phases else None for one in optimizers if one.takes_closure}
         names = [managed.name for managed in optimizers]
         self._learner = Learner(self._backward, names, self._before_forward, self.accumulator.parameters, self._retry)
         self._ends_window = False  # Whether the current pass is the window's last.
-        self._has_had_backward = False  # In the current phase of this window.
+        self._has_begun_gradients = False  # In the current phase of this window.
         self._has_warned_of_split = False
         self._outputs: list[StepOutput] = []  # Those of the latest batch, by phase.
         self._metric_inputs: dict[Pass, dict[str, Any]] = {}  # What the phases so far have given for the metrics.
@@ -65,14 +66,17 @@ class Step:
 
     @property
     def keeps_batches(self) -> bool:
-        return bool(self.module._phases or self._closure_phases or self.training.global_phases)
+        return bool(self.adapter.phases or self._closure_phases or self.training.global_phases)
 
     # Each batch
 
     def run_batch(self, window: Window, batch: Batch, phase_number: int = 0) -> None:
         """Run one phase's forward and backward on a batch. The loop calls this for the first phase."""
         runner, updater, phase, self._window = self.runner, self.updater, self.phases[phase_number], window
-        updater.begin_batch()
+        updater.begin_batch(batch.index)
+        # These two keep gradients apart during forward, where an overridden `optimizer_zero_grad` would miss them.
+        if self.adapter.is_plain and (runner.recovers or self.reducer.has_fixed_order):
+            self._begin_gradients(phase)
         if not phase_number:
             batch.passes = runner.splitter.pad_passes(batch.passes, self.module.device)
             if not self.learns:
@@ -126,11 +130,15 @@ class Step:
         if batch is None or batch.data is None:
             return None
         output = merged(outputs)
-        if self.module._phases and self.learns:
+        if self.adapter.phases and self.learns:
             output.state["loss"] = {phase: output.losses.get(phase) for phase in self.phases}
         elif output.state.get("loss") is None and not self.keeps_batches:
             output.state.pop("loss", None)
-        return output.state
+        return self.adapter.for_hooks(output.state)
+
+    def end_update(self) -> None:
+        """Drop the gradients that a plain module's hooks could see until the end of the batch, as under Lightning."""
+        self.accumulator.drop_spent()
 
     # Each micro-batch
 
@@ -141,7 +149,7 @@ class Step:
     def _before_forward(self, micro_batch: MicroBatch) -> None:
         if micro_batch.source.kept is None:
             return
-        phase = self.module._phase
+        phase = self.adapter.phase
         self.cache.drop_graphs()
         # For a GlobalLoss, the window's last micro-batch keeps its graph. Only a closure runs that one again.
         is_needed = phase in self._closure_phases or phase in self.training.global_phases
@@ -149,16 +157,12 @@ class Step:
             self.replay.record(self._window, micro_batch, is_a_guess=not is_needed)
 
     def _backward(self, micro_batch: MicroBatch, output: StepOutput) -> None:
-        window, phase = self._window, self.module._phase
+        window, phase = self._window, self.adapter.phase
         if self.discovery.note(phase, output):
             self._follow_discovery(phase)
         if output.global_loss is not None:
             self.cache.note(self.replay.entry_of(window, micro_batch), micro_batch.data, output)
-        if not self._has_had_backward:
-            self._has_had_backward = True
-            for managed in self._optimizers_of(phase, self.updater.optimizers):
-                if not self.accumulator.pending_items[managed.name]:
-                    self.hooks.call("on_before_zero_grad", (window.seed, managed.name), managed.optimizer)
+        self._begin_gradients(phase)
         self.hooks.before_backward(*micro_batch.backward_of(window.seed, phase))
         batches = self.training.trainer.accumulate_grad_batches
         is_last = self._is_last(micro_batch)
@@ -166,6 +170,17 @@ class Step:
             self.accumulator.agree_on_normalizer(output.num_items * micro_batch.siblings * batches)
             is_last = phase is None and not (self.reducer.has_fixed_order or self.discovery.agree(window, phase))
         self.accumulator.backward(output, micro_batches=micro_batch.siblings, batches=batches, is_last=is_last)
+
+    def _begin_gradients(self, phase: str | None) -> None:
+        """Once in a window, before its first backward, call the hooks with which Lightning clears the gradients."""
+        if self._has_begun_gradients:
+            return
+        self._has_begun_gradients = True
+        for managed in self._optimizers_of(phase, self.updater.optimizers):
+            if not self.accumulator.pending_items[managed.name]:
+                self.hooks.call("on_before_zero_grad", (self._window.seed, managed.name), managed.optimizer)
+                if (plain := self.updater.plain_hooks) and plain.zeroes:
+                    plain.zero_grad(managed.optimizer)
 
     def _follow_discovery(self, phase: str | None) -> None:
         """Keep what the phase's first loss has shown to be needed, and let go of the rest."""
@@ -235,7 +250,7 @@ class Step:
         stepped = updater.step(due, moment, payload, closure, is_idle=is_idle)
         self.replay.end_phase(window)
         self.cache.clear()
-        self._has_had_backward = False
+        self._has_begun_gradients = False
         return stepped
 
     def _global_backward(self) -> StepOutput | None:
@@ -243,7 +258,7 @@ class Step:
         window = self._window
         self.reducer.begin_pass(None)
         if not self.runner.recovers:
-            return self.cache.backward(window, is_last=self.module._phase is None)
+            return self.cache.backward(window, is_last=self.adapter.phase is None)
         attempt: Callable[[], StepOutput | None] = functools.partial(self.cache.backward, window, is_last=False)
         with gradients_apart(self.accumulator.parameters()) as drop_gradients:
             while True:

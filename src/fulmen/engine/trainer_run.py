@@ -10,13 +10,14 @@ from fulmen._support import messages
 from fulmen._support.ranks import Ranks
 from fulmen._support.sharding import is_sharded
 from fulmen.checkpoint.frozen import FrozenParameters
-from fulmen.engine.base import ModuleBase
+from fulmen.engine.adapters.base import Adapter
 from fulmen.engine.batch import Batch
 from fulmen.engine.checkpointer import Checkpointer, Requests, StockCheckpointer
 from fulmen.engine.forward.runner import ForwardRunner
 from fulmen.engine.logging.callback_log import CallbackLog
 from fulmen.engine.logging.user_log import UserLog
 from fulmen.engine.parallel.base import has_collective_layers
+from fulmen.engine.transfer import Transfer
 
 
 @dataclasses.dataclass
@@ -30,23 +31,34 @@ class RunSettings:
     edit_checkpoint: Callable[[dict[str, Any]], None] | None = None  # It is called before a checkpoint is loaded.
     prepare_loaders: Callable[[list[Any]], None] | None = None  # It gets each new set of training loaders.
     prepare_validation_loaders: Callable[[list[Any]], None] | None = None  # It gets them before each validation.
+    owes_end_hooks: bool = False  # The run is finished, but was stopped before `on_train_end`.
     validate_every: int | None = None
+    micro_batch_size: int | str | None = None  # These two serve where the module has none of its own.
+    on_nonfinite: str | None = None
     frozen: FrozenParameters | None = None  # save_frozen=False
 
 
 class TrainerRun:
     """Holds the ranks, the logs, the current batch, and one forward runner for each stage."""
 
-    def __init__(self, module: ModuleBase, ranks: Ranks, data_rank: int = 0) -> None:
-        self.module, self.ranks = module, ranks
+    def __init__(self, adapter: Adapter, transfer: Transfer, ranks: Ranks, data_rank: int = 0) -> None:
+        self.adapter, self.module, self.transfer, self.ranks = adapter, adapter.module, transfer, ranks
         self.data_rank = data_rank  # Ranks that have the same samples, as under tensor parallelism, share one.
         self.settings = RunSettings()
         self.user_log, self.callback_log = UserLog(), CallbackLog()
         self.requests = Requests(ranks)
-        self.checkpointer: Checkpointer = StockCheckpointer(module, self.requests)
+        self.checkpointer: Checkpointer = StockCheckpointer(self.module, self.requests)
         self.batch: Batch | None = None  # The one whose step or hooks are running.
         self.until_evaluation_ends = contextlib.ExitStack()
         self.runners: dict[str, ForwardRunner] = {}
+
+    @property
+    def micro_batch_size(self) -> int | str | None:
+        return self.adapter.settings.get("micro_batch_size") or self.settings.micro_batch_size
+
+    @property
+    def on_nonfinite(self) -> str:
+        return self.adapter.settings.get("on_nonfinite") or self.settings.on_nonfinite or "skip"
 
     def end_evaluation(self) -> None:
         """Undo what was set for the evaluation, such as averaged weights. This comes before any end hook."""
@@ -55,7 +67,7 @@ class TrainerRun:
 
     def runner(self, stage: str) -> ForwardRunner:
         if stage not in self.runners:
-            module, setting = self.module, self.module.micro_batch_size
+            module, setting = self.module, self.micro_batch_size
             # SyncBatchNorm does not communicate in eval mode.
             communicates = (
                 has_collective_layers(module) if stage == "fit" else any(map(is_sharded, module.parameters()))
@@ -66,5 +78,5 @@ class TrainerRun:
                     "micro_batch_size: 'auto' cannot work where layers talk across ranks (FSDP2, SyncBatchNorm): "
                     "one rank would start again while the others wait for it. Give an int."
                 )
-            self.runners[stage] = ForwardRunner(module, stage, setting, self.user_log, lockstep)
+            self.runners[stage] = ForwardRunner(self.adapter, stage, setting, self.user_log, lockstep)
         return self.runners[stage]

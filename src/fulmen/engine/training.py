@@ -11,6 +11,7 @@ from fulmen._support import lightning, messages
 from fulmen.checkpoint.weights import is_callback_owned
 from fulmen.engine.batch import Batch
 from fulmen.engine.checkpointer import StockCheckpointer
+from fulmen.engine.flags import Flags
 from fulmen.engine.forward.pass_buffers import PassBuffers
 from fulmen.engine.inspection import Inspector
 from fulmen.engine.logging.carried_sums import CarriedSums
@@ -22,6 +23,8 @@ from fulmen.engine.optimization import table
 from fulmen.engine.optimization.accumulator import Accumulator
 from fulmen.engine.optimization.guard import NonFiniteGuard
 from fulmen.engine.optimization.lr_schedules import LRSchedules
+from fulmen.engine.optimization.plain_hooks import OptimizerHooks
+from fulmen.engine.optimization.plain_schedules import PlainSchedules
 from fulmen.engine.optimization.timing import RunLength
 from fulmen.engine.optimization.update import Moment
 from fulmen.engine.optimization.updater import Updater
@@ -44,6 +47,7 @@ class Training:
     def __init__(self, run: TrainerRun, setup: ModelSetup, *, is_trial: bool) -> None:
         """A trial is a tuner's. It has schedulers of its own, and what it counts is forgotten."""
         module, trainer = run.module, setup.trainer
+        self.adapter = adapter = run.adapter
         self.run, self.setup, self.is_trial = run, setup, is_trial
         self.module, self.trainer, self.ranks, self.hooks = module, trainer, run.ranks, setup.hooks
         self.optimizers = [copy.copy(managed) for managed in setup.optimizers] if is_trial else setup.optimizers
@@ -57,19 +61,24 @@ class Training:
         self.runner = run.runner("fit")
         self.global_phases: set[str | None] = set()  # Those that have returned a GlobalLoss. None is the only phase.
         self.pass_buffers = setup.plan and PassBuffers(module, run.ranks, setup.plan.passes)
-        self.inspector = Inspector(module, self.optimizers, setup.unowned, run.ranks)
+        self.flags = Flags(module)
+        self.inspector = Inspector(run, self.optimizers, setup.unowned)
         self.monitors = MonitorTracker(trainer, run.ranks)
-        self.shown = ShownValues(module, self.monitors, run.callback_log)
+        self.shown = ShownValues(adapter, self.monitors, run.callback_log)
         self.carried_sums = CarriedSums(trainer)
         names = [managed.name for managed in self.optimizers]
+        schedules = PlainSchedules if adapter.is_plain else LRSchedules
+        log = TrainLog(trainer, run.ranks, adapter.metrics_of("fit"), names, taken=run.user_log.names)
+        log.is_silent = adapter.is_plain
         self.updater = Updater(
             trainer,
             Accumulator(self.optimizers, setup.reducer),
-            NonFiniteGuard(module.on_nonfinite, module),
-            LRSchedules(module, self.optimizers, self.run_length, lambda: trainer.lr_scheduler_configs),
-            TrainLog(trainer, run.ranks, module.metrics.of("fit"), names, taken=run.user_log.names),
+            NonFiniteGuard(run.on_nonfinite, module),
+            schedules(module, self.optimizers, self.run_length, lambda: trainer.lr_scheduler_configs),
+            log,
             setup.hooks,
             trainer.scaler if trainer.scaler is not None and trainer.scaler.is_enabled() else None,
+            plain_hooks=OptimizerHooks(module) if adapter.is_plain else None,
         )
         self.callback_networks: dict[str, CallbackNetwork] = {}
         self.optimizer_rows: list[list[str]] = []
@@ -94,6 +103,12 @@ class Training:
         if self.optimizers:
             messages.info("Optimizers\n" + table.render(self.optimizer_rows))
 
+    def follow_data(self) -> None:
+        """Take up what hooks have changed in the data. A schedule that ends with the run follows the new length."""
+        self.data.follow_changes()
+        for updater in self.updaters:
+            updater.schedules.follow_epoch_length()
+
     def before_batch(self, batch: Batch) -> None:
         """Look at the run once more, after every hook that could still change it."""
         self.inspector.before_batch()
@@ -110,7 +125,7 @@ class Training:
 
     def warn_of_idle_optimizers(self) -> None:
         """At the end of the first epoch, name the optimizers that have not had a gradient."""
-        may_sit_out = self.updater.guard.skipped or self.updater.scaler or self.module._phases
+        may_sit_out = self.updater.guard.skipped or self.updater.scaler or self.adapter.phases or self.adapter.is_manual
         if self.progress.epoch != self.run_length.first_epoch or may_sit_out or lightning.is_fast_dev_run(self.trainer):
             return
         for managed in self.optimizers:
@@ -145,6 +160,9 @@ class Training:
     def report_to_plateaus(self, is_ready: Callable[[str], bool] = bool) -> None:
         for updater in self.updaters:
             updater.schedules.report_to_plateaus(self.monitors, is_ready)
+
+    def report_after_window(self) -> None:
+        self.updater.schedules.report_after_window(self.monitors, self.progress.batches_done)
 
     def networks_of_model(self) -> list[nn.Module]:
         return [child for name, child in self.module.named_children() if not is_callback_owned(name)]

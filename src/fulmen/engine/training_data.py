@@ -6,8 +6,10 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.utilities import CombinedLoader
 
 from fulmen._support import lightning, messages, rng
+from fulmen.data.changes import DataChanges
 from fulmen.data.loader import LoadedBatch, Loader
 from fulmen.data.passes import Passes
 from fulmen.data.replayed import as_loader
@@ -24,6 +26,7 @@ class TrainingData:
         self._run, self._trainer, self._progress = run, run.module.trainer, progress
         self.seed = 0  # The run's.
         self.parts: list[Any] = []  # The user's loaders.
+        self.changes = DataChanges()
         self._loader: Loader | None = None
         self._source: object = None  # What Lightning had set up when `_loader` was made.
         self._length: int | None = None
@@ -41,26 +44,42 @@ class TrainingData:
         """Get the loaders. With reloads, a resumed run asks for them as the epoch of the latest reload did."""
         self.seed, epoch = seed, self._progress.epoch
         if (every := lightning.epochs_between_reloads(self._trainer)) and epoch > first_epoch:
-            lightning.reload_as_of(self._trainer, epoch - (epoch - first_epoch) % every)
+            first_epoch = epoch - (epoch - first_epoch) % every
+            self._seed_loading(first_epoch)
+            lightning.reload_as_of(self._trainer, first_epoch)
+        elif every:
+            self._seed_loading(epoch)
+        self._take(lightning.set_up_training_data(self._trainer), first_epoch)
         self.begin_epoch()
 
     def begin_epoch(self) -> None:
         """Reload the loaders if that is due, and tell them the epoch."""
-        trainer, source = self._trainer, lightning.set_up_training_data(self._trainer)
-        if source is None:
-            return
-        if source is not self._source:
-            self.close()
-            self._source, self.parts = source, source.flattened
-            if self._run.settings.prepare_loaders:
-                self._run.settings.prepare_loaders(self.parts)
-            replicas = trainer.world_size // self._run.ranks.copies
-            self._loader = as_loader(source, seed=self.seed, rank=self._run.data_rank, replicas=replicas)
-            self._length = sized_len(self._loader)
-        self.loader.set_epoch(self._progress.epoch)
+        if lightning.epochs_between_reloads(self._trainer):
+            self._seed_loading(self._progress.epoch)
+        self._take(lightning.set_up_training_data(self._trainer), self._progress.epoch)
+        if self._loader is not None:
+            self._loader.set_epoch(self._progress.epoch)
 
-    def follow_length(self) -> None:
-        """Have Lightning measure the epoch again if the data has another length now. All ranks must call this."""
+    def _take(self, source: CombinedLoader | None, first_epoch: int) -> None:
+        """Read from these loaders, if they are new. `first_epoch` is the one in which the run first got them."""
+        if source is None or source is self._source:
+            return
+        self.close()
+        self._source, self.parts = source, source.flattened
+        if self._run.settings.prepare_loaders:
+            self._run.settings.prepare_loaders(self.parts)
+        rank, replicas = self._run.data_rank, self._trainer.world_size // self._run.ranks.copies
+        self._loader = as_loader(source, seed=self.seed, rank=rank, replicas=replicas, first_epoch=first_epoch)
+        self._length = sized_len(self._loader)
+        self.changes.follow(self.parts)
+
+    def _seed_loading(self, epoch: int) -> None:
+        """Seed for a `train_dataloader` that is called anew in later epochs, and may draw a subset each time."""
+        rng.seed_host(rng.derive_seed(self.seed, "loaders", epoch))
+
+    def follow_changes(self) -> None:
+        """Take any new loaders, as from a tuner, and measure the epoch again if need be. All ranks must call this."""
+        self._take(lightning.training_loaders(self._trainer), self._progress.epoch)
         before, self._length = self._length, sized_len(self.loader)
         if any(self._run.ranks.exchange(self._length != before)):
             lightning.measure_training_data(self._trainer)
@@ -124,12 +143,12 @@ class TrainingData:
 
     def transfer(self, batch: Batch) -> Delivery | None:
         """Move a batch to the device, through the user's transfer hooks. It returns the passes, if there are any."""
-        module = self._run.module
-        if not module.moves_batches_plainly:
-            vars(module)["_transfer_seed"] = batch.seed
-            rng.seed_on(module.device, rng.derive_seed(batch.seed, "transfer", self._run.data_rank))
+        transfer = self._run.transfer
+        if transfer.has_hooks:
+            transfer.seed = batch.seed
+            rng.seed_on(self._run.module.device, rng.derive_seed(batch.seed, "transfer", self._run.data_rank))
         batch.data = lightning.transfer_batch(self._trainer, batch.data)
-        return module._take_delivery()
+        return transfer.take_delivery()
 
     def close(self) -> None:
         """End the workers. Those that are left to the garbage collector take seconds each."""

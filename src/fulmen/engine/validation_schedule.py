@@ -35,7 +35,7 @@ class ValidationSchedule:
         if progress.is_validated or not progress.window_length:
             return False
         if self._validate_every:
-            is_due = progress.step % self._validate_every == 0
+            is_due = progress.has_passed_multiple_of(self._validate_every)
         elif every is None:
             is_due = progress.is_time_to_validate
         elif math.isinf(every):

@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 
 from fulmen._support import lightning, messages
 from fulmen._support.monitor import require_mode
@@ -134,7 +134,7 @@ class RunCheckpointer(Checkpoint):
         reason = self._stop_reason()
         number = max(training.ranks.exchange(self._stop.number))
         if reason:
-            metrics = final_validation.last_metrics(self._loop)
+            metrics = final_validation.last_metrics(self._loop, self.folder.options)
             record.note_end(reason, metrics, self._score_of_last_weights(metrics))
         training.run.requests.take()  # This save serves it.
         if number:
@@ -153,7 +153,7 @@ class RunCheckpointer(Checkpoint):
         every = self.folder.options.save_every
         if isinstance(every, timedelta):
             return seconds_since_save >= every.total_seconds()
-        return every is not None and self._loop.progress.step % every == 0
+        return every is not None and self._loop.progress.has_passed_multiple_of(every)
 
     def _validation_is_near(self) -> bool:
         """Say whether a validation comes before the next chance to save. The run's last weights always get one."""
@@ -168,11 +168,22 @@ class RunCheckpointer(Checkpoint):
         """Count the batches that all ranks have, because only at those can they agree on a signal."""
         if trainer.state.fn != "fit":
             return
+        if not trainer.sanity_checking and self._may_swap_weights():
+            self._shared_batches = 0
+            return
         self._is_validating = not trainer.sanity_checking
         counts = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
         totals = engine_of(module).run.ranks.exchange(sum(counts))
         is_even = len(totals) == 1 or isinstance(lightning.datamodule_of(trainer), DataModule)
         self._shared_batches = min(totals) if is_even or math.isfinite(max(totals)) else 0
+
+    def _may_swap_weights(self) -> bool:
+        """Say whether a hook may put other weights in for a validation. Nothing can then be saved until it ends."""
+        training = self._loop.training
+        owners = [one.owner for one in training.hooks.listeners("on_validation_start", "on_validation_epoch_start")]
+        if training.adapter.is_plain:
+            return not all(type(one).__module__.startswith("fulmen.") or isinstance(one, ProgressBar) for one in owners)
+        return any(type(one).__name__.endswith("WeightAveraging") for one in owners)
 
     def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         """Leave at a signal, unless this validation ends the run. A resumed run would not start just to repeat it."""

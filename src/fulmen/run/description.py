@@ -9,44 +9,53 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from fulmen._support import config
 from fulmen._support.compare import digest
 from fulmen._support.names import uncompiled
 from fulmen.checkpoint.weights import CALLBACK_OWNED
+from fulmen.engine.attributes import keywords_of, own_attributes
 from fulmen.module import Module
 
 # For a module that a run has changed (sharded, unfrozen, counted in): how it was left, and how it came.
-_after_runs: weakref.WeakKeyDictionary[Module, tuple[dict[str, Any], dict[str, Any]]] = weakref.WeakKeyDictionary()
+_after_runs: weakref.WeakKeyDictionary[LightningModule, tuple[dict[str, Any], dict[str, Any]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
-def describe(module: Module) -> dict[str, Any]:
+def describe(module: LightningModule) -> dict[str, Any]:
     """Describe a module without what a run has changed in it, so that the same call again has the same recipe."""
     now = _describe(module)
     left, came = _after_runs.get(module, ({}, {}))
     return {key: came[key] if repr(value) == repr(left.get(key, ...)) else value for key, value in now.items()}
 
 
-def note_end_of_run(module: Module, recipe: dict[str, Any]) -> None:
+def note_end_of_run(module: LightningModule, recipe: dict[str, Any]) -> None:
     """Remember how a run has left the module, and the recipe with which the module came."""
     _after_runs[module] = (_describe(module), recipe)
 
 
-def _describe(module: Module) -> dict[str, Any]:
+def _describe(module: LightningModule) -> dict[str, Any]:
     settings = {
         name: _setting(value)
-        for name, value in module._own_attributes().items()
-        if name in module._keywords or _is_numbers(value)
+        for name, value in own_attributes(module).items()
+        if name in keywords_of(module) or _is_numbers(value)
     }
-    settings |= {name: getattr(module, name) for name in ("micro_batch_size", "on_nonfinite")}
+    if isinstance(module, Module):
+        settings |= {"micro_batch_size": module.micro_batch_size, "on_nonfinite": module.on_nonfinite}
+        forward = module._forward_function or type(module).forward
+    else:
+        settings |= {"micro_batch_size": None, "on_nonfinite": "skip"}
+        forward = {"training_step": type(module).training_step, "forward": type(module).forward}
     own_optimizers = inspect.unwrap(type(module).configure_optimizers)
     children = {name: child for name, child in module.named_children() if name not in (*CALLBACK_OWNED, "metrics")}
     return config.plain(
         {
             "module": settings,
             "networks": {name: _network(child) for name, child in children.items()},
-            "forward": _code(module._forward_function or type(module).forward),
+            "forward": _code(forward),
             "configure_optimizers": None if own_optimizers.__module__ == Module.__module__ else _code(own_optimizers),
         }
     )

@@ -12,14 +12,13 @@ from torch import nn
 
 from fulmen._support import messages
 from fulmen._support.names import listing, uncompiled
-from fulmen.checkpoint import export, frozen
+from fulmen.checkpoint import export, frozen, portable
 from fulmen.checkpoint.names import WEIGHTS
-from fulmen.checkpoint.weights import is_callback_owned, load_weights, whole_weights
-from fulmen.engine.engine import engine_of
+from fulmen.checkpoint.weights import CALLBACK_OWNED, is_callback_owned, load_weights, whole_weights
+from fulmen.engine.engine import Engine, engine_for
 from fulmen.engine.progress import Progress
 from fulmen.engine.state import saved_training
-from fulmen.module import Module
-from fulmen.run import changes, reports, status_file
+from fulmen.run import changes, end_hooks, reports, status_file
 from fulmen.run.parts import RunParts
 from fulmen.run.recipe import recipe_of
 from fulmen.run_folder.final import Final, choose
@@ -47,7 +46,7 @@ class Result:
 
 
 def take_up_finished(
-    parts: RunParts, module: Module, train: object, val: object, checkpoint: Mapping[str, Any]
+    parts: RunParts, module: LightningModule, train: object, val: object, checkpoint: Mapping[str, Any]
 ) -> None:
     """Leave the Trainer and the data as a finished run left them, and say which new settings come too late."""
     trainer, folder = parts
@@ -60,16 +59,18 @@ def take_up_finished(
             f"The finished run had another recipe: {'; '.join(found)}. A new one needs a new run_dir, or "
             "on_change='new'."
         )
-    if {name.partition(".")[0] for name in checkpoint["state_dict"]} - set(dir(module)):
+    if {name.partition(".")[0] for name in checkpoint["state_dict"]} - {*dir(module), *CALLBACK_OWNED}:
         _build_late_layers(trainer, module, train)
     trainer.strategy.connect(module)  # A later `test` then finds the module, and logs at the run's last step.
     if saved := saved_training(checkpoint):
         Progress(**saved["shared"]["progress"]).write_to(trainer)
-    if isinstance(train, LightningDataModule) and (state := checkpoint.get(type(train).__qualname__)):
-        train.load_state_dict(state)
+    if isinstance(train, LightningDataModule) and (state := checkpoint.get(name := type(train).__qualname__)):
+        entry = {name: state}
+        portable.unseal(entry, lambda: {name: train.state_dict()})
+        train.load_state_dict(entry[name])
 
 
-def _build_late_layers(trainer: Trainer, module: Module, data: object) -> None:
+def _build_late_layers(trainer: Trainer, module: LightningModule, data: object) -> None:
     """Build the layers that Lightning would have had the module build before training."""
     module.trainer = trainer
     if isinstance(data, LightningDataModule):
@@ -80,7 +81,7 @@ def _build_late_layers(trainer: Trainer, module: Module, data: object) -> None:
     module.configure_model()
 
 
-def finish(parts: RunParts, module: Module, finished_by: str | None) -> Result:
+def finish(parts: RunParts, module: LightningModule, finished_by: str | None) -> Result:
     """Load and export the final weights, and write the summary.
 
     `finished_by` is the stop reason of a run that was finished before this call, and otherwise None.
@@ -88,26 +89,31 @@ def finish(parts: RunParts, module: Module, finished_by: str | None) -> Result:
     trainer, options, record = parts.trainer, parts.folder.options, parts.folder.record
     stop_reason, last_path = finished_by or record.stop_reason or "callback", options.checkpoints / record.kept[-1]
     final = choose(options.run_dir, record, last_path, trusts_export=finished_by is not None)
-    weights = _load(module, final, is_repeated=finished_by is not None)
+    left_by_hooks = None if final.best_path else end_hooks.weights_left(parts, module, is_repeated=bool(finished_by))
+    if left_by_hooks:
+        final = final._replace(weights={name: one for name, one in left_by_hooks.items() if name not in final.frozen})
+    weights = _load(engine_for(module, trainer), final, is_repeated=finished_by is not None)
     if trainer.is_global_zero:
         reports.set_users_files_aside(options.run_dir, is_begun=True, names=["summary.md"])
-        weights_hash = export.export(weights, options.run_dir / WEIGHTS, final.frozen)
+        weights_hash = export.export(weights, options.run_dir / WEIGHTS, final.frozen, by_hooks=bool(left_by_hooks))
         reports.write_summary(options.run_dir, record, stop_reason, weights_hash)
         status_file.write_finished(options.run_dir, record, final.metrics, is_mirrored=bool(options.mirror))
     return Result(final.metrics, final.best_path, last_path, stop_reason, trainer, run_dir=options.run_dir)
 
 
-def _load(module: Module, final: Final, *, is_repeated: bool) -> Mapping[str, Any]:
+def _load(engine: Engine, final: Final, *, is_repeated: bool) -> Mapping[str, Any]:
     """Load the final weights into the module, and return those to export."""
+    module = engine.module
     if is_repeated:
         frozen.require_same(module, final.frozen)
     # A hook may have left weights out of the checkpoints, such as frozen ones. The module has those.
     has_hook = inspect.unwrap(type(module).on_save_checkpoint) is not LightningModule.on_save_checkpoint
     is_strict = module.strict_loading and is_repeated and not (has_hook or final.frozen)
-    weights, watcher = copy.copy(final.weights), engine_of(module).run.settings.frozen
+    weights, watcher = copy.copy(final.weights), engine.run.settings.frozen
     if watcher and not is_repeated:
         weights.update(watcher.originals(final.frozen))  # type: ignore[attr-defined]
     load_weights(module, weights, strict=is_strict)
+    engine.adapter.has_trained = True
     if not is_repeated and (names := frozen.differing(module, final.frozen)):
         messages.warn(
             f"{listing(names)} changed after the best checkpoint, which leaves them out, so the module has their last "

@@ -12,16 +12,16 @@ from fulmen._support import lightning, messages
 from fulmen.checkpoint.folder import read_outline
 from fulmen.checkpoint.frozen import FrozenParameters, fingerprints_in
 from fulmen.data.worker_signals import outlast_signals
-from fulmen.engine.engine import engine_of, setup_of
-from fulmen.module import Module
+from fulmen.engine.engine import Engine, engine_of, setup_of
 from fulmen.optim.settings import settings_of
 from fulmen.run import branching
 from fulmen.run.folder import RunFolder
+from fulmen.run.options import Options
 from fulmen.run.recipe import Recipe
 
 
 def configure(
-    trainer: Trainer, module: Module, folder: RunFolder, recipe: Recipe, report_change: Callable[[str], None]
+    trainer: Trainer, module: LightningModule, folder: RunFolder, recipe: Recipe, report_change: Callable[[str], None]
 ) -> None:
     """Set the engine up for a fit in `folder`. It calls `report_change` for what differs from the checkpoint."""
     engine, options = engine_of(module), folder.options
@@ -29,6 +29,7 @@ def configure(
     settings.keep_config = options.resume_hparams == "config" or folder.is_branching
     settings.report_change = report_change
     settings.edit_checkpoint = functools.partial(_before_load, module, folder, recipe)
+    settings.owes_end_hooks = folder.owes_end_hooks
     settings.validate_every = options.validate_every
     settings.frozen = None if options.save_frozen else FrozenParameters(module)
     settings.prepare_loaders = functools.partial(_prepare_loaders, trainer)
@@ -36,13 +37,22 @@ def configure(
     settings.seed = folder.record.seed
 
 
-def _before_load(module: Module, folder: RunFolder, recipe: Recipe, checkpoint: dict[str, Any]) -> None:
+def pass_on_step_options(engine: Engine, options: Options) -> None:
+    """Give the engine `micro_batch_size` and `on_nonfinite`, for any stage. The module must not have other values."""
+    for name in ("micro_batch_size", "on_nonfinite"):
+        given, own = getattr(options, name), engine.adapter.settings.get(name)
+        if given is not None and own is not None and given != own:
+            raise ValueError(f"{name}: the module has {own!r}, and the run {given!r}. Give it in one place.")
+        setattr(engine.run.settings, name, given)
+
+
+def _before_load(module: LightningModule, folder: RunFolder, recipe: Recipe, checkpoint: dict[str, Any]) -> None:
     if folder.is_branching:
         branching.adapt(checkpoint, module.trainer, recipe.settings["data"])
     if watcher := engine_of(module).run.settings.frozen:
         name = folder.record.best_name
         of_the_best = fingerprints_in(read_outline(folder.options.checkpoints / name)) if name else {}
-        watcher.note_resume(checkpoint, of_the_best, is_fresh=module._is_fresh())
+        watcher.note_resume(checkpoint, of_the_best, is_fresh=engine_of(module).adapter.is_fresh())
 
 
 def _prepare_loaders(trainer: Trainer, loaders: list[Any]) -> None:

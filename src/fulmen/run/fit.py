@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import IterableDataset
 
 from fulmen._support import messages, rng
@@ -16,8 +17,8 @@ from fulmen._support.batch import fields_of
 from fulmen._support.monitor import scalar_metrics
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import is_array, refuse_columns, several
-from fulmen.module import Module
-from fulmen.run import ending, noise, signals
+from fulmen.engine.plain_module import as_lightning_module, refuse_other_package
+from fulmen.run import end_hooks, ending, noise, signals
 from fulmen.run.ending import Result
 from fulmen.run.options import KEEP_LAST, Options, parse_options, parse_trainer_flags
 from fulmen.run.parts import RunParts
@@ -25,8 +26,8 @@ from fulmen.run.trainer import build_run
 
 
 def fit(
-    module: Module,
-    train: Any,
+    module: LightningModule,
+    train: Any = None,
     val: Any = None,
     *,
     run_dir: str | Path,
@@ -44,6 +45,8 @@ def fit(
     branch_from: str | Path | None = None,
     save_frozen: bool = True,
     mirror: str | Path | None = None,
+    micro_batch_size: int | str | None = None,
+    on_nonfinite: str | None = None,
     **trainer_flags: Any,
 ) -> Result:
     """Train in `run_dir`. The same call again resumes exactly, or returns a finished run's result.
@@ -51,8 +54,8 @@ def fit(
     The module ends with the final weights, which are also in `run_dir / "model.safetensors"`.
 
     Args:
-        module: A `fulmen.Module`.
-        train: A DataModule of any kind, or a loader.
+        module: Any LightningModule, such as a `fulmen.Module`.
+        train: A DataModule of any kind, or a loader. None takes the module's own `train_dataloader`.
         val: A validation loader or a list of them, if `train` is a loader.
         run_dir: A local or mounted folder, for checkpoints, logs and the final weights.
         seed: For all randomness from here on. None takes torch's current seed.
@@ -69,6 +72,8 @@ def fit(
         branch_from: A checkpoint, or a run's folder for its newest, that a new `run_dir` goes on from.
         save_frozen: False leaves out of all files the frozen parameters that have not changed.
         mirror: A folder or an fsspec URL. The run is copied there as it goes, and fetched from there if need be.
+        micro_batch_size: Split each batch into micro-batches of this size. "auto" halves it when memory runs out.
+        on_nonfinite: "skip" (the default), "raise" or "ignore" an update whose loss or gradient is NaN or infinite.
         **trainer_flags: For `lightning.Trainer`.
 
     Example:
@@ -89,12 +94,15 @@ def parse_fit_options(
     return parse_options(**arguments.arguments), parse_trainer_flags(arguments.arguments["trainer_flags"], also_known)
 
 
-def fit_with(parts: RunParts, module: Module, train: Any, val: Any = None) -> Result:
+def fit_with(parts: RunParts, module: LightningModule, train: Any, val: Any = None) -> Result:
     """Do the work of `fit` with what `build_run` has made."""
     trainer, folder = parts
+    module = as_lightning_module(module)
     data = data_arguments(module, train, val)
     with noise.held_back(), parts.opened(module, train, val) as found:
         finished_by = folder.reason_to_stay_finished() if found else None
+        if finished_by and end_hooks.are_owed(parts, module):
+            finished_by, folder.owes_end_hooks = None, True
         if found and finished_by:
             messages.info(f"The run in {folder.path} is finished ({finished_by}). Loading its final weights.")
             ending.take_up_finished(parts, module, train, val, found.checkpoint)
@@ -102,7 +110,7 @@ def fit_with(parts: RunParts, module: Module, train: Any, val: Any = None) -> Re
             del found  # Otherwise its file would stay mapped, and take up the disk after it is deleted.
             with signals.passed_on_to_ranks(trainer):
                 trainer.fit(module, **data)
-        trainer.ckpt_path = None
+        trainer.ckpt_path, folder.owes_end_hooks = None, False
         if folder.is_trial:
             return Result(scalar_metrics(trainer), None, None, "max_steps", trainer, run_dir=folder.path)
         if finished_by is None:
@@ -112,18 +120,17 @@ def fit_with(parts: RunParts, module: Module, train: Any, val: Any = None) -> Re
     return result
 
 
-def data_arguments(module: object, train: Any, val: Any) -> dict[str, Any]:
-    """Check the module and the data, and return the data as keywords for `Trainer.fit`."""
-    if not isinstance(module, Module):
-        raise ValueError(f"module: expected a fulmen.Module, got {type(module).__name__}.")
+def data_arguments(module: LightningModule, train: Any, val: Any) -> dict[str, Any]:
+    """Check the data, and return it as keywords for `Trainer.fit`."""
+    refuse_other_package(train, "train")
     if isinstance(train, LightningDataModule):
         if val is not None:
             raise ValueError("val: train is a DataModule, so the validation data belongs in that.")
         if isinstance(train, DataModule):
             train.require("train")
         return {"datamodule": train}
-    if train is None:
-        raise ValueError("train: expected a DataModule or a DataLoader, got None.")
+    if train is None and not is_overridden("train_dataloader", module):
+        raise ValueError("train: expected a DataModule or a DataLoader, got None. The module has no train_dataloader.")
     refuse_columns((train, val), "train and val")
     for name, given in (("train", train), ("val", val)):
         refuse_columns(given, name)

@@ -45,6 +45,7 @@ class RunFolder:
         self.is_open = False
         self.start: Path | None = None  # The checkpoint that the next fit loads.
         self.is_branching = False  # Whether that checkpoint is another run's.
+        self.owes_end_hooks = False  # Whether the next fit is only to call `on_train_end`.
         self.status: status_file.StatusFile | None = None  # Rank 0 has one while it trains.
         self._fit_lock: files.FolderLock | None = None  # A fit takes this if the folder is not open.
 

@@ -16,6 +16,7 @@ from fulmen._support.environment import Unresolved, references_in, replaced
 from fulmen._support.monitor import parse_mode
 from fulmen._support.names import unknown
 from fulmen._support.text import without_credentials
+from fulmen.engine.optimization.guard import POLICIES
 from fulmen.run_folder.storage import Storage
 
 _TRAINER_FLAGS = list(inspect.signature(Trainer.__init__).parameters)[1:]
@@ -55,6 +56,8 @@ class Options:
     branch_from: Path | None
     save_frozen: bool
     mirror: str | None = field(repr=False)  # It may have credentials.
+    micro_batch_size: int | str | None
+    on_nonfinite: str | None
 
     @property
     def checkpoints(self) -> Path:
@@ -104,6 +107,7 @@ def parse_options(**given: Any) -> Options:
         save_every = configs.optional_count(save_every, "save_every")
     if keep_last is not KEEP_LAST:
         keep_last = configs.optional_count(keep_last, "keep_last")
+    size, policy = given["micro_batch_size"], given["on_nonfinite"]
     return Options(
         run_dir=run_dir,
         seed=seed,
@@ -120,6 +124,8 @@ def parse_options(**given: Any) -> Options:
         branch_from=parent,
         save_frozen=configs.flag(given["save_frozen"], "save_frozen"),
         mirror=mirror,
+        micro_batch_size=None if configs.is_none(size) else configs.count_or_auto(size, "micro_batch_size"),
+        on_nonfinite=None if configs.is_none(policy) else configs.choice(policy, "on_nonfinite", POLICIES),
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from fulmen._support import lightning
 from fulmen.checkpoint.folder import Found
@@ -22,10 +22,10 @@ class RunParts(NamedTuple):
     folder: RunFolder
 
     @contextlib.contextmanager
-    def opened(self, module: Module, train: object, val: object) -> Iterator[Found | None]:
+    def opened(self, module: LightningModule, train: object, val: object) -> Iterator[Found | None]:
         """Open the folder for a fit of this module, set the Trainer to resume, and yield the newest checkpoint."""
         trainer, folder, options = self.trainer, self.folder, self.folder.requested
-        if options.mirror and (shown := Storage(options.mirror).shown) != options.mirror:
+        if isinstance(module, Module) and options.mirror and (shown := Storage(options.mirror).shown) != options.mirror:
             module._record_hparams({}, {options.mirror: shown})  # The URL's credentials may be among the hparams.
         recipe = None if options.on_change == "warn" else recipe_of(module, trainer, train, val, options)
         is_rooted_in_folder = Path(trainer.default_root_dir) == folder.path  # Unless the user gave another root.

@@ -19,6 +19,7 @@ from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import datasets_in, is_array
 from fulmen.data.mixture import Mixture
 from fulmen.data.shards import Shards
+from fulmen.engine.attributes import references_of
 from fulmen.engine.base import WORKING_DIR
 from fulmen.module import Module
 from fulmen.optim.settings import settings_of
@@ -51,28 +52,32 @@ class Recipe(NamedTuple):
     paths: dict[str, str]  # Those in config and hparams. They may differ from one machine to the next.
 
 
-def recipe_of(module: Module, trainer: Trainer, train: object, val: object, options: Options) -> Recipe:
+def recipe_of(module: LightningModule, trainer: Trainer, train: object, val: object, options: Options) -> Recipe:
     """Describe a call. This must come before the run changes the module, the data or the callbacks."""
     hparams = _hparams_of(module)
     hparams.pop(WORKING_DIR, None)
     max_epochs = trainer.max_epochs if trainer.max_steps == -1 else None
+    entries = parse_optim(module.optim) if isinstance(module, Module) else []
+    train, val = (None if isinstance(given, LightningModule) else given for given in (train, val))
     settings = {
-        "optim": {entry.name: settings_of(entry) for entry in parse_optim(module.optim)},
+        "optim": {entry.name: settings_of(entry) for entry in entries},
         "hparams": drop_host_specific_keys(hparams, max_epochs),
         "config": drop_host_specific_keys(config.plain(options.config), max_epochs),
         "monitor": options.monitor,
         "validate_every": options.validate_every,
-        "data": _data(train, None if isinstance(val, LightningModule) else val),
+        "data": _data(train, val),
         "Trainer": {name: getattr(trainer, name, None) for name in _FLAGS},
         "callbacks": sorted(filter(None, map(_settings_of_callback, _callbacks_of(module, trainer)))),
         **describe(module),
     }
+    given = {name: getattr(options, name) for name in ("micro_batch_size", "on_nonfinite")}
+    settings["module"] = settings["module"] | {name: value for name, value in given.items() if value is not None}
     if options.branch_from and options.branch_from.exists():
         settings["branch_from"] = _parent_name(options.branch_from)
     return Recipe(config.plain(settings), _paths_in({"config": config.plain(options.config), "hparams": hparams}))
 
 
-def _callbacks_of(module: Module, trainer: Trainer) -> list[object]:
+def _callbacks_of(module: LightningModule, trainer: Trainer) -> list[object]:
     used: list[object] = list(lightning.callbacks_of(trainer))
     if trainer.state.fn is None:  # Lightning has not yet asked the module for its own.
         own = inspect.unwrap(type(module).configure_callbacks)(module)
@@ -80,8 +85,8 @@ def _callbacks_of(module: Module, trainer: Trainer) -> list[object]:
     return used
 
 
-def _hparams_of(module: Module) -> dict[str, Any]:
-    return environment.replaced(config.plain(dict(module.hparams)), module._references)
+def _hparams_of(module: LightningModule) -> dict[str, Any]:
+    return environment.replaced(config.plain(dict(module.hparams)), references_of(module))
 
 
 def _parent_name(path: Path) -> str:

@@ -13,6 +13,7 @@ from fulmen._support import config, files, messages
 from fulmen._support.environment import Unresolved, replaced
 from fulmen._support.names import listing
 from fulmen._support.text import printable, without_credentials
+from fulmen.engine.attributes import references_of
 from fulmen.engine.optimization.table import COLUMNS
 from fulmen.run.options import Options
 from fulmen.run_folder.record import Record
@@ -58,7 +59,7 @@ def write_config(
 
 def _hparams_of(module: LightningModule) -> dict[str, Any]:
     """Return the module's hparams, with references in place of the values that came from the environment."""
-    references = {text: Unresolved(reference) for text, reference in module._references.items()}  # type: ignore[union-attr, operator]
+    references = {text: Unresolved(reference) for text, reference in references_of(module).items()}
     return replaced(config.plain(dict(module.hparams)), references)
 
 

@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
-from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from fulmen._support import config, lightning, messages
 from fulmen.checkpoint import writer
 from fulmen.checkpoint.snapshot import loadable_settings
 from fulmen.engine.engine import engine_of
-from fulmen.module import Module
 from fulmen.run import changes, engine_link, reports
 from fulmen.run.checkpointer import RunCheckpointer
 from fulmen.run.description import note_end_of_run
@@ -35,12 +34,11 @@ class RunSetup(Callback):
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self._check_other_callbacks(trainer)
-        if stage != "fit" and not isinstance(module, Module):
-            return
         engine, folder = engine_of(module), self.folder
-        assert isinstance(module, Module)
+        engine_link.pass_on_step_options(engine, folder.options)
         if stage == "fit":
-            if trainer.ckpt_path and folder.reason_to_stay_finished():
+            is_finished = trainer.ckpt_path and folder.reason_to_stay_finished()
+            if is_finished and not folder.record.limit_reached(folder.limits):
                 trainer.should_stop = True
             folder.begin_fit(engine.run.ranks, trainer.ckpt_path, is_writer=trainer.is_global_zero)
             writer.belong_to(trainer.strategy.checkpoint_io, folder.path)
@@ -53,7 +51,7 @@ class RunSetup(Callback):
             self._changes, self._notes = [], []
             engine_link.configure(trainer, module, folder, self._recipe, self._notes.append)
         elif folder.start and trainer.ckpt_path == folder.start:  # An evaluation on a Trainer that is set to resume.
-            engine.keeps_weights = not module._is_fresh()
+            engine.keeps_weights = not engine.adapter.is_fresh()
             if not engine.keeps_weights:
                 messages.info(
                     f"The module has neither trained nor been loaded, so it gets the weights of {folder.start}."
@@ -66,11 +64,6 @@ class RunSetup(Callback):
                 saver.dirpath = saver.dirpath or os.path.realpath(self.folder.path / "more_checkpoints")
                 if Path(saver.dirpath).resolve() == self.folder.options.checkpoints.resolve():
                     raise ValueError(f"ModelCheckpoint: {saver.dirpath} is the run's own. Choose another dirpath.")
-        if any(isinstance(callback, StochasticWeightAveraging) for callback in lightning.callbacks_of(trainer)):
-            raise ValueError(
-                "StochasticWeightAveraging sets its weights after the last checkpoint, so a run would end without "
-                "them. Use fulmen.callbacks.EMA, or the stock Trainer."
-            )
 
     def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
         saved = Record.of(checkpoint)
@@ -117,7 +110,7 @@ class RunSetup(Callback):
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        if self._recipe.settings and isinstance(module, Module):
+        if self._recipe.settings:
             note_end_of_run(module, self._recipe.settings)
         trainer.ckpt_path = None  # Otherwise a later `test` would load the checkpoint that this run began from.
         self.folder.end_fit(is_writer=trainer.is_global_zero)

@@ -15,7 +15,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 
 from fulmen._support import lightning
 from fulmen.checkpoint.writer import CheckpointWriter
-from fulmen.engine.engine import engine_of
+from fulmen.engine.plain_module import as_lightning_module, take_any_module
 from fulmen.run import noise
 from fulmen.run.checkpointer import RunCheckpointer
 from fulmen.run.folder import RunFolder
@@ -44,6 +44,8 @@ def create_trainer(
     branch_from: str | Path | None = None,
     save_frozen: bool = True,
     mirror: str | Path | None = None,
+    micro_batch_size: int | str | None = None,
+    on_nonfinite: str | None = None,
     **trainer_flags: Any,
 ) -> Trainer:
     """Build the Trainer that `fit` uses, with the same options. Its next `fit` resumes from `run_dir`.
@@ -53,7 +55,7 @@ def create_trainer(
     Args:
         run_dir, seed, monitor, mode, patience, save_every, keep_last: As for `fulmen.fit`.
         resume_hparams, sharded_checkpoints, config, validate_every, on_change, branch_from: The same.
-        save_frozen, mirror, **trainer_flags: The same.
+        save_frozen, mirror, micro_batch_size, on_nonfinite, **trainer_flags: The same.
 
     Example:
         trainer = fulmen.create_trainer("runs/a", max_epochs=10)
@@ -78,7 +80,7 @@ def _fit_in_open_folder(
     **more: Any,
 ) -> None:
     """Stand in for `Trainer.fit` where `on_change` needs the module, or a mirror must outlast the Trainer's hooks."""
-    engine_of(model)  # This refuses any other kind of module.
+    model = as_lightning_module(model)
     with parts.opened(model, train_dataloaders if datamodule is None else datamodule, val_dataloaders):
         Trainer.fit(parts.trainer, model, train_dataloaders, val_dataloaders, datamodule, **more)
 
@@ -118,6 +120,7 @@ def build_run(options: Options, flags: dict[str, Any]) -> RunParts:
         flags["logger"] = with_own_loggers([] if logger is True else as_list(logger), folder)
     with noise.held_back():
         trainer = Trainer(callbacks=callbacks, plugins=plugins, **flags)
+    take_any_module(trainer)
     if isinstance(strategy, ModelParallelStrategy):
         vars(trainer)["save_checkpoint"] = functools.partial(_save_checkpoint, trainer, options.sharded_checkpoints)
     folder.limits, folder.is_trial = limits_of(trainer, options.patience), lightning.is_fast_dev_run(trainer)

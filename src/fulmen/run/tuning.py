@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from fulmen._support import config
 from fulmen._support.ranks import Ranks
@@ -13,12 +13,12 @@ from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import check_dataset
 from fulmen.data.workers import time_workers
 from fulmen.engine.batch_size import search_batch_size
-from fulmen.engine.engine import engine_of
-from fulmen.module import Module
+from fulmen.engine.engine import engine_for
+from fulmen.engine.plain_module import as_lightning_module
 
 
 def find_batch_size(
-    module: Module,
+    module: LightningModule,
     dataset: Any,
     *,
     max_batch_size: int | None = None,
@@ -28,19 +28,20 @@ def find_batch_size(
     """Find the largest per-device batch whose training step fits, less some headroom. The module is left as it was.
 
     Args:
-        module: Its forward and optimizers are tried on real batches.
+        module: Any LightningModule. Its training step and its optimizers are tried on real batches.
         dataset, max_batch_size, collate_fn: As for `DataModule`.
         trainer: Gives the device, precision, accumulation and number of ranks. Without one: the module's device.
 
     Example:
         size = fulmen.find_batch_size(module, dataset, max_batch_size=512)
     """
-    engine_of(module)
+    engine = engine_for(as_lightning_module(module), None)
     data = DataModule(dataset, batch_size="auto", max_batch_size=max_batch_size, collate_fn=collate_fn)
-    home = next(module.parameters(), torch.empty(0)).device
+    module, home = engine.module, next(module.parameters(), torch.empty(0)).device
     device = trainer.strategy.root_device if trainer else home
     try:
-        return min(Ranks.joined().exchange(search_batch_size(module.to(device), data, trainer, device)))
+        module.to(device)
+        return min(Ranks.joined().exchange(search_batch_size(engine, data, trainer, device)))
     finally:
         module.to(home)
 

@@ -20,7 +20,7 @@ class Queue:
 
     def clear(self, context: Context) -> None:
         self._recent, self._rows = deque(), 0
-        context.module.callbacks_modules.held(self.name).tensors = {}
+        context.callbacks_modules.held(self.name).tensors = {}
 
     def append(self, context: Context, read: Reader, **columns: Tensor) -> None:
         shapes = {key: column.shape[1:] for key, column in columns.items()}
@@ -37,7 +37,7 @@ class Queue:
 
         The run's batches from number `before` on are left for a later call.
         """
-        held = context.module.callbacks_modules.held(self.name)
+        held = context.callbacks_modules.held(self.name)
         mine = [batch for batch in self._recent if batch[0] < before]
         batches = [batch for theirs in context.all_gather(mine) for batch in theirs]
         batches.sort(key=lambda batch: batch[0])

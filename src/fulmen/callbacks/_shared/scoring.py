@@ -59,7 +59,7 @@ class ScoringCallback(NamedCallback):
         super().setup(trainer, module, stage)
         for name in self.metrics:
             self.metrics[name].reset()
-        Context(module).module.callbacks_metrics[self.name] = self.metrics
+        Context(module).callbacks_metrics[self.name] = self.metrics
 
     def begin_evaluation(self, module: LightningModule, stage: str) -> None:
         self._evaluation = Evaluation(stage, self.metrics.of(stage), self.name)

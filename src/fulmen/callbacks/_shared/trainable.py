@@ -14,6 +14,7 @@ from fulmen._support.memory import is_out_of_memory
 from fulmen._support.ranks import Ranks
 from fulmen.callbacks._shared.reader import Reader
 from fulmen.callbacks._shared.scoring import ScoringCallback
+from fulmen.checkpoint.weights import own_parameters
 from fulmen.engine.callback import Context
 from fulmen.engine.callback_loop import CallbackLoop
 from fulmen.engine.forward.output import StepOutput, read_output, without_graph
@@ -77,8 +78,8 @@ class TrainableCallback(ScoringCallback):
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         super().setup(trainer, module, stage)
-        owner = Context(module).module
-        if set(self.network.parameters()) & set(owner.parameters(with_callbacks=False)):
+        owner = Context(module)
+        if set(self.network.parameters()) & set(own_parameters(module)):
             raise ValueError(f"{self}: its network shares parameters with the module. Give it a copy.deepcopy.")
         for tensor in _tensors_of(self.network):
             if tensor.is_cpu and tensor.is_shared():  # `ddp_spawn` gives all ranks the same memory.
@@ -89,7 +90,7 @@ class TrainableCallback(ScoringCallback):
             del owner.callbacks_modules[self.name]  # Until DDP or FSDP2 has wrapped the module.
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        Context(module).module.callbacks_modules.claim(self.name, self.network)
+        Context(module).callbacks_modules.claim(self.name, self.network)
         trainer.precision_plugin.convert_module(self.network).to(module.device)
         Ranks(trainer.world_size).copy_from_first(_tensors_of(self.network))
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from fulmen._support import messages
 from fulmen._support.batch import duplicate
 from fulmen._support.compare import write_mark
 from fulmen._support.names import did_you_mean, listing
-from fulmen.engine.base import ModuleBase
 from fulmen.engine.forward.output import StepOutput
 from fulmen.engine.forward.reads import ReadWatcher
 
@@ -32,10 +32,10 @@ def check_names(phases: Collection[str], optimizers: Collection[str]) -> None:
             )
 
 
-def call_phases(functions: Mapping[str, Callable[..., Any]], module: ModuleBase, batch: Any, stage: str) -> Any:
+def call_phases(functions: Mapping[str, Callable[..., Any]], module: Any, batch: Any, stage: str) -> Any:
     """Call the phase that the engine is running. For any other caller, call all of them and merge their states."""
-    if module._phase is not None:
-        return functions[module._phase](module, batch, stage)
+    if (phase := module._engine.adapter.phase) is not None:
+        return functions[phase](module, batch, stage)
     states = {name: dict(function(module, duplicate(batch), stage)) for name, function in functions.items()}
     losses = {name: state["loss"] for name, state in states.items() if "loss" in state}
     state = _merged_states(list(states.values()))
@@ -47,7 +47,8 @@ def call_phases(functions: Mapping[str, Callable[..., Any]], module: ModuleBase,
 class Handovers:
     """Warns if a phase reads a tensor that an earlier one has left on the module, where that is only a part's value."""
 
-    def __init__(self, module: ModuleBase) -> None:
+    def __init__(self, module: LightningModule, phases: Sequence[str]) -> None:
+        self._phases = phases
         self._module = module
         self._writers: dict[str, str] = {}  # The phase that has last written each tensor in this window.
         self._cleared: set[str] = set()  # Phases that have been watched while they computed a loss.
@@ -58,7 +59,7 @@ class Handovers:
 
     def watch(self, phase: str, run: Callable[[], StepOutput], *, is_split: bool) -> StepOutput:
         """Call `run`, which runs the phase on one pass. `is_split` says that the window has several micro-batches."""
-        if phase == self._module._phases[0]:
+        if phase == self._phases[0]:
             self._writers = {name: writer for name, writer in self._writers.items() if writer == phase}
         before = self._tensors()
         marks = {name: write_mark(tensor) for name, tensor in before.items()}

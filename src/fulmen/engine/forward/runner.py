@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from fulmen._support import lightning, messages, rng
@@ -13,11 +14,12 @@ from fulmen._support.batch import duplicate
 from fulmen._support.memory import is_out_of_memory, release_memory
 from fulmen._support.names import listing
 from fulmen._support.ranks import Ranks
-from fulmen.engine.base import ModuleBase
+from fulmen.engine.adapters.base import Adapter, TrainingStep
+from fulmen.engine.attributes import loose_attributes
 from fulmen.engine.batch import MicroBatch, Pass
 from fulmen.engine.forward.item_count import ItemCounter
 from fulmen.engine.forward.joining import join_outputs, with_lists_in_log_reduced
-from fulmen.engine.forward.output import StepOutput, read_output, without_graph
+from fulmen.engine.forward.output import StepOutput, without_graph
 from fulmen.engine.forward.snapshot import Snapshot, metrics_in_use
 from fulmen.engine.forward.splitter import Splitter
 from fulmen.engine.logging.user_log import UserLog
@@ -40,25 +42,25 @@ class ForwardRunner:
 
     def __init__(
         self,
-        module: ModuleBase,
+        adapter: Adapter,
         stage: str,
         setting: int | str | None,
         user_log: UserLog,
         lockstep: Ranks | None = None,
     ) -> None:
         """`setting` is a `micro_batch_size`. `lockstep` has the ranks if layers communicate, as FSDP2's do."""
-        self.module = module
+        self.adapter, self.module = adapter, adapter.module
         self.stage = stage
         self.user_log = user_log
         self.recovers = setting == "auto"  # Whether it halves the micro-batches when memory runs out.
         self.splitter = Splitter(setting if isinstance(setting, int) else None, lockstep)
         self.counter = ItemCounter(self.splitter)
         self.batch_index = 0
-        self.training_step: Callable[[Any, int], Any] | None = None  # In the fit loop, the strategy's way to forward.
+        self.training_step: TrainingStep | None = None  # In the fit loop, the strategy's way to forward.
         self._has_tried_splitting = False
 
     def in_phase(self, phase: str | None) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if phase is None else lightning.overriding(self.module, _phase=phase)
+        return contextlib.nullcontext() if phase is None else lightning.overriding(self.adapter, phase=phase)
 
     def as_in_forward(self) -> contextlib.AbstractContextManager[None]:
         """Return the context that Lightning gives a step, such as autocast."""
@@ -99,15 +101,13 @@ class ForwardRunner:
             learner.before_forward(micro_batch)
         if not micro_batch.weight:
             self._filler_snapshot.take()
-        rng.seed_on(module.device, rng.derive_seed(micro_batch.seed, module._phase))
+        rng.seed_on(module.device, rng.derive_seed(micro_batch.seed, self.adapter.phase))
         user_log.batch_size, user_log.is_in_forward = micro_batch.size, True
         try:
             if self.training_step:
-                vars(module)["_training_step_calls"] = 0
                 returned = self.training_step(micro_batch.data, self.batch_index)
-                _check_training_step(module, returned)
             else:
-                returned = module(micro_batch.data, self.stage)
+                returned = self.adapter.call(self.stage, micro_batch.data)
         except (RuntimeError, TypeError) as error:
             _name_moved_keywords(error, module)
             raise
@@ -122,8 +122,9 @@ class ForwardRunner:
 
     def _read(self, returned: Any, micro_batch: MicroBatch, learner: Learner | None) -> StepOutput:
         """Check what forward has returned, and count its items if forward has not."""
-        output = read_output(returned, micro_batch.size, optimizers=learner.optimizers if learner else None)
+        output = self.adapter.read(returned, self.stage, micro_batch.size, learner.optimizers if learner else None)
         is_uncounted = output.losses and output.state.get("num_items") is None and self.stage != "predict"
+        is_uncounted = is_uncounted and not self.adapter.is_plain
         if is_uncounted and (found := self.counter.count(returned, micro_batch.data, micro_batch.size)) is not None:
             output = StepOutput({**output.state, "num_items": int(found)}, output.losses, int(found))
         if not micro_batch.weight:
@@ -132,7 +133,7 @@ class ForwardRunner:
 
     def named_by_phase(self, output: StepOutput) -> StepOutput:
         """Give the loss the name of the current phase, if there is one."""
-        if (phase := self.module._phase) is None:
+        if (phase := self.adapter.phase) is None:
             return output
         if output.losses.keys() - {None}:
             raise ValueError(f"forward.{phase}: a phase has one loss. To record its parts, return them under 'log'.")
@@ -207,24 +208,9 @@ def gradients_apart(parameters: Sequence[Tensor]) -> Iterator[Callable[[], None]
             parameter.grad = old
 
 
-def _check_training_step(module: ModuleBase, returned: object) -> None:
-    """Refuse an override that has not led to forward exactly once, or has not passed its state on."""
-    if module._training_step_calls == 0:
-        raise ValueError(
-            f"{type(module).__name__}.training_step trains nothing unless it calls super().training_step. "
-            "Put its code in forward(self, batch, stage)."
-        )
-    if module._training_step_calls > 1:
-        raise ValueError("training_step calls super().training_step twice for one batch. Join both losses in forward.")
-    if returned is None and type(module).training_step.__module__ != "fulmen.module":
-        raise ValueError(
-            f"{type(module).__name__}.training_step returned None. Return what super().training_step does."
-        )
-
-
-def _name_moved_keywords(error: Exception, module: ModuleBase) -> None:
+def _name_moved_keywords(error: Exception, module: LightningModule) -> None:
     """Add a note to forward's error that names the Module's keywords that have moved to the device."""
-    if module.device.type != "cpu" and not is_out_of_memory(error) and (moved := module._loose_attributes()):
+    if module.device.type != "cpu" and not is_out_of_memory(error) and (moved := loose_attributes(module)):
         error.add_note(
             f"These keywords of the Module have moved to {module.device} with it: {listing(moved)}. If forward needs "
             "one on the CPU, call .cpu() on it there, or pass it as a NumPy array."

@@ -4,32 +4,31 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import Metric
 
 from fulmen._support.compare import is_large, is_same, write_mark
 from fulmen._support.metric_states import metric_state, set_metric_state
+from fulmen._support.metrics import Metrics
 from fulmen._support.sharding import is_sharded
 from fulmen.checkpoint.weights import is_callback_owned
-from fulmen.engine.base import ModuleBase
+from fulmen.engine.attributes import loose_attributes, own_attributes
 
 Place = tuple[dict[str, Any], str]  # The dict that holds a value, and its key there.
 
 
 def metrics_in_use(module: nn.Module, stage: str) -> dict[str, Metric]:
     """Return every metric that forward could update in this stage, declared or not."""
-    return {
-        name: metric
-        for name, metric in module.named_modules()
-        if isinstance(metric, Metric) and (not name.startswith("metrics.") or name.startswith(f"metrics.{stage}."))
-    }
+    found = {name: metric for name, metric in module.named_modules() if isinstance(metric, Metric)}
+    if not isinstance(getattr(module, "metrics", None), Metrics):
+        return found
+    return {name: one for name, one in found.items() if name.startswith(f"metrics.{stage}.") or name[:8] != "metrics."}
 
 
 def layers_of(network: nn.Module, *, with_callbacks: bool) -> Iterator[tuple[str, nn.Module]]:
     """Yield a network's layers by name, also those of frozen networks that a Module keeps in plain containers."""
-    roots = {"": network}
-    if isinstance(network, ModuleBase):
-        roots |= {name: one for name, one in network._loose_attributes().items() if isinstance(one, nn.Module)}
+    roots = {"": network} | {name: one for name, one in loose_attributes(network).items() if isinstance(one, nn.Module)}
     for prefix, root in roots.items():
         for name, layer in root.named_modules(prefix=prefix):
             if with_callbacks or not is_callback_owned(name):
@@ -63,8 +62,8 @@ class Snapshot:
             self._places |= {_qualified_name(prefix, key): (layer._buffers, key) for key in layer._buffers}
             if with_numbers and not isinstance(layer, Metric):
                 self._number_places |= {_qualified_name(prefix, key): (vars(layer), key) for key in _numbers_of(layer)}
-        if isinstance(network, ModuleBase):
-            for name, value in network._own_attributes().items():
+        if isinstance(network, LightningModule):
+            for name, value in own_attributes(network).items():
                 if isinstance(value, Tensor) and not value.requires_grad:
                     self._places[name] = (vars(network), name)
         self._constants: dict[str, tuple[Place, object]] = {}
@@ -182,7 +181,7 @@ def _qualified_name(prefix: str, key: str) -> str:
 
 
 def _numbers_of(layer: nn.Module) -> list[str]:
-    attributes = layer._own_attributes() if isinstance(layer, ModuleBase) else vars(layer)
+    attributes = own_attributes(layer) if isinstance(layer, LightningModule) else vars(layer)
     return [name for name, value in attributes.items() if type(value) in (int, float, bool) and name != "training"]
 
 

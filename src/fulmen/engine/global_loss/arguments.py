@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 
 from fulmen._support.batch import fields_of
 from fulmen._support.compare import digest, write_mark
-from fulmen.engine.base import ModuleBase
+from fulmen.engine.attributes import own_attributes
 from fulmen.engine.batch import MicroBatch
 from fulmen.engine.forward.output import StepOutput
 from fulmen.engine.global_loss.loss import GlobalLoss
@@ -55,7 +56,7 @@ def loss_with_graph(losses: Sequence[GlobalLoss]) -> Tensor:
     return returned["loss"] if isinstance(returned, Mapping) else returned
 
 
-def may_compare(module: ModuleBase) -> bool:
+def may_compare(module: LightningModule) -> bool:
     """Say whether to compare values now. An accelerator does at steps 0, 1, 2, 4 and so on, as the host must wait."""
     return module.device.type == "cpu" or module.global_step.bit_count() < 2
 
@@ -63,7 +64,7 @@ def may_compare(module: ModuleBase) -> bool:
 class ArgumentReader:
     """Takes a micro-batch's `GlobalLoss` apart, and describes all that must not differ from one to the next."""
 
-    def __init__(self, module: ModuleBase) -> None:
+    def __init__(self, module: LightningModule) -> None:
         self._module = module
         self._known: dict[str, tuple[Tensor, object, str]] = {}  # Each tensor attribute, its mark and its text.
 
@@ -95,7 +96,7 @@ class ArgumentReader:
 
     def _attributes(self) -> dict[str, str]:
         """Describe the module's tensor attributes. Only those that have been written to since are read again."""
-        found = {name: one for name, one in self._module._own_attributes().items() if isinstance(one, Tensor)}
+        found = {name: one for name, one in own_attributes(self._module).items() if isinstance(one, Tensor)}
         for name, tensor in found.items():
             if name not in self._known or self._known[name][1] != write_mark(tensor):
                 self._known[name] = (tensor, write_mark(tensor), _description_of(tensor))

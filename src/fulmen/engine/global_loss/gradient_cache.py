@@ -70,7 +70,7 @@ class GradientCache:
 
         `is_last` says that the ranks' gradients are averaged next.
         """
-        module, reducer, phase = self._module, self._reducer, self._module._phase
+        module, reducer, phase = self._module, self._reducer, self._runner.adapter.phase
         micro_batches = [one for one in window.micro_batches if one in self._arguments]
         reducer.forget_global_loss()
         parts = [self._arguments[one] for one in micro_batches]
@@ -130,7 +130,7 @@ class GradientCache:
         is_last: bool,
     ) -> None:
         """Run each micro-batch's backward from the gradients of its arguments. `value` is the whole loss, for hooks."""
-        replay, reducer, phase = self._replay, self._reducer, self._module._phase
+        replay, reducer, phase = self._replay, self._reducer, self._runner.adapter.phase
         if reducer.has_collective_layers:  # Other ranks wait for each backward, also a filler's.
             for one, found in gradients.items():
                 pairs = zip(found, self._arguments[one].tensors, strict=True)

@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import NamedTuple
 
 import torch
+from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
@@ -17,7 +18,6 @@ from fulmen._support.names import listing
 from fulmen._support.ranks import Ranks
 from fulmen._support.sharding import is_sharded
 from fulmen.checkpoint.weights import is_callback_owned
-from fulmen.engine.base import ModuleBase
 from fulmen.engine.forward.output import StepOutput, read_output
 from fulmen.engine.forward.reads import ReadWatcher
 from fulmen.engine.global_loss.arguments import Arguments, call_with, may_compare
@@ -65,7 +65,9 @@ class WholeBatch:
     All ranks must build one together. `parts` are this rank's micro-batches, of which there may be none.
     """
 
-    def __init__(self, parts: Sequence[Arguments], module: ModuleBase, ranks: Ranks, *, is_in_passes: bool) -> None:
+    def __init__(
+        self, parts: Sequence[Arguments], module: LightningModule, ranks: Ranks, *, is_in_passes: bool
+    ) -> None:
         if ranks.copies > 1:
             raise ValueError(
                 "GlobalLoss: under tensor parallelism it would get each sample several times. Use FSDP2 alone."

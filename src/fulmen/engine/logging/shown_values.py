@@ -5,7 +5,7 @@ import re
 from torch import Tensor
 
 from fulmen.checkpoint.schema import ShownState
-from fulmen.engine.base import ModuleBase
+from fulmen.engine.adapters.base import Adapter
 from fulmen.engine.logging.callback_log import CallbackLog
 from fulmen.engine.logging.monitor import MonitorTracker
 
@@ -13,8 +13,8 @@ from fulmen.engine.logging.monitor import MonitorTracker
 class ShownValues:
     """Tells this epoch's values from older ones, and carries all of them through a checkpoint."""
 
-    def __init__(self, module: ModuleBase, monitors: MonitorTracker, callback_log: CallbackLog) -> None:
-        self._module, self._trainer = module, module.trainer
+    def __init__(self, adapter: Adapter, monitors: MonitorTracker, callback_log: CallbackLog) -> None:
+        self._adapter, self._trainer = adapter, adapter.module.trainer
         self._monitors, self._callback_log = monitors, callback_log
         self._earlier: dict[str, object] = {}  # Those that were there when this epoch began.
 
@@ -46,4 +46,4 @@ class ShownValues:
         self._callback_log.unwritten = dict(state["unwritten"])
 
     def _callback_names(self) -> list[str]:
-        return sorted({*self._module.callbacks_modules, *self._module.callbacks_metrics})
+        return sorted({*self._adapter.callbacks_modules, *self._adapter.callbacks_metrics})

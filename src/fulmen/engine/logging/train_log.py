@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch import Tensor
 
 from fulmen._support import lightning
 from fulmen._support.metrics import StageMetrics
@@ -38,6 +39,7 @@ class TrainLog:
         self.metrics = metrics or None
         self.prefix = prefix
         self.taken = taken
+        self.is_silent = False  # A plain module logs for itself. Its means then serve only the updates.
         self._loss_names = {name: means.loss_name(prefix, name) for name in (None, *optimizers)}
         self._window: Terms = {}
         self._unread: list[Terms] = []  # This rank's terms of earlier windows, which nobody has waited for.
@@ -118,13 +120,13 @@ class TrainLog:
         """Send the loggers the means since the last row, and `gauges`, which are logged as they stand."""
         self._read_windows()
         row, self._row = _means_of(self._row), {}
-        lightning.send_to_loggers(self.trainer, publish(self.trainer, row | gauges, self.taken))
+        lightning.send_to_loggers(self.trainer, self._publish(row | gauges))
 
     def show_epoch_so_far(self, gauges: dict[str, float], *, with_metrics: bool) -> None:
         """Show callbacks the epoch's means so far, for one that monitors a training value between two rows."""
         self._read_windows()
         scalars = self._metric_results() if with_metrics else {}
-        publish(self.trainer, _means_of(self._epoch) | scalars | gauges, self.taken)
+        self._publish(_means_of(self._epoch) | scalars | gauges)
 
     def end_epoch(self, gauges: dict[str, float]) -> None:
         """Publish the epoch's means. Loggers get them as `<name>_epoch`, which keeps their curves whole."""
@@ -132,8 +134,11 @@ class TrainLog:
         row, epoch, self._row = _means_of(self._row), _means_of(self._epoch), {}
         values = row | gauges if row else {}
         values |= {f"{name}_epoch": mean for name, mean in epoch.items() if name not in self.taken}
-        lightning.send_to_loggers(self.trainer, publish(self.trainer, values | self._metric_results(), self.taken))
-        publish(self.trainer, epoch, self.taken)
+        lightning.send_to_loggers(self.trainer, self._publish(values | self._metric_results()))
+        self._publish(epoch)
+
+    def _publish(self, values: dict[str, float]) -> dict[str, Tensor]:
+        return {} if self.is_silent else publish(self.trainer, values, self.taken)
 
     def _metric_results(self) -> dict[str, float]:
         if self.metrics is None:

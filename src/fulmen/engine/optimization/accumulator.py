@@ -31,6 +31,7 @@ class Accumulator:
         self.pending_items: dict[str, float] = {}  # On this rank, behind each optimizer's gradients.
         self.window_items: float = 0  # On this rank, behind any loss since the last update.
         self.passes_pending = 0  # Since the last update.
+        self._spent: Sequence[ManagedOptimizer] = ()  # Their gradients have been used, and are about to be dropped.
         self.clear(optimizers)
 
     def parameters(self) -> list[Tensor]:
@@ -134,6 +135,15 @@ class Accumulator:
             for parameter in managed.parameters:
                 parameter.grad = None
 
+    def spend(self, optimizers: Sequence[ManagedOptimizer], *, will_be_dropped: bool) -> None:
+        """Start these optimizers' counts again, and leave their gradients: until `drop_spent`, or to the module."""
+        self.pending_items |= {managed.name: 0 for managed in optimizers}
+        self._spent = optimizers if will_be_dropped else ()
+
+    def drop_spent(self) -> None:
+        self.clear(self._spent)
+        self._spent = ()
+
     def begin_window(self, items_on_all_ranks: Iterable[float]) -> None:
         """Start counting anew after an update, and take the next normalizer from the items behind that update."""
         self.passes_pending = self.window_items = 0
@@ -145,14 +155,15 @@ class Accumulator:
 
     def rescale_pending(self, factor: float | Tensor) -> None:
         for managed in self.optimizers:
-            gradients.multiply(gradients.local_gradients(managed.parameters), factor)
+            if managed not in self._spent:
+                gradients.multiply(gradients.local_gradients(managed.parameters), factor)
 
     def state_dict(self) -> PendingState:
         """Return a copy of what optimizers with a `frequency` still have pending after an update."""
         pending: dict[str, list[Tensor | None]] = {}
         for managed in self.optimizers:
             found = [parameter.grad for parameter in managed.parameters]
-            if any(one is not None for one in found):
+            if managed not in self._spent and any(one is not None for one in found):
                 pending[managed.name] = [None if one is None else local_part(one).clone() for one in found]
         items = {name: one.clone() if isinstance(one, Tensor) else one for name, one in self.pending_items.items()}
         return {"normalizer": self.loss_normalizer, "items": items, "gradients": pending}

@@ -36,19 +36,22 @@ def build_optimizers(network: nn.Module, entries: Sequence[Entry]) -> list[Manag
     return optimizers
 
 
-def adopt(
-    returned: object, built: Sequence[ManagedOptimizer], module: nn.Module
-) -> tuple[list[ManagedOptimizer], list[LRSchedulerConfig]]:
-    """Turn what `configure_optimizers` has returned into managed optimizers and scheduler configs.
-
-    It may include some of the `built` ones, which keep their names and entries.
-    """
-    given, schedulers, _ = lightning.split_optimizer_config(returned if returned is not None else [])
+def manage(returned: object, module: nn.Module, built: Sequence[ManagedOptimizer] = ()) -> list[ManagedOptimizer]:
+    """Return the optimizers in what `configure_optimizers` has returned. `built` ones keep their names and entries."""
+    given, _, _ = lightning.split_optimizer_config(returned if returned is not None else [])
     known = {id(managed.optimizer): managed for managed in built}
-    optimizers = [
+    return [
         known.get(id(one)) or ManagedOptimizer("default" if len(given) == 1 else f"optimizer_{index}", one, module)
         for index, one in enumerate(given)
     ]
+
+
+def adopt(
+    returned: object, built: Sequence[ManagedOptimizer], module: nn.Module
+) -> tuple[list[ManagedOptimizer], list[LRSchedulerConfig]]:
+    """Turn what `configure_optimizers` has returned into managed optimizers and scheduler configs."""
+    optimizers = manage(returned, module, built)
+    _, schedulers, _ = lightning.split_optimizer_config(returned if returned is not None else [])
     _refuse_shared_parameters(optimizers)
     parts = returned if isinstance(returned, list | tuple) else [returned]
     monitors = {id(part["optimizer"]): part.get("monitor") for part in parts if isinstance(part, Mapping)}
@@ -64,7 +67,7 @@ def unowned_parameters(module: nn.Module, optimizers: Sequence[ManagedOptimizer]
     if names := [candidate.names[0] for candidate in unowned if candidate.parameter.requires_grad]:
         messages.warn(
             f"No optimizer gets these {len(names)} trainable parameters, so they will not change: "
-            f"{listing(names)}. Add an entry with no selector for them, or set requires_grad_(False)."
+            f"{listing(names)}. Give them to one, in optim by an entry with no selector, or set requires_grad_(False)."
         )
     return [candidate.parameter for candidate in unowned]
 

@@ -50,7 +50,7 @@ class Closures:
 
         try:
             with self._other_gradients_aside(managed):
-                optimizer.step(closure)  # type: ignore[arg-type]
+                self.updater.step_optimizer(managed, closure)
         except _NotFinite as error:
             for parameter, value in weights:
                 parameter.detach().copy_(value)
@@ -106,7 +106,7 @@ class Closures:
     def _run_window(self, window: Window, managed: ManagedOptimizer) -> tuple[float, float]:
         """Run forward and backward on the window again. Return the mean loss, and the items of all ranks."""
         ranks, all_parameters = self.reducer.ranks, self.accumulator.parameters()
-        has_global_loss = self.module._phase in self.global_phases
+        has_global_loss = self.replay.runner.adapter.phase in self.global_phases
         for parameter in all_parameters:
             parameter.grad = None
         self.reducer.note_trainable()
@@ -146,7 +146,7 @@ class Closures:
         if {None, managed.name} & output.losses.keys():
             own[managed.name] = _loss_of(output, managed)
         assert self.updater.hooks is not None
-        self.updater.hooks.before_backward(*recorded.backward_of(window.seed, self.module._phase))
+        self.updater.hooks.before_backward(*recorded.backward_of(window.seed, self.replay.runner.adapter.phase))
         self.accumulator.backward(output._replace(losses=own), is_last=is_last)
 
 

@@ -44,13 +44,29 @@ class LRSchedules:
         self.run_length = run_length
         self.configs = configs
         self._plateau_checks: dict[int, int] = {}  # By position in the list.
+        self._epoch_length: float | None = None  # The one that the schedules' lengths have followed from.
 
     def start(self) -> None:
         """Build the schedulers of optimizers that have not stepped yet."""
+        self._epoch_length = self.run_length.trainer.num_training_batches
         for managed in self.optimizers:
             managed.read_base_lrs(managed.optimizer.param_groups)
             if managed.entry:
                 self._add(managed, self.run_length.of_schedule(managed)[1])
+
+    def follow_epoch_length(self) -> None:
+        """Build the schedules that must end with the run again, if an epoch now has another number of batches."""
+        before, self._epoch_length = self._epoch_length, self.run_length.trainer.num_training_batches
+        if before == self._epoch_length:
+            return
+        configs = self.configs()
+        for index, config in enumerate(list(configs)):
+            if not (isinstance(config, Schedule) and config.is_inferred):
+                continue
+            (managed,) = (one for one in self.optimizers if one.optimizer is config.scheduler.optimizer)
+            if self.run_length.of_schedule(managed)[1] != config.length:
+                self.resume(managed, {"schedule": self.state_of(managed), "base_rates": managed.base_lrs})
+                configs[index] = configs.pop()
 
     def warn_of_endless_warmups(self) -> None:
         for config in self.configs():
@@ -75,6 +91,12 @@ class LRSchedules:
                 self._advance_quietly(config, 1)
             elif not is_idle:
                 self._advance(config)
+
+    def after_update(self, batches_done: int) -> None:
+        """Hear that a window has ended after this many of the epoch's batches. Only `PlainSchedules` steps here."""
+
+    def report_after_window(self, monitors: MonitorTracker, batches_done: int) -> None:
+        """Hear that a window's hooks and any validation after it are over. Only `PlainSchedules` steps here."""
 
     def after_epoch(self, epochs_completed: int) -> None:
         for config in self.configs():
@@ -156,6 +178,7 @@ class LRSchedules:
     def load_state_dict(self, state: SchedulesState, records: Mapping[str, Any], *, keep_config: bool) -> None:
         """Build all schedulers where a checkpoint has left them. `records` are those of the optimizers, by name."""
         self._plateau_checks = dict(state["plateau_checks"])
+        self._epoch_length = self.run_length.trainer.num_training_batches
         keeps_length = state["limits"] == self.run_length.limits() and not keep_config
         for managed in self.optimizers:
             if managed.entry:

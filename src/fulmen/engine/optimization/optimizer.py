@@ -36,6 +36,7 @@ class ManagedOptimizer:
         self._shares_groups = {
             key for key, inner in self._inner.items() if inner.param_groups is optimizer.param_groups
         }
+        self._names = {parameter: uncompiled(name) for name, parameter in network.named_parameters()}
         self.reset()
 
     def reset(self) -> None:
@@ -93,8 +94,9 @@ class ManagedOptimizer:
         return first | lrs if len(lrs) > 1 else first
 
     def names_by_group(self) -> list[list[str]]:
-        names = {id(parameter): uncompiled(name) for name, parameter in self.network.named_parameters()}
-        return [[names.get(id(p), "?") for p in group["params"]] for group in self.optimizer.param_groups]
+        """Name its parameters as they were first seen. A hook may since have renamed or replaced them."""
+        self._names = {parameter: uncompiled(name) for name, parameter in self.network.named_parameters()} | self._names
+        return [[self._names.get(p, "?") for p in group["params"]] for group in self.optimizer.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a resume needs beside torch's own state of the optimizer."""

@@ -25,9 +25,11 @@ def match_states(
                 f"its {managed.name} is {record['type']}, and this run's is {type(managed.optimizer).__name__}"
             )
         groups = managed.names_by_group()
+        if not managed.entry and len(groups) < len(record["groups"]):  # A finetuning callback will add the others.
+            record = {"groups": record["groups"][: len(groups)]}
         if groups != record["groups"]:
             state = _regrouped(managed, groups, record, state, regroup)
-        for mine, theirs in zip(managed.optimizer.param_groups, state["param_groups"], strict=True):
+        for mine, theirs in zip(managed.optimizer.param_groups, state["param_groups"], strict=False):
             theirs.update({key: mine[key] for key in _KERNEL_KEYS if key in mine})
         states[index] = state
 
@@ -36,7 +38,7 @@ def _regrouped(
     managed: ManagedOptimizer, groups: list[list[str]], record: Mapping[str, Any], state: Any, allowed: bool
 ) -> Any:
     """Return the saved state with this run's parameter groups. Refuse it if the parameters themselves differ."""
-    saved_groups = zip(record["groups"], state["param_groups"], strict=True)
+    saved_groups = zip(record["groups"], state["param_groups"], strict=False)
     keys = {name: key for names, group in saved_groups for name, key in zip(names, group["params"], strict=True)}
     if changed := sorted(keys.keys() ^ {name for names in groups for name in names}):
         raise _mismatch_error(f"these parameters are in {managed.name} on one side only: {listing(changed)}")

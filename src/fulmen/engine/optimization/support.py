@@ -6,17 +6,20 @@ from collections.abc import Sequence
 from fulmen._support import messages
 from fulmen._support.names import listing
 from fulmen._support.sharding import is_sharded
-from fulmen.engine.base import ModuleBase
+from fulmen.engine.adapters.base import Adapter
 from fulmen.engine.forward.phases import check_names
+from fulmen.engine.hooks import Hooks
 from fulmen.engine.optimization.guard import running_statistics
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.parallel.passes import PassPlan
+from fulmen.engine.trainer_run import TrainerRun
 from fulmen.optim.optimizers import has_modes, needs_closure
 
 
-def check_support(module: ModuleBase, optimizers: Sequence[ManagedOptimizer]) -> None:
+def check_support(adapter: Adapter, optimizers: Sequence[ManagedOptimizer]) -> None:
     """Raise if an optimizer cannot work with the module's phases, its sharding or the other optimizers."""
-    check_names(module._phases, [managed.name for managed in optimizers])
+    module = adapter.module
+    check_names(adapter.phases, [managed.name for managed in optimizers])
     has_shards = any(map(is_sharded, module.parameters()))
     for managed in optimizers:
         path = managed.entry.selector.path if managed.entry else "configure_optimizers"
@@ -44,8 +47,21 @@ def check_support(module: ModuleBase, optimizers: Sequence[ManagedOptimizer]) ->
                 "may lag. LayerNorm and GroupNorm have no such statistics."
             )
     names = [managed.name for managed in optimizers if managed.takes_closure]
-    if len(names) > 1 and not module._phases:
+    if len(names) > 1 and not adapter.phases:
         raise ValueError(
             f"optim: {listing(names)} each take a closure, and one would move the weights under the other. Give one "
             "optimizer all their parameters, or run them in turn as phases: forward={name: function}."
+        )
+
+
+def refuse_for_manual_optimization(run: TrainerRun, hooks: Hooks) -> None:
+    """Raise if the run has a setting or a callback that needs fulmen to step the optimizers."""
+    names = [name for name in ("micro_batch_size", "on_nonfinite") if getattr(run.settings, name) is not None]
+    if PassPlan.of(hooks.trainer):
+        names.append("global_batch_size")
+    names += [type(listener.owner).__name__ for listener in hooks.listeners("on_before_update")]
+    if names:
+        raise ValueError(
+            f"{listing(names)}: this needs fulmen to step the optimizers, and {type(run.module).__name__} does that "
+            "itself, with automatic_optimization = False. Leave it out."
         )

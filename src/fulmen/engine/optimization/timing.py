@@ -89,12 +89,15 @@ class RunLength:
         self.trainer = trainer
         self.progress = progress
         self.optimizers = optimizers
+        self.is_manual = not trainer.lightning_module.automatic_optimization
         self.first_epoch = progress.epoch  # The one that the schedules began with.
 
     def total_steps(self) -> int | None:
         """Return the `global_step` at which the run will end, or None if that is unknown."""
         batches = self.trainer.num_training_batches
         by_epochs = sum(epochs * schedule.steps_per_epoch(batches) for schedule, epochs in self._stretches(0))
+        if self.is_manual:  # Nobody knows how often it steps in a batch.
+            by_epochs = math.inf
         total = min(by_epochs, limit(self.trainer.max_steps))
         return int(total) if math.isfinite(total) else None
 

@@ -22,6 +22,7 @@ from fulmen.engine.optimization.accumulator import Accumulator
 from fulmen.engine.optimization.guard import NonFiniteGuard
 from fulmen.engine.optimization.lr_schedules import LRSchedules
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
+from fulmen.engine.optimization.plain_hooks import OptimizerHooks
 from fulmen.engine.optimization.update import Moment, Update, joined
 
 # Steps an optimizer, given the first evaluation's loss. It returns what was not finite, if the step is taken back.
@@ -35,6 +36,7 @@ class UpdateResult(NamedTuple):
     payloads: Sequence[Any]  # What each rank has sent along.
     items: Sequence[float]  # Behind each due optimizer, over all ranks.
     scale: Tensor | None  # fp16's, if there was a gradient to unscale.
+    steps: int = 1  # By how much `global_step` rises. Only manual optimization has another number.
 
 
 class _Report(NamedTuple):
@@ -69,6 +71,7 @@ class Updater:
     scaler: GradScaler | None = None
     # The device itself then skips a step that is not finite, and the host never waits. The schedule moves on anyway.
     skips_on_device: bool = False
+    plain_hooks: OptimizerHooks | None = None  # Those of a module that is no `fulmen.Module`.
     loss_scale: float | None = None  # At the latest update.
 
     def __post_init__(self) -> None:
@@ -76,8 +79,10 @@ class Updater:
 
     # Each pass of a window
 
-    def begin_batch(self) -> None:
+    def begin_batch(self, index: int = 0) -> None:
         """Prepare the guard, the reducer and the log for a batch's passes."""
+        if self.plain_hooks:
+            self.plain_hooks.batch_index = index
         if not self.accumulator.passes_pending:
             self.guard.begin_window(may_be_skipped=self._has_listener("on_before_update"))
         self.reducer.note_trainable()
@@ -86,6 +91,8 @@ class Updater:
     def record(self, output: StepOutput, *, updates_metrics: bool = True) -> None:
         """Count and log an output whose gradient is in place."""
         self.accumulator.count_items(output)
+        if self.plain_hooks:
+            self.plain_hooks.loss = output.losses.get(None)
         self.log.record(output, updates_metrics=updates_metrics)
 
     # The window's end
@@ -137,12 +144,15 @@ class Updater:
         else:
             self.log.add_unread_window(terms)
 
-        # Describe the update. A due optimizer without a gradient has no part in it.
+        # Describe the update. A due optimizer without a gradient has no part in it, unless the module is a plain one.
         ready = []
         for managed, count in zip(due, items, strict=True):
             managed.count_due()
-            if (count or self.skips_on_device) and (values := gradients.local_gradients(managed.parameters)):
+            values = gradients.local_gradients(managed.parameters)
+            if values and (count or self.skips_on_device):
                 ready.append(_Ready(managed, values, accumulator.mean_factor(count or 1), norms.get(managed)))
+            elif self.plain_hooks:
+                ready.append(_Ready(managed, values, 1, norms.get(managed)))
         update = Update(
             step=moment.step,
             status="applied",
@@ -168,7 +178,10 @@ class Updater:
             if update.status == "applied" and managed.name not in update.optimizers:
                 managed.times_idle += 1
                 self.schedules.after_step(managed, is_idle=True)
-        accumulator.clear(due)
+        if self.plain_hooks and update.status == "applied":
+            accumulator.spend(due, will_be_dropped=not self.plain_hooks.zeroes)
+        else:
+            accumulator.clear(due)
         accumulator.begin_window(())
         return UpdateResult(update, [report.payload for report in reports], items, scale)
 
@@ -243,16 +256,24 @@ class Updater:
             if may_have_changed:
                 values = gradients.local_gradients(managed.parameters)
             is_norm_current = norm is not None and factor == 1 and not may_have_changed
-            self.clip(managed, values, norm if is_norm_current else None)
             rng.seed_on(self.trainer.strategy.root_device, rng.derive_seed(moment.seed, "optimizer", managed.name))
+            self.clip(managed, values, norm if is_norm_current else None)
             if not (closure and managed.takes_closure):
-                managed.optimizer.step()
+                self.step_optimizer(managed, None)
             elif problem := closure(managed, _loss_of(update, managed)):
                 self.guard.reject(update.step, problem)
                 return dataclasses.replace(update, status="skipped")
             managed.steps_completed += 1
             self.schedules.after_step(managed)
         return update
+
+    def step_optimizer(self, managed: ManagedOptimizer, closure: Callable[[], Any] | None) -> None:
+        if self.plain_hooks:
+            self.plain_hooks.step(managed.optimizer, closure)
+        elif closure:
+            managed.optimizer.step(closure)
+        else:
+            managed.optimizer.step()
 
     def _ask_hooks(self, hooks: Hooks, update: Update, stepping: list[ManagedOptimizer], moment: Moment) -> Update:
         """Call the two hooks that come before a step. They may change the gradients, or turn the update down."""
@@ -297,6 +318,9 @@ class Updater:
 
     def clip(self, managed: ManagedOptimizer, values: list[Tensor], norm: Tensor | None) -> None:
         """Clip an optimizer's gradient `values` as its settings say. `norm` is theirs, if it is known already."""
+        if self.plain_hooks and self.plain_hooks.clips:
+            self.plain_hooks.clip(managed.optimizer)
+            return
         limit, algorithm = managed.clipping(self.trainer)
         if not (values and limit > 0):
             return

@@ -11,13 +11,15 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.overrides.distributed import prepare_for_backward
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from fulmen._support.ranks import Ranks
-from fulmen.engine.base import ModuleBase
+from fulmen.checkpoint.weights import own_parameters
+from fulmen.engine.adapters.base import Adapter
 from fulmen.engine.hooks import Hooks
 from fulmen.engine.optimization.gradients import sparse_weights
 from fulmen.engine.parallel.base import ModuleReducer
@@ -54,16 +56,16 @@ def _empty_sparse_gradient(weight: Tensor) -> Tensor:
     return torch.sparse_coo_tensor(rows, weight.detach()[:0], weight.shape, check_invariants=False)
 
 
-def add_anchor(trainer: Trainer, module: ModuleBase) -> None:
+def add_anchor(trainer: Trainer, adapter: Adapter) -> None:
     """Add a dummy parameter if the module has none to train, as a frozen model under a probe. DDP needs one."""
-    own = module.parameters(with_callbacks=False)
-    if isinstance(trainer.strategy, DDPStrategy) and not any(parameter.requires_grad for parameter in own):
-        module.callbacks_modules[_ANCHOR] = torch.nn.ParameterList([torch.zeros(1)])
+    own = own_parameters(adapter.module)
+    if isinstance(trainer.strategy, DDPStrategy) and not adapter.is_plain and not any(p.requires_grad for p in own):
+        adapter.callbacks_modules[_ANCHOR] = torch.nn.ParameterList([torch.zeros(1)])
 
 
-def remove_anchor(module: ModuleBase) -> None:
-    if _ANCHOR in module.callbacks_modules:
-        del module.callbacks_modules[_ANCHOR]
+def remove_anchor(adapter: Adapter) -> None:
+    if _ANCHOR in adapter.callbacks_modules:
+        del adapter.callbacks_modules[_ANCHOR]
 
 
 class DDPReducer(ModuleReducer):
@@ -102,6 +104,8 @@ class DDPReducer(ModuleReducer):
             self._is_armed = True
             if self.wrapper.find_unused_parameters:  # It sees to the unused ones itself, once any is reached.
                 loss = loss + _touching([next(iter(self._in_reducer.values()))])
+            if self.module.automatic_optimization:  # Otherwise the strategy's backward does it.
+                prepare_for_backward(self.wrapper, loss)
         with contextlib.nullcontext() if is_synced else self.wrapper.no_sync():
             super().backward(loss, weight, only, retain=retain, is_last=is_last)
 
@@ -114,7 +118,7 @@ class DDPReducer(ModuleReducer):
                     weight.grad = _empty_sparse_gradient(weight)
             loss = _touching([parameter for key, parameter in self._in_reducer.items() if key not in self._reached])
             if not self._is_armed:
-                self.module.trainer.strategy.pre_backward(loss)
+                prepare_for_backward(self.wrapper, loss)
             loss.backward()
         self._is_armed = self.wrapper.require_forward_param_sync = False
         self.wrapper.reducer._rebuild_buckets()  # It does so once, in the order in which the gradients have come.

@@ -10,34 +10,34 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
-from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from fulmen._support.metrics import Metrics
 from fulmen._support.ranks import Ranks
 from fulmen._support.sharding import is_sharded
 from fulmen.checkpoint.weights import CALLBACK_OWNED
-from fulmen.engine.base import Parallelize
+from fulmen.engine.adapters.base import Adapter
 from fulmen.engine.hooks import Hooks
 from fulmen.engine.optimization.gradients import total_norm
 from fulmen.engine.optimization.guard import running_statistics
 from fulmen.engine.parallel.base import ModuleReducer
 
 
-def shard(module: LightningModule, parallelize: Parallelize | None, ranks: Ranks) -> None:
-    """Shard the module with `parallelize`, or else in the default way unless it has sharded itself."""
-    strategy = module.trainer.strategy
+def shard(adapter: Adapter, ranks: Ranks) -> None:
+    """Shard the module with its `parallelize`, or else in the default way unless it has sharded itself."""
+    module, strategy = adapter.module, adapter.module.trainer.strategy
     assert isinstance(strategy, ModelParallelStrategy)
-    if parallelize is None and any(map(is_sharded, module.parameters())):
+    if not adapter.has_own_sharding and any(map(is_sharded, module.parameters())):
         return
     # DDP starts all ranks from the first one's weights, and FSDP2 does not.
     tensors = (*module.parameters(), *module.buffers())
     ranks.copy_from_first(tensor for tensor in tensors if not (tensor.is_meta or is_sharded(tensor)))
-    (parallelize or shard_by_default)(module, strategy.device_mesh)
+    adapter.parallelize(strategy.device_mesh)
 
 
-def shard_by_default(module: nn.Module, mesh: DeviceMesh) -> None:
+def shard_by_default(module: nn.Module, mesh: DeviceMesh, *, with_root: bool = True) -> None:
     """Make FSDP2 units of each top-level network's repeated blocks, then of the network, then of the root."""
     from torch.distributed.fsdp import fully_shard  # Slow to import.
 
@@ -46,12 +46,14 @@ def shard_by_default(module: nn.Module, mesh: DeviceMesh) -> None:
             "ModelParallelStrategy has a tensor-parallel size above 1, which only your own parallelize= can use. "
             f"For FSDP2 alone pass data_parallel_size={mesh.size()}, tensor_parallel_size=1."
         )
-    not_sharded = [module.get_submodule(name) for name in (*CALLBACK_OWNED, "metrics")]
+    not_sharded = [one for name, one in module.named_children() if name in CALLBACK_OWNED or isinstance(one, Metrics)]
     whole = {parameter for child in not_sharded for parameter in child.parameters()}
     whole |= {parameter for parameter in module.parameters() if parameter.ndim == 0}  # FSDP2 refuses scalars.
     uses = _count_uses(module)
     networks = [network for child in module.children() if child not in not_sharded for network in _networks(child)]
-    candidates = dict.fromkeys([*(unit for network in networks for unit in (*_blocks(network), network)), module])
+    candidates = dict.fromkeys(unit for network in networks for unit in (*_blocks(network), network))
+    if with_root:
+        candidates[module] = None
     # A tied parameter must stay within one unit, so its holders are left to a unit further up.
     units = []
     for unit in candidates:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 
@@ -13,7 +13,6 @@ from fulmen._support.ranks import Ranks
 from fulmen.checkpoint.schema import SharedState
 from fulmen.data.batch_loader import BatchLoader
 from fulmen.data.datamodule import DataModule
-from fulmen.engine.base import ModuleBase
 from fulmen.engine.batch import Pass
 
 
@@ -88,7 +87,7 @@ def changes_since(saved: SharedState, plan: PassPlan, device: torch.device, repo
     return [f"passes of {before['batch_size']} and now has {plan.batch_size}"]
 
 
-def check_conditions(plan: PassPlan, module: ModuleBase, ranks: Ranks) -> None:
+def check_conditions(plan: PassPlan, module: LightningModule, ranks: Ranks) -> None:
     """Refuse or warn of what keeps the plan from holding. All ranks must call this, before the first step."""
     refuse_accumulation(module.trainer)
     if plan.has_fixed_order and lightning.has_communication_hook(module.trainer.strategy):
@@ -109,7 +108,7 @@ def check_collective(passes: Sequence[Pass], ranks: Ranks) -> None:
     messages.warn_once(f"self.all_gather in forward sees one pass of each rank, so it depends on their number. {fix}")
 
 
-def _causes(plan: PassPlan, module: ModuleBase, ranks: Ranks) -> Iterator[str]:
+def _causes(plan: PassPlan, module: LightningModule, ranks: Ranks) -> Iterator[str]:
     """Yield each reason why this run's weights will depend on the number of ranks."""
     if not plan.has_fixed_order:
         yield "FSDP2 adds gradients in an order of its own. Use DDP."

@@ -1,0 +1,125 @@
+"""Keeps a plain LightningModule's checkpoints readable both by its own `load_from_checkpoint` and by a safe resume.
+
+The first needs a state dict with the module's own keys, and whatever objects the module has saved, such as a loss among
+its hparams. The second loads with `weights_only`, which refuses objects. So an entry that holds any is **sealed**: it
+is stored as `pickle.loads(data)`. An ordinary load gives the objects back. fulmen's gets only the bytes, and opens
+them with no other classes than the running module saves itself.
+"""
+
+import contextlib
+import io
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fulmen.checkpoint import format as checkpoint_format
+from fulmen.checkpoint.snapshot import is_loadable, on_cpu
+from fulmen.checkpoint.weights import is_callback_owned
+
+_READ_BY_LIGHTNING = ("state_dict", "optimizer_states", "lr_schedulers", "callbacks", "loops", checkpoint_format.KEY)
+_OWNED = "callback_weights"
+_ALWAYS_ALLOWED = [np.zeros(1), np.float32(0), {0}, frozenset(), 1j]  # Examples of data that a list may gain.
+
+
+@dataclass(frozen=True)
+class Sealed:
+    """Holds a pickled value."""
+
+    data: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.data,)
+
+
+def pack(checkpoint: dict[str, Any], *, moves_weights: bool) -> None:
+    """Seal what `weights_only` would refuse. With `moves_weights`, what callbacks own leaves the state dict."""
+    for key, value in checkpoint.items():
+        if key not in _READ_BY_LIGHTNING and not is_loadable(value):
+            checkpoint[key] = Sealed(_pickled(value))
+    weights = checkpoint["state_dict"]
+    if moves_weights and (owned := [name for name in weights if is_callback_owned(name)]):
+        checkpoint_format.part_to_fill(checkpoint)[_OWNED] = {name: weights.pop(name) for name in owned}
+
+
+def unpack_weights(checkpoint: dict[str, Any]) -> None:
+    """Put what callbacks own back into the state dict."""
+    if owned := checkpoint_format.own_part(checkpoint).pop(_OWNED, None):
+        checkpoint["state_dict"].update(owned)
+
+
+def leaving_sealed() -> contextlib.AbstractContextManager[object]:
+    """Return a context in which `torch.load(weights_only=True)` reads a sealed entry as a `Sealed`."""
+    return torch.serialization.safe_globals([(Sealed, "pickle.loads"), (Sealed, "_pickle.loads")])
+
+
+def unseal(checkpoint: dict[str, Any], present: Callable[[], Mapping[str, Any]]) -> None:
+    """Open the sealed entries. `present` returns what the running module and data would save under the same keys."""
+    if not (sealed := [key for key, value in checkpoint.items() if isinstance(value, Sealed)]):
+        return
+    examples = present()
+    for key in sealed:
+        if key.endswith(("hyper_parameters", "hparams_type")):  # A resume does not apply these.
+            checkpoint[key] = examples.get(key, {})
+            continue
+        reader = _Unpickler(_pickled([examples.get(key), _ALWAYS_ALLOWED, torch.zeros(1)]))
+        reader.load()
+        checkpoint[key] = _Unpickler(checkpoint[key].data, allowed=reader.found, key=key).load()
+
+
+def _pickled(value: object) -> bytes:
+    _CpuPickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
+class _CpuPickler(pickle.Pickler):
+    """Writes each tensor from the CPU, and in torch's own format, which can be read without running code."""
+
+    def reducer_override(self, value: object) -> Any:
+        if type(value) not in (Tensor, nn.Parameter):
+            return NotImplemented
+        assert isinstance(value, Tensor)
+        tensor = on_cpu(value.detach())
+        torch.save(
+            nn.Parameter(tensor, value.requires_grad) if type(value) is nn.Parameter else tensor, file := io.BytesIO()
+        )
+        return torch.load, (_Buffer(file.getvalue()),)
+
+
+@dataclass(frozen=True)
+class _Buffer:
+    """Unpickles as an `io.BytesIO` with these contents."""
+
+    data: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return io.BytesIO, (self.data,)
+
+
+class _Unpickler(pickle.Unpickler):
+    """Notes the classes and functions that a pickle names. Given `allowed` ones, it refuses all others."""
+
+    def __init__(self, data: bytes, allowed: set[tuple[str, str]] | None = None, key: str = "") -> None:
+        super().__init__(io.BytesIO(data))
+        self.found: set[tuple[str, str]] = set()
+        self._allowed, self._key = allowed, key
+
+    def find_class(self, module: str, name: str) -> Any:
+        self.found.add((module, name))
+        if self._allowed is not None and (module, name) not in self._allowed | _added_by_user():
+            raise ValueError(
+                f"The checkpoint's {self._key!r} holds a {module}.{name}, which this module does not save when it is "
+                "new. If you trust the file, allow it with torch.serialization.add_safe_globals([...]) before fit."
+            )
+        if (module, name) == ("torch.serialization", "load"):
+            return lambda file: torch.load(file, weights_only=True)
+        return super().find_class(module, name)
+
+
+def _added_by_user() -> set[tuple[str, str]]:
+    added = [one[0] if isinstance(one, tuple) else one for one in torch.serialization.get_safe_globals()]
+    return {(one.__module__, one.__qualname__) for one in added}

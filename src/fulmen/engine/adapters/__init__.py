@@ -1,0 +1,1 @@
+"""All that differs between a `fulmen.Module` and any other LightningModule. The loop is the same for both."""

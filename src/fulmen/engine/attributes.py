@@ -1,0 +1,54 @@
+"""Lists the attributes that a user has put on a module, which training may change like any buffer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from fulmen.engine.base import ModuleBase
+
+_NUMBERS = (int, float, bool)
+_OF_TORCH = frozenset(vars(nn.Module()))
+_OF_LIGHTNING = frozenset({*vars(LightningModule()), "_hparams", "_hparams_initial", "_hparams_name"})
+_OF_FULMEN = _OF_LIGHTNING | {*ModuleBase.__annotations__, "task_id", "validated_task_id", "_versions"}
+
+
+def names_set_by_user(layer: nn.Module) -> set[str]:
+    """Name a layer's attributes, without those that torch, Lightning and fulmen keep on it."""
+    if isinstance(layer, LightningModule):
+        return vars(layer).keys() - (_OF_FULMEN if isinstance(layer, ModuleBase) else _OF_LIGHTNING)
+    return vars(layer).keys() - _OF_TORCH
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """Return the public attributes that its user has set, other than networks and parameters."""
+    others = _OF_FULMEN if isinstance(module, ModuleBase) else _OF_LIGHTNING
+    return {name: value for name, value in vars(module).items() if name not in others and name[0] != "_"}
+
+
+def own_numbers(module: nn.Module) -> dict[str, Any]:
+    """Return its attributes that are numbers, private ones too."""
+    attributes = vars(module)
+    return {name: attributes[name] for name in names_set_by_user(module) if type(attributes[name]) in _NUMBERS}
+
+
+def own_scalars(module: nn.Module) -> dict[str, Any]:
+    """Return its attributes and buffers that are numbers or tensors with one element."""
+    others = (own_attributes(module) | module._buffers).items()
+    return own_numbers(module) | {name: one for name, one in others if isinstance(one, Tensor) and one.numel() == 1}
+
+
+def keywords_of(module: nn.Module) -> tuple[str, ...]:
+    """Name the attributes that a `fulmen.Module` was built with. Any other module has none."""
+    return module._keywords if isinstance(module, ModuleBase) else ()
+
+
+def loose_attributes(module: nn.Module) -> dict[str, Tensor | nn.Module]:
+    """Return the tensors and networks among a `fulmen.Module`'s keywords that torch does not know of."""
+    return module._loose_attributes() if isinstance(module, ModuleBase) else {}
+
+
+def references_of(module: nn.Module) -> Mapping[str, str]:
+    """Map a `fulmen.Module`'s hparams that came from the environment to what is stored in their place."""
+    return module._references if isinstance(module, ModuleBase) else {}

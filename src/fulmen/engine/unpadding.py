@@ -1,0 +1,47 @@
+"""Keeps an evaluation from counting twice the samples that a `DistributedSampler` repeats to even out the ranks."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import BatchSampler, DistributedSampler
+
+from fulmen._support import lightning, messages, rng
+
+
+def leave_out_padding(loader: Any, undo: contextlib.ExitStack) -> float:
+    """Take this rank's repeated sample out of a loader until `undo` closes. Every rank keeps as many batches.
+
+    If that sample is a whole batch, it stays, and the batch's index is returned: it is a filler. Otherwise the result
+    is infinite.
+    """
+    batcher = getattr(loader, "batch_sampler", None)
+    for sampler in rng.samplers_of(loader):
+        if not isinstance(sampler, DistributedSampler) or sampler.total_size <= (size := len(sampler.dataset)):  # type: ignore[arg-type]
+            continue
+        if type(batcher) is not BatchSampler or batcher.sampler is not sampler or batcher.drop_last:
+            messages.warn_once(
+                f"Evaluation counts {size} samples as {sampler.total_size}, because the sampler pads them to a "
+                "multiple of the ranks. fulmen.DataModule counts each once."
+            )
+            break
+        count = len(range(sampler.rank, size, sampler.num_replicas))
+        if count < len(sampler) and count % batcher.batch_size == 0:
+            return count // batcher.batch_size
+        undo.enter_context(lightning.overriding(batcher, sampler=_FirstIndices(sampler, count)))
+    return math.inf
+
+
+class _FirstIndices:
+    """Gives only the first indices of a sampler, whose padding comes last."""
+
+    def __init__(self, sampler: DistributedSampler[Any], count: int) -> None:
+        self.sampler, self._count = sampler, count
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self.sampler, self._count)
+
+    def __len__(self) -> int:
+        return self._count
