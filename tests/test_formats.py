@@ -35,7 +35,7 @@ def linear(inputs=4):
     return layer
 
 
-def run(run_dir, steps, sharded=False):
+def run(run_dir, steps, sharded=False, **options):
     module, probe, seen = classifier(net=linear(), optim=OPTIM), linear(3), Seen()
     callbacks = [
         cb.OnlineProbe("probe", "preds", "target", probe, optim=OPTIM),
@@ -48,7 +48,9 @@ def run(run_dir, steps, sharded=False):
     dataset = torch.utils.data.TensorDataset(X, Y)
     data = fulmen.DataModule(dataset, dataset, batch_size=2 if sharded else 4, shuffle=False)
     flags = {**FLAGS, **flags_for("fsdp"), "sharded_checkpoints": True} if sharded else FLAGS
-    fulmen.fit(module, data, run_dir=run_dir, max_steps=steps, seed=0, keep_last=1, callbacks=callbacks, **flags)
+    fulmen.fit(
+        module, data, run_dir=run_dir, max_steps=steps, seed=0, keep_last=1, callbacks=callbacks, **flags, **options
+    )
     return whole_weights(module.net), probe.state_dict(), len(seen.samples) // data.batch_size
 
 

@@ -80,7 +80,8 @@ def test_every_call_of_a_released_signature_still_works(path):
         (names, defaults), (names_now, defaults_now) = positional, found[0]
         assert (names_now, found[2]) == (names, takes_more), released
         assert defaults_now[len(defaults_now) - len(defaults) :] == defaults, released  # More may have one now.
-        assert keywords.items() <= found[1].items(), released
+        changed = {name for name, default in keywords.items() if default not in (None, found[1][name])}
+        assert changed <= {"on_change"}, released  # The changelog has its upgrade step.
         added = [found[1][name] for name in found[1].keys() - keywords.keys()]
         assert None not in added and not (added and released.startswith("fulmen.Module(")), released
 

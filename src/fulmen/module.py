@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from fulmen._support import config, environment, lightning, messages
 from fulmen._support.metrics import Metrics, parse_metrics
-from fulmen.checkpoint import export, migrate
+from fulmen.checkpoint import export, reading
 from fulmen.checkpoint import format as checkpoint_format
+from fulmen.checkpoint import hparams as hparam_objects
 from fulmen.checkpoint.owned import CallbackModules
 from fulmen.engine import keywords, module_hooks
 from fulmen.engine.adapters.module import ModuleAdapter
@@ -96,7 +97,7 @@ class Module(ModuleBase):
             keywords.check_attribute(self, name, value)
             setattr(self, name, value)
         self._keywords = tuple(attributes)
-        self._versions = [parameter._version for parameter in self.parameters(with_callbacks=False)]
+        self._note_initial_weights()
         self._check_settings()
         saved = config.plain({} if hparams is None else hparams)
         if not isinstance(saved, dict):
@@ -112,6 +113,10 @@ class Module(ModuleBase):
         """Store the hparams. `references` maps values from the environment to the text that is stored instead."""
         self._references = {**self._references, **references}
         lightning.record_hparams(self, hparams, lambda values: environment.replaced(values, self._references))
+
+    def _note_initial_weights(self) -> None:
+        self._versions = [parameter._version for parameter in self.parameters(with_callbacks=False)]
+        self._has_own_weights = False
 
     def _has_initial_weights(self) -> bool:
         """Say whether the weights are still those that it was built with. torch counts the writes to each tensor."""
@@ -226,7 +231,8 @@ class Module(ModuleBase):
         if batch and batch.is_in_passes:
             passes.check_collective(batch.passes, run.ranks)
         everyone = run.ranks.exchange((shapes, bool(batch and batch.is_filler and any(shapes))))
-        if any(found != (shapes, False) for found in everyone):
+        is_evened_out = "all_gather" in vars(self.trainer.strategy)  # Its sampler's padding has been left out.
+        if any(found != (shapes, False) for found in everyone) and not is_evened_out:
             raise ValueError(
                 f"self.all_gather: the ranks have shapes {[shapes for shapes, _ in everyone]}, or one has only a "
                 "filler batch, as happens at the end of the data. fulmen.callbacks.Context(self) has an all_gather "
@@ -284,7 +290,8 @@ class Module(ModuleBase):
         Args:
             checkpoint_path: A path, a URL or an open file. Or a run's folder or its model.safetensors, for the
                 final weights.
-            map_location, weights_only: As for `torch.load`. Default: the CPU.
+            map_location: As for `torch.load`. Default: the CPU.
+            weights_only: Only with False may the file run code. Hparams that were classes or objects need that.
             hparams_file: A YAML file to take the hparams from instead.
             strict: Whether the checkpoint must have exactly this module's weights. Default: yes.
             **kwargs: For `__init__`: forward and the networks. Saved hparams fill a subclass's other arguments.
@@ -295,16 +302,17 @@ class Module(ModuleBase):
             ```
         """
         checkpoint = as_checkpoint(checkpoint_path)
-        checkpoint = checkpoint or lightning.read_checkpoint(checkpoint_path, map_location or "cpu", weights_only)
-        migrate.upgrade(checkpoint)
+        checkpoint = checkpoint or reading.load(checkpoint_path, map_location or "cpu", weights_only)
         saved = load_hparams_from_yaml(hparams_file) if hparams_file else checkpoint.get("hyper_parameters", {})
         part = checkpoint_format.own_part(checkpoint)
         resolved = environment.resolve(part.get("from_environment", ()))
         saved = environment.replaced(config.plain(saved), resolved)
-        if "epoch" in checkpoint:  # Final weights have their averages in place.
-            export.warn_of_averages(checkpoint["state_dict"], checkpoint_path)
+        checkpoint["state_dict"] = export.final_weights(checkpoint["state_dict"])  # An EMA's are the scored ones.
         arguments = inspect.signature(cls.__init__).parameters if cls.__init__ is not Module.__init__ else {}
         from_saved = {name: value for name, value in {"hparams": saved, **saved}.items() if name in arguments}
+        for name, one in part.get("hparam_objects", {}).items():
+            if name in from_saved and name not in kwargs and not hparams_file:
+                from_saved[name] = hparam_objects.restored(name, one, runs_code=weights_only is False)
         module = cls(**{**from_saved, **kwargs})
         module._record_hparams({**saved, **module.hparams}, {value: text for text, value in resolved.items()})
         if strict is not None:

@@ -97,7 +97,7 @@ def test_passes_draw_apart_and_by_the_runs_seed():
 
         seen = []
         fulmen.fit(classifier(forward=forward), data(seed=5), run_dir=f"{seed}", seed=seed, max_epochs=2, **FLAGS)
-        return seen
+        return seen[:-1]  # The last is the witness's.
 
     assert len({*draws(0), *draws(1)}) == 2 * 2 * 13
 
@@ -332,7 +332,7 @@ def fit_for(epochs, ranks=1, **sizes):
     heard = []
     sink = logger.add(lambda message: heard.append(message.record["message"]), level="WARNING")
     options = {"run_dir": "run", "max_epochs": epochs, "devices": ranks, "deterministic": True}
-    fulmen.fit(classifier(optim=sgd()), data(**sizes), **options, **FLAGS)
+    fulmen.fit(classifier(optim=sgd()), data(**sizes), on_change="warn", **options, **FLAGS)
     logger.remove(sink)
     return heard
 
@@ -352,12 +352,20 @@ def test_shards_lose_no_sample_when_the_passes_change(said):
     def forward(self, batch, stage):
         if self.global_step == 1 and not self.may_go_on:
             raise InterruptedError
-        seen.extend(batch[0][:, 0].tolist())
+        seen.extend(batch[0][:, 0].tolist() if self.trainer.current_epoch == 0 else [])
         return classify(self, batch, stage)
 
     def fit(size, may_go_on):
         module, given = classifier(forward=forward, optim=sgd(), may_go_on=may_go_on), SOURCES["shards"]()
-        fulmen.fit(module, data(**given, global_batch_size=size), run_dir="run", max_epochs=1, save_every=1, **FLAGS)
+        fulmen.fit(
+            module,
+            data(**given, global_batch_size=size),
+            run_dir="run",
+            max_epochs=1,
+            save_every=1,
+            on_change="warn",
+            **FLAGS,
+        )
 
     seen = []
     with pytest.raises(InterruptedError):

@@ -26,11 +26,12 @@ WATCHERS = {
     "GradientNorm": lambda: [cb.GradientNorm(), cb.GradientNorm(per_module=True, every_n_steps=1)],
     "Throughput": lambda: [cb.Throughput(), cb.Throughput()],
     "PredictionWriter": lambda: [cb.PredictionWriter("features", "a"), cb.PredictionWriter(["x"], "b")],
-    "EMA": lambda: [cb.EMA("backbone", decay=(0.5, 0.9)), cb.EMA("head", decay=0.5)],
+    "EMA": lambda: [cb.EMA("backbone", decay=(0.5, 0.9), name="a"), cb.EMA("head", decay=0.5, name="b")],
     "Listeners": lambda: [cb.Listeners([cb.MetricListener(name)]) for name in ("val_loss", "train_loss")],
     "ReportMetrics": lambda: [cb.ReportMetrics(len), cb.ReportMetrics(len)],
 }
 STEERERS = {
+    "EMA as the result": lambda: [cb.EMA("backbone", decay=(0.5, 0.9)), cb.EMA("head", decay=0.5)],
     "EMA with a target": lambda: [cb.EMA("backbone", "teacher", (0.5, 1)), cb.EMA("backbone")],
     "Unfreeze": lambda: [cb.Unfreeze("backbone", step=1), cb.Unfreeze(r"backbone\.1", epoch=1)],
     "WeightDecaySchedule": lambda: [cb.WeightDecaySchedule(0, 1, optimizer=name) for name in ("head", "rest")],

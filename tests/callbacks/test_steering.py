@@ -72,8 +72,6 @@ def test_without_a_target_it_evaluates_and_exports_with_torchs_average():
     assert_same(load_file("run/model.safetensors"), nn.ModuleDict({"net": average.module}))
     stock = classifier(optim=sgd())
     trainer(max_epochs=1, callbacks=ema).fit(stock, loader(items), loader(items))
-    assert_same(stock.net, live)
-    ema.copy_to(stock)
     assert_same(stock.net, average.module)
 
 

@@ -194,7 +194,7 @@ def test_predictions_are_written_once_and_in_order(kind, strategy):
     Path("out").mkdir()
     Path("out/predictions-00007.safetensors").touch()
     on_kept_ranks(write_predictions, kind, strategy) if strategy else write_predictions(kind)
-    parts, (x, y) = [load_file(path) for path in sorted(Path("out").iterdir())], columns(samples(11))
+    parts, (x, y) = [load_file(path) for path in sorted(Path("out").glob("*.safetensors"))], columns(samples(11))
     assert [len(part["y"]) for part in parts] == [4, 4, 3]
     found = {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
     assert_same(found, {"features": model(plain=True).backbone(x), "y": y})
@@ -258,9 +258,15 @@ def test_unlabelled_samples_count_for_nothing(loss):
 
 def test_a_callback_that_leaves_a_run_takes_its_metrics_along():
     fulmen.fit(
-        model(), data(), run_dir="run", max_epochs=1, callbacks=cb.OnlineProbe("p", "features", "y", head()), **FLAGS
+        model(),
+        data(),
+        run_dir="run",
+        max_epochs=1,
+        seed=0,
+        callbacks=cb.OnlineProbe("p", "features", "y", head()),
+        **FLAGS,
     )
-    found = fulmen.fit(model(), data(), run_dir="run", max_epochs=2, **FLAGS).metrics
+    found = fulmen.fit(model(), data(), run_dir="run", max_epochs=2, seed=0, **FLAGS).metrics
     assert set(found) == {"train_loss", "train_loss_epoch", "val_loss", "lr_default"}
 
 

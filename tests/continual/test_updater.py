@@ -353,7 +353,8 @@ def test_only_the_same_settings_resume(change, resumes, said, committed):
     with pytest.raises(ZeroDivisionError):
         updater(**SAME, callbacks=[Die(kill=False)]).update(*task(1))
     updater(**SAME, **change).update(*task(1))
-    assert any("Resuming an unfinished update" in line for line in said["INFO"]) == resumes
+    heard = " ".join(said["INFO"])
+    assert ("Resuming an unfinished update" in heard and "is overwritten" not in heard) == resumes
 
 
 def test_an_interrupted_update_takes_back_what_it_grew():
@@ -434,3 +435,28 @@ def test_a_model_that_caches_tensors_in_validation():
     updater.update(week(0), week(1))
     updater.update(torch.utils.data.Subset(week(2), range(3)))
     assert len(updater.history) == 2
+
+
+@pytest.mark.parametrize("edit", ["lr", "forward", "transform", "rename"])
+def test_a_committed_update_is_returned_only_to_the_call_that_would_have_made_it(edit, said):
+    def update(edit, **options):
+        def forward(self, batch, stage):
+            return {
+                "loss": (2 if edit == "forward" else 1)
+                * torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+            }
+
+        def shifted(x):
+            return x + (2 if edit == "transform" else 1)
+
+        module = classifier(forward=forward, optim=sgd(0.2 if edit == "lr" else 0.1))
+        options |= {"train_transform": (lambda x: shifted(x)) if edit == "rename" else shifted, **FLAGS}
+        updater = fulmen.ModelUpdater(module, output_state_folder="state", max_epochs=1, **options)
+        return updater.update(list(zip(*batches([8])[0], strict=True)), task_id="first")
+
+    first = update(None)
+    if edit != "rename":
+        with pytest.raises(ValueError, match=r"is committed already, and .*another task_id"):
+            update(edit)
+    assert_same(update(edit, **({} if edit == "rename" else {"on_change": "warn"})), first, exactly=True)
+    assert len(said["WARNING"]) == (edit != "rename")

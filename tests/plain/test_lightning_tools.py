@@ -47,7 +47,7 @@ def test_a_callback_gives_what_it_gives_under_lightnings_trainer(tool):
     assert_same(fulmen.Run("run").load_into(WithBackbone()), theirs)
 
 
-@pytest.mark.parametrize("tool", [tool for tool in TOOLS if tool != "ModelPruning"])  # Its checkpoints lack the masks.
+@pytest.mark.parametrize("tool", TOOLS)
 def test_a_run_with_a_callback_resumes_to_the_bit(tool):
     def train(**options):
         module = WithBackbone(is_noisy=True)

@@ -1,7 +1,10 @@
 """What a plain module gains in one process: exact splits, resumes, checks, callbacks and a run's folder."""
 
+import collections
 import copy
+import os
 import pickle
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,8 +13,10 @@ import lightning
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.utils.data import DataLoader
+from torchmetrics import SumMetric
 
 import fulmen
 from fulmen import callbacks
@@ -240,7 +245,7 @@ class ShrinksAtTheEnd(Classifier):
 
 def test_the_weights_that_on_train_end_sets_are_the_final_ones():
     stock_fit(expected := ShrinksAtTheEnd(), *loaders(), max_epochs=2)
-    fulmen.create_trainer("run", max_epochs=1, **FLAGS).fit(ShrinksAtTheEnd(), *loaders())
+    fulmen.create_trainer("run", seed=1, max_epochs=1, **FLAGS).fit(ShrinksAtTheEnd(), *loaders())
     for has_lost_export in (False, False, True):  # The run is made longer, then called again twice.
         if has_lost_export:
             Path("run/model.safetensors").unlink()
@@ -309,3 +314,109 @@ def test_an_option_that_the_module_has_too_must_agree():
     with pytest.raises(ValueError, match="on_nonfinite"):
         fit(classifier(on_nonfinite="skip"), loaders()[0], max_epochs=1, on_nonfinite="raise")
     assert fit(classifier(micro_batch_size=2), loaders()[0], max_epochs=1, micro_batch_size=2, on_nonfinite="raise")
+
+
+# Ordinary Lightning code that keeps state in other places
+
+
+class Gathering(Classifier):
+    """It gathers a validation's results in the three usual ways."""
+
+    def __init__(self):
+        super().__init__()
+        self.outputs, self.total, self.logged = [], SumMetric(), SumMetric()
+
+    def validation_step(self, batch, batch_idx):
+        self.outputs.append(len(batch[0]))
+        self.total.update(len(batch[0]))
+        self.logged.update(len(batch[0]))
+        self.log("logged", self.logged)
+
+    def on_validation_epoch_end(self):
+        self.log_dict({"listed": float(sum(self.outputs)), "total": self.total.compute()})
+        self.outputs.clear()
+        self.total.reset()
+
+
+def test_a_validation_that_a_signal_cuts_short_counts_nothing_twice():
+    def send(running, *_):
+        if not running.sanity_checking:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with pytest.raises(SystemExit):
+        fit(Gathering(), *loaders(), max_epochs=2, callbacks=LambdaCallback(on_validation_batch_start=send))
+    fit(Gathering(), *loaders(), max_epochs=2)
+    history = fulmen.Run("run").history
+    assert [history[name] for name in ("listed", "total", "logged")] == 3 * [[(5, 7), (11, 7)]]
+
+
+Transition = collections.namedtuple("Transition", "state reward")
+
+
+class Restless(Classifier):
+    """It sets weights in its start hooks, anneals a hparam, and keeps a replay buffer."""
+
+    def on_fit_start(self):
+        self.memory = collections.deque(maxlen=3)
+        nn.init.zeros_(self.head.bias)
+
+    def on_train_start(self):
+        nn.init.ones_(self.body[0].bias)
+
+    def training_step(self, batch, batch_idx):
+        self.hparams.beta = 0.9 * self.hparams.get("beta", 1)
+        self.memory.append(Transition(batch[0], batch_idx))
+        return self.hparams.beta * super().training_step(batch, batch_idx) + self(self.memory[0].state).square().mean()
+
+
+class Switching(Classifier):
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.trainer.optimizers = [torch.optim.SGD(self.parameters(), lr=0.3)]
+
+
+class WithoutOptimizer(Classifier):
+    def configure_optimizers(self):
+        return None
+
+
+class Lazy(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.LazyLinear(3)
+        self.head.reset_parameters = lambda: [nn.init.constant_(one, 0.1) for one in self.head.parameters()]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [Restless, Switching, WithoutOptimizer, Lazy])
+def test_it_trains_as_under_lightning_and_resumes(kind):
+    def train(**options):
+        module = kind()
+        return module, fit(module, *loaders(), max_epochs=2, **options)
+
+    assert_resumes_exactly(train, every=4)
+    stock_fit(expected := kind(), *loaders(), max_epochs=2)
+    assert_same(train(run_dir="whole")[0], expected)
+
+
+def test_a_finished_run_builds_its_late_layers():
+    class Late(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.head = None
+
+        def setup(self, stage):
+            self.head = self.head or nn.Linear(6, 3)
+
+    first, second = Late(), Late()
+    for module in (first, second):
+        fit(module, *loaders(), max_epochs=1)
+    assert_same(second, first, exactly=True)
+
+
+def test_a_checkpoint_of_lightnings_with_objects_in_its_hparams_moves_over():
+    theirs, ours = WithObjects(nn.CrossEntropyLoss()), WithObjects(nn.CrossEntropyLoss())
+    saver = lightning.pytorch.callbacks.ModelCheckpoint("theirs", "{epoch}", save_top_k=-1)
+    stock_fit(theirs, *loaders(), max_epochs=2, callbacks=[saver])
+    fit(ours, *loaders(), max_epochs=2, branch_from="theirs/epoch=0.ckpt")
+    assert_same(ours, theirs)

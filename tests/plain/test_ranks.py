@@ -97,3 +97,19 @@ def test_the_ranks_agree_and_a_longer_run_goes_on_to_the_bit(kind, strategy, opt
         resumed = on_kept_ranks(on_two_ranks, kind, strategy, "resumed", epochs, options)
     assert_same(resumed[0], first, exactly=True)
     assert Path("resumed/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
+
+
+class Gathering(Classifier):
+    def on_validation_epoch_start(self):
+        self.labels = []
+
+    def validation_step(self, batch, batch_idx):
+        self.labels.append(batch[1])
+
+    def on_validation_epoch_end(self):
+        self.log("gathered", float(self.all_gather(torch.cat(self.labels)).numel()))
+
+
+def test_all_gather_gets_equal_shapes_though_a_sample_of_padding_is_left_out():
+    for _, metrics in on_kept_ranks(on_two_ranks, Gathering, "ddp", "run", 1, {}):
+        assert metrics["gathered"] == 8  # As under Lightning, one of the seven is there twice.

@@ -99,7 +99,7 @@ def ending_of(module, trainer):
         "optimizers": [
             {
                 key: {k: getattr(v, "to_local", lambda v=v: v)() for k, v in state.items()}
-                for key, state in o.state_dict()["state"].items()
+                for key, state in o.state_dict().get("state", {}).items()
             }
             for o in trainer.optimizers
         ],

@@ -51,7 +51,7 @@ def test_an_early_stopped_run_ends_with_its_best_weights_and_a_whole_folder():
 def test_a_finished_run_does_not_train_and_more_patience_continues_from_the_last_weights():
     _, first = run(max_epochs=8, monitor="val_loss", patience=2)
     Path("run/model.safetensors").unlink()
-    module, again = run(classifier(forward=lambda *_: 1 / 0), max_epochs=8, monitor="val_loss", patience=2)
+    module, again = run(classifier(forward=lambda *_: 1 / 0, optim=sgd()), max_epochs=8, monitor="val_loss", patience=2)
     assert (again.metrics, again.stop_reason, again.best_path) == (first.metrics, first.stop_reason, first.best_path)
     assert_same(module.net, train_by_hand(mlp(), DATA * 2))
     assert Path("run/model.safetensors").exists()

@@ -69,7 +69,7 @@ def test_the_first_save_says_so_and_other_values_are_refused(said):
         ),
     ]
     for load in loads:
-        with pytest.raises(ValueError, match=r"other values for net\.0\.0\.weight"):
+        with pytest.raises(ValueError, match=r"(other values for |initial weights differ \()net\.0\.0\.weight"):
             load(partly_frozen(seed=1))
     for load in loads[1:]:
         load(partly_frozen())

@@ -1,5 +1,6 @@
 """`mirror`, on a plain folder and on an S3 server of the tests' own."""
 
+import itertools
 import os
 import shutil
 import signal
@@ -7,18 +8,27 @@ import threading
 import time
 import uuid
 from pathlib import Path
+from unittest import mock
 
 import fsspec
+import lightning
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 import fulmen
 from fulmen.browsing.command import main
-from fulmen.run import mirror
+from fulmen.run import mirror, mirror_claim
+from fulmen.run.uploads import Uploader
+from fulmen.run_folder import storage
 from tests import processes
-from tests.helpers import ROOT, assert_same
+from tests.helpers import ROOT, assert_same, slow
 from tests.run.stops import FLAGS
 from tests.run.sweeps import At, contents, crash, data, fit, module, weights
+
+
+@pytest.fixture(autouse=True)
+def mounted(isolated):
+    Path("store").mkdir()
 
 
 @pytest.fixture(scope="session")
@@ -241,10 +251,10 @@ def test_siblings_have_mirrors_of_their_own_and_are_found_there():
 
 
 def test_a_folder_of_format_1_and_a_plain_trainer_can_be_mirrored():
-    from tests.test_formats import classifier, linear
+    from tests.test_formats import run
 
     shutil.copytree(ROOT / "tests/fixtures/format-1/run", "old")
-    fit("old", classifier(net=linear()), mirror="store/old", max_steps=4)
+    run("old", 4, mirror="store/old")
     assert fulmen.Run("store/old").metrics == fulmen.Run("old").metrics
     fulmen.create_trainer("runs/a", mirror="store/a", max_epochs=1, **FLAGS).fit(module(), data())
     assert_same(weights("store/a"), weights("runs/a"), exactly=True)
@@ -269,8 +279,9 @@ def test_shards_of_two_ranks_come_back_from_the_mirror():
 
 def test_a_fetch_loses_nothing_that_was_in_the_folder(said):
     fit(mirror="store/a", max_epochs=1)
+    shutil.copytree("runs/a", "older")
     shutil.copytree("runs/a", "apart")
-    apart = weights(fit("apart", module(0.5), resume_hparams="config").run_dir)
+    fit("apart", module(0.5), resume_hparams="config")
     fit(mirror="store/a", max_epochs=3)
     shutil.rmtree(fit("pruned").run_dir / "checkpoints")
     with pytest.raises(ValueError, match="two different runs"):
@@ -278,10 +289,13 @@ def test_a_fetch_loses_nothing_that_was_in_the_folder(said):
     Path("mine").mkdir()
     Path("mine/config.yaml").write_text("lr: 1")
     said["WARNING"].clear()
-    for run_dir in ("mine", "apart"):
+    for run_dir in ("mine", "older"):
         assert_same(weights(fit(run_dir, mirror="store/a", max_epochs=3).run_dir), weights("runs/a"), exactly=True)
-    assert Path("mine/config.user.yaml").read_text() == "lr: 1" and len(said["WARNING"]) == 2
-    assert_same(weights("apart/before-fetch-epoch=1-step=10"), apart, exactly=True)
+    assert Path("mine/config.user.yaml").read_text() == "lr: 1" and len(said["WARNING"]) == 1
+    before = contents(Path("apart")) | contents(Path("store"))
+    with pytest.raises(ValueError, match="gone on with different recipes: to step 10 here, and to 15 there"):
+        fit("apart", module(0.5), mirror="store/a", max_epochs=4)
+    assert contents(Path("apart")) | contents(Path("store")) == before
 
 
 def cut(path):
@@ -311,3 +325,80 @@ def test_a_mirror_that_has_lost_a_checkpoint_or_is_a_file_says_so():
         fit("new", mirror="store/a")
     with pytest.raises(ValueError, match="no mirror of a run"):
         fit("new", mirror="store/a/summary.md")
+
+
+@pytest.mark.parametrize("stalls_at", [*range(0, 24, 5), *(slow(at) for at in range(24) if at % 5)])
+def test_a_start_that_wakes_after_a_later_one_has_finished_changes_nothing(stalls_at, flaky, monkeypatch):
+    calls, wake = itertools.count(), threading.Event()
+    monkeypatch.setattr(Store, "before", lambda: next(calls) == stalls_at and wake.wait())
+    monkeypatch.setattr(mirror, "_LEAST_WAIT", 0.5)
+    monkeypatch.setattr(mirror_claim.Claim, "is_abandoned", property(lambda _: False, lambda *_: None), raising=False)
+    fit(mirror=flaky, max_epochs=1)  # Its process goes on, as one that was frozen would.
+    shutil.copytree("runs/a", "later", ignore=shutil.ignore_patterns(".*"))
+    fit("later", mirror="store/a", max_epochs=3)
+    before = contents(Path("store"))
+    wake.set()
+    for thread in (thread for thread in threading.enumerate() if thread.name == "fulmen-mirror"):
+        thread.join()
+    assert contents(Path("store")) == before and fulmen.Run(flaky).status == "finished"
+
+
+def test_an_emptied_log_leaves_the_mirrors_as_it_was(flaky):
+    def empty():
+        wait_for(flaky, 5)
+        Path("runs/a/metrics.csv").write_text("")
+
+    fit(mirror=flaky, callbacks=At(6, empty), log_every_n_steps=1)
+    assert fulmen.Run(flaky).history["train_loss"][0][0] == 0
+    Path("runs/a/metrics.csv").write_text("")
+    fit(mirror=flaky, max_epochs=3, log_every_n_steps=1)
+    assert [fulmen.Run(where).history["train_loss"][0][0] for where in (flaky, "runs/a")] == [0, 0]
+
+
+def test_what_a_mirror_has_lost_is_sent_again_and_not_needed_for_a_fetch():
+    fit(mirror="store/a", keep_last=None)
+    whole = set(contents(Path("store")))
+    for name in ("model.safetensors", "config.yaml", "checkpoints/epoch=0-step=5.ckpt"):
+        Path("store/a", name).unlink()
+    fit(mirror="store/a", keep_last=None)
+    assert set(contents(Path("store"))) == whole
+    Path("store/a/checkpoints/epoch=0-step=5.ckpt").unlink()
+    assert fit("new", mirror="store/a", max_epochs=3).trainer.global_step == 15
+
+
+def test_a_disk_that_is_not_mounted_or_a_store_that_does_not_answer_is_no_fresh_start(flaky, monkeypatch):
+    with pytest.raises(ValueError, match="Mount its disk"):
+        fit(mirror="mnt/runs/a")
+    answer = threading.Event()
+    monkeypatch.setattr(storage, "SECONDS_TO_ANSWER", 0.1)
+    monkeypatch.setattr(Store, "ls", lambda *_, **__: answer.wait())
+    with pytest.raises(OSError, match=r"no answer in 0\.1 seconds.*does not start afresh"):
+        fit(mirror=flaky)
+    answer.set()
+    assert not Path("mnt").exists() and not Path("runs").exists()
+
+
+def test_a_checkpoint_costs_the_store_as_much_however_many_are_kept(flaky):
+    costs = []
+    for count in (10, 60):
+        fit(f"runs/{count}", max_steps=count, save_every=1, keep_last=None)
+        (newest := fulmen.Run(f"runs/{count}").checkpoints[-1]).rename("aside")
+        uploader = Uploader(storage.Storage(f"{flaky}-{count}"), Path(f"runs/{count}"))
+        uploader.sync(is_last=True)
+        Path("aside").rename(newest)
+        with (
+            mock.patch.object(Store, "info", autospec=True, side_effect=Store.info) as info,
+            mock.patch.object(Store, "put_file", autospec=True, side_effect=Store.put_file) as put,
+        ):
+            uploader.sync()
+        costs.append((info.call_count, put.call_count))
+        assert len(fulmen.Run(f"{flaky}-{count}").checkpoints) == count
+    assert costs[0] == costs[1]
+
+
+def test_a_model_checkpoint_may_write_to_a_url(bucket):
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(f"s3://{bucket}/saved")
+    fit(callbacks=saver)
+    loaded = fulmen.Module.load_from_checkpoint(saver.best_model_path, net=module().net)
+    assert_same(loaded.state_dict(), weights("runs/a"), exactly=True)
+    assert len(fsspec.filesystem("s3").ls(f"{bucket}/saved", refresh=True)) == 1

@@ -40,7 +40,7 @@ def test_others_may_not_take_the_runs_files(options):
 def test_a_typo_in_monitor_keeps_the_best():
     run(max_epochs=3, monitor="val_loss", save_every=1)
     with pytest.raises(ValueError, match="Did you mean 'val_loss'"):
-        run(max_epochs=4, monitor="val_los", mode="min", save_every=1, keep_last=1)
+        run(max_epochs=4, monitor="val_los", mode="min", save_every=1, keep_last=1, on_change="warn")
     assert_same(run(max_epochs=4, monitor="val_loss")[0].net, BEST)
 
 
@@ -51,12 +51,12 @@ def test_the_export_outlives_its_checkpoints():
     assert result.metrics["val_loss"] == 1
     shutil.rmtree("run/checkpoints")
     with pytest.raises(ValueError, match="but no checkpoint"):
-        run(max_epochs=4)
+        run(max_epochs=4, monitor="val_loss")
 
 
 def test_a_finished_run_names_new_settings_and_leaves_a_usable_trainer(said):
     run(max_epochs=2)
-    _, result = run(classifier(optim=sgd(0.5)), max_epochs=2, monitor="val_loss")
+    _, result = run(classifier(optim=sgd(0.5)), max_epochs=2, monitor="val_loss", on_change="warn")
     (warning,) = said["WARNING"]
     assert "lr was 0.1 and is now 0.5" in warning and "monitor was None" in warning
     assert result.trainer.global_step == 4
@@ -129,7 +129,7 @@ def test_a_data_module_takes_each_runs_seed():
 @pytest.mark.parametrize("size", [12, 40])
 def test_a_dataset_of_another_size_goes_on_from_the_same_place(size, said):
     seen_in("run", numbered(24, shuffle=False), max_steps=8)
-    assert seen_in("run", numbered(size, shuffle=False), max_epochs=2) == list(range(8, size))
+    assert seen_in("run", numbered(size, shuffle=False), max_epochs=2, on_change="warn") == list(range(8, size))
     assert [f"24 samples and now has {size}" in warning for warning in said["WARNING"]] == [True]
 
 
@@ -142,8 +142,8 @@ def test_what_only_looks_like_a_dataset_is_refused(given):
 def test_another_config_batch_size_or_clipping_is_named(said):
     seen_in("run", numbered(8), max_epochs=1, config={"dropout": 0.1})
     (data := numbered(8)).batch_size = 2
-    assert seen_in("run", data, max_epochs=1, config={"dropout": 0.5}, gradient_clip_val=1) == []
-    seen_in("run", numbered(8), max_epochs=2, config={"dropout": 0.5})
+    assert seen_in("run", data, max_epochs=1, config={"dropout": 0.5}, gradient_clip_val=1, on_change="warn") == []
+    seen_in("run", numbered(8), max_epochs=2, config={"dropout": 0.5}, on_change="warn")
     finished, extended = said["WARNING"]
     assert all(f"{name} was" in finished for name in ("config.dropout", "gradient_clip_val", "batch_size"))
     assert "config.dropout was 0.1 and is now 0.5" in extended

@@ -148,11 +148,9 @@ def test_a_frozen_model_runs_in_eval_mode_and_keeps_what_forward_writes():
     )
 
 
-def test_loading_live_weights_of_an_averaged_run_names_the_scored_ones(said):
+def test_a_checkpoint_of_an_averaged_run_loads_the_exported_weights():
     path = fit(max_epochs=1, monitor="val_loss", callbacks=cb.EMA("net"))[1].best_path
     loaded = fulmen.Module.load_from_checkpoint(path, forward=classify, net=mlp())
-    assert [str(Path("run/model.safetensors").resolve()) in text for text in said["WARNING"]] == [True]
-    cb.EMA("net").copy_to(loaded)
     assert_same(loaded.net[0].bias, load_file("run/model.safetensors")["net.0.bias"])
 
 
@@ -210,9 +208,17 @@ def test_one_warning_lists_every_difference_of_the_recipe(epochs, said):
     module = classifier(
         forward=other_code, net=net, hparams={"width": 7}, temperature=0.2, optim={"type": "AdamW", "lr": 1}
     )
-    fit(module, train=DATA[:5], max_epochs=epochs, seed=2, gradient_clip_val=1, callbacks=cb.EMA("net", decay=0.9))
+    fit(
+        module,
+        train=DATA[:5],
+        max_epochs=epochs,
+        seed=2,
+        gradient_clip_val=1,
+        callbacks=cb.EMA("net", decay=0.9),
+        on_change="warn",
+    )
     (warning,) = said["WARNING"]
-    named = ("hparams.width was 6", "temperature was 0.1", "forward's code", "networks.net", "optimizer.lr", "seed")
+    named = ("hparams.width was 6", "temperature was 0.1", "samples differ", "optimizer.lr", "seed")
     assert [text for text in (*named, "data.train", "gradient_clip_val", "0.999, 0.999") if text not in warning] == []
     stretches = OmegaConf.load("run/config.yaml").fulmen.stretches
     assert [(one.from_step, one.hparams.width) for one in stretches] == [(0, 6), (10, 7)][:epochs]
@@ -226,25 +232,24 @@ def test_what_is_no_part_of_the_recipe(said, monkeypatch):
     fulmen.fit(module, data(0), run_dir=run_dir, max_epochs=1, **FLAGS)
     fulmen.fit(module, data(0), run_dir=run_dir, max_epochs=2, **FLAGS)
     monkeypatch.chdir(run_dir)
-    other = classifier(forward=same_code, net=torch.compile(mlp(3), backend="eager"))
+    other = classifier(forward=same_code, net=torch.compile(mlp(), backend="eager"))
     fulmen.fit(other, data(1), run_dir=run_dir, max_epochs=4, callbacks=cb.Throughput(), **FLAGS)
     assert said["WARNING"] == []
-    fulmen.fit(classifier(), data(0), run_dir=run_dir, max_epochs=1, **FLAGS)
-    assert ["max_epochs is 1, and the run has done 4" in text for text in said["WARNING"]] == [True]
+    with pytest.raises(ValueError, match="max_epochs is 1, and the run has done 4"):
+        fulmen.fit(classifier(), data(0), run_dir=run_dir, max_epochs=1, **FLAGS)
 
 
-def test_of_an_older_folder_only_what_it_recorded_is_compared(said):
+def test_of_an_older_folder_only_what_it_recorded_is_compared():
     shutil.copytree(ROOT / "tests/fixtures/format-1/run", "run")
     optim = {
         "optimizer": {"type": "SGD", "lr": 0.1, "momentum": 0.9},
         "scheduler": {"type": "ExponentialLR", "warmup": 1},
     }
     module = classifier(forward=other_code, net=nn.Linear(4, 3), optim=optim, hparams={"new": 1})
-    fulmen.fit(module, fulmen.DataModule(TensorDataset(*DATA[0]), batch_size=4), run_dir="run", max_steps=4, **FLAGS)
-    assert said["WARNING"] == [
-        "The finished run had another recipe: hparams.new was None and is now 1. A new one needs a new run_dir, "
-        "or on_change='new'."
-    ]
+    with pytest.raises(ValueError, match=r"another recipe: hparams\.new was None and is now 1\.\n"):
+        fulmen.fit(
+            module, fulmen.DataModule(TensorDataset(*DATA[0]), batch_size=4), run_dir="run", max_steps=4, **FLAGS
+        )
 
 
 def test_the_users_own_files_are_kept(said):
@@ -271,8 +276,8 @@ def test_a_default_deletes_nothing_that_an_earlier_call_asked_to_keep():
     assert kept() == 6
     fit(max_epochs=7, keep_last=2)
     assert kept() == 2
-    best = fit(max_epochs=8, monitor="train_loss", mode="max")[1].best_path
-    fit(max_epochs=12)
+    best = fit(max_epochs=8, monitor="train_loss", mode="max", on_change="warn")[1].best_path
+    fit(max_epochs=12, on_change="warn")
     assert (best.exists(), kept()) == (True, 3)
 
 
@@ -413,6 +418,10 @@ def smoothed(self, batch, stage, smoothing=0.0):
     return {"loss": F.cross_entropy(self.net(batch[0]), batch[1], label_smoothing=smoothing)}
 
 
+def by_own_loss(self, batch, stage):
+    return {"loss": self.loss(self.net(batch[0]), batch[1])}
+
+
 class Own(fulmen.Module):
     def __init__(self, lr=0.1):
         super().__init__(forward=classify, net=mlp())
@@ -430,21 +439,17 @@ class OtherOwn(Own):
 @pytest.mark.parametrize(
     ("make", "named"),
     [
-        (lambda new: classifier(forward=functools.partial(smoothed, smoothing=new / 2)), "forward's code"),
-        (lambda new: classifier(loss=nn.CrossEntropyLoss(label_smoothing=new / 2)), "networks.loss"),
-        (
-            lambda new: classifier(attention=nn.MultiheadAttention(4, 1 + new).requires_grad_(False)),
-            "networks.attention",
-        ),
+        (lambda new: classifier(forward=functools.partial(smoothed, smoothing=new / 2)), "now give a loss"),
+        (lambda new: classifier(forward=by_own_loss, loss=nn.CrossEntropyLoss(label_smoothing=new / 2)), "a loss"),
         (lambda new: classifier(weights={"a": 1.0 + new}), "module.weights.a"),
-        (lambda new: Own(0.1 + new), "module.step_size"),
-        (lambda new: OtherOwn() if new else Own(), "configure_optimizers's code"),
+        (lambda new: Own(0.1 + new), "lr in the optimizer was 0.1"),
+        (lambda new: OtherOwn() if new else Own(), "lr in the optimizer was 0.1"),
         (lambda new: classifier(hparams={"root": f"/data/{new}", "num_workers": new, "unset": torch.nan}), None),
     ],
 )
 def test_settings_in_other_places(make, named, said):
     for new in (0, 0, 1):
-        fit(make(new), val=None, max_epochs=1)
+        fit(make(new), val=None, max_epochs=1, on_change="warn")
     assert [named in warning for warning in said["WARNING"]] == [True] * bool(named)
 
 

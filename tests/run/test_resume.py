@@ -178,7 +178,7 @@ def test_config_takes_the_new_rate_and_keeps_moments_and_position(said):
 
 
 def test_checkpoint_keeps_its_settings_stretches_and_warns_once(said):
-    rates, _ = rates_after(adamw(0.01), adamw(0.5, scheduler="StepLR", frequency=2))
+    rates, _ = rates_after(adamw(0.01), adamw(0.5, scheduler="StepLR", frequency=2), on_change="warn")
     assert rates == cosine(0.01, 20, 10)
     (warning,) = said["WARNING"]
     assert "optim.optimizer.lr was 0.01 and is now 0.5" in warning
@@ -219,7 +219,7 @@ def test_a_plateaus_cuts_carry_over_to_a_new_rate():
 def test_a_checkpoint_that_does_not_fit_is_refused(keywords, message):
     fit_in("run", lambda: [loader(batches([4]))], classifier(), max_epochs=1)
     with pytest.raises(ValueError, match=message):
-        fit_in("run", lambda: [loader(batches([4]))], classifier(**keywords), max_epochs=2)
+        fit_in("run", lambda: [loader(batches([4]))], classifier(**keywords), max_epochs=2, on_change="warn")
 
 
 class Seen(lightning.Callback):
@@ -245,14 +245,14 @@ def samples_seen(batch_size, limit, strategy=None):
 
 
 def test_another_batch_size_goes_on_from_the_same_sample(said):
-    samples = samples_seen(4, {"max_steps": 2}) + samples_seen(6, {"max_epochs": 1})
+    samples = samples_seen(4, {"max_steps": 2}) + samples_seen(6, {"max_epochs": 1, "on_change": "warn"})
     assert sorted(samples) == list(range(23))
     assert len(said["WARNING"]) == 1
 
 
 def test_other_ranks_go_on_from_the_same_sample(said):
     first, second = on_kept_ranks(samples_seen, 3, {"max_steps": 2}, "ddp")
-    assert sorted(first + second + samples_seen(4, {"max_epochs": 1})) == list(range(23))
+    assert sorted(first + second + samples_seen(6, {"max_epochs": 1})) == list(range(23))
     assert len(said["WARNING"]) == 1
 
 

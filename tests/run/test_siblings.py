@@ -136,7 +136,7 @@ def test_validate_every_refuses_what_it_cannot_honour():
     "option", [{"on_change": "new"}, {"branch_from": "a"}, {"save_frozen": False}, {"mirror": "a"}]
 )
 def test_an_updater_refuses_the_options_of_runs(option):
-    with pytest.raises(ValueError, match=f"{next(iter(option))}: a ModelUpdater"):
+    with pytest.raises(ValueError, match=f"{next(iter(option))}: a "):
         fulmen.ModelUpdater(module(), **option)
 
 
@@ -158,10 +158,10 @@ def test_branches_differ_from_each_other_and_from_a_run_from_scratch():
         fit(branch_from="runs/a")
 
 
-def test_other_paths_are_named_and_only_the_limit_among_counts_of_epochs_is_left_out(said):
+def test_paths_and_only_the_limit_among_counts_of_epochs_are_left_out(said):
     def config(path, warm, epochs):
         return {"config": {"data": path, "warm": {"epochs": warm}, "epochs": epochs}, "max_epochs": epochs}
 
     given = [("./a", 1, 2), ("./a", 5, 2), ("./a", 1, 3), ("./b", 1, 3)]
     assert [folder_for(0.1, **config(*values)) for values in given] == ["a", "a-2", "a", "a"]
-    assert len(said["WARNING"]) == 1 and "'./a' and is now './b'" in said["WARNING"][0]
+    assert said["WARNING"] == []

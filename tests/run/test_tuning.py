@@ -62,7 +62,9 @@ def test_on_the_cpu_no_trial_exceeds_the_free_memory(monkeypatch):
 def test_a_tuned_run_equals_one_given_the_size_and_keeps_it_on_resume(said):
     def run(name, batch_size, room, steps):
         data = fulmen.DataModule(Augmented(4000), Augmented(5), batch_size=batch_size)
-        module, _ = fit_in(name, lambda: [data], noisy_module(forward=cramped, room=room), max_steps=steps)
+        module, _ = fit_in(
+            name, lambda: [data], noisy_module(forward=cramped, room=room), max_steps=steps, on_change="warn"
+        )
         return module, data.batch_size
 
     tuned, size = run("tuned", "auto", 20, 3)

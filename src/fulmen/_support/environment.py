@@ -52,6 +52,11 @@ def references_among(value: object) -> list[str]:
     return [text for text in _texts(value) if _REFERENCE.search(text)]
 
 
+def unresolved_among(value: object) -> list[str]:
+    """Return the texts in nested dicts and lists in which a reference has been put for a variable's value."""
+    return [text for text in _texts(value) if isinstance(text, Unresolved)]
+
+
 def replaced(value: Any, replacements: Mapping[str, str]) -> Any:
     """Return nested dicts and lists with each text that is a key of `replacements` replaced by its value."""
     if isinstance(value, dict):

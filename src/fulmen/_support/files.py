@@ -5,6 +5,7 @@ import errno
 import filecmp
 import itertools
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -43,10 +44,15 @@ def commit(partial: Path, target: Path) -> None:
             with contextlib.suppress(OSError):
                 path.chmod(usual_mode)
         sync(path)
-    if target.is_dir():
-        remove(target)  # A rename cannot replace a folder.
+    # A rename cannot replace a folder. Meanwhile the old one has a name that is still a checkpoint's.
+    old = target.with_stem(f"{re.sub(r'-v[0-9]+$', '', target.stem)}-v0") if target.is_dir() else None
+    if old:
+        remove(old)
+        target.rename(old)
     partial.replace(target)
     sync(target.parent)
+    if old:
+        remove(old)
 
 
 def _usual_mode(beside: Path) -> int:
@@ -123,6 +129,10 @@ def exclusive(path: Path) -> Iterator[None]:
         _release(lock)
 
 
+class InUseError(RuntimeError):
+    """Another process holds a folder's lock."""
+
+
 class FolderLock:
     """Keeps other writers out of a folder, until `release` is called or the process ends in any way.
 
@@ -134,7 +144,7 @@ class FolderLock:
         try:
             self._lock: FileLock | None = _acquire(folder / LOCK, _SECONDS_TO_WAIT)
         except Timeout:
-            raise RuntimeError(f"{folder} is in use by another run. Wait for it, or choose another folder.") from None
+            raise InUseError(f"{folder} is in use by another run. Wait for it, or choose another folder.") from None
         except OSError as error:
             raise type(error)(
                 error.errno, f"Cannot write to {folder}: {error.strerror}. Choose another folder"

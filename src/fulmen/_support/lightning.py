@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from lightning.fabric.utilities.cloud_io import _load
 from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.logger import _convert_params, _flatten_dict
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
 from lightning.pytorch.core.optimizer import _configure_optimizers
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.strategies import DDPStrategy, Strategy
@@ -125,9 +125,27 @@ def is_cli_building() -> bool:
     return _given_hyperparameters.get() is not None
 
 
-def read_checkpoint(source: Any, map_location: Any, weights_only: bool | None) -> dict[str, Any]:
-    """Takes a path, a URL or an open file, as Lightning's `load_from_checkpoint` does."""
-    return _load(source, map_location=map_location, weights_only=weights_only)
+def has_tracker_run(logger: Logger) -> bool:
+    """Say whether the user has given a W&B or MLflow logger a run, or has opened one."""
+    attributes = vars(logger)
+    return any(attributes.get(name) is not None for name in ("_id", "_experiment", "_run_id"))
+
+
+def point_tracker_at(logger: Logger, run_id: str | None) -> None:
+    """Have a W&B or MLflow logger go on with this run when it is next used, or start one. It ends any that is open."""
+    attributes = vars(logger)
+    if "_wandb_init" not in attributes:
+        attributes.update(_run_id=run_id, _initialized=False)
+        return
+    if attributes["_experiment"] is not None:
+        attributes["_experiment"].finish()
+    attributes["_wandb_init"]["id"] = run_id
+    attributes.update(_id=run_id, _experiment=None)
+
+
+def logged_checkpoints(logger: Logger) -> bool | str:
+    """Return a tracker's `log_model`."""
+    return vars(logger).get("_log_model", False)
 
 
 def lr_to_adopt(finder: LearningRateFinder) -> float | None:
@@ -201,6 +219,10 @@ def standing_in(module: LightningModule, **methods: object) -> contextlib.Abstra
         return state | replaced
 
     return overriding(module, __getstate__=get_own_state, **methods)
+
+
+def loading_loosely(module: LightningModule) -> contextlib.AbstractContextManager[None]:
+    return overriding(module, _strict_loading=False)
 
 
 def as_attached(module: LightningModule, trainer: Trainer) -> contextlib.AbstractContextManager[None]:
@@ -521,6 +543,45 @@ def read_counters(trainer: Trainer) -> Counters:
     loop, batches = trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.batch_progress
     done = batches.current.processed if epochs.ready > epochs.processed else 0  # type: ignore[attr-defined]
     return Counters(epochs.processed, done, batches.total.ready, loop._batches_that_stepped)
+
+
+@contextlib.contextmanager
+def keeping_counters(trainer: Trainer) -> Iterator[None]:
+    """Afterwards the counters below are as they were."""
+    loop, step, logger_step = trainer.fit_loop, trainer.global_step, trainer.fit_loop.epoch_loop._batches_that_stepped
+    states = [(progress, progress.state_dict()) for progress in (loop.epoch_progress, loop.epoch_loop.batch_progress)]
+    try:
+        yield
+    finally:
+        for progress, state in states:
+            progress.load_state_dict(state)
+        write_global_step(trainer, step)
+        write_logger_step(trainer, logger_step)
+
+
+@contextlib.contextmanager
+def with_limits(trainer: Trainer, max_epochs: int | None, max_steps: int) -> Iterator[None]:
+    loop = trainer.fit_loop
+    with overriding(loop, max_epochs=max_epochs), overriding(loop.epoch_loop, max_steps=max_steps):
+        yield
+
+
+def forget_failed_fit(trainer: Trainer) -> None:
+    """Drop the checkpoint and the logged values that a fit has left in the Trainer."""
+    trainer._checkpoint_connector._loaded_checkpoint = {}
+    trainer.fit_loop.restarting = False
+    trainer._logger_connector.reset_metrics()
+    trainer.fit_loop.epoch_loop._results.clear()
+
+
+def forget_experiment(logger: Logger) -> None:
+    """Have a logger open a new one at its next use."""
+    vars(logger)["_experiment"] = None
+
+
+def is_tuning(trainer: Trainer) -> bool:
+    """Say whether a `Tuner` has called `fit`. It adds a callback that will end the call before any training."""
+    return any(getattr(callback, "_early_exit", False) for callback in callbacks_of(trainer))
 
 
 def write_epochs(trainer: Trainer, *, finished: int, is_open: bool) -> None:

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
+WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # What wrappers call the module inside them.
 _MOST_LISTED = 20
 
 
@@ -34,5 +35,5 @@ def unknown(path: str, what: str, name: object, valid: Iterable[str]) -> ValueEr
 
 
 def uncompiled(name: str) -> str:
-    """Return a qualified name as it would be had no module been wrapped in `torch.compile`."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+    """Return a qualified name as it would be had no module been wrapped, by `torch.compile` or `checkpoint_wrapper`."""
+    return ".".join(part for part in name.split(".") if part not in WRAPPED)

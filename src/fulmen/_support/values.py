@@ -1,10 +1,12 @@
 """Turns an attribute's value into something that `weights_only` loads, and back again.
 
-That covers numbers, texts, tensors, NumPy arrays, random generators, and containers and datasets of those.
+That covers numbers, texts, tensors, NumPy arrays, random generators, and containers, dataclasses and datasets of those.
 """
 
 import copy
+import dataclasses
 import random
+import sys
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
@@ -16,6 +18,7 @@ from lightning_utilities.core.inheritance import get_all_subclasses
 from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
 
+from fulmen._support.batch import fields_of
 from fulmen._support.compare import digest, is_large, write_mark
 
 ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None)})
@@ -54,6 +57,9 @@ def to_saved(value: Any, known: Known = _NONE) -> Any:
             if dataset is value:
                 return {"kind": "known", "value": name}
         return {"kind": "dataset", "value": to_saved(vars(value), known), "type": _name_of(kind)}
+    if _is_record(kind) and _type_named(_name_of(kind)) is kind:
+        fields = tuple(value) if isinstance(value, tuple) else dict(fields_of(value))
+        return {"kind": "record", "value": to_saved(fields, known), "type": _name_of(kind)}
     if kind not in CONTAINERS:
         raise UnsavableError(kind.__name__)
     items = value.items() if kind in _MAPPINGS else value
@@ -90,6 +96,8 @@ def from_saved(saved: Any, live: Any, device: torch.device, known: Known = _NONE
         return _generator_from(from_saved(value, None, device), _GENERATORS[saved["type"]], live)
     if kind == "known":
         return known[value]
+    if kind == "record":
+        return _record_from(from_saved(value, None, device, known), saved["type"])
     if kind == "dataset":
         return _dataset_from(from_saved(value, None, device, known), saved["type"])
     return _container_from(saved, live, device, known)
@@ -103,6 +111,30 @@ def _dataset_from(attributes: dict[str, Any], type_name: str) -> Dataset[Any]:
             vars(dataset).update(attributes)
             return dataset
     raise ValueError(f"The checkpoint has a dataset of the class {type_name}. Import that before fit.")
+
+
+def _is_record(kind: Any) -> bool:
+    """Say whether a class is a named tuple or a dataclass."""
+    return isinstance(kind, type) and (
+        dataclasses.is_dataclass(kind) or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
+    )
+
+
+def _type_named(name: str) -> Any:
+    """Find a class that stands at the top of a module which the program has imported."""
+    module, _, own_name = name.rpartition(".")
+    return vars(sys.modules[module]).get(own_name) if module in sys.modules else None
+
+
+def _record_from(fields: Any, type_name: str) -> Any:
+    if not _is_record(kind := _type_named(type_name)):
+        raise ValueError(f"The checkpoint has an object of the class {type_name}. Import that before fit.")
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, fields)
+    record = object.__new__(kind)
+    for name, value in fields.items():
+        object.__setattr__(record, name, value)
+    return record
 
 
 def _name_of(kind: type) -> str:
@@ -172,7 +204,9 @@ def signature(value: Any, *, is_item: bool = False) -> object:
         return value.shape, digest(value)
     if kind in _GENERATORS:
         return digest(_state_of(value))
-    if kind in CONTAINERS:
+    if dataclasses.is_dataclass(kind):
+        return signature(dict(fields_of(value)))
+    if kind in CONTAINERS or isinstance(value, tuple):
         items = [*value, *value.values()] if kind in _MAPPINGS else value
         return [item if type(item) in ATOMS else signature(item, is_item=True) for item in items]
     return id(value), weakref.ref(value) if kind.__weakrefoffset__ else None  # A new object may get a dead one's id.

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from fulmen._support.text import from_column_name
 from fulmen.run_folder.status import checkpoints_of, read_config, read_status
 from fulmen.run_folder.storage import Storage
 
@@ -90,7 +91,7 @@ class Run:
 def history_of(storage: Storage) -> dict[str, list[tuple[int, float]]]:
     text = storage.text("metrics.csv").partition("\0")[0]
     rows = csv.reader(io.StringIO(text[: text.rfind("\n") + 1], newline=""))  # The last line may be half written.
-    names = next(rows, [])
+    names = list(map(from_column_name, next(rows, [])))
     columns: list[list[tuple[int, float]]] = [[] for _ in names]
     try:
         for row in filter(None, rows):

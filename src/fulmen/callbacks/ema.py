@@ -9,9 +9,10 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from fulmen._support import config, lightning
+from fulmen._support.compare import digest
 from fulmen._support.names import did_you_mean, listing, uncompiled
 from fulmen._support.ranks import Ranks
-from fulmen._support.sharding import local_part, sharded_like
+from fulmen._support.sharding import is_sharded, local_part, sharded_like
 from fulmen.callbacks._shared.ramp import GivenRamp, Ramp
 from fulmen.callbacks._shared.spectral_norm import SpectralNorm, spectral_norms
 from fulmen.checkpoint.owned import AVERAGE_OF, Held
@@ -52,6 +53,7 @@ class EMA(Callback):
         self._followed: list[tuple[Tensor, Tensor]] = []
         self._rounded: list[tuple[Tensor, Tensor]] = []
         self._spectral_norms: list[SpectralNorm] = []
+        self._aside: dict[str, tuple[object, Tensor]] = {}  # After a fit: each live weight, with its average's hash.
 
     @property
     def state_key(self) -> str:
@@ -89,6 +91,11 @@ class EMA(Callback):
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         super().setup(trainer, module, stage)
         self._has_begun &= not lightning.is_fresh_fit(trainer, stage)
+        if stage == "fit":
+            if self._has_begun:  # The same run goes on, from its live weights.
+                tensors = _tensors_of(self._network(module, self.source), self.source)
+                _copy([(tensors[name], live) for name, live in self._live_weights(module).items()])
+            self._aside = {}
         written = f"{self.target or self.source}."
         for other in [c for c in lightning.callbacks_of(trainer) if isinstance(c, EMA) and c is not self]:
             if other.average_name != self.average_name:
@@ -159,6 +166,31 @@ class EMA(Callback):
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._pairs, self._followed, self._rounded, self._spectral_norms = [], [], [], []
+
+    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
+        """Under the stock Trainer, leave the module with the weights that were scored, as `fulmen.fit` does."""
+        if self.target is not None or self.average_name is not None or Context(module).run_dir is not None:
+            return
+        tensors = _tensors_of(self._network(module, self.source), self.source)
+        live = {name: local_part(tensor).detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+        self.copy_to(module)
+        self._aside = {name: (digest(local_part(tensor)), live[name]) for name, tensor in tensors.items()}
+
+    def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """One that is saved after the fit must resume from the live weights too."""
+        weights, live = checkpoint["state_dict"], self._live_weights(module)
+        for name, tensor in weights.items():
+            if uncompiled(name) in live and not is_sharded(tensor):
+                weights[name] = live[uncompiled(name)]
+
+    def _live_weights(self, module: LightningModule) -> dict[str, Tensor]:
+        """Return what `on_fit_end` has set aside, unless the user has since given the module other weights."""
+        tensors = _tensors_of(self._network(module, self.source), self.source) if self._aside else {}
+        if any(
+            name not in tensors or digest(local_part(tensors[name])) != mark for name, (mark, _) in self._aside.items()
+        ):
+            return {}
+        return {name: live for name, (_, live) in self._aside.items()}
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         if self.target is None and self.average_name is None:

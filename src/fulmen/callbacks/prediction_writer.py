@@ -1,5 +1,6 @@
 """Predictions to files: each sample once, in data set order, in bounded memory."""
 
+import itertools
 import json
 import re
 import tempfile
@@ -14,7 +15,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from fulmen._support import config, files, lightning
+from fulmen._support import config, files, lightning, messages
 from fulmen._support.names import listing
 from fulmen._support.ranks import Ranks
 from fulmen.callbacks._shared.reader import Reader
@@ -27,8 +28,9 @@ _FILE = re.compile(r"predictions(-loader\d+)?-\d+\.safetensors")
 
 
 class PredictionWriter(Callback):
-    """During `predict`, writes `folder/predictions-00000.safetensors` and so on, in place of earlier ones.
+    """During `predict`, writes `folder/predictions-00000.safetensors` and so on.
 
+    Those of an earlier call move to `folder/earlier-1`, and so on.
     With several loaders the names begin with `predictions-loader<i>`.
 
     Args:
@@ -84,38 +86,41 @@ class PredictionWriter(Callback):
         return None if found is None else {key: rows.cpu() for key, rows in zip(keys, found, strict=True)} | texts
 
     def on_predict_end(self, trainer: Trainer, module: LightningModule) -> None:
-        ranks, written = Ranks(trainer.world_size), set()
+        ranks = Ranks(trainer.world_size)
+        if trainer.is_global_zero:
+            self._move_earlier_files()
         for loader, spill in enumerate(self._spills):
             stem = f"predictions-loader{loader}" if len(self._spills) > 1 else "predictions"
-            written |= self._write(spill, ranks, stem)
-        if trainer.is_global_zero:
-            for path in self.folder.iterdir():
-                if _FILE.fullmatch(path.name) and path not in written:
-                    path.unlink()
+            self._write(spill, ranks, stem)
         self.on_exception()
         trainer.strategy.barrier()
+
+    def _move_earlier_files(self) -> None:
+        if earlier := [path for path in self.folder.iterdir() if _FILE.fullmatch(path.name)]:
+            folders = (self.folder / f"earlier-{number}" for number in itertools.count(1))
+            (kept := next(folder for folder in folders if not folder.exists())).mkdir()
+            for path in earlier:
+                path.rename(kept / path.name)
+            messages.info(f"The predictions of an earlier call are now in {kept}.")
 
     def on_exception(self, *_: object) -> None:
         for spill in self._spills:
             spill.scratch.cleanup()
         self._spills = []
 
-    def _write(self, spill: "_Spill", ranks: Ranks, stem: str) -> set[Path]:
+    def _write(self, spill: "_Spill", ranks: Ranks, stem: str) -> None:
         spill.flush()
         places = torch.cat(ranks.all_gather(torch.cat([torch.empty(0, dtype=torch.long), *spill.places]))).unique()
         if not len(places):
-            return set()
-        written = set()
+            return
         for number, wanted in enumerate(places.split(self.rows_per_file)):
             if parts := [part for theirs in ranks.gather(spill.rows_between(wanted[0], wanted[-1])) for part in theirs]:
                 columns = _joined(parts)
                 found, order = columns.pop(_PLACE).sort(stable=True)
                 rows = order[torch.searchsorted(found, wanted)]  # The first of each: a sampler may pad with repeats.
                 path = self.folder / f"{stem}-{number:05}.safetensors"
-                written.add(path)
                 with files.replacing(path) as partial:
                     _save(_picked(columns, rows), partial)
-        return written
 
 
 class _Spill:

@@ -52,6 +52,7 @@ class Trial(Callback):
         self._trained: LightningModule | None = None
         self.has_optimizers = False
         self._skipped = 0
+        self._before_validation: dict[str, str] = {}
         self._own_names: set[str] = set()
         self._with_gradient: set[str] = set()
         self._snapshots: list[dict[str, str]] = []  # After the first step, after the last, and after the resume.
@@ -112,6 +113,10 @@ class Trial(Callback):
             self._snapshots.append(_snapshot(module))
             trainer.should_stop = True
 
+    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
+        """The module's `setup` has run again by now, which a validation within `fit` would not have it do."""
+        self._before_validation = self._state(module)
+
     def _require_trained(self) -> LightningModule:
         if self._trained is None:
             raise NotChecked("it needs the training steps")
@@ -161,12 +166,13 @@ class Trial(Callback):
         module, batches = self._require_trained(), self._batches()
         if not is_overridden("validation_step", module):
             raise NotChecked("the module has no validation_step")
-        before = self._state(module)
         (metrics,) = self._trainer().validate(module, _Repeated(batches.val or batches.train, once=True), verbose=False)
-        if changed := [name for name, value in self._state(module).items() if value != before.get(name)]:
+        if changed := [
+            name for name, value in self._state(module).items() if value != self._before_validation.get(name)
+        ]:
             yield (
-                f"Validation changes {listing(changed)}, so the run depends on how often it validates. In forward, "
-                "change weights and buffers only if stage == 'fit'."
+                f"Validation changes {listing(changed)}, so the run depends on how often it validates. Change "
+                "weights and buffers only in training: in a forward, if stage == 'fit'."
             )
         losses = [name for name, value in metrics.items() if "loss" in name and not math.isfinite(value)]
         if losses and not self._skipped:

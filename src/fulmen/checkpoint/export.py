@@ -15,7 +15,6 @@ from safetensors.torch import load, save, save_file
 
 from fulmen._support import files, messages
 from fulmen._support.names import listing
-from fulmen.checkpoint.names import WEIGHTS
 from fulmen.checkpoint.owned import AVERAGE_OF
 from fulmen.checkpoint.weights import is_callback_owned
 
@@ -30,17 +29,6 @@ def final_weights(weights: Mapping[str, Any]) -> OrderedDict[str, Any]:
         if name.startswith(f"callbacks_modules.{AVERAGE_OF}"):
             final[name.rpartition(".")[2].replace("/", ".")] = average
     return final
-
-
-def warn_of_averages(weights: Mapping[str, Any], source: object) -> None:
-    """Warn someone who loads a checkpoint's live weights that its run was scored with their average."""
-    if any(name.startswith(f"callbacks_modules.{AVERAGE_OF}") for name in weights):
-        exported = Path(source).parent.parent / WEIGHTS if isinstance(source, str | Path) else None
-        where = f" The run's final ones are in {exported}." if exported and exported.exists() else ""
-        messages.warn(
-            f"This checkpoint's run was scored with an EMA's averaged weights, and the module gets the live ones."
-            f"{where} To put this checkpoint's average in, call copy_to(module) on an EMA with the same source."
-        )
 
 
 def export(

@@ -91,6 +91,7 @@ def _upgraded_training(checkpoint: dict[str, Any], old: dict[str, Any]) -> Train
                 "unwritten": old.get("callback_log", {}),
             },
             "global_phases": old.get("global_phases", []),
+            "masks": {},
             "passes": old.get("passes"),
         },
         "ranks": [

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 WEIGHTS = "model.safetensors"
+WITNESSES = "witnesses.jsonl"
 _NAME = re.compile(r"epoch=(\d+)-step=(\d+)(?:-v(\d+))?\.ckpt")
 
 

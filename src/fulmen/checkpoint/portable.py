@@ -9,20 +9,26 @@ them with no other classes than the running module saves itself.
 import contextlib
 import io
 import pickle
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
+from fulmen.checkpoint import export
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint.snapshot import is_loadable, on_cpu
 from fulmen.checkpoint.weights import is_callback_owned
 
 _READ_BY_LIGHTNING = ("state_dict", "optimizer_states", "lr_schedulers", "callbacks", "loops", checkpoint_format.KEY)
+_HPARAMS = ("hyper_parameters", "hparams_type")
 _OWNED = "callback_weights"
+_allowing = threading.RLock()
 _ALWAYS_ALLOWED = [np.zeros(1), np.float32(0), {0}, frozenset(), 1j]  # Examples of data that a list may gain.
 
 
@@ -37,24 +43,32 @@ class Sealed:
 
 
 def pack(checkpoint: dict[str, Any], *, moves_weights: bool) -> None:
-    """Seal what `weights_only` would refuse. With `moves_weights`, what callbacks own leaves the state dict."""
+    """Seal what `weights_only` would refuse.
+
+    With `moves_weights`, what callbacks own leaves the state dict, and an EMA's averages replace the live weights.
+    """
     for key, value in checkpoint.items():
         if key not in _READ_BY_LIGHTNING and not is_loadable(value):
             checkpoint[key] = Sealed(_pickled(value))
     weights = checkpoint["state_dict"]
     if moves_weights and (owned := [name for name in weights if is_callback_owned(name)]):
-        checkpoint_format.part_to_fill(checkpoint)[_OWNED] = {name: weights.pop(name) for name in owned}
+        averages = {name: one for name, one in export.final_weights(weights).items() if one is not weights.get(name)}
+        live = {name: weights[name] for name in averages if name in weights}
+        checkpoint_format.part_to_fill(checkpoint)[_OWNED] = live | {name: weights.pop(name) for name in owned}
+        weights.update({name: averages[name].to(one.dtype) for name, one in live.items()})
 
 
 def unpack_weights(checkpoint: dict[str, Any]) -> None:
-    """Put what callbacks own back into the state dict."""
+    """Put the live weights and what callbacks own back into the state dict."""
     if owned := checkpoint_format.own_part(checkpoint).pop(_OWNED, None):
         checkpoint["state_dict"].update(owned)
 
 
-def leaving_sealed() -> contextlib.AbstractContextManager[object]:
-    """Return a context in which `torch.load(weights_only=True)` reads a sealed entry as a `Sealed`."""
-    return torch.serialization.safe_globals([(Sealed, "pickle.loads"), (Sealed, "_pickle.loads")])
+@contextlib.contextmanager
+def leaving_sealed() -> Iterator[None]:
+    """Inside, `torch.load(weights_only=True)` reads a sealed entry as a `Sealed`. All threads share torch's list."""
+    with _allowing, torch.serialization.safe_globals([(Sealed, "pickle.loads"), (Sealed, "_pickle.loads")]):
+        yield
 
 
 def unseal(checkpoint: dict[str, Any], present: Callable[[], Mapping[str, Any]]) -> None:
@@ -63,12 +77,39 @@ def unseal(checkpoint: dict[str, Any], present: Callable[[], Mapping[str, Any]])
         return
     examples = present()
     for key in sealed:
-        if key.endswith(("hyper_parameters", "hparams_type")):  # A resume does not apply these.
+        if key.endswith(_HPARAMS):  # A resume does not apply these.
             checkpoint[key] = examples.get(key, {})
             continue
         reader = _Unpickler(_pickled([examples.get(key), _ALWAYS_ALLOWED, torch.zeros(1)]))
         reader.load()
         checkpoint[key] = _Unpickler(checkpoint[key].data, allowed=reader.found, key=key).load()
+
+
+class _LeftOut:
+    """Stands for an object of any class, and runs nothing."""
+
+    def __new__(cls, *_: object, **__: object) -> "_LeftOut":
+        return super().__new__(cls)
+
+    def __setstate__(self, _: object) -> None:
+        """Drop the object's state."""
+
+
+def load_without_hparams(path: Path, options: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Load a checkpoint of Lightning's that has objects among its hparams. Return None if it has any elsewhere."""
+    try:
+        unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        with torch.serialization.safe_globals([(_LeftOut, name) for name in unknown]):
+            checkpoint = torch.load(path, **options)
+    except (pickle.UnpicklingError, ValueError, RuntimeError):
+        return None
+    rest = {key: value for key, value in checkpoint.items() if not key.endswith(_HPARAMS)}
+    is_lightnings = checkpoint_format.KEY not in rest and "optimizer_states" in rest
+    return (
+        rest
+        if is_lightnings and not any(one is _LeftOut or type(one) is _LeftOut for one in tree_leaves(rest))
+        else None
+    )
 
 
 def _pickled(value: object) -> bytes:

@@ -1,11 +1,16 @@
 """Reads a checkpoint, be it one file or a folder of shards."""
 
+import contextlib
+import pickle
+import shutil
+import tempfile
 import warnings
 from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import fsspec
 import torch
 from torch import Tensor
 
@@ -28,17 +33,47 @@ def read(path: Path, *, like: Mapping[str, Tensor] | None = None, weights_only: 
         if path.is_dir():
             checkpoint = _read_shards(path, like, weights_only)
         else:
-            checkpoint = torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
+            checkpoint = _load(path, map_location="cpu", mmap=True, weights_only=weights_only is not False)
     migrate.upgrade(checkpoint)
     portable.unpack_weights(checkpoint)
     return checkpoint
 
 
+def load(source: Any, map_location: Any, weights_only: bool | None) -> dict[str, Any]:
+    """Load a path, a URL or an open file, in today's format. It runs no code unless `weights_only` is False."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(source, str | Path) and "://" in str(source):  # A web server need not let us seek.
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            with fsspec.open(
+                str(source), "rb", expand=False, **({"block_size": 0} if "http" in str(source)[:4] else {})
+            ) as file:
+                shutil.copyfileobj(file, copy)
+            source = copy
+            copy.seek(0)
+        elif isinstance(source, str | Path):
+            source = Path(source).expanduser()
+        checkpoint = _load(source, map_location=map_location, weights_only=weights_only is not False)
+    migrate.upgrade(checkpoint)
+    return checkpoint
+
+
+def _load(source: Any, **options: Any) -> dict[str, Any]:
+    """Call `torch.load`. Objects among the hparams of a checkpoint that Lightning wrote are left out, not refused."""
+    try:
+        return torch.load(source, **options)
+    except pickle.UnpicklingError:
+        if not isinstance(source, Path) or (checkpoint := portable.load_without_hparams(source, options)) is None:
+            raise
+        return checkpoint
+
+
 def _read_shards(path: Path, like: Mapping[str, Tensor] | None, weights_only: bool | None) -> dict[str, Any]:
     import torch.distributed.checkpoint as dcp  # Slow to import.
 
-    checkpoint = torch.load(path / _META, map_location="cpu", weights_only=weights_only)
-    stored: Mapping[str, Any] = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+    from fulmen.checkpoint import shards
+
+    checkpoint = torch.load(path / _META, map_location="cpu", weights_only=weights_only is not False)
+    stored: Mapping[str, Any] = shards.Reader(path).read_metadata().state_dict_metadata
     layouts = {uncompiled(name): tensor for name, tensor in (like or {}).items() if isinstance(tensor, Tensor)}
 
     def blank(key: str, name: str) -> Tensor | None:
@@ -61,7 +96,8 @@ def _read_shards(path: Path, like: Mapping[str, Tensor] | None, weights_only: bo
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="torch.distributed is disabled")
-            dcp.load(wanted, checkpoint_id=path, no_dist=like is None)
+            planner = shards.Planner(weights_only is not False)
+            dcp.load(wanted, storage_reader=shards.Reader(path), planner=planner, no_dist=like is None)
     except dcp.CheckpointException as error:  # It is no `Exception`.
         raise RuntimeError(f"a shard of {path.name} does not load") from error
     for stored_key, (values, key, _) in places.items():

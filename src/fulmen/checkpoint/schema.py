@@ -83,6 +83,7 @@ class SharedState(TypedDict):
     callbacks: dict[str, CallbackState]
     shown: ShownState
     global_phases: list[str | None]  # The phases that return a GlobalLoss.
+    masks: dict[str, tuple[Tensor, Tensor]]  # Each pruned parameter's, with its unmasked values.
     passes: dict[str, Any] | None  # Under `global_batch_size`: their size, and what decides how kernels round.
 
 

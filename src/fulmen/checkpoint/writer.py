@@ -9,8 +9,8 @@ import torch
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
 from fulmen._support import files
-from fulmen.checkpoint import migrate
-from fulmen.checkpoint.snapshot import snapshot_of
+from fulmen.checkpoint import reading
+from fulmen.checkpoint.snapshot import on_cpu, snapshot_of
 from fulmen.checkpoint.write_queue import Write, WriteQueue
 
 
@@ -36,8 +36,9 @@ class CheckpointWriter(TorchCheckpointIO):
         self._announced: dict[Path, Path | None] = {}  # See `announce`.
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        if storage_options is not None or "://" in str(path):
-            raise ValueError(f"CheckpointWriter writes local files only, and takes no storage_options: {path}")
+        if storage_options is not None or "://" in str(path):  # Lightning writes to a URL, in the foreground.
+            super().save_checkpoint(on_cpu(checkpoint), path, storage_options)
+            return
         target = Path(path).expanduser().absolute()
         may_linger = target in self._announced
         needs = self._announced.pop(target, None)
@@ -57,7 +58,9 @@ class CheckpointWriter(TorchCheckpointIO):
         self._queue.add(target, Write(snapshot, size, needs))
 
     def remove_checkpoint(self, path: Any) -> None:
-        if self._queue:
+        if "://" in str(path):
+            super().remove_checkpoint(path)
+        elif self._queue:
             self._queue.remove(Path(path).expanduser().absolute())
         else:
             files.remove(Path(path))
@@ -65,9 +68,7 @@ class CheckpointWriter(TorchCheckpointIO):
     def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> dict[str, Any]:
         """Load onto the CPU. Lightning's default `map_location` is a function, which torchao's tensors refuse."""
         self.wait()
-        checkpoint = super().load_checkpoint(path, map_location, weights_only)
-        migrate.upgrade(checkpoint)
-        return checkpoint
+        return reading.load(path, map_location, weights_only)
 
     def wait(self) -> None:
         """Return when everything saved so far is on the disk, or raise what went wrong.

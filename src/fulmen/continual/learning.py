@@ -13,7 +13,7 @@ from torch import Tensor
 from fulmen._support import config, messages, rng
 from fulmen._support.names import listing
 from fulmen.checkpoint.weights import whole_weights
-from fulmen.continual import report
+from fulmen.continual import report, witness
 from fulmen.continual.memory import Memory
 from fulmen.continual.mixing import UpdateData
 from fulmen.continual.samples import Packed, Packer, Unpacked
@@ -66,6 +66,7 @@ class Learning:
             "metrics": _finite(result.metrics),
             **report.scores(module, tasks, self.base.history, fresh=None if self.val is None else str(self.task)),
             "notes": config.plain(notes),
+            "witness": witness.take(module, self.settings, self.train),
         }
         return State(weights, [*self.base.history, update], memory, validation)
 

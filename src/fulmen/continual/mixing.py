@@ -59,15 +59,14 @@ class UpdateData(DataModule):
         collate_val: Callable[[list[Any]], Any] | None,
         **options: Any,
     ) -> None:
-        super().__init__(new, val, **options)
-        self._collate = {"train": self.collate_fn, "val": collate_val}
+        super().__init__(new, val, eval_collate_fn=collate_val, **options)
         self._mixing_seed = mixing_seed
         self._mixture = None
         if fraction:
             self._mixture = Mixture({"new": new, "memory": remembered}, {"new": 1 - fraction, "memory": fraction})
 
     def _loader(self, dataset: Any, split: str) -> BatchLoader:
-        batching = dataclasses.replace(self._batching(split), collate_fn=self._collate[split])
+        batching = self._batching(split)
         if split == "train" and self._mixture is not None:
             steps = math.ceil(len(dataset) / batching.global_size)
             dataset = self._mixture

@@ -2,12 +2,14 @@
 
 import hashlib
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fulmen._support import config
+from fulmen._support import config, secrets
+from fulmen._support.host_keys import drop_host_specific_keys
 from fulmen.continual.memory import POLICIES
 from fulmen.continual.mixing import Transforms
 from fulmen.engine.engine import engine_of
@@ -18,12 +20,12 @@ from fulmen.run.fit import parse_fit_options
 from fulmen.run.options import Options
 
 _OF_THE_MACHINE = ("accelerator", "devices", "num_nodes", "strategy", "save_every", "keep_last")
+_OF_THE_CALL = ("on_change", "enable_progress_bar", "enable_model_summary", "logger", "log_every_n_steps")
 _REFUSED = {
     "run_dir": "an update runs inside output_state_folder",
     "fast_dev_run": "its one step would be committed as the update",
 }
 _FOR_RUNS = {  # With their defaults.
-    "on_change": ("warn", "each update has a folder of its own"),
     "branch_from": ("None", "an update starts from input_state_folder"),
     "save_frozen": ("True", "its state must have all the weights"),
     "mirror": ("None", "its state is more than one run"),
@@ -51,10 +53,22 @@ class Settings:
     fit_options: Options
 
     def digest(self, module: Module) -> str:
-        """Of what shapes the training, as far as that can be seen: of a function, only its name."""
+        """Hash the settings that shape the training. What the code does is the witness's to tell."""
+        given = {name: value for name, value in self.fit_keywords.items() if isinstance(value, int | float | str)}
+        hparams = secrets.left_out(config.plain(dict(module.hparams)))
+        described = [
+            sorted((name, value) for name, value in given.items() if name not in (*_OF_THE_MACHINE, *_OF_THE_CALL)),
+            [settings_of(entry) for entry in parse_optim(module.optim)],
+            drop_host_specific_keys(hparams, math.nan),
+            [module.on_nonfinite, self.memory_size, self.memory_fraction, self.batch_size],
+        ]
+        return short_hash(config.plain(described))
+
+    def digest_with_names(self, module: Module) -> str:
+        """Hash the settings as an update without a witness has them, with the names of its functions."""
         scalars = {name: value for name, value in self.fit_keywords.items() if isinstance(value, int | float | str)}
         described = [
-            sorted((name, value) for name, value in scalars.items() if name not in _OF_THE_MACHINE),
+            sorted((name, value) for name, value in scalars.items() if name not in (*_OF_THE_MACHINE, "on_change")),
             [settings_of(entry) for entry in parse_optim(module.optim)],
             {name: value for name, value in module.hparams.items() if name != "system.working_dir"},
             [module.on_nonfinite, self.memory_size, self.memory_fraction, self.batch_size],
@@ -81,6 +95,8 @@ def parse_settings(owner: type, *, module: Module, fit_options: dict[str, Any], 
     for name, (default, reason) in _FOR_RUNS.items():
         if str(fit_options.get(name, default)).strip().lower() != default.lower():
             raise ValueError(f"{name}: a ModelUpdater does not take it, as {reason}. Leave it out.")
+    if str(fit_options.get("on_change")).strip().lower() in ("new", "overwrite"):
+        raise ValueError("on_change: a committed update is never replaced. Give a new one another task_id.")
     size, fraction = config.whole_number(given["memory_size"], "memory_size", minimum=0), given["memory_fraction"]
     fraction = None if config.is_none(fraction) else config.number(fraction, "memory_fraction", minimum=0)
     if fraction and (fraction >= 1 or not size):

@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 
 from fulmen._support import files, messages, rng
 from fulmen.checkpoint.weights import whole_weights
-from fulmen.continual import report
+from fulmen.continual import report, witness
 from fulmen.continual import state as states
 from fulmen.continual.learning import Learning
 from fulmen.continual.mixing import Transform
@@ -102,7 +102,7 @@ class ModelUpdater:
         base, in_output = self._read_states()
         done = next((state for state in (in_output, base) if state and _ends_with(state, task_id, data_id, base)), None)
         is_new_to_us = not done and task_id is not None and (str(task_id), data_id) not in self._trained
-        if is_new_to_us and in_output and _has_update(in_output, task_id, data_id, self._settings.digest(self.module)):
+        if is_new_to_us and in_output and _has_update(in_output, task_id, data_id):
             done = in_output  # A loop over updates that is run again from its start.
         if in_output and done is not in_output and in_output.lineage != base.lineage[: len(in_output.lineage)]:
             raise ValueError(
@@ -115,7 +115,8 @@ class ModelUpdater:
         with self._workplace(update_id, pointer) as parts:
             self._take_up(done or base)
             if done:
-                _say_it_is_done(done.history[-1], settings, task_id)
+                self._refuse_other_recipe(done, task_id, data_id, train_dataset)
+                _say_it_is_done(done.history[-1], task_id)
             else:
                 learning = Learning(self.module, self._settings, self._packer, base, task, train_dataset, val_dataset)
                 done = self._learn(learning, parts, {"id": update_id, "data": data_id, "settings": settings})
@@ -124,6 +125,25 @@ class ModelUpdater:
             self._state, self._module_is_current = done, True
         self._has_committed = True
         return self.module
+
+    def _refuse_other_recipe(self, done: State, task_id: str | int | None, data_id: str, train: Any) -> None:
+        """Raise unless this call would have made the committed update that has its task and its data."""
+        found = [one for one in done.history if one["data"] == data_id and str(task_id) == str(one["task_id"])]
+        update, settings, module = (found or done.history)[-1], self._settings, self.module
+        differences = []
+        if update["settings"] != (settings.digest if "witness" in update else settings.digest_with_names)(module):
+            differences.append("it had other settings, such as optim, hparams or a limit")
+        elif update is done.history[-1] and update.get("witness"):
+            differences += witness.differences(update["witness"], module, settings, train)
+        if not differences:
+            return
+        text = f"Task {update['task_id']!r} with this data is committed already, and {'; '.join(differences)}."
+        if settings.fit_options.on_change != "warn":
+            raise ValueError(
+                f"{text} To train on it again, give another task_id, or start from the earlier state with another "
+                "output_state_folder. on_change='warn' takes the committed weights."
+            )
+        messages.warn(f"{text} To train with the new recipe, give another task_id.")
 
     def _checked(self, train: Any, val: Any) -> list[Any]:
         given = {"train_dataset": train} | ({} if val is None else {"val_dataset": val})
@@ -157,7 +177,11 @@ class ModelUpdater:
             folder = self._output or Path(stack.enter_context(tempfile.TemporaryDirectory()))
             # A Trainer changes these, and every update has a new one.
             given = self._settings.fit_keywords
-            own = {name: copy.deepcopy(given[name]) for name in ("strategy", "plugins") if name in given}
+            own: dict[str, Any] = {
+                name: copy.deepcopy(given[name]) for name in ("strategy", "plugins") if name in given
+            }
+            if self._settings.fit_options.on_change != "warn":  # An unfinished update by other code begins again.
+                own["on_change"] = "overwrite"
             parts = build_run(*parse_fit_options(states.unfinished(folder, update_id), given | own))
             if self._output and parts.trainer.is_global_zero:
                 stack.enter_context(files.FolderLock(folder))
@@ -219,20 +243,15 @@ def _ends_with(state: State, task_id: Any, data_id: str, base: State) -> bool:
     return (str(last["task_id"]), last["data"]) == (str(_task_named(task_id, earlier)), data_id)
 
 
-def _has_update(state: State, task_id: object, data_id: str, settings: str) -> bool:
-    wanted = (str(task_id), data_id, settings)
-    return any((str(update["task_id"]), update["data"], update["settings"]) == wanted for update in state.history)
+def _has_update(state: State, task_id: object, data_id: str) -> bool:
+    return any((str(update["task_id"]), update["data"]) == (str(task_id), data_id) for update in state.history)
 
 
-def _say_it_is_done(last: dict[str, Any], settings: str, task_id: str | int | None) -> None:
+def _say_it_is_done(last: dict[str, Any], task_id: str | int | None) -> None:
     if task_id is not None and str(task_id) != str(last["task_id"]):
         messages.info(
             f"Task {task_id!r} with this data is committed already, and is passed over: the module gets the latest "
             "weights. To train on it again, give another task_id."
         )
         return
-    text = f"Task {last['task_id']!r} with this data is the last update already, so nothing is trained."
-    if last["settings"] == settings:
-        messages.info(text)
-    else:
-        messages.warn(f"{text} It had other settings; to train with the new ones, give another task_id.")
+    messages.info(f"Task {last['task_id']!r} with this data is the last update already, so nothing is trained.")

@@ -1,6 +1,7 @@
 """Keeps what hooks change in the training data between epochs, such as a `Subset`'s indices or a sampler's weights."""
 
 import contextlib
+import copy
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -20,6 +21,9 @@ class DataChanges:
 
     def __init__(self) -> None:
         self._holders: dict[str, object] = {}
+        self._replaced: list[
+            tuple[dict[str, Any], str, Any]
+        ] = []  # What a checkpoint's values have taken the place of.
         self._changed: dict[str, set[str]] = {}  # The attributes' names, by holder.
 
     def follow(self, loaders: Sequence[object]) -> None:
@@ -64,8 +68,16 @@ class DataChanges:
         for name in state.keys() & self._holders.keys():
             attributes = vars(self._holders[name])
             for key, saved in state[name].items():
+                if key in attributes and key not in self._changed.get(name, ()):
+                    self._replaced.append((attributes, key, copy.deepcopy(attributes[key])))
                 attributes[key] = values.from_saved(saved, attributes.get(key), torch.device("cpu"))
                 self._changed.setdefault(name, set()).add(key)
+
+    def undo(self) -> None:
+        """Give the data back what `load_state_dict` has replaced."""
+        for attributes, key, value in self._replaced:
+            attributes[key] = value
+        self._replaced, self._changed = [], {}
 
 
 def _signature(value: Any) -> object:

@@ -109,12 +109,11 @@ class LaneLoader(BatchLoader):
         """Describe the changes as any loader does, but refuse another list of shards."""
         if self._understands(position):
             self._refuse_other_lists(position)
-            if position["location"] != self._location and position["shards"] == self._identities:
-                messages.warn(
-                    "Shards: the files have the same names, and are in another folder now. The run goes on from its "
-                    "place in them. If they are another corpus, start a new run."
-                )
         return super().changes_since(position)
+
+    def has_moved(self, position: Position) -> bool:
+        has_same_names = self._understands(position) and position["shards"] == self._identities
+        return has_same_names and position["location"] != self._location
 
     def _changed_lists(self, position: Position) -> list[str]:
         return [name for name, now in self._identities.items() if position["shards"].get(name, now) != now]

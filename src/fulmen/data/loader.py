@@ -73,6 +73,10 @@ class Loader(ABC):
             changes.append(f"{position['sample_count']} {self.unit} and now has {self.sample_count}")
         return changes
 
+    def has_moved(self, position: Position) -> bool:
+        """Say whether the data's files have a checkpoint's names, in another folder."""
+        return False
+
     def set_epoch(self, epoch: int) -> None:  # noqa: B027
         """Tell the user's loaders which epoch begins. `DataModule`'s loaders do that while they read."""
 

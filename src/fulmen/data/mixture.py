@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
@@ -172,3 +172,15 @@ class MixtureSource(SharedSource):
         if self._has_only_full_batches():
             return None
         return -samples_before(position, len(self.mixture)) % len(self.mixture)
+
+
+def with_only_sources(position: Position, names: Collection[str], sample_count: int | None) -> Position:
+    """Return the position for another mixture, in which the named sources keep their places and the others begin."""
+
+    def of_lane(state: Position | None) -> Position | None:
+        return state and {**state, "sources": {name: one for name, one in state["sources"].items() if name in names}}
+
+    if "lanes" not in position:
+        return {**position, "at": of_lane(position["at"]), "samples": 0, "sample_count": sample_count}
+    lanes = [{**lane, "at": of_lane(lane["at"])} for lane in position["lanes"]]
+    return {**position, "lanes": lanes, "shards": {n: one for n, one in position["shards"].items() if n in names}}

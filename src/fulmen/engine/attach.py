@@ -5,11 +5,13 @@ puts one callback at the head of the Trainer's list, which hears when the run be
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 from lightning.pytorch import Callback as LightningCallback
 from lightning.pytorch import LightningModule, Trainer
 
-from fulmen._support import lightning, messages
+from fulmen._support import lightning, messages, secrets
 from fulmen._support.ranks import Ranks
 from fulmen.checkpoint import writer
 from fulmen.data import datamodule
@@ -49,6 +51,10 @@ def _put_callbacks_back(trainer: Trainer, original: list[LightningCallback], att
     lightning.set_callbacks(trainer, sorted(theirs, key=lambda callback: places.get(id(callback), len(places))))
 
 
+def _log_without_secrets(log_hyperparams: Callable[..., None], params: Any, *args: Any, **kwargs: Any) -> None:
+    log_hyperparams(secrets.left_out(params), *args, **kwargs)
+
+
 class _Attachment(LightningCallback):
     """As a callback it needs no hook of the module, so a subclass may override those without calling `super()`."""
 
@@ -75,6 +81,9 @@ class _Attachment(LightningCallback):
                 step = functools.partial(engine.evaluator.run_plain_step, step_stage, getattr(trainer.strategy, name))
                 undo.enter_context(lightning.overriding(trainer.strategy, **{name: step}))
         mlflow.allow_changed_parameters(trainer, undo)
+        for logger in trainer.loggers:
+            log = functools.partial(_log_without_secrets, logger.log_hyperparams)
+            undo.enter_context(lightning.overriding(logger, log_hyperparams=log))
         writer.begin_run(trainer.strategy.checkpoint_io)
         if fsdp_checkpoints.is_sharding(trainer):
             undo.enter_context(fsdp_checkpoints.own_methods(trainer))
@@ -95,6 +104,7 @@ class _Attachment(LightningCallback):
         self.hooks.refresh()
         self.engine.adapter.end_optimizer_setup()
         ddp.remove_anchor(self.engine.adapter)
+        self.engine.keep_loaded_weights()
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int, dataloader_idx: int = 0

@@ -44,6 +44,7 @@ class ModuleBase(LightningModule):
     _forward_function: Any
     _check_settings: Callable[[], None]
     _has_initial_weights: Callable[[], bool]
+    _note_initial_weights: Callable[[], None]
     _keywords: tuple[str, ...] = ()  # The names of the attributes that it was built with.
     _references: Mapping[str, str] = {}  # For hparams from the environment: what is stored in their place.
     _has_own_weights: bool = False  # Whether it has been loaded, or is a copy of one that has trained.

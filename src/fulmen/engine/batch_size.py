@@ -205,7 +205,7 @@ def _left_as_found(module: LightningModule, dataset: Any, device: torch.device) 
     for parameter, _, _ in parameters:
         parameter.grad = None
     try:
-        with rng.set_aside(device), UnsavedState(module).kept():
+        with rng.set_aside(device), UnsavedState(module).kept(removes_new=True):
             yield
     finally:
         snapshot.restore()

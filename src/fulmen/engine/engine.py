@@ -17,6 +17,7 @@ from fulmen.engine.base import ModuleBase
 from fulmen.engine.evaluator import Evaluator
 from fulmen.engine.fit_loop import FitLoop
 from fulmen.engine.hooks import Hooks
+from fulmen.engine.keeping import WeightCopy
 from fulmen.engine.model_setup import ModelSetup
 from fulmen.engine.optimization.optimizer_states import match_states
 from fulmen.engine.parallel import fsdp, fsdp_checkpoints
@@ -47,6 +48,7 @@ class Engine:
         self.run, self.evaluator = run, Evaluator(run)
         self.keeps_weights = False  # Whether those of a checkpoint that Lightning loads are passed over.
         self._checkpoint: dict[str, Any] | None = None  # The one to resume from, until the loop starts.
+        self._loaded_weights: WeightCopy | None = None
         if is_fit:  # These two stay after their fit, for a checkpoint that is saved later.
             self.setup: ModelSetup | None = None
             self.loop: FitLoop | None = None
@@ -78,13 +80,23 @@ class Engine:
         assert self.hooks is not None
         self.setup = ModelSetup(self.run, self.hooks, optimizers)
         self.until_run_ends.callback(self.setup.reducer.close)
+        self.run.examiner.see_optimizers(optimizers, for_lightning)
         self._match_optimizer_states()
         return for_lightning
+
+    def keep_loaded_weights(self) -> None:
+        """At a resume, see to it that `on_fit_start` does not initialize any weights again."""
+        is_resuming = saved_training(self._checkpoint) and not self.run.settings.is_branch
+        if is_resuming and self.hooks and self.hooks.has_users_listener("on_fit_start"):
+            self._loaded_weights = WeightCopy(self.module)
 
     def run_fit_loop(self, *, is_trial: bool) -> None:
         """Train, and leave the module's modes as they were. A trial is a tuner's."""
         assert self.setup is not None
         module, outer = self.module, self.loop
+        if self._loaded_weights and not is_trial:
+            self._loaded_weights.put_back()
+            self._loaded_weights = None
         training = Training(self.run, self.setup, is_trial=is_trial)
         self.loop, self._checkpoint = FitLoop(training, None if is_trial else self._checkpoint), None
         lightning.begin_fit_loop(training.trainer)
@@ -102,6 +114,7 @@ class Engine:
                         self.until_run_ends.callback(setattr, layer, "training", layer.training)
                     network.eval()
             self.adapter.has_trained |= not is_trial
+            undo.callback(training.evaluation_weights.eval)
             self.loop.run()
         if self.run.settings.seed is None and not is_trial:  # Otherwise the next Trainer would repeat this one's draws.
             torch.default_generator.manual_seed(rng.derive_seed(training.seed, "next run", self.run.ranks.own))
@@ -137,7 +150,7 @@ class Engine:
                 fsdp_checkpoints.load_optimizers(trainer.optimizers, checkpoint["optimizer_states"])
 
     def _match_optimizer_states(self) -> None:
-        if self.setup and self._checkpoint and (saved := saved_training(self._checkpoint)):
+        if self.setup and self.setup.optimizers and self._checkpoint and (saved := saved_training(self._checkpoint)):
             records, states = saved["shared"]["model"]["optimizers"], self._checkpoint["optimizer_states"]
             match_states(self.setup.optimizers, records, states, self.run.settings.keep_config)
 

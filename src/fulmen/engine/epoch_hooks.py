@@ -9,16 +9,14 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor
 
 from fulmen._support import lightning
 from fulmen._support.batch import copied
-from fulmen._support.compare import is_same
-from fulmen._support.sharding import local_part
 from fulmen.checkpoint.schema import EpochStart
 from fulmen.checkpoint.snapshot import on_cpu
 from fulmen.data.datamodule import DataModule
+from fulmen.engine import keeping
 from fulmen.engine.attributes import own_scalars
 from fulmen.engine.hooks import Audience, Listener
 from fulmen.engine.module_state import load_states, states_of
@@ -50,7 +48,7 @@ class EpochHooks:
         """Call the start hooks in a run that resumes within the epoch. They log nothing this time."""
         if not (listeners := self._hooks.listeners(_START)):
             return
-        with self._keeping_saved_state(), self._without_logging():
+        with self._keeping_saved_state(), keeping.logs(self._training):
             if self.found_at_start:
                 self._set_scalars(self.found_at_start["scalars"])
                 load_states(self._objects(), self.found_at_start["objects"])
@@ -86,58 +84,15 @@ class EpochHooks:
     @contextlib.contextmanager
     def _keeping_saved_state(self) -> Iterator[None]:
         """Afterwards the module, the data, the callbacks and the optimization are as the checkpoint had them."""
-        training, objects = self._training, self._objects()
-        states = {name: copy.deepcopy(one.state_dict()) for name, one in objects.items()}
+        training = self._training
         flags, data = copy.deepcopy(training.flags.changes), on_cpu(training.data.changes.state_dict(), frozen=True)
-        with self._keeping_weights(), self._keeping_optimizers(), training.setup.unsaved_state.kept():
+        with (
+            keeping.objects(self._objects()),
+            keeping.weights(self._module),
+            keeping.optimizers(training),
+            training.setup.unsaved_state.kept(),
+        ):
             yield
-        load_states(objects, states)
         training.data.changes.load_state_dict(data)
         training.flags.changes |= flags
         training.flags.apply()
-
-    @contextlib.contextmanager
-    def _keeping_weights(self) -> Iterator[None]:
-        """They are put back by name, since a hook may replace a network, such as a teacher by a copy of the student."""
-
-        def live() -> dict[str, Tensor]:
-            named = (*self._module.named_parameters(), *self._module.named_buffers())
-            return {name: local_part(tensor).detach() for name, tensor in named}
-
-        copies = {name: tensor.to("cpu", copy=True) for name, tensor in live().items()}
-        yield
-        for name, tensor in live().items():
-            if name in copies and tensor.shape == copies[name].shape and not is_same(tensor, copies[name]):
-                tensor.copy_(copies[name])
-
-    @contextlib.contextmanager
-    def _keeping_optimizers(self) -> Iterator[None]:
-        optimizers = self._training.optimizers
-        schedulers = [config.scheduler for config in self._training.trainer.lr_scheduler_configs]
-        scheduler_states = [copy.deepcopy(scheduler.state_dict()) for scheduler in schedulers]
-        groups = [managed.group_settings() for managed in optimizers]
-        moments = [{key: copy.copy(own) for key, own in managed.optimizer.state.items()} for managed in optimizers]
-        values = [one for state in moments for own in state.values() if isinstance(own, dict) for one in own.values()]
-        tensors = [local_part(one).detach() for one in values if isinstance(one, Tensor)]
-        copies = [tensor.to("cpu", copy=True) for tensor in tensors]
-        yield
-        for tensor, saved in zip(tensors, copies, strict=True):
-            tensor.copy_(saved)
-        for managed, own_groups, own_moments in zip(optimizers, groups, moments, strict=True):
-            managed.optimizer.state.update(own_moments)
-            for group, settings in zip(managed.optimizer.param_groups, own_groups, strict=False):
-                group.update(settings)
-        for scheduler, state in zip(schedulers, scheduler_states, strict=True):
-            scheduler.load_state_dict(state)
-
-    @contextlib.contextmanager
-    def _without_logging(self) -> Iterator[None]:
-        training, trainer = self._training, self._training.trainer
-        loggers, shown = trainer.loggers, training.shown.state_dict()
-        trainer.loggers = [DummyLogger() for _ in loggers]
-        try:
-            with training.run.user_log.discarding():
-                yield
-        finally:
-            trainer.loggers = loggers
-        training.shown.load_state_dict(shown)

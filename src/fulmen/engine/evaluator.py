@@ -54,6 +54,9 @@ class Evaluator:
         if trainer.state.fn == "fit":
             rng.seed_on(module.device, rng.derive_seed("validation loaders"))
         undo, loaders = self._run.until_evaluation_ends, lightning.loaders_of(trainer)
+        if any(map(unpadding.has_padding, loaders)):
+            gather = functools.partial(unpadding.gather_evenly, trainer.strategy.all_gather, self._ranks)
+            undo.enter_context(lightning.overriding(trainer.strategy, all_gather=gather))
         self._first_fillers = [unpadding.leave_out_padding(loader, undo) for loader in loaders]
         open_them()
 

@@ -32,6 +32,7 @@ class FitLoop:
         self.training = training
         self.module, self.trainer, self.hooks = training.module, training.trainer, training.hooks
         self.progress, self.data, self.checkpointer = training.progress, training.data, training.checkpointer
+        self.examiner = training.examiner
         self.step = ManualStep(training) if training.adapter.is_manual else Step(training)
         self.epoch_hooks = EpochHooks(training)
         self.state = State(training, self.epoch_hooks, checkpoint)
@@ -41,10 +42,8 @@ class FitLoop:
         self._statuses: list[RankStatus] = []  # What the ranks have told each other at the latest update.
 
     def run(self) -> None:
-        self.state.restore_position()
-        if self.is_done() and not self.training.run.settings.owes_end_hooks:
+        if not self.restore():
             return
-        self.state.restore()
         self.begin_training()
         while not self.is_done():
             self.begin_epoch()
@@ -55,6 +54,22 @@ class FitLoop:
                     self.validate_if_pending()
             self.end_epoch()
         self.end_training()
+
+    def restore(self) -> bool:
+        """Take up where a checkpoint has left the run, if there is one, and say whether anything is left to do."""
+        self.state.restore_position()
+        has_work = self.has_work()
+        if not (has_work or (self.examiner.has_evidence and self.data.has_batches())):
+            return False
+        if self.validation.allows(self.progress.epoch) or not has_work:
+            lightning.set_up_validation_data(self.trainer)
+        self.examiner.see_data()
+        self.state.restore()
+        self.examiner.see_restored()
+        return has_work
+
+    def has_work(self) -> bool:
+        return not self.is_done() or self.training.run.settings.owes_end_hooks
 
     def is_done(self) -> bool:
         has_epochs_left = self.progress.epoch < limit(self.trainer.max_epochs)
@@ -71,8 +86,6 @@ class FitLoop:
         return trainer.should_stop and may_stop
 
     def begin_training(self) -> None:
-        if self.validation.allows(self.progress.epoch):
-            lightning.set_up_validation_data(self.trainer)
         self.training.announce()
         with self.state.around_start_hooks():
             self.hooks.call_with_newcomers("on_train_start", (self.training.seed,))
@@ -164,6 +177,8 @@ class FitLoop:
         training, trainer = self.training, self.trainer
         lightning.write_logger_step(trainer, self.progress.logger_step)
         lightning.write_is_last_batch(trainer, batch.ends_epoch)
+        if self.examiner.is_watching:
+            self.examiner.see_batch(batch)
         delivery = self.data.transfer(batch)
         lightning.write_batches(trainer, batch.index + 1, self.progress.total_batches + window.length)
         lightning.begin_train_batch(trainer, batch.data)
@@ -189,6 +204,8 @@ class FitLoop:
             time.monotonic() - self.validation.last_time,
         )
         result = self.step.finish(window, training.moment, mine)
+        if self.examiner.is_watching:
+            self.examiner.see_update(result.update, self.step.losses if isinstance(self.step, ManualStep) else ())
         self._statuses = list(result.payloads)
         self.state.end_window()
         progress.advance(window.length, window.position, result.steps)
@@ -280,6 +297,7 @@ class FitLoop:
         training.flags.note()  # During the validation, all layers are in eval mode.
         with lightning.validating(self.trainer) as run_validation:
             training.show_epoch_so_far(with_metrics=True)
+            self.state.mark_validation_start()
             training.monitors.begin_validation(counts=counts)
             training.run.until_evaluation_ends.enter_context(training.evaluation_weights.applied())
             run_validation(self._end_validation)
@@ -294,6 +312,7 @@ class FitLoop:
         """Call `on_validation_end`, in place of Lightning's validation loop."""
         training, place = self.training, (self.training.seed, self.progress.step)
         training.run.end_evaluation()
+        self.state.end_window()
         self.progress.is_validated = True
         logged_so_far = training.monitors.note_validation_values()
         training.report_to_plateaus(lambda monitor: monitor in logged_so_far)

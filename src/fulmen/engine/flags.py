@@ -1,6 +1,6 @@
 """Remembers which layers training has put in eval mode or frozen. A hook may do that only once, so it is state."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from torch import nn
 
@@ -24,15 +24,17 @@ class Flags:
 
     def apply(self) -> None:
         """Set the flags as they were noted."""
-        wanted = {key: is_on for own in self.changes.values() for key, is_on in own.items()}
+        self.set({key: is_on for own in self.changes.values() for key, is_on in own.items()})
+        self._known = self.read()
+
+    def set(self, flags: Mapping[str, bool]) -> None:
         for key, holder, flag in self._places():
-            if key in wanted:
-                setattr(holder, flag, wanted[key])
-        self._known = self._read()
+            if flags.get(key, getattr(holder, flag)) != getattr(holder, flag):
+                setattr(holder, flag, flags[key])
 
     def note(self, owner: str = ANYONE) -> None:
         """Put down to `owner` what has changed since the latest call."""
-        if (now := self._read()) == self._known:
+        if (now := self.read()) == self._known:
             return
         changed = {key: is_on for key, is_on in now.items() if self._known.get(key, True) != is_on}
         self.changes = {
@@ -41,7 +43,7 @@ class Flags:
         }
         self.changes[owner], self._known = self.changes.get(owner, {}) | changed, now
 
-    def _read(self) -> dict[str, bool]:
+    def read(self) -> dict[str, bool]:
         return {key: getattr(holder, flag) for key, holder, flag in self._places()}
 
     def _places(self) -> Iterator[tuple[str, object, str]]:

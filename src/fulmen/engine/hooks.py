@@ -113,6 +113,11 @@ class Hooks:
     def has_listener(self, hook: str) -> bool:
         return bool(self.listeners(hook))
 
+    def has_users_listener(self, hook: str) -> bool:
+        """Say whether anyone defines this hook in code that is neither fulmen's nor Lightning's."""
+        functions = (getattr(one.owner, hook) for one in self.listeners(hook))
+        return any(not getattr(one, "__module__", "").startswith(("fulmen.", "lightning.")) for one in functions)
+
     def call(self, hook: str, place: Place, *args: object, audience: Audience = "everyone") -> Any:
         """Call a hook, and return what the module's own has returned."""
         returned = None

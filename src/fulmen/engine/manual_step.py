@@ -1,6 +1,11 @@
 """The step of a module under manual optimization, which runs backward and steps its optimizers itself."""
 
+import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any
+
+from torch import Tensor
 
 from fulmen._support import lightning
 from fulmen.engine.batch import Batch
@@ -19,13 +24,24 @@ class ManualStep:
     def __init__(self, training: Training) -> None:
         self.training = training
         self._output: StepOutput | None = None
+        self.losses: list[Tensor] = []  # Those that the latest step has given to backward, if they were watched.
 
     def run_batch(self, window: Window, batch: Batch) -> None:
         training = self.training
         training.runner.batch_index = batch.index
-        with lightning.counting_manual_steps(training.trainer), training.hooks.drawing_apart(*_CALLED_BY_THE_STEP):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(lightning.counting_manual_steps(training.trainer))
+            stack.enter_context(training.hooks.drawing_apart(*_CALLED_BY_THE_STEP))
+            if training.examiner.is_watching:
+                strategy, self.losses = training.trainer.strategy, []
+                noting = functools.partial(self._note_loss, strategy.backward)
+                stack.enter_context(lightning.overriding(strategy, backward=noting))
             for one in batch.passes:
                 self._output = training.runner.run(one)
+
+    def _note_loss(self, backward: Callable[..., Tensor], loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self.losses.append(loss.detach().float().mean())
+        return backward(loss, *args, **kwargs)
 
     def finish(self, window: Window, moment: Moment, payload: object) -> UpdateResult:
         """Describe what the step has done. `payload` rides along to the other ranks."""

@@ -14,9 +14,9 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from fulmen._support import config, environment, lightning
+from fulmen._support import config, environment, lightning, secrets
 from fulmen.checkpoint import format as checkpoint_format
-from fulmen.checkpoint import frozen, migrate, portable, weights
+from fulmen.checkpoint import frozen, hparams, migrate, portable, weights
 from fulmen.checkpoint.snapshot import loadable_settings, on_cpu
 from fulmen.checkpoint.writer import CheckpointWriter
 from fulmen.engine import keywords
@@ -46,7 +46,9 @@ def configure_callbacks(engine: Engine, own: Own) -> Any:
 
 
 def configure_model(engine: Engine, own: Own) -> None:
+    engine.run.examiner.see_weights(is_last_look=False)
     own()
+    engine.run.examiner.see_weights(is_last_look=True)
     engine.shard()
     if engine.run.settings.frozen and engine.setup is None and (trainer := lightning.attached_trainer(engine.module)):
         layer = nn.BatchNorm1d(1, dtype=torch.float32)  # To see what a true precision will make of parameters.
@@ -71,7 +73,9 @@ def on_save_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> 
         engine.run.settings.frozen.leave_out(checkpoint)
     if isinstance(engine.module, ModuleBase):
         _make_hparams_plain(engine.module, checkpoint)
-    else:
+    for key in {"hyper_parameters", "datamodule_hyper_parameters"} & checkpoint.keys():
+        checkpoint[key] = secrets.left_out(checkpoint[key])
+    if not isinstance(engine.module, ModuleBase):
         portable.pack(checkpoint, moves_weights=not (trainer and lightning.saves_shards(trainer.strategy)))
     for key in {"optimizer_states", "lr_schedulers", checkpoint_format.KEY} & checkpoint.keys():
         checkpoint[key] = loadable_settings(checkpoint[key])
@@ -84,8 +88,11 @@ def _make_hparams_plain(module: ModuleBase, checkpoint: dict[str, Any]) -> None:
     if "hyper_parameters" not in checkpoint:
         return
     part, references = checkpoint[checkpoint_format.KEY], module._references
-    checkpoint["hyper_parameters"] = environment.replaced(config.plain(checkpoint["hyper_parameters"]), references)
-    part["from_environment"] = sorted(references.values())
+    if objects := hparams.objects_in(secrets.left_out(dict(checkpoint["hyper_parameters"]))):
+        part["hparam_objects"] = objects
+    saved = secrets.as_references(environment.replaced(config.plain(checkpoint["hyper_parameters"]), references))
+    checkpoint["hyper_parameters"] = config.plain(saved)
+    part["from_environment"] = sorted({*references.values(), *config.plain(environment.unresolved_among(saved))})
     if module._is_from_cli:  # LightningCLI takes every key for an argument of `__init__`.
         part["working_dir"] = checkpoint["hyper_parameters"].pop(WORKING_DIR, None)
     checkpoint.pop("hparams_type", None)

@@ -7,7 +7,7 @@ containers, and ordinary buffers where ranks do not share them. DDP shares them 
 import contextlib
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningDataModule, LightningModule
 from torch import Tensor, nn
@@ -18,15 +18,22 @@ from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric, MetricCollection
 
 from fulmen._support import lightning, messages, values
-from fulmen._support.names import uncompiled
+from fulmen._support.names import WRAPPED, uncompiled
 from fulmen._support.sharding import is_sharded
 from fulmen.checkpoint.schema import ModuleState
 from fulmen.checkpoint.snapshot import is_loadable, loadable_settings, on_cpu
 from fulmen.engine.attributes import names_set_by_user
-from fulmen.engine.forward.snapshot import layers_of
+from fulmen.engine.forward.snapshot import Place, layers_of
 
 _SAVED_ELSEWHERE = (nn.Module, type, LightningDataModule, DataLoader, Dataset, LRScheduler)
+_HPARAMS = "hparams."
 _LARGEST_COUNTER = 64  # Elements.
+
+
+class _Copy(NamedTuple):
+    signature: object
+    value: Any  # The attribute itself.
+    saved: Any  # A copy of its contents, or `...` where none can be made.
 
 
 class UnsavedState:
@@ -50,7 +57,7 @@ class UnsavedState:
         self._layers = {
             f"{uncompiled(name)}." if name else "": layer
             for name, layer in layers_of(self._module, with_callbacks=False)
-            if not (isinstance(layer, Metric | MetricCollection) or "_orig_mod" in layer._modules)
+            if not (isinstance(layer, Metric | MetricCollection) or layer._modules.keys() & WRAPPED)
         }
 
     def note_train_start(self) -> None:
@@ -70,14 +77,26 @@ class UnsavedState:
                 value = vars(layer)[key]
                 if not (prefix and isinstance(value, Tensor) and value.requires_grad):  # Forward makes that one anew.
                     found[prefix + key] = value
-        return found
+        return found | {_HPARAMS + key: value for key, value in self._hparams().items() if isinstance(key, str)}
+
+    def _hparams(self) -> dict[Any, Any]:
+        hparams = vars(self._module).get("_hparams")
+        return hparams if isinstance(hparams, dict) else {}
+
+    def _place_of(self, name: str) -> Place | None:
+        if name.startswith(_HPARAMS):
+            return self._hparams(), name.removeprefix(_HPARAMS)
+        prefix, dot, key = name.rpartition(".")
+        if (layer := self._layers.get(prefix + dot)) is None or key in layer._parameters or key in layer._modules:
+            return None
+        return layer._buffers if key in layer._buffers else vars(layer), key
 
     def _signatures(self) -> dict[str, object]:
         return {name: values.signature(value) for name, value in self.live().items()}
 
     def objects(self) -> dict[str, Any]:
         """Return the attributes that have a `state_dict` and that nobody else saves."""
-        found = {name: value for name, value in self.live().items() if _has_state(value)}
+        found = {name: value for name, value in self.live().items() if _has_state(value) and _HPARAMS not in name}
         optimizers = self._module.trainer.optimizers
         return {name: one for name, one in found.items() if not (isinstance(one, Optimizer) and one in optimizers)}
 
@@ -122,27 +141,66 @@ class UnsavedState:
         load_states(self.objects(), saved["objects"])
 
     def _set(self, name: str, saved: Any, known: values.Known) -> object:
-        prefix, dot, key = name.rpartition(".")
-        if (layer := self._layers.get(prefix + dot)) is None or key in layer._parameters | layer._modules:
+        if (place := self._place_of(name)) is None:
             return None
-        table = layer._buffers if key in layer._buffers else vars(layer)
+        table, key = place
         table[key] = values.from_saved(saved, table.get(key), self._module.device, known)
         return table[key]
 
-    @contextlib.contextmanager
-    def kept(self) -> Iterator[None]:
-        """Afterwards, each value that a checkpoint could hold is as it was before."""
-        signatures, copies = self._signatures(), {}
-        known = {name: value for name, value in self.live().items() if isinstance(value, Dataset)}
+    def loaded_names(self) -> set[str]:
+        return set(self._as_loaded)
+
+    def unsaved_signature(self) -> object:
+        """Return something that differs once the module has changed in a way that no checkpoint would hold."""
+        self.find_layers()
+        found: dict[str, object] = {}
+        for prefix, layer in self._layers.items():
+            found[prefix] = (id(layer), len(layer._forward_hooks), len(layer._forward_pre_hooks))
         for name, value in self.live().items():
-            with contextlib.suppress(values.UnsavableError):
-                copies[name] = on_cpu(values.to_saved(value, known), frozen=True)
-        yield
+            is_saved = _has_state(value) or isinstance(value, _SAVED_ELSEWHERE) or _is_savable(value)
+            if not is_saved and name != "forward":  # DDP leaves a bound method there.
+                fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+                found[name] = (values.signature(value), values.signature(dict(fields)))
+        return found
+
+    # Undoing changes
+
+    def copy_values(self) -> dict[str, _Copy]:
+        found = self.live()
+        known = {name: value for name, value in found.items() if isinstance(value, Dataset)}
+        copies = {name: _Copy(values.signature(value), value, ...) for name, value in found.items()}
+        for name, value in found.items():
+            if name not in known:
+                with contextlib.suppress(values.UnsavableError):
+                    copies[name] = copies[name]._replace(saved=on_cpu(values.to_saved(value), frozen=True))
+        return copies
+
+    def put_back(self, copies: Mapping[str, _Copy], *, removes_new: bool) -> None:
+        """Undo what has changed since `copy_values`.
+
+        An object that no checkpoint could hold was missing, and has now been made. It stays unless `removes_new`.
+        """
         self.find_layers()
         for name, value in self.live().items():
-            is_changed = name in copies and values.signature(value) != signatures[name]
-            if is_changed and _is_savable(value):  # Otherwise it is an object that was missing, and has been made.
-                self._set(name, copies[name], known)
+            before = copies.get(name)
+            if (before and values.signature(value) == before.signature) or not (removes_new or _is_savable(value)):
+                continue
+            table, key = self._place_of(name) or ({}, "")
+            if before is None:
+                if removes_new and _is_savable(value):
+                    del table[key]
+            elif before.saved is not ...:
+                table[key] = values.from_saved(before.saved, before.value, self._module.device)
+            else:
+                table[key] = before.value
+
+    @contextlib.contextmanager
+    def kept(self, *, removes_new: bool = False) -> Iterator[None]:
+        copies = self.copy_values()
+        try:
+            yield
+        finally:
+            self.put_back(copies, removes_new=removes_new)
 
 
 def _is_savable(value: object) -> bool:

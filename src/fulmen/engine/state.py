@@ -23,6 +23,7 @@ from fulmen._support.values import set_apart
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint.schema import CallbackState, PendingState, RankState, SharedState, TrainingState, UpdaterState
 from fulmen.checkpoint.snapshot import on_cpu
+from fulmen.engine import keeping, pruning
 from fulmen.engine.attributes import own_numbers
 from fulmen.engine.epoch_hooks import EpochHooks
 from fulmen.engine.forward.snapshot import Snapshot, metrics_in_use
@@ -36,6 +37,9 @@ from fulmen.engine.progress import Progress
 from fulmen.engine.training import Training
 
 _BATCH_HOOKS = ("on_train_batch_start", "on_before_backward", "on_after_backward", "on_train_batch_end")
+_VALIDATION_HOOKS = tuple(
+    f"on_validation_{moment}" for moment in ("start", "epoch_start", "batch_start", "batch_end", "epoch_end")
+)
 
 
 class _Moving(NamedTuple):
@@ -90,6 +94,7 @@ class State:
             },
             "shown": training.shown.state_dict(),
             "global_phases": sorted(training.global_phases, key=str),
+            "masks": pruning.masks_of(self._module),
             "passes": plan and {"batch_size": plan.batch_size, **passes.arithmetic_of(self._module.device)},
         }
         unsaved = training.setup.unsaved_state
@@ -158,8 +163,8 @@ class State:
         elif not training.is_trial:
             training.updater.schedules.start()
         if checkpoint:
-            for managed in training.optimizers:
-                managed.keep_state_with_parameters()
+            for managed, state in zip(training.optimizers, checkpoint.get("optimizer_states", ()), strict=False):
+                managed.mend_loaded_state(state)
         training.evaluation_weights.start(checkpoint_format.own_part(checkpoint or {}))
         self._saved, self.is_restored = saved, True
         self._metrics = metrics_in_use(self._module, "fit")
@@ -172,6 +177,7 @@ class State:
         self._report_changes(saved, training.data.resume())
         self._restore_updater(training.updater, shared["model"], [one["model"] for one in by_rank])
         training.shown.load_state_dict(shared["shown"])
+        pruning.prune_again(self._module, shared["masks"])
         training.global_phases.update(shared["global_phases"])
         self._restore_attributes(saved)
         training.carried_sums.load_state_dict([one["user_log"] for one in by_rank], ranks.own, ranks.size)
@@ -195,9 +201,13 @@ class State:
 
     @contextlib.contextmanager
     def around_start_hooks(self) -> Iterator[None]:
-        """After a resume, `on_train_start` logs nothing again, and what it resets in the module is restored again."""
+        """After a resume, `on_train_start` logs nothing again, and what it sets in the module is restored again."""
         training = self._training
-        with training.run.user_log.discarding() if self._saved else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if self._saved:
+                stack.enter_context(training.run.user_log.discarding())
+            if self._saved and not self._settings.is_branch and training.hooks.has_users_listener("on_train_start"):
+                stack.enter_context(keeping.weights(self._module))
             yield
         training.setup.unsaved_state.note_train_start()
         if self._saved:
@@ -212,6 +222,7 @@ class State:
         states = [on_cpu(state["optimizer"], frozen=True)]
         match_states(updater.optimizers, state["updater"]["optimizers"], states, self._settings.keep_config)
         updater.optimizers[0].optimizer.load_state_dict(states[0])
+        updater.optimizers[0].mend_loaded_state(states[0])
         self._restore_updater(updater, state["updater"], [one["callbacks"][name] for one in self._saved["ranks"]])
 
     def _restore_updater(self, updater: Updater, state: UpdaterState, pending: Sequence[PendingState]) -> None:
@@ -254,16 +265,26 @@ class State:
         self._tensors.take()
         moving = self._capture()
         if schedule.window > 1 or schedule.may_pass_over_windows:
-            listeners = training.hooks.listeners(*_BATCH_HOOKS, audience="callbacks")
-            callbacks = {one.owner.state_key: one.owner for one in listeners}  # type: ignore[attr-defined]
-            unsaved = training.setup.unsaved_state
-            attributes = {name: set_apart(value) for name, value in unsaved.live().items()}
-            objects = states_of(unsaved.objects())
-            moving = moving._replace(attributes=attributes, objects=objects, callback_states=states_of(callbacks))
+            moving = self._with_users_state(moving, _BATCH_HOOKS)
         if schedule.may_pass_over_windows:
             for name, (network, updater) in training.callback_networks.items():
                 moving.networks[name] = copy.deepcopy((_state_of(updater), network.state_dict()))
         self._window_start = moving
+
+    def mark_validation_start(self) -> None:
+        """Remember what a validation will gather. A run that is saved inside one does all of it again."""
+        self._tensors.take()
+        self._window_start = self._with_users_state(self._capture(), _VALIDATION_HOOKS)
+
+    def _with_users_state(self, moving: _Moving, hooks: Sequence[str]) -> _Moving:
+        listeners, unsaved = (
+            self._training.hooks.listeners(*hooks, audience="callbacks"),
+            self._training.setup.unsaved_state,
+        )
+        callbacks = {one.owner.state_key: one.owner for one in listeners}  # type: ignore[attr-defined]
+        attributes = {name: set_apart(value) for name, value in unsaved.live().items()}
+        objects = states_of(unsaved.objects())
+        return moving._replace(attributes=attributes, objects=objects, callback_states=states_of(callbacks))
 
     def end_window(self) -> None:
         self._window_start = None

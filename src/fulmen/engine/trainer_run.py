@@ -13,6 +13,7 @@ from fulmen.checkpoint.frozen import FrozenParameters
 from fulmen.engine.adapters.base import Adapter
 from fulmen.engine.batch import Batch
 from fulmen.engine.checkpointer import Checkpointer, Requests, StockCheckpointer
+from fulmen.engine.examiner import Examiner
 from fulmen.engine.forward.runner import ForwardRunner
 from fulmen.engine.logging.callback_log import CallbackLog
 from fulmen.engine.logging.user_log import UserLog
@@ -26,6 +27,7 @@ class RunSettings:
 
     run_dir: Path | None = None
     seed: int | None = None  # None: a checkpoint's, or else torch's current one.
+    is_branch: bool = False  # The checkpoint is another run's.
     keep_config: bool = False  # resume_hparams="config"
     report_change: Callable[[str], None] = messages.warn  # It is told what differs from the checkpoint's run.
     edit_checkpoint: Callable[[dict[str, Any]], None] | None = None  # It is called before a checkpoint is loaded.
@@ -48,6 +50,7 @@ class TrainerRun:
         self.user_log, self.callback_log = UserLog(), CallbackLog()
         self.requests = Requests(ranks)
         self.checkpointer: Checkpointer = StockCheckpointer(self.module, self.requests)
+        self.examiner = Examiner()
         self.batch: Batch | None = None  # The one whose step or hooks are running.
         self.until_evaluation_ends = contextlib.ExitStack()
         self.runners: dict[str, ForwardRunner] = {}

@@ -11,6 +11,7 @@ from fulmen._support import lightning, messages
 from fulmen.checkpoint.weights import is_callback_owned
 from fulmen.engine.batch import Batch
 from fulmen.engine.checkpointer import StockCheckpointer
+from fulmen.engine.examiner import Examiner
 from fulmen.engine.flags import Flags
 from fulmen.engine.forward.pass_buffers import PassBuffers
 from fulmen.engine.inspection import Inspector
@@ -52,6 +53,7 @@ class Training:
         self.module, self.trainer, self.ranks, self.hooks = module, trainer, run.ranks, setup.hooks
         self.optimizers = [copy.copy(managed) for managed in setup.optimizers] if is_trial else setup.optimizers
         self.checkpointer = StockCheckpointer(module, run.requests) if is_trial else run.checkpointer
+        self.examiner = Examiner() if is_trial else run.examiner
         self.evaluation_weights = setup.evaluation_weights
         self.seed = 0  # All draws follow from it and from `progress`.
         self.progress = Progress()
@@ -111,6 +113,7 @@ class Training:
 
     def before_batch(self, batch: Batch) -> None:
         """Look at the run once more, after every hook that could still change it."""
+        self._follow_optimizers()
         self.inspector.before_batch()
         if self.run.settings.frozen:
             self.run.settings.frozen.keep_originals()
@@ -122,6 +125,19 @@ class Training:
             self.runner.splitter.begin_loader(
                 batch.passes[0].data, loaders[0] if len(loaders) == 1 else None, self.ranks
             )
+
+    def _follow_optimizers(self) -> None:
+        """Take the optimizers that a hook has put in the Trainer in place of the earlier ones."""
+        given = self.trainer.optimizers
+        if not self.optimizers or given == [managed.optimizer for managed in self.optimizers]:
+            return
+        if len(given) != len(self.optimizers) or any(managed.entry for managed in self.optimizers):
+            raise ValueError(
+                "trainer.optimizers has changed during the run. A hook may replace each optimizer of your own "
+                "configure_optimizers by one other. For a new optim, start a branch with branch_from."
+            )
+        for managed, optimizer in zip(self.optimizers, given, strict=True):
+            managed.replace(getattr(optimizer, "_optimizer", optimizer))
 
     def warn_of_idle_optimizers(self) -> None:
         """At the end of the first epoch, name the optimizers that have not had a gradient."""

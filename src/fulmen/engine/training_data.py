@@ -91,6 +91,11 @@ class TrainingData:
             return []
         if progress.epoch_stage == "training" and progress.batches_done:
             progress.batches_done = self.loader.batches_behind(progress.data)
+        if self.loader.has_moved(progress.data) and not self._run.examiner.has_evidence:
+            messages.warn(
+                "Shards: the files have the same names, and are in another folder now. The run goes on from its "
+                "place in them. If they are another corpus, start a new run."
+            )
         return self.loader.changes_since(progress.data)
 
     def batches(self) -> Generator[Batch, None, None]:

@@ -3,12 +3,15 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from fulmen._support import lightning, messages, rng
+from fulmen._support.ranks import Ranks
 
 
 def leave_out_padding(loader: Any, undo: contextlib.ExitStack) -> float:
@@ -32,6 +35,18 @@ def leave_out_padding(loader: Any, undo: contextlib.ExitStack) -> float:
             return count // batcher.batch_size
         undo.enter_context(lightning.overriding(batcher, sampler=_FirstIndices(sampler, count)))
     return math.inf
+
+
+def has_padding(loader: Any) -> bool:
+    samplers = [one for one in rng.samplers_of(loader) if isinstance(one, DistributedSampler)]
+    return any(sampler.total_size > len(sampler.dataset) for sampler in samplers)  # type: ignore[arg-type]
+
+
+def gather_evenly(all_gather: Callable[..., Tensor], ranks: Ranks, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Stand in for the strategy's `all_gather`, which needs equal shapes. A short rank repeats its last row."""
+    if tensor.ndim and (missing := max(ranks.exchange(len(tensor))) - len(tensor)) and len(tensor):
+        tensor = torch.cat([tensor, tensor[-1:].expand(missing, *tensor.shape[1:])])
+    return all_gather(tensor, *args, **kwargs)
 
 
 class _FirstIndices:

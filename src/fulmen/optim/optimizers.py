@@ -23,6 +23,8 @@ _FUSED_ON: dict[Any, tuple[str, ...]] = {
     Adagrad: ("cpu",),
 }
 
+_OF_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
+
 
 def create_optimizer(params: Iterable[Any], config: Any) -> Optimizer:
     """Build an optimizer from any optimizer form, without a Module.
@@ -63,9 +65,16 @@ def has_modes(optimizer: Optimizer) -> bool:
     return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
 
 
-def counters_of(optimizer: Optimizer) -> set[str]:
-    """Keys of its groups that are no arguments. Schedule-free optimizers count their steps there."""
-    return optimizer.defaults.keys() - keyword_parameters(type(optimizer)).keys() if has_modes(optimizer) else set()
+def learnt_keys(optimizer: Optimizer, built: Mapping[str, Any], loaded: Mapping[str, Any]) -> set[str]:
+    """Name what an optimizer keeps in a group and that is no setting, such as Prodigy's step size or a count of steps.
+
+    `built` is the group as the optimizer's config gives it, and `loaded` as a checkpoint has it.
+    """
+    arguments = {name for kind in type(optimizer).__mro__[:-1] for name in keyword_parameters(kind)}
+    for inner in vars(optimizer).values():  # A wrapper passes its keywords on.
+        arguments |= keyword_parameters(type(inner)).keys() if isinstance(inner, Optimizer) else set()
+    own = (optimizer.defaults.keys() - arguments) | (loaded.keys() - built.keys() - _OF_SCHEDULERS)
+    return own - {"lr", "weight_decay", "name"}
 
 
 def _parse(form: Any) -> Form:

@@ -9,9 +9,11 @@ from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, Timer
 
 from fulmen import callbacks
 from fulmen._support import lightning, messages
+from fulmen._support.names import listing
 from fulmen.checkpoint import folder
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint.schema import TrainingState
+from fulmen.data.mixture import with_only_sources
 from fulmen.engine.progress import Progress
 from fulmen.engine.state import saved_training
 from fulmen.run_folder import status
@@ -73,12 +75,24 @@ def adapt(checkpoint: dict[str, Any], trainer: Trainer, data: Mapping[str, Any])
     for record in shared["model"]["optimizers"]:
         record["schedule"] = None  # Else the parent's finished warmup and its plateau would carry on.
     if _is_other(parents_data, data, training):
-        messages.info("The data is not the parent's, so it starts at its beginning.")
+        kept = _same_sources(parents_data, data)
+        others = f", but for {listing(sorted(kept))}" if kept else ""
+        messages.info(f"The data is not the parent's, so it starts at its beginning{others}.")
         progress = Progress(**shared["progress"])
         progress.start_data_afresh()
         shared["progress"] = progress.state_dict()
         for rank in training["ranks"]:
-            rank["data"], rank["user_log"] = None, {}
+            rank["user_log"] = {}
+            rank["data"] = (
+                with_only_sources(rank["data"], kept, data["samples"]["train"][0]) if kept and rank["data"] else None
+            )
+
+
+def _same_sources(before: Mapping[str, Any], now: Mapping[str, Any]) -> set[str]:
+    """Name the sources that two mixtures share."""
+    if not (isinstance(old := before.get("sources"), dict) and isinstance(new := now.get("sources"), dict)):
+        return set()
+    return {name for name in old.keys() & new.keys() if old[name][1] == new[name][1]}
 
 
 def _is_other(before: Mapping[str, Any], now: Mapping[str, Any], training: TrainingState) -> bool:
@@ -87,7 +101,7 @@ def _is_other(before: Mapping[str, Any], now: Mapping[str, Any], training: Train
         place, size = training["ranks"][0]["data"], now.get("samples", {}).get("train")
         return bool(place and size and [place["sample_count"]] != size)
     if isinstance(old := before.get("sources"), dict) and isinstance(new := now.get("sources"), dict):
-        return not old.keys() & new.keys() or any(old[name][1] != new[name][1] for name in old.keys() & new.keys())
+        return not old.keys() & new.keys() or _same_sources(before, now) != old.keys() & new.keys()
     return _identity(before) != _identity(now)
 
 

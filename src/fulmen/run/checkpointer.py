@@ -14,6 +14,7 @@ from fulmen._support.monitor import require_mode
 from fulmen.data.datamodule import DataModule
 from fulmen.engine.checkpointer import RankStatus
 from fulmen.engine.engine import engine_of, loop_of
+from fulmen.engine.examiner import Examiner
 from fulmen.engine.fit_loop import FitLoop
 from fulmen.run import final_validation, signals
 from fulmen.run.folder import RunFolder
@@ -80,6 +81,10 @@ class RunCheckpointer(Checkpoint):
         self._saver = Saver(self.folder, trainer, self._loop.training.ranks)
         self._leave_if_signalled(module, saves=False)
 
+    @property
+    def _examiner(self) -> Examiner:
+        return self._loop.examiner
+
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._saver.flush()
         record = self.folder.record
@@ -130,6 +135,7 @@ class RunCheckpointer(Checkpoint):
         self._judge()
         if self._is_best:  # These are the same weights, now with the epoch's values too.
             record.note_best_metrics(training.shown.of_this_epoch())
+        self._examiner.confirm()
         self._note_progress()
         reason = self._stop_reason()
         number = max(training.ranks.exchange(self._stop.number))
@@ -140,6 +146,8 @@ class RunCheckpointer(Checkpoint):
         if number:
             self._leave(training.module, number, saves=True)
         self._save()
+        if reason:
+            self._examiner.note_end()
 
     def _update_status(self) -> None:
         record, status, loop = self.folder.record, self.folder.status, self._loop
@@ -153,7 +161,7 @@ class RunCheckpointer(Checkpoint):
         every = self.folder.options.save_every
         if isinstance(every, timedelta):
             return seconds_since_save >= every.total_seconds()
-        return every is not None and self._loop.progress.has_passed_multiple_of(every)
+        return self._loop.progress.has_passed_multiple_of(every)
 
     def _validation_is_near(self) -> bool:
         """Say whether a validation comes before the next chance to save. The run's last weights always get one."""
@@ -251,8 +259,11 @@ class RunCheckpointer(Checkpoint):
         )
 
     def _save(self) -> None:
+        self._examiner.confirm()
         self._note_progress()
         self._saver.save(is_best=self._is_best)
+        if self.folder.record.kept:
+            self._examiner.note_save(self.folder.record.kept[-1])
         self._is_best, self._last_save = False, time.monotonic()
 
     def _leave_if_signalled(self, module: LightningModule, *, saves: bool) -> None:
@@ -265,4 +276,5 @@ class RunCheckpointer(Checkpoint):
             run.end_evaluation()  # That brings the live weights back.
             self._save()
             self._saver.flush()
+            self._examiner.note_end()
         signals.leave(module.trainer, number, run.ranks, has_saved=saves)

@@ -15,15 +15,25 @@ from fulmen.run_folder.record import Record
 from fulmen.run_folder.status import STATUS, Status
 from fulmen.run_folder.storage import Storage
 
+_LOG = "metrics.csv"
 
-def read_mirror(storage: Storage) -> Status | None:
+
+def require_mirror(storage: Storage) -> Status | None:
+    """Read a mirror for a folder that has no run, and so cannot do without it."""
+    try:
+        return _read_mirror(storage)
+    except OSError as error:
+        raise OSError(f"{error} It may hold this run, so the run does not start afresh.") from None
+
+
+def _read_mirror(storage: Storage) -> Status | None:
     """Return the status of the run in a mirror, or None if the mirror is empty."""
     with storage.explained("Could not read the mirror"):
-        entries = [name for name in storage.entries() if not name.startswith(".")]
+        entries = [name for name in storage.in_time(storage.entries) if not name.startswith(".")]
         if not (entries or (storage.is_local and Path(storage.root).is_file())):
             storage.require_bucket()
             return None
-        storage.read(STATUS)
+        storage.in_time(lambda: storage.read(STATUS))
     if (status := statuses.written_status(storage)) is None or status.mirror is None:
         raise ValueError(f"mirror: {storage} has files, and is no mirror of a run. Choose an empty folder.")
     return status
@@ -36,15 +46,13 @@ def fetch_if_newer(storage: Storage, run_dir: Path) -> None:
     """
     has_run = bool(names.oldest_first(run_dir / "checkpoints"))
     try:
-        theirs = read_mirror(storage)
+        theirs = _read_mirror(storage) if has_run else require_mirror(storage)
     except OSError as error:
         if not has_run:
-            raise OSError(f"{error} It may hold this run, so the run does not start afresh.") from None
+            raise
         messages.warn(f"{error} The run goes on from {run_dir}, and tries again.")
         return
     if theirs is None:
-        if not has_run and storage.is_local and not Path(storage.root).parent.exists():
-            messages.info(f"The mirror {storage} is new, and so is the folder above it. Is its disk mounted?")
         return
     with files.exclusive(run_dir.with_name(f".{run_dir.name}.fetch")):
         own, saved = statuses.written_status(Storage(run_dir)), names.oldest_first(run_dir / "checkpoints")
@@ -55,11 +63,11 @@ def fetch_if_newer(storage: Storage, run_dir: Path) -> None:
         if is_locked(run_dir):
             return
         stored = statuses.checkpoints_of(storage, theirs)
+        if saved and stored:
+            _refuse_parted(storage, theirs, run_dir, saved)
         if saved and not (stored and names.order_of(list(stored)[-1]) > names.order_of(saved[-1].name)):
             _replace_damaged(storage, theirs, run_dir, is_level=saved[-1].name in stored)
         elif stored or own is None or own.id != theirs.id:
-            if saved and own and own.recipe != theirs.recipe:
-                _keep_other_branch(run_dir, saved[-1])
             _fetch(storage, theirs, run_dir, has_own_files=own is not None)
 
 
@@ -69,16 +77,27 @@ def _id_of(status: Status | None, saved: list[Path]) -> str | None:
     return Record.of(folder.read_outline(saved[-1])).id if saved else None
 
 
-def _keep_other_branch(run_dir: Path, newest: Path) -> None:
-    """Move the local run's files aside, because it and the mirror's copy may have gone separate ways."""
-    kept = run_dir / f"before-fetch-{newest.stem}"
-    kept.mkdir(exist_ok=True)
-    for name in (names.WEIGHTS, "summary.md", "metrics.csv", "config.yaml", "checkpoints"):
-        if (run_dir / name).exists() and not (kept / name).exists():
-            (run_dir / name).rename(kept / name)
-    messages.warn(
-        f"The mirror is ahead of {run_dir}, with another recipe. The local run's files are now in {kept.name}."
-    )
+def _refuse_parted(storage: Storage, theirs: Status, run_dir: Path, saved: list[Path]) -> None:
+    """Raise if the folder and its mirror have trained the same steps with different recipes."""
+    with messages.captured():
+        found = next(filter(None, map(folder.read_if_whole, reversed(saved))), None)
+    if found is None or not (stretches := (theirs.mirror or {}).get("stretches")):
+        return
+    record = Record.of(found)
+    shared = min(record.steps_completed, theirs.step)
+    here, there = ([one for one in history if one[0] < shared] for history in (record.stretches(), stretches))
+    if here != there:
+        raise ValueError(
+            f"mirror: {run_dir} and {storage} began as one run, and have gone on with different recipes: to step "
+            f"{record.steps_completed} here, and to {theirs.step} there. Move away the one that you do not want, or "
+            "give this one another mirror."
+        )
+
+
+def _present(storage: Storage, status: Status) -> dict[str, str]:
+    """Return the checkpoints that the mirror lists and has not lost."""
+    entries = storage.entries("checkpoints")
+    return {name: one for name, one in statuses.checkpoints_of(storage, status).items() if one in entries}
 
 
 def _replace_damaged(storage: Storage, status: Status, run_dir: Path, *, is_level: bool) -> None:
@@ -86,7 +105,11 @@ def _replace_damaged(storage: Storage, status: Status, run_dir: Path, *, is_leve
 
     `is_level` says that the folder and the mirror have the same newest checkpoint.
     """
-    stored, best = statuses.checkpoints_of(storage, status), (status.mirror or {})["best"]
+    stored, best = _present(storage, status), (status.mirror or {})["best"]
+    first_step = statuses.first_step_in(storage, _LOG)
+    if first_step and statuses.first_step_in(Storage(run_dir), _LOG) != first_step:
+        with files.replacing(run_dir / _LOG) as partial, storage.explained("Could not fetch the log from"):
+            storage.download(_LOG, partial)
     for name in {best, *list(stored)[-1:]} & stored.keys():
         path = run_dir / "checkpoints" / name
         with messages.captured():
@@ -104,7 +127,8 @@ def _is_still_best(run_dir: Path, name: str) -> bool:
 
 def _fetch(storage: Storage, status: Status, run_dir: Path, *, has_own_files: bool) -> None:
     """Copy the mirror's run into `run_dir`. The newest checkpoint arrives last, so a killed fetch is made again."""
-    stored, staging = statuses.checkpoints_of(storage, status), files.partial_path(run_dir / "fetch")
+    stored = _present(storage, status) or statuses.checkpoints_of(storage, status)  # With none left, it must fail.
+    staging = files.partial_path(run_dir / "fetch")
     files.remove(staging)
     try:
         _download(storage, status, stored, staging)
@@ -119,7 +143,7 @@ def _fetch(storage: Storage, status: Status, run_dir: Path, *, has_own_files: bo
     finally:
         shutil.rmtree(staging, ignore_errors=True)
     if stored:
-        messages.info(f"Fetched the run from {storage}, at step {status.step}.")
+        messages.info(f"Fetched the run from {storage}, at step {names.order_of(list(stored)[-1])[0]}.")
 
 
 def _set_users_files_aside(run_dir: Path, targets: Iterable[Path]) -> None:

@@ -10,17 +10,16 @@ from typing import Any
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch import nn
 
-from fulmen._support import messages
+from fulmen._support import lightning, messages
 from fulmen._support.names import listing, uncompiled
-from fulmen.checkpoint import export, frozen, portable
+from fulmen.checkpoint import export, frozen, portable, reading
 from fulmen.checkpoint.names import WEIGHTS
-from fulmen.checkpoint.weights import CALLBACK_OWNED, is_callback_owned, load_weights, whole_weights
+from fulmen.checkpoint.weights import is_callback_owned, load_weights, whole_weights
 from fulmen.engine.engine import Engine, engine_for
 from fulmen.engine.progress import Progress
 from fulmen.engine.state import saved_training
 from fulmen.run import changes, end_hooks, reports, status_file
 from fulmen.run.parts import RunParts
-from fulmen.run.recipe import recipe_of
 from fulmen.run_folder.final import Final, choose
 
 
@@ -45,21 +44,22 @@ class Result:
     """The run's folder. With `on_change="new"` it may be a sibling of the one that was asked for."""
 
 
-def take_up_finished(
-    parts: RunParts, module: LightningModule, train: object, val: object, checkpoint: Mapping[str, Any]
-) -> None:
+def take_up_finished(parts: RunParts, module: LightningModule, train: object) -> None:
     """Leave the Trainer and the data as a finished run left them, and say which new settings come too late."""
     trainer, folder = parts
-    recipe = recipe_of(module, trainer, train, val, folder.options)
-    found = changes.from_record(folder.record, recipe, folder.options, folder.limits, with_optim=True)
+    assert folder.recipe is not None and folder.start is not None
+    checkpoint = reading.read(folder.start)
+    found = changes.from_record(folder.record, folder.recipe, folder.options, folder.limits, with_optim=True)
     if not getattr(train, "global_batch_size", None):
         found += changes.of_devices(folder.record, trainer.world_size)
-    if found:
+    if found := found + folder.differences:
         messages.warn(
             f"The finished run had another recipe: {'; '.join(found)}. A new one needs a new run_dir, or "
             "on_change='new'."
         )
-    if {name.partition(".")[0] for name in checkpoint["state_dict"]} - {*dir(module), *CALLBACK_OWNED}:
+    built = {uncompiled(name) for name in nn.Module.state_dict(module)}
+    is_missing = any(name not in built and not is_callback_owned(name) for name in checkpoint["state_dict"])
+    if is_missing and lightning.attached_trainer(module) is not trainer:
         _build_late_layers(trainer, module, train)
     trainer.strategy.connect(module)  # A later `test` then finds the module, and logs at the run's last step.
     if saved := saved_training(checkpoint):

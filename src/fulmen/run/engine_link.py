@@ -27,6 +27,7 @@ def configure(
     engine, options = engine_of(module), folder.options
     settings = engine.run.settings
     settings.keep_config = options.resume_hparams == "config" or folder.is_branching
+    settings.is_branch = folder.is_branching
     settings.report_change = report_change
     settings.edit_checkpoint = functools.partial(_before_load, module, folder, recipe)
     settings.owes_end_hooks = folder.owes_end_hooks

@@ -1,5 +1,6 @@
 """Defines `fit`, which trains, goes on training, or finds that there is nothing left to train."""
 
+import contextlib
 import inspect
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
@@ -12,14 +13,15 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import IterableDataset
 
-from fulmen._support import messages, rng
+from fulmen._support import lightning, messages, rng
 from fulmen._support.batch import fields_of
 from fulmen._support.monitor import scalar_metrics
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import is_array, refuse_columns, several
 from fulmen.engine.plain_module import as_lightning_module, refuse_other_package
-from fulmen.run import end_hooks, ending, noise, signals
+from fulmen.run import attempts, end_hooks, ending, noise, signals
 from fulmen.run.ending import Result
+from fulmen.run.evidence.examiner import note_weights_of_run
 from fulmen.run.options import KEEP_LAST, Options, parse_options, parse_trainer_flags
 from fulmen.run.parts import RunParts
 from fulmen.run.trainer import build_run
@@ -30,7 +32,7 @@ def fit(
     train: Any = None,
     val: Any = None,
     *,
-    run_dir: str | Path,
+    run_dir: str | Path | None = None,
     seed: int | None = None,
     monitor: str | None = None,
     mode: str | None = None,
@@ -41,7 +43,7 @@ def fit(
     sharded_checkpoints: bool = False,
     config: Any = None,
     validate_every: int | None = None,
-    on_change: str = "warn",
+    on_change: str | None = None,
     branch_from: str | Path | None = None,
     save_frozen: bool = True,
     mirror: str | Path | None = None,
@@ -57,18 +59,20 @@ def fit(
         module: Any LightningModule, such as a `fulmen.Module`.
         train: A DataModule of any kind, or a loader. None takes the module's own `train_dataloader`.
         val: A validation loader or a list of them, if `train` is a loader.
-        run_dir: A local or mounted folder, for checkpoints, logs and the final weights.
+        run_dir: A local or mounted folder, for checkpoints, logs and the final weights. Default: runs/<the script's
+            name>, or a folder beside it for each new experiment.
         seed: For all randomness from here on. None takes torch's current seed.
         monitor: A logged value. The weights at its best are the final ones.
         mode: "min" or "max". None infers it for a loss or a declared metric.
         patience: Stop after this many checks of `monitor` without a gain.
-        save_every: Steps or a time between checkpoints, besides the one at each epoch's end.
+        save_every: Steps or a time between checkpoints, besides the one at each epoch's end. Default: 10 minutes.
         keep_last: How many checkpoints to keep besides the best. None keeps all.
         resume_hparams: Whose optimizer settings a resumed run takes: the "checkpoint"'s or the new "config"'s.
         sharded_checkpoints: Under FSDP2, write folders of shards in place of single files.
         config: Any mapping that describes the run. It is saved, and sent to the loggers.
         validate_every: Steps between validations, counted across epochs, in place of those at epochs' ends.
-        on_change: If the folder's run has another recipe: "warn", raise an "error", or take a "new" folder beside it.
+        on_change: If the folder's run is another experiment: raise an "error" (the default with a `run_dir`), take a
+            "new" folder beside it (the default without one), "overwrite" that run, or "warn" and go on with it.
         branch_from: A checkpoint, or a run's folder for its newest, that a new `run_dir` goes on from.
         save_frozen: False leaves out of all files the frozen parameters that have not changed.
         mirror: A folder or an fsspec URL. The run is copied there as it goes, and fetched from there if need be.
@@ -96,28 +100,42 @@ def parse_fit_options(
 
 def fit_with(parts: RunParts, module: LightningModule, train: Any, val: Any = None) -> Result:
     """Do the work of `fit` with what `build_run` has made."""
-    trainer, folder = parts
     module = as_lightning_module(module)
     data = data_arguments(module, train, val)
-    with noise.held_back(), parts.opened(module, train, val) as found:
-        finished_by = folder.reason_to_stay_finished() if found else None
-        if finished_by and end_hooks.are_owed(parts, module):
-            finished_by, folder.owes_end_hooks = None, True
-        if found and finished_by:
-            messages.info(f"The run in {folder.path} is finished ({finished_by}). Loading its final weights.")
-            ending.take_up_finished(parts, module, train, val, found.checkpoint)
-        else:
-            del found  # Otherwise its file would stay mapped, and take up the disk after it is deleted.
-            with signals.passed_on_to_ranks(trainer):
+    with noise.held_back():
+        result = attempts.in_own_folder(parts, module, train, val, lambda: _fit_in_folder(parts, module, train, data))
+    parts.trainer.strategy.barrier()
+    return result
+
+
+def _fit_in_folder(parts: RunParts, module: LightningModule, train: Any, data: dict[str, Any]) -> Result:
+    trainer, folder = parts
+    finished_by = folder.reason_to_stay_finished() if folder.record.kept else None
+    if finished_by and end_hooks.are_owed(parts, module):
+        finished_by, folder.owes_end_hooks = None, True
+    if finished_by is None or folder.can_examine_finished():  # A finished run's loop only compares, and returns.
+        try:
+            with signals.passed_on_to_ranks(trainer), _loading(module, is_finished=finished_by is not None):
                 trainer.fit(module, **data)
-        trainer.ckpt_path, folder.owes_end_hooks = None, False
+        finally:
+            trainer.ckpt_path, folder.owes_end_hooks = None, False
         if folder.is_trial:
             return Result(scalar_metrics(trainer), None, None, "max_steps", trainer, run_dir=folder.path)
-        if finished_by is None:
+        if finished_by:
+            folder.find_start()
+        else:
             folder.reload_record()
-        result = ending.finish(parts, module, finished_by)
-    trainer.strategy.barrier()
-    return result
+    if finished_by:
+        messages.info(f"The run in {folder.path} is finished ({finished_by}). Loading its final weights.")
+        ending.take_up_finished(parts, module, train)
+        trainer.ckpt_path, trainer.should_stop = None, False
+    note_weights_of_run(module, folder.record.id)
+    return ending.finish(parts, module, finished_by)
+
+
+def _loading(module: LightningModule, *, is_finished: bool) -> contextlib.AbstractContextManager[None]:
+    """Let a finished run be compared also if a hook has left weights out of its checkpoints."""
+    return lightning.loading_loosely(module) if is_finished else contextlib.nullcontext()
 
 
 def data_arguments(module: LightningModule, train: Any, val: Any) -> dict[str, Any]:

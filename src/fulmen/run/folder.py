@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,12 @@ from fulmen._support.ranks import Ranks
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint.folder import Found, newest_whole, read_outline
 from fulmen.checkpoint.names import WEIGHTS, oldest_first
-from fulmen.run import branching, downloads, mirror, siblings, status_file
+from fulmen.run import branching, clearing, downloads, mirror, siblings, status_file
+from fulmen.run.evidence.sketch import Difference
+from fulmen.run.evidence.weights import Draws, WeightEvidence
 from fulmen.run.options import KEEP_LAST, Options
 from fulmen.run.recipe import Recipe
+from fulmen.run.trackers import Trackers
 from fulmen.run_folder import migrate, status
 from fulmen.run_folder.record import Record
 from fulmen.run_folder.storage import Storage
@@ -31,7 +34,7 @@ class RunFolder:
     sibling. Making one writes nothing.
 
     Example:
-        with folder.open(recipe, is_writer=trainer.is_global_zero):
+        with folder.open(is_writer=trainer.is_global_zero):
             trainer.ckpt_path = folder.start
             ...
     """
@@ -39,7 +42,17 @@ class RunFolder:
     def __init__(self, options: Options) -> None:
         self.requested = options  # As the call gave them.
         self.options = options  # With the folder and the mirror that are in use.
-        self.record = Record(seed=rng.run_seed() if options.seed is None else options.seed)
+        self._seed = rng.run_seed() if options.seed is None else options.seed  # That of a new run.
+        self.record = Record(seed=self._seed)
+        self.recipe: Recipe | None = None  # That of the current call.
+        self.initial_weights = WeightEvidence(Draws.now())
+        self.is_unconfirmed = False  # The folder's run may yet turn out to be another. Nothing is written so far.
+        self.is_taken = False  # Another process holds the lock, so this one only looks whether the run is its own.
+        self.differences: list[str] = []  # Those in the evidence, under `on_change="warn"`.
+        self.trackers = Trackers()
+        self.verdict_path: Path | None = None  # Spawned ranks say there why the run is another.
+        self._passed: dict[Path, siblings.PassedOver] = {}
+        self._postponed: list[Callable[[], object]] = []
         self.limits: dict[str, float] = {}  # The Trainer's, once it is built.
         self.is_trial = False  # Under `fast_dev_run` nothing is chosen, fetched, resumed or saved.
         self.is_open = False
@@ -53,55 +66,95 @@ class RunFolder:
     def path(self) -> Path:
         return self.options.run_dir
 
+    def begin_call(self, recipe: Recipe, initial_weights: WeightEvidence) -> None:
+        """Take what a call of `fit` is compared by."""
+        self.recipe, self.initial_weights, self._passed, self.differences = recipe, initial_weights, {}, []
+
+    def pass_over(self, differences: list[Difference]) -> None:
+        """Note that the run in the folder that was last open is not this call's."""
+        self._passed[self.path] = siblings.PassedOver(self.record.id, differences)
+
     @contextlib.contextmanager
-    def open(self, recipe: Recipe | None, *, is_writer: bool) -> Iterator[Found | None]:
-        """Choose the folder, fetch it from its mirror, lock it, and yield its newest checkpoint.
+    def open(self, *, is_writer: bool) -> Iterator[None]:
+        """Choose the folder, fetch it from its mirror, lock it, and find its newest checkpoint.
 
         Every rank calls this, perhaps before there is a process group. The lock and the copying to the mirror last
-        as long as the block.
-
-        Args:
-            recipe: What `on_change` chooses the folder by. With None it is the one that was asked for.
-            is_writer: Whether this process is rank 0, which alone locks and copies.
+        as long as the block. `is_writer` says that this process is rank 0, which alone locks and copies.
         """
-        if recipe and not self.is_trial:
-            self.options = siblings.choose_folder(self.requested, recipe, self.limits)
+        assert self.recipe is not None
+        starts_again = False
+        if not self.is_trial:
+            self.options, starts_again = siblings.choose_folder(self.requested, self.recipe, self.limits, self._passed)
         storage = Storage(self.options.mirror) if self.options.mirror and not self.is_trial else None
-        if storage:
+        if storage and not starts_again:
             downloads.fetch_if_newer(storage, self.path)
         with contextlib.ExitStack() as stack:
-            self.is_open = True
-            stack.callback(setattr, self, "is_open", False)
+            self.is_open, self.is_unconfirmed, self.is_taken, self._postponed = True, True, False, []
+            stack.callback(vars(self).update, is_open=False, is_unconfirmed=False, _postponed=[])
             if is_writer:
-                stack.enter_context(_locked(self.path))
-            found = [self.find_start()]
-            if storage and is_writer:
-                stack.enter_context(mirror.mirroring(storage, self.path))
-            yield found.pop()  # In a variable here, its file would stay mapped and fill the disk after it is deleted.
+                self._lock(stack)
+            if starts_again and is_writer:
+                clearing.clear(self.path, storage)
+            self.find_start(is_empty=starts_again)
+            if storage and is_writer and not self.is_taken:
+                stack.enter_context(mirror.mirroring(storage, self.path, self._may_be_copied))
+            yield
 
-    def find_start(self) -> Found | None:
-        """Set `start` and `record` from the folder's newest checkpoint, which is returned, or from `branch_from`."""
+    def _may_be_copied(self) -> bool:
+        """Spawned ranks confirm the run in their own processes, so this one cannot wait for that."""
+        return not self.is_unconfirmed or self.verdict_path is not None
+
+    def _lock(self, stack: contextlib.ExitStack) -> None:
+        try:
+            stack.enter_context(_locked(self.path))
+        except files.InUseError:
+            if self.options.on_change != "new":
+                raise
+            self.is_taken = True
+
+    def when_confirmed(self, write: Callable[[], object], *, first: bool = False) -> None:
+        """Write now, or else as soon as the folder's run has turned out to be this call's."""
+        if self.is_unconfirmed:
+            self._postponed.insert(0 if first else len(self._postponed), write)
+        else:
+            write()
+
+    def confirm(self) -> None:
+        self.is_unconfirmed, postponed, self._postponed = False, self._postponed, []
+        for write in postponed:
+            write()
+
+    def find_start(self, *, is_empty: bool = False) -> None:
+        """Set `start` and `record` from the folder's newest checkpoint, or from `branch_from`.
+
+        With `is_empty`, whatever is in the folder is passed over, since rank 0 is deleting it.
+        """
         if self.is_trial:
-            return None
+            return
         storage, options = Storage(self.path), self.options
         status.check_format(storage)
-        written, found = status.written_status(storage), newest_whole(options.checkpoints)
+        written = None if is_empty else status.written_status(storage)
+        found = None if is_empty else newest_whole(options.checkpoints)
         if found:
             start, record = found.path, _record_of(found, storage)
-        elif (self.path / WEIGHTS).exists():
+        elif (self.path / WEIGHTS).exists() and not is_empty:
             raise ValueError(f"{self.path} has a finished run's {WEIGHTS} but no checkpoint. Choose another run_dir.")
         elif options.branch_from:
-            start, record = branching.find_parent(options.branch_from, self.record.seed, self.limits)
+            start, record = branching.find_parent(options.branch_from, self._seed, self.limits)
         else:
-            start, record = None, Record(seed=self.record.seed if options.seed is None else options.seed)
-        claimed_id = written.id if written else None
-        self.record = dataclasses.replace(record, id=record.id or claimed_id or uuid.uuid4().hex)
+            start, record = None, Record(seed=self._seed)
+        run_id = record.id or (written.id if written else None) or uuid.uuid4().hex
+        passed_over = record.passed_over | siblings.notes_on(self._passed)
+        self.record = dataclasses.replace(record, id=run_id, passed_over=passed_over)
         self.start, self.is_branching = start, found is None and start is not None
-        return found
 
     def reason_to_stay_finished(self) -> str | None:
         """Return why this call has nothing to train, or None if it has."""
         return self.record.reason_to_stay_finished(self.limits)
+
+    def can_examine_finished(self) -> bool:
+        """Say whether a finished run has evidence to compare. Lightning restores no run that is past `max_epochs`."""
+        return bool(self.record.evidence) and self.record.epochs_within_limit <= self.limits["max_epochs"]
 
     def begin_fit(self, ranks: Ranks, resumed_from: str | Path | None, *, is_writer: bool) -> None:
         """Make the ranks agree on the folder and the seed, and lock the folder if `open` has not. All ranks call it."""
@@ -112,10 +165,12 @@ class RunFolder:
                 f"run_dir differs between the ranks ({self.path}, {other}), and all use the first. To resume this run "
                 "or to get its result again, give every rank that path."
             )
+        self.is_taken = ranks.exchange(self.is_taken)[0]
         if is_writer and not self.is_open:
             self._fit_lock = files.FolderLock(self.path)
         if ranks.size > 1:
             self._require_shared(ranks, resumed_from)
+        self.record.id = ranks.exchange(self.record.id)[0]
         self.record.begin_fit(ranks.exchange(self.record.seed)[0], self._keep_last(), self.limits)
 
     def begin_status(self, recipe: dict[str, Any], settings: dict[str, Any]) -> None:
@@ -126,7 +181,9 @@ class RunFolder:
         """Say in fulmen.json how the fit has ended, and free the lock that `begin_fit` took."""
         if self.status:
             self.status.update(state="finished" if self.record.stop_reason else "stopped")
-        elif is_writer and (self.is_open or self._fit_lock):  # Without the lock, the file is another run's.
+        elif (
+            is_writer and (self.is_open or self._fit_lock) and not (self.is_taken or self.record.kept)
+        ):  # Without the lock, the file is another run's.
             status_file.write_stopped(self.path)
         if self._fit_lock:
             self._fit_lock.release()

@@ -1,12 +1,17 @@
 """Chooses a run's loggers, and takes them back to the checkpoint that a run resumes from."""
 
+import contextlib
+import functools
+import os
 from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
+from fulmen._support import lightning
 from fulmen.run.folder import RunFolder
 from fulmen.run.metrics_file import MetricsFile
 from fulmen.run_folder.record import Record
@@ -19,6 +24,7 @@ class RunTensorBoard(TensorBoardLogger):
         self.folder = folder
         super().__init__(self.save_dir, name="", version="", default_hp_metric=False, flush_secs=1)
         self._has_saved = False
+        self._earlier_files: set[Path] | None = None  # Those that were there before this start opened its own.
 
     @property
     def save_dir(self) -> str:
@@ -28,11 +34,36 @@ class RunTensorBoard(TensorBoardLogger):
     def root_dir(self) -> str:
         return self.save_dir
 
+    @property
+    def experiment(self) -> Any:
+        if self._earlier_files is None:
+            self._earlier_files = set(Path(self.save_dir).glob("events.*"))
+        return super().experiment
+
+    def log_metrics(self, *args: Any, **kwargs: Any) -> None:
+        self.folder.when_confirmed(functools.partial(super().log_metrics, *args, **kwargs))
+
+    def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
+        self.folder.when_confirmed(functools.partial(super().log_hyperparams, *args, **kwargs))
+
+    @rank_zero_only
+    def discard(self) -> None:
+        """Delete the file that this start has opened. Lightning has it opened before any hook can refuse the call."""
+        if self._earlier_files is None:
+            return
+        self.experiment.close()
+        for path in set(Path(self.save_dir).glob(f"events.*.{os.getpid()}.*")) - self._earlier_files:
+            path.unlink()
+        with contextlib.suppress(OSError):
+            Path(self.save_dir).rmdir()
+        lightning.forget_experiment(self)
+        self._earlier_files, self._has_saved = None, False
+
     def save(self) -> None:
         """Save only at the first call. Lightning calls this after each row, and would wait for the writer's thread."""
         if not self._has_saved:
             self._has_saved = True
-            super().save()
+            self.folder.when_confirmed(super().save)
 
 
 def with_own_loggers(given: list[Logger], folder: RunFolder) -> list[Logger]:
@@ -43,6 +74,12 @@ def with_own_loggers(given: list[Logger], folder: RunFolder) -> list[Logger]:
     if find_spec("tensorboard") and not any(isinstance(logger, TensorBoardLogger) for logger in given):
         return [*given, RunTensorBoard(folder), MetricsFile(folder)]
     return [*given, MetricsFile(folder)]
+
+
+def discard_events(loggers: Iterable[Logger]) -> None:
+    for logger in loggers:
+        if isinstance(logger, RunTensorBoard):
+            logger.discard()
 
 
 def rewind_loggers(loggers: Iterable[Logger], record: Record) -> None:

@@ -2,9 +2,12 @@
 
 import contextlib
 import csv
+import functools
 import io
 import itertools
+import marshal
 import re
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +16,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from fulmen._support import config, files, messages
+from fulmen._support.text import as_column_name, from_column_name
 from fulmen.run.folder import RunFolder
 
 
@@ -50,13 +54,16 @@ class MetricsFile(Logger):
     def rewind(self, last_step: int, own_rows: int) -> None:
         """Drop the rows that a run wrote after the checkpoint it is resumed from. The first `own_rows` stay."""
         with self._never_failing():
-            rows = self._read()
-            later = itertools.takewhile(lambda row: int(row["step"]) <= last_step, rows[own_rows:])
-            self._rewrite([*rows[:own_rows], *later])
+            numbered = enumerate(self._read())
+            kept = itertools.takewhile(lambda one: one[0] < own_rows or int(one[1]["step"]) <= last_step, numbered)
+            self._rewrite(row for _, row in kept)
             self.rows_with_own_step = own_rows
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        self.folder.when_confirmed(functools.partial(self._log, metrics, step))
+
+    def _log(self, metrics: Mapping[str, float], step: int | None) -> None:
         with self._never_failing():
             self._write(metrics, step)
             if self.rows_with_own_step or "epoch" not in metrics:  # Lightning adds it unless "step" was logged.
@@ -82,12 +89,11 @@ class MetricsFile(Logger):
         joins_last_row = row["step"] == self._last_row.get("step")
         row = self._last_row | row if joins_last_row else row
         if not row.keys() <= set(self._columns or ()):
-            rows = self._read()
-            self._rewrite([*(rows[:-1] if joins_last_row else rows), row])
+            self._rewrite(itertools.chain(itertools.islice(self._read(), self._row_count - joins_last_row), [row]))
             return
         with self.path.open("r+b") as file:
             self._last_row_start = file.seek(self._last_row_start) if joins_last_row else file.seek(0, io.SEEK_END)
-            file.write(self._lines([row]).encode())
+            file.write(self._line(row))
             self._size = file.truncate()
         self._last_row = row
         if not joins_last_row:
@@ -100,31 +106,54 @@ class MetricsFile(Logger):
             messages.warn_once(f"{self.path} was deleted during the run. It starts again without the earlier rows.")
             return False
 
-    def _read(self) -> list[dict[str, Any]]:
-        """Return the file's rows. If it has other lines too, the file is kept under another name."""
-        text = self.path.read_text("utf-8-sig", "replace") if self.path.exists() else ""
-        lines = text.partition("\0")[0].splitlines(keepends=True)  # A power cut leaves zeros for unsynced lines.
-        if lines and not lines[-1].endswith("\n") and lines[-1].count(",") < lines[0].count(","):
-            lines.pop()  # A kill has cut it.
-        rows = [{n: value for n, value in row.items() if value} for row in csv.DictReader(lines) if any(row.values())]
-        for row in rows:
-            row["step"] = re.sub(r"\.0*$", "", row.get("step", "").strip())  # A spreadsheet saves 3 as 3.0.
-        usable = [row for row in rows if re.fullmatch(r"-?\d+", row["step"]) and None not in row]
-        if len(usable) < len(rows):
-            kept = files.set_aside(self.path, "unreadable")
-            messages.warn(f"{len(rows) - len(usable)} lines of {self.path} are not rows with a step. See {kept.name}.")
-        return usable
+    def _read(self) -> Iterator[dict[str, Any]]:
+        """Yield the file's rows, one by one. If it has other lines too, a copy of it is kept under another name."""
+        if not self.path.exists():
+            return
+        with self.path.open(encoding="utf-8-sig", errors="replace", newline="\n") as file:
+            reader, has_warned = csv.DictReader(_whole_lines(file)), False
+            reader.fieldnames = [from_column_name(name) for name in reader.fieldnames or ()]
+            for given in reader:
+                row = {name: value for name, value in given.items() if value}
+                step = re.sub(r"\.0*$", "", row.get("step", "").strip())  # A spreadsheet saves 3 as 3.0.
+                if re.fullmatch(r"-?\d+", step) and None not in row:
+                    yield row | {"step": step}
+                elif row and not has_warned:
+                    has_warned, kept = True, files.set_aside(self.path, "unreadable")
+                    messages.warn(f"Some lines of {self.path} are not rows with a step. See {kept.name}.")
 
-    def _rewrite(self, rows: list[dict[str, Any]]) -> None:
-        self._columns = ["step", "epoch", *sorted({name for row in rows for name in row} - {"step", "epoch"})]
-        self._last_row = rows[-1] if rows else {}
-        before_last = self._lines([{name: name for name in self._columns}, *rows[:-1]])
-        self._last_row_start = len(before_last.encode())
+    def _rewrite(self, rows: Iterable[dict[str, Any]]) -> None:
+        """Write the file anew. The header needs all rows' names, so they wait in a temporary file, not in memory."""
+        names, self._last_row, self._row_count = set[str](), {}, 0
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        files.write_text(self.path, before_last + self._lines(rows[-1:]))
-        self._size, self._row_count = self.path.stat().st_size, len(rows)
+        with tempfile.TemporaryFile(dir=self.path.parent) as waiting:
+            for row in rows:
+                marshal.dump(row, waiting)
+                names.update(row)
+                self._last_row, self._row_count = row, self._row_count + 1
+            self._columns = ["step", "epoch", *sorted(names - {"step", "epoch"})]
+            waiting.seek(0)
+            with files.replacing(self.path) as partial, partial.open("wb") as file:
+                file.write(self._line({name: as_column_name(name) for name in self._columns}))
+                self._last_row_start = file.tell()
+                for _ in range(self._row_count):
+                    self._last_row_start = file.tell()
+                    file.write(self._line(marshal.load(waiting)))
+                self._size = file.tell()
 
-    def _lines(self, rows: Iterable[Mapping[str, Any]]) -> str:
+    def _line(self, row: Mapping[str, Any]) -> bytes:
         text = io.StringIO()
-        csv.DictWriter(text, self._columns or (), lineterminator="\n").writerows(rows)
-        return text.getvalue()
+        csv.writer(text, lineterminator="\n").writerow([row.get(name, "") for name in self._columns or ()])
+        return text.getvalue().encode()
+
+
+def _whole_lines(file: Iterable[str]) -> Iterator[str]:
+    """Yield the lines up to one that a kill has cut, or in which a power cut has left zeros."""
+    commas = None
+    for line in file:
+        line, zero, _ = line.partition("\0")
+        commas = line.count(",") if commas is None else commas
+        if line.endswith("\n") or line.count(",") >= commas:
+            yield line
+        if zero:
+            return

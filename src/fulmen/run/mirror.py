@@ -3,12 +3,12 @@
 import contextlib
 import threading
 import time
-import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from fulmen._support import messages
-from fulmen.run.uploads import Uploader, Usurped
+from fulmen.run.mirror_claim import Usurped
+from fulmen.run.uploads import Uploader
 from fulmen.run_folder.storage import Storage
 
 _POLL = 1.0  # Seconds, as are the next three.
@@ -19,12 +19,18 @@ _TRIES_AT_THE_END = 3
 
 
 @contextlib.contextmanager
-def mirroring(storage: Storage, run_dir: Path) -> Iterator[None]:
-    """Copy the folder in a thread during the block. The thread only reads the disk, so training never waits."""
-    thread = _MirrorThread(Uploader(storage, run_dir, uuid.uuid4().hex))
+def mirroring(storage: Storage, run_dir: Path, may_begin: Callable[[], bool]) -> Iterator[None]:
+    """Copy the folder in a thread during the block. The thread only reads the disk, so training never waits.
+
+    It leaves the mirror alone until `may_begin` is true, or the block has ended well.
+    """
+    thread = _MirrorThread(Uploader(storage, run_dir), may_begin)
     thread.start()
     try:
         yield
+    except BaseException:
+        thread.has_work = may_begin()
+        raise
     finally:
         thread.finish()
 
@@ -32,9 +38,10 @@ def mirroring(storage: Storage, run_dir: Path) -> Iterator[None]:
 class _MirrorThread(threading.Thread):
     """Copies again and again while the run lasts, and once more when it is over."""
 
-    def __init__(self, uploader: Uploader) -> None:
+    def __init__(self, uploader: Uploader, may_begin: Callable[[], bool]) -> None:
         super().__init__(name="fulmen-mirror", daemon=True)
-        self.uploader = uploader
+        self.uploader, self._may_begin = uploader, may_begin
+        self.has_work = True
         self._run_is_over = threading.Event()
         self._is_complete = False
         self._problems: list[str] = []  # What has gone wrong since the last copy that worked.
@@ -42,14 +49,14 @@ class _MirrorThread(threading.Thread):
     def run(self) -> None:
         try:
             while not self._run_is_over.is_set():
-                if not self._try_to_copy() and len(self._problems) == 1:
+                if self._may_begin() and not self._try_to_copy() and len(self._problems) == 1:
                     messages.warn(
                         f"Could not copy the run to {self.uploader.storage} ({self._problems[0]}). "
                         "Training goes on; so do tries."
                     )
                 self._run_is_over.wait(min(_LONGEST_PAUSE, _POLL * 2 ** min(9, len(self._problems))))
             for _ in range(_TRIES_AT_THE_END):
-                if self._try_to_copy():
+                if not self.has_work or self._try_to_copy(is_last=True):
                     self._is_complete = True
                     return
                 time.sleep(_POLL)
@@ -62,7 +69,7 @@ class _MirrorThread(threading.Thread):
         uploader = self.uploader
         self._run_is_over.set()
         self.join(min(_LONGEST_WAIT, _LEAST_WAIT + uploader.bytes_to_send() / _SLOWEST))
-        uploader.is_abandoned = True
+        uploader.claim.is_abandoned = True
         if not self._is_complete:
             cause = self._problems[-1] if self._problems else "the copy takes too long"
             messages.warn(
@@ -70,9 +77,9 @@ class _MirrorThread(threading.Thread):
                 "The same call again goes on copying."
             )
 
-    def _try_to_copy(self) -> bool:
+    def _try_to_copy(self, *, is_last: bool = False) -> bool:
         try:
-            self.uploader.sync()
+            self.uploader.sync(is_last=is_last)
         except Usurped:
             raise
         except Exception as error:  # noqa: BLE001  # Each driver has errors of its own.

@@ -3,6 +3,7 @@
 import inspect
 import os
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -12,6 +13,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from fulmen._support import config as configs
+from fulmen._support import secrets
 from fulmen._support.environment import Unresolved, references_in, replaced
 from fulmen._support.monitor import parse_mode
 from fulmen._support.names import unknown
@@ -20,6 +22,7 @@ from fulmen.engine.optimization.guard import POLICIES
 from fulmen.run_folder.storage import Storage
 
 _TRAINER_FLAGS = list(inspect.signature(Trainer.__init__).parameters)[1:]
+_SAVE_EVERY = timedelta(minutes=10)
 _COUNTS = {  # These flags are whole numbers, each with its minimum.
     **dict.fromkeys(("max_epochs", "max_steps", "num_sanity_val_steps"), -1),
     **dict.fromkeys(("min_epochs", "min_steps", "log_every_n_steps", "reload_dataloaders_every_n_epochs"), 0),
@@ -46,7 +49,7 @@ class Options:
     monitor: str | None
     mode: str | None
     patience: int | None
-    save_every: int | timedelta | None
+    save_every: int | timedelta
     keep_last: int | None
     resume_hparams: str
     sharded_checkpoints: bool
@@ -73,6 +76,13 @@ def sibling_of(options: Options, number: int) -> Options:
     return replace(options, run_dir=options.run_dir.with_name(f"{options.run_dir.name}-{number}"), mirror=mirror)
 
 
+def _default_folder() -> Path:
+    """Return runs/<the script's name>. A notebook or a prompt has no script."""
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    path = Path(script) if script and not script.startswith("<") else Path("interactive")
+    return Path("runs", path.parent.name if path.stem == "__main__" else path.stem)
+
+
 def _parse_mirror(given: object, run_dir: Path) -> str | None:
     if configs.is_none(given):
         return None
@@ -84,6 +94,8 @@ def _parse_mirror(given: object, run_dir: Path) -> str | None:
         raise ValueError(
             f"mirror: {storage} and run_dir are the same folder, or one is inside the other. Keep them apart."
         )
+    if storage.is_local and not root.parent.is_dir():
+        raise ValueError(f"mirror: the folder above {storage} does not exist. Mount its disk, or create that folder.")
     return storage.root if storage.is_local else str(given).strip()
 
 
@@ -96,15 +108,18 @@ def parse_options(**given: Any) -> Options:
     seed = configs.optional_count(given["seed"], "seed", minimum=0)
     if seed is not None and seed >= 2**32:
         raise ValueError(f"seed: must be below 2**32, got {seed}.")
-    run_dir = configs.folder(given["run_dir"], "run_dir")
+    is_named = not configs.is_none(given["run_dir"])
+    run_dir = configs.folder(given["run_dir"] if is_named else _default_folder(), "run_dir")
     mirror = _parse_mirror(given["mirror"], run_dir)
-    on_change = configs.choice(given["on_change"], "on_change", ("warn", "error", "new"))
+    on_change = "error" if is_named else "new"
+    if not configs.is_none(given["on_change"]):
+        on_change = configs.choice(given["on_change"], "on_change", ("error", "new", "overwrite", "warn"))
     parent = configs.optional_folder(given["branch_from"], "branch_from")
     if parent and parent.is_relative_to(run_dir) and on_change != "new":
         raise ValueError("branch_from: it is this run_dir's own run. Give the branch another, or pass on_change='new'.")
     save_every, keep_last = given["save_every"], given["keep_last"]
     if not isinstance(save_every, timedelta):
-        save_every = configs.optional_count(save_every, "save_every")
+        save_every = configs.optional_count(save_every, "save_every") or _SAVE_EVERY
     if keep_last is not KEEP_LAST:
         keep_last = configs.optional_count(keep_last, "keep_last")
     size, policy = given["micro_batch_size"], given["on_nonfinite"]
@@ -137,7 +152,7 @@ def _parse_config(given: object, mirror: str | None) -> dict[str, Any]:
     hidden: dict[str, str] = {text: Unresolved(reference) for text, reference in references_in(given).items()}
     if mirror:
         hidden.setdefault(mirror, without_credentials(mirror))
-    return replaced(config, hidden)
+    return secrets.as_references(replaced(config, hidden))
 
 
 def _parse_validate_every(given: object, flags: Mapping[str, object]) -> int | None:
@@ -152,6 +167,10 @@ def parse_trainer_flags(flags: Mapping[str, Any], also_known: Iterable[str] = ()
     """Return a checked copy of the flags. Numbers and switches that a config file gave as text are converted."""
     parsed = {}
     for name, value in flags.items():
+        if name in ("train_dataloaders", "val_dataloaders", "datamodule", "ckpt_path"):
+            raise ValueError(
+                f"{name}: write fit(module, train, val, run_dir=...). A checkpoint of Lightning's goes in branch_from."
+            )
         if name not in _TRAINER_FLAGS:
             raise unknown(name, "option", name, [*also_known, *inspect.get_annotations(Options), *_TRAINER_FLAGS])
         value = configs.unwrap(value)

@@ -11,7 +11,7 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
 from fulmen import callbacks
-from fulmen._support import config, environment, lightning, rng
+from fulmen._support import config, environment, lightning, rng, secrets
 from fulmen._support.compare import digest
 from fulmen._support.host_keys import drop_host_specific_keys, is_path
 from fulmen.data import hugging_face
@@ -24,7 +24,7 @@ from fulmen.engine.base import WORKING_DIR
 from fulmen.module import Module
 from fulmen.optim.settings import settings_of
 from fulmen.optim.spec import parse_optim
-from fulmen.run.description import describe, name_of
+from fulmen.run.description import describe
 from fulmen.run.options import Options
 from fulmen.run_folder.status import written_status
 from fulmen.run_folder.storage import Storage
@@ -62,14 +62,15 @@ def recipe_of(module: LightningModule, trainer: Trainer, train: object, val: obj
     settings = {
         "optim": {entry.name: settings_of(entry) for entry in entries},
         "hparams": drop_host_specific_keys(hparams, max_epochs),
-        "config": drop_host_specific_keys(config.plain(options.config), max_epochs),
+        "config": drop_host_specific_keys(secrets.left_out(config.plain(options.config)), max_epochs),
         "monitor": options.monitor,
         "validate_every": options.validate_every,
         "data": _data(train, val),
         "Trainer": {name: getattr(trainer, name, None) for name in _FLAGS},
-        "callbacks": sorted(filter(None, map(_settings_of_callback, _callbacks_of(module, trainer)))),
+        "callbacks": sorted(set(filter(None, map(_settings_of_callback, _callbacks_of(module, trainer))))),
         **describe(module),
     }
+    settings["scale"] = _scale(settings["data"], trainer)
     given = {name: getattr(options, name) for name in ("micro_batch_size", "on_nonfinite")}
     settings["module"] = settings["module"] | {name: value for name, value in given.items() if value is not None}
     if options.branch_from and options.branch_from.exists():
@@ -77,16 +78,26 @@ def recipe_of(module: LightningModule, trainer: Trainer, train: object, val: obj
     return Recipe(config.plain(settings), _paths_in({"config": config.plain(options.config), "hparams": hparams}))
 
 
+def _scale(data: dict[str, Any], trainer: Trainer) -> dict[str, int | None]:
+    """Count the ranks and the samples of an update. On other ranks, a run may share those samples out otherwise."""
+    size = data["train"][0]["batch_size"] if data.get("train") else data.get("batch_size")
+    if not isinstance(size, int) or data.get("global_batch_size"):
+        return {"ranks": trainer.world_size, "samples": None}
+    return {"ranks": trainer.world_size, "samples": size * trainer.world_size * trainer.accumulate_grad_batches}
+
+
 def _callbacks_of(module: LightningModule, trainer: Trainer) -> list[object]:
     used: list[object] = list(lightning.callbacks_of(trainer))
-    if trainer.state.fn is None:  # Lightning has not yet asked the module for its own.
+    if (
+        isinstance(module, Module) and trainer.state.status != "running"
+    ):  # Lightning has not yet asked the module for its own.
         own = inspect.unwrap(type(module).configure_callbacks)(module)
         used += own if isinstance(own, Sequence) else [own]
     return used
 
 
 def _hparams_of(module: LightningModule) -> dict[str, Any]:
-    return environment.replaced(config.plain(dict(module.hparams)), references_of(module))
+    return secrets.left_out(environment.replaced(config.plain(dict(module.hparams)), references_of(module)))
 
 
 def _parent_name(path: Path) -> str:
@@ -121,7 +132,6 @@ def _data(train: object, val: object) -> dict[str, Any]:
             "samples": sizes,
             "batch_size": batch_size,
             "seed": train.seed,
-            "collate_fn": name_of(train.collate_fn),
             **settings,
             **{name: _sampler(getattr(train, name)) for name in ("sampler", "batch_sampler")},
             "sources": _sources(train.datasets["train"]),
@@ -167,7 +177,6 @@ def _loader(loader: object) -> dict[str, Any]:
     return {
         "samples": sized_len(getattr(loader, "dataset", loader)),
         "sampler": None if sampler is None else type(sampler).__name__,
-        "collate_fn": name_of(getattr(loader, "collate_fn", None)),
         **{name: getattr(batcher, name, None) for name in ("batch_size", "drop_last")},
     }
 

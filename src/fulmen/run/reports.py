@@ -9,7 +9,7 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from lightning_utilities import apply_to_collection
 
-from fulmen._support import config, files, messages
+from fulmen._support import config, files, messages, secrets
 from fulmen._support.environment import Unresolved, replaced
 from fulmen._support.names import listing
 from fulmen._support.text import printable, without_credentials
@@ -60,7 +60,7 @@ def write_config(
 def _hparams_of(module: LightningModule) -> dict[str, Any]:
     """Return the module's hparams, with references in place of the values that came from the environment."""
     references = {text: Unresolved(reference) for text, reference in references_of(module).items()}
-    return replaced(config.plain(dict(module.hparams)), references)
+    return secrets.as_references(replaced(config.plain(dict(module.hparams)), references))
 
 
 def set_users_files_aside(run_dir: Path, *, is_begun: bool, names: Iterable[str] = _OURS) -> None:

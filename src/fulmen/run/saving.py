@@ -5,7 +5,7 @@ import math
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from fulmen._support import files
+from fulmen._support import lightning
 from fulmen._support.ranks import Ranks
 from fulmen._support.sharding import local_part
 from fulmen.checkpoint import writer
@@ -13,6 +13,7 @@ from fulmen.checkpoint.folder import read_outline
 from fulmen.checkpoint.names import oldest_first
 from fulmen.checkpoint.weights import is_callback_owned
 from fulmen.run.folder import RunFolder
+from fulmen.run.trackers import RunCheckpoints, trackers_among
 
 
 class Saver:
@@ -21,6 +22,7 @@ class Saver:
     def __init__(self, folder: RunFolder, trainer: Trainer, ranks: Ranks) -> None:
         self.folder, self.trainer, self.ranks = folder, trainer, ranks
         self._saves = 0
+        self._offered = RunCheckpoints()
         self._on_disk: list[str] | None = None  # The checkpoints' names, from the first save on.
         self._nan_at_start = _names_with_nan(trainer.lightning_module, ranks)
 
@@ -43,6 +45,8 @@ class Saver:
             folder.status.update()
         if record.keep_last and trainer.is_global_zero:
             self._remove_old()
+        if trainer.is_global_zero:
+            self._tell_trackers()
 
     def flush(self) -> None:
         """Return on all ranks once every checkpoint that the run keeps is on the disk."""
@@ -52,13 +56,16 @@ class Saver:
     def _write(self, name: str) -> None:
         options, best, trainer = self.folder.options, self.folder.record.best_name, self.trainer
         target = options.checkpoints / name
-        if options.sharded_checkpoints:  # Shards bypass the writer, so their folder is renamed here.
-            trainer.save_checkpoint(files.partial_path(target), weights_only=False)
-            if trainer.is_global_zero:
-                files.commit(files.partial_path(target), target)
-        else:
-            writer.announce(trainer.strategy.checkpoint_io, target, needs=target.with_name(best) if best else None)
-            trainer.save_checkpoint(target, weights_only=False)
+        writer.announce(trainer.strategy.checkpoint_io, target, needs=target.with_name(best) if best else None)
+        trainer.save_checkpoint(target, weights_only=False)
+
+    def _tell_trackers(self) -> None:
+        """Offer the checkpoint to those with `log_model`. One that uploads each must find it on the disk."""
+        self._offered.follow(self.folder.record, self.folder.options.checkpoints)
+        for logger in trackers_among(self.trainer.loggers).values():
+            if lightning.logged_checkpoints(logger) == "all":
+                writer.flush(self.trainer.strategy.checkpoint_io)
+            logger.after_save_checkpoint(self._offered)  # type: ignore[arg-type]
 
     def _remove_old(self) -> None:
         record, checkpoints = self.folder.record, self.folder.options.checkpoints

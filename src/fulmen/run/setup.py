@@ -1,5 +1,6 @@
 """Begins and ends a run's fit: its seed, its recipe, its logs and the files that describe it."""
 
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,12 @@ from fulmen._support import config, lightning, messages
 from fulmen.checkpoint import writer
 from fulmen.checkpoint.snapshot import loadable_settings
 from fulmen.engine.engine import engine_of
-from fulmen.run import changes, engine_link, reports
+from fulmen.run import changes, engine_link, reports, trackers
 from fulmen.run.checkpointer import RunCheckpointer
 from fulmen.run.description import note_end_of_run
+from fulmen.run.evidence.examiner import RunExaminer
 from fulmen.run.folder import RunFolder
-from fulmen.run.loggers import rewind_loggers
+from fulmen.run.loggers import discard_events, rewind_loggers
 from fulmen.run.provenance import provenance_of
 from fulmen.run.recipe import Recipe, recipe_of
 from fulmen.run_folder.record import Record
@@ -30,6 +32,8 @@ class RunSetup(Callback):
         self.checkpointer = checkpointer
         self._recipe = Recipe({}, {})
         self._changes: list[str] = []  # How the recipe differs from the checkpoint's.
+        self._has_warned = False
+        self._placed_savers: list[ModelCheckpoint] = []  # They follow if the run moves on to a sibling.
         self._notes: list[str] = []  # What the engine has to say about those differences.
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
@@ -43,12 +47,17 @@ class RunSetup(Callback):
             folder.begin_fit(engine.run.ranks, trainer.ckpt_path, is_writer=trainer.is_global_zero)
             writer.belong_to(trainer.strategy.checkpoint_io, folder.path)
         engine.run.settings.run_dir = folder.path
-        if trainer.is_global_zero and not folder.is_trial:
+        if trainer.is_global_zero and not (folder.is_trial or folder.is_taken):
             reports.set_users_files_aside(folder.path, is_begun=bool(folder.record.kept))
         if stage == "fit":
             seed_everything(folder.record.seed, verbose=False)
-            self._recipe = recipe_of(module, trainer, *lightning.given_data(trainer), folder.options)
-            self._changes, self._notes = [], []
+            self._changes, self._notes, self._has_warned = [], [], False
+            if folder.is_open and folder.recipe:
+                self._recipe = folder.recipe
+                if not folder.is_trial:
+                    engine.run.examiner = RunExaminer(folder, module, self._note_difference)
+            else:  # A tuner's.
+                self._recipe = recipe_of(module, trainer, *lightning.given_data(trainer), folder.options)
             engine_link.configure(trainer, module, folder, self._recipe, self._notes.append)
         elif folder.start and trainer.ckpt_path == folder.start:  # An evaluation on a Trainer that is set to resume.
             engine.keeps_weights = not engine.adapter.is_fresh()
@@ -61,7 +70,9 @@ class RunSetup(Callback):
         """Keep other savers out of the run's checkpoints, where each would delete what the other wrote."""
         for saver in trainer.checkpoint_callbacks:
             if isinstance(saver, ModelCheckpoint):
-                saver.dirpath = saver.dirpath or os.path.realpath(self.folder.path / "more_checkpoints")
+                if not saver.dirpath:
+                    saver.dirpath = os.path.realpath(self.folder.path / "more_checkpoints")
+                    self._placed_savers.append(saver)
                 if Path(saver.dirpath).resolve() == self.folder.options.checkpoints.resolve():
                     raise ValueError(f"ModelCheckpoint: {saver.dirpath} is the run's own. Choose another dirpath.")
 
@@ -69,21 +80,37 @@ class RunSetup(Callback):
         saved = Record.of(checkpoint)
         if trainer.state.fn == "fit" and saved.kept:
             # A new optim is either asked for, or overruled and named by the engine.
-            self._changes = changes.of_settings(saved.recipe, self._recipe.settings, with_optim=False)
+            self._changes += changes.of_settings(saved.recipe, self._recipe.settings, with_optim=False)
+
+    def _note_difference(self, text: str) -> None:
+        """Take a difference in the evidence, under `on_change="warn"`. Some show only after the run has begun."""
+        if self._has_warned:
+            messages.warn(f"The run goes on from its checkpoint with another recipe: {text}.")
+        self._changes.append(text)
+        self.folder.differences.append(text)
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        folder, record = self.folder, self.folder.record
-        engine_link.warn_of_own_optimizers(module, folder)
+        engine_link.warn_of_own_optimizers(module, self.folder)
         self._warn_of_changes()
+        self._has_warned = True
+        if self.folder.options.config:
+            for logger in trainer.loggers:
+                logger.log_hyperparams(config.plain(self.folder.options.config))
+        if self.folder.is_trial:
+            self.folder.confirm()
+        self.folder.when_confirmed(
+            functools.partial(self._begin_writing, trainer, module, trainer.global_step), first=True
+        )
+
+    def _begin_writing(self, trainer: Trainer, module: LightningModule, step: int) -> None:
+        folder, record = self.folder, self.folder.record
         optim = engine_link.optim_in_use(module, self._recipe)
         in_use = self._settings_in_use(optim)
-        record.begin_stretch(in_use, trainer.global_step, trainer.world_size)
+        record.begin_stretch(in_use, step, trainer.world_size)
         rewind_loggers(trainer.loggers, record)
-        if folder.options.config:
-            for logger in trainer.loggers:
-                logger.log_hyperparams(config.plain(folder.options.config))
         if trainer.is_global_zero:
-            record.note_provenance(provenance_of(trainer), trainer.global_step)
+            trackers.note_runs(trainer.loggers, record)
+            record.note_provenance(provenance_of(trainer), step)
             reports.write_config(folder.options, record, module, self.described_flags, optim)
             flags, paths = config.plain(self.described_flags), self._recipe.paths
             folder.begin_status(in_use, {"seed": record.seed, "mode": record.mode, "trainer": flags, "paths": paths})
@@ -113,6 +140,11 @@ class RunSetup(Callback):
         if self._recipe.settings:
             note_end_of_run(module, self._recipe.settings)
         trainer.ckpt_path = None  # Otherwise a later `test` would load the checkpoint that this run began from.
+        if self.folder.is_unconfirmed:
+            discard_events(trainer.loggers)
+            for saver in self._placed_savers:
+                saver.dirpath = None
+        self._placed_savers = []
         self.folder.end_fit(is_writer=trainer.is_global_zero)
 
     def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:

@@ -60,15 +60,20 @@ def leave(trainer: Trainer, number: int, ranks: Ranks, *, has_saved: bool) -> No
     if trainer.is_global_zero and number == _requeue_signal(trainer):
         _requeue()
     # Where Lightning itself started this rank, any other code would have it kill rank 0 before that has exited.
-    is_child = os.getppid() in ranks.exchange(os.getpid()) or hasattr(trainer.strategy.launcher, "get_extra_results")
+    is_child = os.getppid() in ranks.exchange(os.getpid()) or has_spawned_ranks(trainer)
     raise SystemExit(0 if is_child and trainer.local_rank > 0 else 128 + number)
+
+
+def has_spawned_ranks(trainer: Trainer) -> bool:
+    """Say whether the ranks are children of the script's process, as under `ddp_spawn`, which only waits for them."""
+    return hasattr(trainer.strategy.launcher, "get_extra_results")
 
 
 @contextlib.contextmanager
 def passed_on_to_ranks(trainer: Trainer) -> Iterator[None]:
     """Pass signals on to spawned ranks, and exit as they do. Under `ddp_spawn` and `ddp_fork` this process waits."""
     launcher: Any = trainer.strategy.launcher
-    if not hasattr(launcher, "get_extra_results"):
+    if not has_spawned_ranks(trainer):
         yield
         return
     parent = os.getpid()

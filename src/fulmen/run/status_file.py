@@ -14,7 +14,7 @@ from fulmen.run_folder.storage import Storage
 
 def note_progress(status: Status, record: Record) -> None:
     status.step, status.seconds, status.monitor = record.steps_completed, record.seconds, record.monitor
-    status.epochs = record.epochs_completed
+    status.epochs, status.passed_over = record.epochs_completed, record.passed_over
     status.best = record.best_metrics if record.best_name else {}
     status.last = record.last_metrics
 

@@ -13,10 +13,10 @@ from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
 
-from fulmen._support import lightning
+from fulmen._support import files, lightning
 from fulmen.checkpoint.writer import CheckpointWriter
 from fulmen.engine.plain_module import as_lightning_module, take_any_module
-from fulmen.run import noise
+from fulmen.run import attempts, noise
 from fulmen.run.checkpointer import RunCheckpointer
 from fulmen.run.folder import RunFolder
 from fulmen.run.limits import limits_of
@@ -28,7 +28,7 @@ from fulmen.run.setup import RunSetup
 
 
 def create_trainer(
-    run_dir: str | Path,
+    run_dir: str | Path | None = None,
     *,
     seed: int | None = None,
     monitor: str | None = None,
@@ -40,7 +40,7 @@ def create_trainer(
     sharded_checkpoints: bool = False,
     config: Any = None,
     validate_every: int | None = None,
-    on_change: str = "warn",
+    on_change: str | None = None,
     branch_from: str | Path | None = None,
     save_frozen: bool = True,
     mirror: str | Path | None = None,
@@ -66,29 +66,43 @@ def create_trainer(
     if folder.options.on_change != "new":  # Otherwise the folder is not known until `fit` sees the module.
         folder.find_start()
         trainer.ckpt_path = folder.start
-    if folder.options.mirror or folder.options.on_change != "warn":
-        vars(trainer)["fit"] = functools.partial(_fit_in_open_folder, parts)
+    vars(trainer)["fit"] = functools.partial(_fit_in_own_folder, parts)
     return trainer
 
 
-def _fit_in_open_folder(
+def _fit_in_own_folder(
     parts: RunParts,
     model: Any,
     train_dataloaders: Any = None,
     val_dataloaders: Any = None,
     datamodule: Any = None,
+    *others: Any,
     **more: Any,
 ) -> None:
-    """Stand in for `Trainer.fit` where `on_change` needs the module, or a mirror must outlast the Trainer's hooks."""
-    model = as_lightning_module(model)
-    with parts.opened(model, train_dataloaders if datamodule is None else datamodule, val_dataloaders):
-        Trainer.fit(parts.trainer, model, train_dataloaders, val_dataloaders, datamodule, **more)
+    """Stand in for `Trainer.fit`, since `on_change` needs the module, and a mirror must outlast the Trainer's hooks."""
+    trainer, model = parts.trainer, as_lightning_module(model)
+    fit = functools.partial(
+        Trainer.fit, trainer, model, train_dataloaders, val_dataloaders, datamodule, *others, **more
+    )
+    if lightning.is_tuning(trainer):  # It starts from the initial weights again, and so finds what it found before.
+        start, trainer.ckpt_path = trainer.ckpt_path, None
+        fit()
+        trainer.ckpt_path = start
+        return
+    attempts.in_own_folder(parts, model, train_dataloaders if datamodule is None else datamodule, val_dataloaders, fit)
 
 
-def _save_checkpoint(trainer: Trainer, sharded: bool, *args: Any, **kwargs: Any) -> None:
+def _save_checkpoint(trainer: Trainer, sharded: bool, filepath: str | Path, *args: Any, **kwargs: Any) -> None:
     """Save as `sharded_checkpoints` says, also after the run. The user's strategy keeps its own setting."""
     with lightning.saving_shards(trainer.strategy, sharded):
-        Trainer.save_checkpoint(trainer, *args, **kwargs)
+        if not sharded or "://" in str(filepath):
+            Trainer.save_checkpoint(trainer, filepath, *args, **kwargs)
+            return
+        partial = files.partial_path(Path(filepath))  # Shards bypass the writer, so their folder is renamed here.
+        Trainer.save_checkpoint(trainer, partial, *args, **kwargs)
+        if trainer.is_global_zero:
+            files.commit(partial, Path(filepath))
+        trainer.strategy.barrier()
 
 
 def build_run(options: Options, flags: dict[str, Any]) -> RunParts:

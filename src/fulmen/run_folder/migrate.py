@@ -23,7 +23,19 @@ def complete_record(run: dict[str, Any], storage: Storage) -> None:
 
 def is_whole_recipe(recipe: Mapping[str, Any]) -> bool:
     """Return whether a status has a recipe to compare calls with. One from `status_fields` is only for display."""
-    return "forward" in recipe
+    return "data" in recipe
+
+
+def comparable(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return a recipe of format 2 without the hashes of source, names of functions and attributes that it has too."""
+    if "forward" not in saved:
+        return saved
+    data = {name: value for name, value in saved["data"].items() if name != "collate_fn"}
+    for split in data.keys() & {"train", "val"}:
+        data[split] = [{name: value for name, value in one.items() if name != "collate_fn"} for one in data[split]]
+    settings = {name: value for name, value in saved["module"].items() if name in now["module"] and value != "str"}
+    networks = {name: text.partition(", structure")[0] for name, text in saved["networks"].items() if text[0] != "0"}
+    return {**saved, "data": data, "module": now["module"] | settings, "networks": networks}
 
 
 def status_fields(storage: Storage, config: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen._support import messages
+from fulmen._support import messages, secrets
+from fulmen._support.compare import digest
 from fulmen._support.monitor import BestScore
 from fulmen._support.names import listing
 from fulmen.checkpoint import format as checkpoint_format
@@ -30,6 +31,10 @@ class Record:
     recipes: list[dict[str, Any]] = field(default_factory=list)  # There is one for each stretch of the run.
     provenance: list[dict[str, Any]] = field(default_factory=list)  # There is one for each change of it.
     threads: list[int] = field(default_factory=list)  # Each number of threads per process that the run has had.
+
+    tracker_runs: dict[str, str] = field(default_factory=dict)  # Its ids in W&B and MLflow.
+    evidence: str = ""  # As JSON: its samples, initial weights and rates. `run/evidence` compares a call with it.
+    passed_over: dict[str, Any] = field(default_factory=dict)  # By the id of a sibling: how this run differed from it.
 
     # How far it has come.
     limits: dict[str, float] = field(default_factory=dict)
@@ -73,6 +78,11 @@ class Record:
         """The recipe of the newest stretch. One that `is_partial` has only some of the settings."""
         return self.recipes[-1] if self.recipes else {}
 
+    @property
+    def epochs_within_limit(self) -> float:
+        """The epochs that count towards `max_epochs`. `StochasticWeightAveraging` adds one beyond it."""
+        return min(self.epochs_completed, self.limits.get("max_epochs", math.inf))
+
     def begin_fit(self, seed: int, keep_last: int | None, limits: Mapping[str, float]) -> None:
         """Take the settings of a new call, and forget how the last one ended."""
         self.seed, self.keep_last, self.limits = seed, keep_last, dict(limits)
@@ -83,9 +93,27 @@ class Record:
         self.threads = list(dict.fromkeys([*self.threads, torch.get_num_threads()]))
         if self.recipe.get("is_partial"):  # Its hparams may hold values from the environment, which are secret.
             self.recipes = [{name: value for name, value in self.recipe.items() if name != "hparams"}]
+        self.recipes = secrets.left_out(self.recipes)
         stretch = {"from_step": step, "devices": devices, **recipe}
         if self.recipe | {"from_step": step} != stretch:
             self.recipes = [*self.recipes, stretch]
+
+    def stretches(self) -> list[list[Any]]:
+        """Return the step at which each recipe began, and a hash of the recipe."""
+        found: list[list[Any]] = []
+        for recipe in self.recipes:
+            name = digest(
+                repr({key: value for key, value in recipe.items() if key not in ("from_step", "devices", "scale")})
+            )
+            if not found or found[-1][1] != name:
+                found.append([recipe["from_step"], name])
+        return found
+
+    def note_tracker_runs(self, runs: dict[str, str]) -> None:
+        self.tracker_runs = self.tracker_runs | runs
+
+    def note_evidence(self, evidence: str) -> None:
+        self.evidence = evidence
 
     def note_provenance(self, found: dict[str, Any], step: int) -> None:
         if not self.provenance or self.provenance[-1] | found != self.provenance[-1]:
@@ -174,6 +202,9 @@ class Record:
         if is_best:
             self.best_name = name
         return name
+
+    def names_kept(self) -> list[str]:
+        return list(dict.fromkeys([*self.protected, *filter(None, [self.best_name]), *self.kept]))
 
     def keeps(self, name: str) -> bool:
         return name in (*self.kept, *self.damaged, *self.protected, self.best_name)

@@ -1,5 +1,6 @@
 """Reads fulmen.json, which says how a run stands to readers that open no checkpoint."""
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -38,6 +39,7 @@ class Status:
     final: dict[str, float] | None = None  # Of the weights in model.safetensors, if those are the run's final ones.
     recipe: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)  # Those beside the recipe: the seed, limits and so on.
+    passed_over: dict[str, Any] = field(default_factory=dict)  # The record's, for choosing among siblings.
     mirror: dict[str, Any] | None = None  # In a mirror: who wrote it and when, and its whole checkpoints.
 
     def to_json(self) -> str:
@@ -86,6 +88,14 @@ def checkpoints_of(storage: Storage, status: Status) -> dict[str, str]:
     if status.mirror is not None:
         return {name: status.mirror["checkpoints"][name] for name in names.in_order(status.mirror["checkpoints"])}
     return {name: name for name in names.in_order(storage.entries("checkpoints"))}
+
+
+def first_step_in(storage: Storage, log: str) -> str | None:
+    """Return the step of a log's first row, or None if it has none."""
+    with contextlib.suppress(FileNotFoundError), storage.fs.open(storage.path(log), "rb") as file:
+        file.readline()
+        return file.readline().partition(b",")[0].decode(errors="replace").strip() or None
+    return None
 
 
 def read_config(storage: Storage) -> dict[str, Any]:

@@ -3,13 +3,19 @@
 import contextlib
 import os
 import posixpath
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import unquote
 
 import fsspec
 
 from fulmen._support.text import without_credentials
+
+T = TypeVar("T")
+SECONDS_TO_ANSWER = 30
 
 
 class Storage:
@@ -59,6 +65,21 @@ class Storage:
         except Exception as error:  # noqa: BLE001  # Each driver has errors of its own.
             raise OSError(f"{what} {self.shown} ({self.describe(error)}).") from None
 
+    def in_time(self, ask: Callable[[], T]) -> T:
+        """Return what `ask` does, or raise if the store does not answer. Its driver may wait for ever."""
+        answer: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                answer.set_result(ask())
+            except Exception as error:  # noqa: BLE001
+                answer.set_exception(error)
+
+        threading.Thread(target=run, name="fulmen-store", daemon=True).start()
+        if not wait([answer], SECONDS_TO_ANSWER).done:
+            raise TimeoutError(f"no answer in {SECONDS_TO_ANSWER} seconds")
+        return answer.result()
+
     def read(self, name: str) -> bytes | None:
         """Return a file's bytes, or None if there is no such file."""
         self.fs.invalidate_cache()
@@ -79,6 +100,13 @@ class Storage:
             return {}
         own = (info for info in found if info["name"].rstrip("/") != self.path(name))
         return {posixpath.basename(info["name"].rstrip("/")): info["type"] == "directory" for info in own}
+
+    def remove(self, name: str) -> None:
+        """Delete a file or a whole folder, if it is there. fsspec's own `rm` would read the name as a pattern."""
+        for file in self.fs.find(self.path(name)):
+            self.fs.rm_file(file)
+        with contextlib.suppress(OSError):  # An object store has no folders.
+            self.fs.rmdir(self.path(name))
 
     def require_bucket(self) -> None:
         """Raise if the bucket is missing, which would otherwise look like an empty folder."""

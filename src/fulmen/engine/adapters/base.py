@@ -52,6 +52,10 @@ class Adapter(ABC):
         """Say whether the module still has the weights that it was built with, as far as that is known."""
         return not self.has_trained
 
+    def take_as_fresh(self) -> None:
+        """Note that the module has been given back the weights that it was built with."""
+        self.has_trained = False
+
     def hold_callback_state(self) -> None:  # noqa: B027
         """Make `callbacks_modules` and `callbacks_metrics` part of the module, if they are not yet."""
 

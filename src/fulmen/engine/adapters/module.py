@@ -53,6 +53,10 @@ class ModuleAdapter(Adapter):
     def is_fresh(self) -> bool:
         return not self.has_trained and self.module._has_initial_weights()
 
+    def take_as_fresh(self) -> None:
+        super().take_as_fresh()
+        self.module._note_initial_weights()
+
     def begin_run(self, trainer: Trainer, undo: contextlib.ExitStack) -> None:
         module = self.module
         module._check_settings()

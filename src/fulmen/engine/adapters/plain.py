@@ -90,7 +90,9 @@ class PlainAdapter(Adapter):
         step = getattr(self.module, next(defined, "predict_step"))
         required = [one for one in inspect.signature(step).parameters.values() if one.default is one.empty]
         indices = [0 for one in required[1:] if one.kind is one.POSITIONAL_OR_KEYWORD]
-        with lightning.overriding(self.module, log=_log_nothing):  # This is a trial, outside Lightning's loops.
+        if self._is_running:
+            return step(data, *indices)
+        with lightning.overriding(self.module, log=_log_nothing):  # This is a trial, outside any Trainer.
             return step(data, *indices)
 
     def read(self, returned: Any, stage: str, size: int | None, optimizers: Collection[str] | None) -> StepOutput:

@@ -59,10 +59,11 @@ class UserLog:
         self._held.append(_Held({}, size))
 
     @contextlib.contextmanager
-    def discarding(self) -> Iterator[None]:
+    def discarding(self) -> Iterator[dict[str, _Call]]:
+        """Log nothing inside this context. It yields the calls, by name."""
         outer, self._held = self._held, [_Held({}, 0)]
         try:
-            yield
+            yield self._held[0].calls
         finally:
             self._held = outer
 

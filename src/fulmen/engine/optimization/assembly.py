@@ -60,7 +60,7 @@ def adopt(
 
 def unowned_parameters(module: nn.Module, optimizers: Sequence[ManagedOptimizer]) -> list[Tensor]:
     """Return the parameters that no optimizer has, and warn of the trainable ones among them."""
-    if not optimizers:
+    if not optimizers or any(map(nn.parameter.is_lazy, module.parameters())):  # A lazy one cannot be listed yet.
         return []
     owned = {id(parameter) for managed in optimizers for parameter in managed.parameters}
     unowned = [c for c in list_candidates(module, skip=_NOT_TRAINED) if id(c.parameter) not in owned]

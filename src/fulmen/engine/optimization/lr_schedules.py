@@ -14,7 +14,7 @@ from fulmen.checkpoint.schema import SchedulesState
 from fulmen.engine.logging.monitor import MonitorTracker
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.optimization.timing import RunLength
-from fulmen.optim.optimizers import counters_of
+from fulmen.optim.optimizers import learnt_keys
 from fulmen.optim.schedulers import build_scheduler, carry_plateau, is_plateau
 from fulmen.optim.warmup import Warmup, set_lr
 
@@ -196,7 +196,8 @@ class LRSchedules:
         groups, saved, loaded = managed.optimizer.param_groups, record.get("schedule"), managed.group_settings()
         if keep_config:
             for group, settings in zip(groups, managed.configured, strict=False):
-                kept = {key: group[key] for key in ("params", *counters_of(managed.optimizer)) if key in group}
+                learnt = learnt_keys(managed.optimizer, settings, group)
+                kept = {key: value for key, value in group.items() if key == "params" or key in learnt}
                 group.clear()
                 group.update(settings, **kept)
         elif saved is None and record.get("settings"):

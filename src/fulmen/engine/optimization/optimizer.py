@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fulmen._support.names import uncompiled
+from fulmen._support.sharding import sharded_like
 from fulmen.optim.optimizers import needs_closure, parameters_of
 from fulmen.optim.settings import differences, settings_of, with_saved_timing
 from fulmen.optim.spec import Entry
@@ -38,6 +39,11 @@ class ManagedOptimizer:
         }
         self._names = {parameter: uncompiled(name) for name, parameter in network.named_parameters()}
         self.reset()
+
+    def replace(self, optimizer: Optimizer) -> None:
+        """Manage another optimizer from now on, with the same counts."""
+        counts = {name: getattr(self, name) for name in ("times_due", "steps_completed", "times_idle", "last_lrs")}
+        vars(self).update(vars(ManagedOptimizer(self.name, optimizer, self.network)), **counts)
 
     def reset(self) -> None:
         self.times_due = self.steps_completed = 0
@@ -70,8 +76,20 @@ class ManagedOptimizer:
         default = getattr(trainer.gradient_clip_algorithm, "value", "norm")
         return (trainer.gradient_clip_val or 0.0) if value is None else value, algorithm or default
 
-    def keep_state_with_parameters(self) -> None:
-        """Move the state of parameters that are on the CPU back there. Lightning loads all of it onto the device."""
+    def mend_loaded_state(self, saved: Mapping[str, Any]) -> None:
+        """Undo two things that loading has done to the optimizer's state, which torch has saved as `saved`.
+
+        torch casts it to each parameter's type, which rounds a 32-bit copy of a 16-bit weight. And Lightning moves all
+        of it to the device, also that of parameters on the CPU.
+        """
+        keys = [key for group in saved["param_groups"] for key in group["params"]]
+        for parameter, key in zip(self.parameters, keys, strict=False):
+            state, saved_state = self.optimizer.state.get(parameter), saved["state"].get(key)
+            if not (isinstance(state, dict) and isinstance(saved_state, dict)):
+                continue
+            for name, value in saved_state.items():
+                if isinstance(value, Tensor) and isinstance(live := state.get(name), Tensor) and _is_wider(value, live):
+                    state[name] = sharded_like(live, value).to(live.device, copy=True)
         for parameter, state in self.optimizer.state.items():
             if isinstance(parameter, Tensor) and parameter.is_cpu and isinstance(state, dict):
                 state.update({key: value.cpu() for key, value in state.items() if isinstance(value, Tensor)})
@@ -129,3 +147,9 @@ class ManagedOptimizer:
         changes = list(differences(state["settings"], settings_of(self.entry), self.entry.selector.path))
         self.entry, self.base_lrs = with_saved_timing(self.entry, state["settings"]), state["base_rates"]
         return changes
+
+
+def _is_wider(saved: Tensor, loaded: Tensor) -> bool:
+    """Say whether a cast has lost something. State that training has in 32 bits may be loaded into 64."""
+    is_narrowed = saved.element_size() > loaded.element_size() or not saved.is_floating_point()
+    return saved.dtype != loaded.dtype and is_narrowed

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fulmen._support.names import listing
+from fulmen._support.names import listing, uncompiled
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
 
 _KERNEL_KEYS = ("fused", "foreach", "capturable")  # They belong to this machine, not to the run.
@@ -25,6 +25,7 @@ def match_states(
                 f"its {managed.name} is {record['type']}, and this run's is {type(managed.optimizer).__name__}"
             )
         groups = managed.names_by_group()
+        record = {**record, "groups": [list(map(uncompiled, names)) for names in record["groups"]]}
         if not managed.entry and len(groups) < len(record["groups"]):  # A finetuning callback will add the others.
             record = {"groups": record["groups"][: len(groups)]}
         if groups != record["groups"]:

@@ -72,6 +72,7 @@ class Updater:
     # The device itself then skips a step that is not finite, and the host never waits. The schedule moves on anyway.
     skips_on_device: bool = False
     plain_hooks: OptimizerHooks | None = None  # Those of a module that is no `fulmen.Module`.
+    is_watched: bool = False  # Whether the next update's loss and norms will be read, though no hook listens.
     loss_scale: float | None = None  # At the latest update.
 
     def __post_init__(self) -> None:
@@ -127,6 +128,7 @@ class Updater:
         is_guarded = self.guard.policy != "ignore"
         is_checked = bool(self.optimizers) and (is_guarded or bool(self.scaler)) and not self.skips_on_device
         is_read = bool(closure) or self._has_listener("on_before_update") or self._has_listener("on_after_update")
+        is_read |= self.is_watched
         norms = self._norms(due) if is_checked or is_read else {}
         waits = is_checked or (is_read and ranks.size > 1)
         norms_on_host = self._fetch_to_host(norms, scale, terms) if waits else {}

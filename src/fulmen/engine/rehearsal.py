@@ -1,0 +1,121 @@
+"""Runs the module's step on one batch, to see what it gives. It calls no hook, and leaves no trace."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch.trainer.states import RunningStage
+from torch import Tensor
+
+from fulmen._support import lightning, rng
+from fulmen._support.batch import duplicate, size_of
+from fulmen._support.sharding import is_sharded
+from fulmen.engine import keeping
+from fulmen.engine.forward.runner import gradients_apart
+from fulmen.engine.forward.snapshot import Snapshot, metrics_in_use
+from fulmen.engine.global_loss.arguments import loss_with_graph
+from fulmen.engine.optimization.gradients import local_gradients, total_norm
+from fulmen.engine.training import Training
+
+
+@contextlib.contextmanager
+def rehearsing(training: Training) -> Iterator[None]:
+    """Inside, the two functions below may run. Lightning's counters are those of the latest checkpoint."""
+    module, trainer = training.module, training.trainer
+    metrics = Snapshot(module, metrics_in_use(module, "fit").values())
+    metrics.take()
+    flags = training.flags.read()
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(rng.set_aside(module.device))
+        undo.enter_context(lightning.keeping_counters(trainer))
+        undo.enter_context(keeping.logs(training))
+        undo.enter_context(keeping.weights(module))
+        undo.enter_context(keeping.objects(training.setup.unsaved_state.objects()))
+        undo.enter_context(training.setup.unsaved_state.kept(removes_new=True))
+        undo.callback(metrics.restore_metrics)
+        undo.callback(training.flags.set, flags)
+        undo.callback(undo.enter_context(gradients_apart(list(module.parameters()))))
+        undo.enter_context(lightning.overriding(training.run, batch=None))
+        if training.adapter.is_manual:
+            undo.enter_context(keeping.optimizers(training))
+        training.progress.write_to(trainer)
+        lightning.write_is_last_batch(trainer, False)
+        yield
+
+
+def training_step(training: Training, data: Any) -> tuple[list[float], list[float]]:
+    """Return each loss of a training step, and the norm of its gradient."""
+    adapter, module, trainer = training.adapter, training.module, training.trainer
+    losses: list[float] = []
+    norms: list[float] = []
+
+    def measure(loss: Tensor, *_: object, **__: object) -> None:
+        losses.append(float(loss.detach()))
+        with contextlib.suppress(RuntimeError), torch.autocast(module.device.type, enabled=False):
+            norms.append(_gradient_norm(training, loss))  # Reentrant checkpointing allows none.
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(lightning.overriding(trainer.state, stage=RunningStage.TRAINING))
+        stack.enter_context(lightning.InHook(module, "training_step"))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(lightning.overriding(module, manual_backward=measure))
+        stack.enter_context(lightning.overriding(trainer.strategy, optimizer_step=_only_call_closure))
+        for managed in training.optimizers if adapter.is_manual else ():
+            stack.enter_context(
+                lightning.overriding(managed.optimizer, step=lambda closure=None: closure and closure())
+            )
+        for phase in adapter.phases or (None,):
+            with training.runner.in_phase(phase), training.runner.as_in_forward():
+                batch = _seeded_batch(training, data)
+                output = adapter.read(adapter.call("fit", batch), "fit", size_of(batch), None)
+                found = [loss_with_graph([output.global_loss])] if output.global_loss else list(output.losses.values())
+            for loss in found:
+                measure(loss)
+    return losses, norms
+
+
+def validation_step(training: Training, data: Any) -> dict[str, float]:
+    """Return what a validation step logs, by name, and the loss that it returns under the name ""."""
+    module = training.module
+    metrics = Snapshot(module, metrics_in_use(module, "validate").values())
+    metrics.take()
+    flags = training.flags.read()
+    with contextlib.ExitStack() as stack:
+        stack.callback(metrics.restore_metrics)
+        stack.callback(training.flags.set, flags)
+        stack.enter_context(lightning.overriding(training.trainer.state, stage=RunningStage.VALIDATING))
+        stack.enter_context(lightning.InHook(module, "validation_step"))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(training.runner.as_in_forward())
+        calls = stack.enter_context(training.run.user_log.discarding())
+        module.eval()
+        returned = training.adapter.call("validate", _seeded_batch(training, data))
+    found = {name: call.value for name, call in calls.items()}
+    found[""] = returned.get("loss") if isinstance(returned, Mapping) else returned
+    return {name: float(one) for name, one in found.items() if isinstance(one, float) or _is_scalar(one)}
+
+
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, Tensor) and value.numel() == 1 and value.is_floating_point()
+
+
+def _seeded_batch(training: Training, data: Any) -> Any:
+    rng.seed_on(training.module.device, rng.derive_seed("rehearsal"))
+    return lightning.transfer_batch(training.trainer, duplicate(data))
+
+
+def _only_call_closure(optimizer: object, closure: Callable[[], Any], *_: object, **__: object) -> Any:
+    return closure()
+
+
+def _gradient_norm(training: Training, loss: Tensor) -> float:
+    """Only FSDP2 needs a real backward. DDP would hear of one, and take the parameters for used."""
+    parameters = [parameter for parameter in training.module.parameters() if parameter.requires_grad]
+    if not any(map(is_sharded, parameters)):
+        found = torch.autograd.grad(loss, parameters, retain_graph=True, allow_unused=True)
+        return float(total_norm([gradient for gradient in found if gradient is not None]))
+    for parameter in parameters:
+        parameter.grad = None
+    loss.backward()
+    return float(training.updater.reducer.norm(parameters, local_gradients(parameters)))
