@@ -41,7 +41,7 @@ def test_a_typo_in_monitor_keeps_the_best():
     run(max_epochs=3, monitor="val_loss", save_every=1)
     with pytest.raises(ValueError, match="Did you mean 'val_loss'"):
         run(max_epochs=4, monitor="val_los", mode="min", save_every=1, keep_last=1, on_change="warn")
-    assert_same(run(max_epochs=4, monitor="val_loss")[0].net, BEST)
+    assert_same(run(max_epochs=4, monitor="val_loss", on_change="warn")[0].net, BEST)
 
 
 def test_the_export_outlives_its_checkpoints():

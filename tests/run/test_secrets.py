@@ -7,6 +7,7 @@ import os
 import pickle
 import shutil
 import threading
+import types
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,14 @@ from tests.helpers import ROOT, Rows, assert_same, classifier, classify, mlp
 from tests.plain.modules import Classifier, Data
 from tests.run.sweeps import fit
 
-SECRETS = ["hf_FromTheEnvironment", "typed-api-key", "pass/word", "signed-query", "InsideAHeader"]
+SECRETS = [
+    "hf_FromTheEnvironment",
+    "typed-api-key",
+    "pass/word",
+    "signed-query",
+    "InsideAHeader",
+    "t0kenOfSixteenLetters",
+]
 
 
 def settings():
@@ -27,12 +35,16 @@ def settings():
         "service": {"apiKey": SECRETS[1], "headers": [f"Bearer {SECRETS[4]}"]},
         "database": f"postgresql://me:{SECRETS[2]}@host/db",
         "link": f"https://host/file?size=1&token={SECRETS[3]}",
+        "more": types.SimpleNamespace(
+            db_pass=SECRETS[2], neptune_token=SECRETS[5], dsn=f"host=h password={SECRETS[1]}"
+        ),
+        "command": ["--hf_token", SECRETS[1], f"--api_key={SECRETS[1]}", f"https://{SECRETS[5]}@host/a.git"],
         "pad_token": "<pad>",
     }
 
 
 class Subclass(fulmen.Module):
-    def __init__(self, access, service, database, link, pad_token):
+    def __init__(self, access, service, database, link, more, command, pad_token):
         super().__init__(forward=classify, net=mlp())
         self.save_hyperparameters()
 
@@ -41,6 +53,9 @@ class Plain(Classifier):
     def __init__(self, args):
         super().__init__()
         self.save_hyperparameters({"lr": 0.1, "args": args})
+
+    def on_train_start(self):
+        self.access, self.password = os.environ["HF_TOKEN"], SECRETS[1]
 
 
 class WithCredentials(Data):
@@ -67,6 +82,12 @@ def test_no_file_and_no_logger_gets_a_secret(kind, said):
     for name in ("runs/a/config.yaml", "runs/a/checkpoints/epoch=1-step=12.ckpt", "the logger"):
         assert b"<pad>" in written[name] and b"postgresql://me@host/db" in written[name]
     assert SECRETS[1] in repr(module.hparams) and said["WARNING"] == []
+
+
+def test_a_word_in_a_variable_that_ends_in_key_is_no_secret():
+    os.environ["TARGET_KEY"] = "toxicity"
+    fit(config={"target": "toxicity", "image_token": "<image>", "note": "size=3"})
+    assert all(word in Path("runs/a/config.yaml").read_text() for word in ("toxicity", "<image>", "size=3"))
 
 
 def test_a_secret_from_the_environment_comes_back_from_there():

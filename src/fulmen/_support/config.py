@@ -7,6 +7,7 @@ import math
 import os
 import re
 import sys
+import types
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,7 @@ def plain(value: Any) -> Any:
         return plain(value.tolist())
     if value is None or type(value) in (bool, int, float, str):
         return value
-    if isinstance(value, argparse.Namespace):
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
         return plain(vars(value))
     if isinstance(value, Mapping):
         return {key if type(key) is int else str(key): plain(item) for key, item in value.items()}

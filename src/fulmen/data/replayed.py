@@ -45,7 +45,7 @@ class ReplayedLoader(Loader):
         self._latest: Position | None = None  # Where the loaders are known to stand.
         self._first_epoch = first_epoch
         holders = [part for part in self.parts if not isinstance(part, Loader)]
-        self._goes_on = any(map(_keeps_an_iterator, holders))  # It does not start again in each epoch.
+        self._goes_on = any(map(holds_iterator, self.parts))  # It does not start again in each epoch.
         self._counts: dict[int, int] = {}  # How many batches such a one has given in each earlier epoch.
         given = rng.generators_of(*self.parts)
         self._generators = [
@@ -204,8 +204,10 @@ class ReplayedLoader(Loader):
             type(indices).reset(indices)
 
 
-def _keeps_an_iterator(loader: object) -> bool:
+def holds_iterator(loader: object) -> bool:
     """Say whether a loader is an iterator with no length, or holds one of Python's own, such as a generator."""
+    if isinstance(loader, Loader):
+        return False
     if isinstance(loader, Iterator):
         return sized_len(loader) is None
     held = (one for one in contents_of(loader) if type(one).__module__ in ("builtins", "itertools"))

@@ -22,6 +22,9 @@ class Examiner:
     def see_optimizers(self, optimizers: Sequence[ManagedOptimizer], returned: Any) -> None:
         """Called with new optimizers, and with what Lightning gets from `configure_optimizers`."""
 
+    def see_numbers(self) -> None:
+        """Called after `on_fit_start`, before the checkpoint replaces any of the module's attributes."""
+
     def see_data(self) -> None:
         """Called when the loaders are set up, and nothing has changed them yet."""
 

@@ -57,6 +57,7 @@ class FitLoop:
 
     def restore(self) -> bool:
         """Take up where a checkpoint has left the run, if there is one, and say whether anything is left to do."""
+        self.examiner.see_numbers()
         self.state.restore_position()
         has_work = self.has_work()
         if not (has_work or (self.examiner.has_evidence and self.data.has_batches())):
@@ -182,7 +183,7 @@ class FitLoop:
         delivery = self.data.transfer(batch)
         lightning.write_batches(trainer, batch.index + 1, self.progress.total_batches + window.length)
         lightning.begin_train_batch(trainer, batch.data)
-        training.run.batch = batch
+        training.run.batch, training.last_batch = batch, (self.progress.epoch, window.step, batch.index)
         training.moment = self._moment(window, is_update=batch.ends_window)
         if batch.data is not None:
             place = (batch.seed, 0 if batch.is_in_passes else training.run.data_rank)

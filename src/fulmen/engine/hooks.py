@@ -115,8 +115,11 @@ class Hooks:
 
     def has_users_listener(self, hook: str) -> bool:
         """Say whether anyone defines this hook in code that is neither fulmen's nor Lightning's."""
-        functions = (getattr(one.owner, hook) for one in self.listeners(hook))
-        return any(not getattr(one, "__module__", "").startswith(("fulmen.", "lightning.")) for one in functions)
+        return bool(self.users_listeners(hook))
+
+    def users_listeners(self, hook: str) -> list[Listener]:
+        homes = [(one, getattr(getattr(one.owner, hook), "__module__", "")) for one in self.listeners(hook)]
+        return [one for one, home in homes if not home.startswith(("fulmen.", "lightning."))]
 
     def call(self, hook: str, place: Place, *args: object, audience: Audience = "everyone") -> Any:
         """Call a hook, and return what the module's own has returned."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fulmen._support.compare import is_same
 from fulmen._support.names import uncompiled
-from fulmen._support.sharding import local_part
+from fulmen._support.sharding import local_part, sharded_like
 from fulmen.engine.module_state import load_states
 from fulmen.engine.training import Training
 
@@ -30,7 +30,9 @@ class WeightCopy:
         for name, (table, key) in self._places().items():
             if name not in self._copies or (live := table[key]) is None:
                 continue
-            if (saved := self._copies[name]) is None or local_part(live).shape != saved.shape:
+            if (saved := self._copies[name]) is not None and local_part(live).shape != saved.shape:
+                saved = local_part(sharded_like(live, saved))  # It may have been sharded since.
+            if saved is None or local_part(live).shape != saved.shape:
                 if not isinstance(live, nn.Parameter):  # A buffer that forward has filled or resized.
                     table[key] = None if saved is None else saved.to(live.device)
             elif not is_same(local_part(live), saved):

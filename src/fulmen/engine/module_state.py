@@ -5,6 +5,7 @@ containers, and ordinary buffers where ranks do not share them. DDP shares them 
 """
 
 import contextlib
+import math
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric, MetricCollection
 
-from fulmen._support import lightning, messages, values
+from fulmen._support import lightning, messages, secrets, values
 from fulmen._support.names import WRAPPED, uncompiled
 from fulmen._support.sharding import is_sharded
 from fulmen.checkpoint.schema import ModuleState
@@ -97,7 +98,7 @@ class UnsavedState:
     def objects(self) -> dict[str, Any]:
         """Return the attributes that have a `state_dict` and that nobody else saves."""
         found = {name: value for name, value in self.live().items() if _has_state(value) and _HPARAMS not in name}
-        optimizers = self._module.trainer.optimizers
+        optimizers = trainer.optimizers if (trainer := lightning.attached_trainer(self._module)) else []
         return {name: one for name, one in found.items() if not (isinstance(one, Optimizer) and one in optimizers)}
 
     def state_dict(self, earlier: Mapping[str, Any], objects: Mapping[str, Any]) -> ModuleState:
@@ -124,6 +125,8 @@ class UnsavedState:
                 continue
             if is_from_start and type(value) in values.ATOMS:
                 state["set_at_start"].append(name)
+            if type(value) in (str, dict) and secrets.are_in(name, value):
+                del state["values"][name]
         _drop_private_flags(state["values"], beside=unsaved)
         return state
 
@@ -146,6 +149,16 @@ class UnsavedState:
         table, key = place
         table[key] = values.from_saved(saved, table.get(key), self._module.device, known)
         return table[key]
+
+    def numbers(self) -> dict[str, float]:
+        return {name: one for name, one in self.live().items() if type(one) in (int, float) and math.isfinite(one)}
+
+    @contextlib.contextmanager
+    def with_numbers(self, numbers: Mapping[str, float]) -> Iterator[None]:
+        with self.kept():
+            for name, number in numbers.items():
+                self._set(name, number, {})
+            yield
 
     def loaded_names(self) -> set[str]:
         return set(self._as_loaded)

@@ -1,7 +1,8 @@
 """Runs the module's step on one batch, to see what it gives. It calls no hook, and leaves no trace."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from fulmen.engine.forward.snapshot import Snapshot, metrics_in_use
 from fulmen.engine.global_loss.arguments import loss_with_graph
 from fulmen.engine.optimization.gradients import local_gradients, total_norm
 from fulmen.engine.training import Training
+
+_START_HOOKS = ("on_train_start", "on_train_epoch_start", "on_train_batch_start")
 
 
 @contextlib.contextmanager
@@ -42,6 +45,28 @@ def rehearsing(training: Training) -> Iterator[None]:
         training.progress.write_to(trainer)
         lightning.write_is_last_batch(trainer, False)
         yield
+
+
+def has_start_hooks(training: Training) -> bool:
+    return any(map(training.hooks.has_users_listener, _START_HOOKS))
+
+
+def owners_of_start_hooks(training: Training) -> list[Any]:
+    return [one.owner for hook in _START_HOOKS for one in training.hooks.users_listeners(hook)]
+
+
+def call_start_hooks(training: Training, last_batch: Sequence[int], data: Any) -> None:
+    """Call the user's start hooks as for the run's last batch, and put back all that a checkpoint holds."""
+    (epoch, step, index), trainer = last_batch, training.trainer
+    callbacks = {str(number): one for number, one in enumerate(owners_of_start_hooks(training))}
+    callbacks = {key: one for key, one in callbacks.items() if one is not training.module}
+    with rehearsing(training), keeping.optimizers(training), keeping.objects(callbacks):
+        dataclasses.replace(training.progress, epoch=epoch, epoch_stage="training", step=step).write_to(trainer)
+        for hook in _START_HOOKS:
+            for listener in training.hooks.users_listeners(hook):
+                with contextlib.suppress(Exception):  # It may need more than a few samples.
+                    arguments = (_seeded_batch(training, data), index) if hook == "on_train_batch_start" else ()
+                    training.hooks.call_one(listener, (training.seed, epoch), *arguments)
 
 
 def training_step(training: Training, data: Any) -> tuple[list[float], list[float]]:

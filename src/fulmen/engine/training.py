@@ -58,6 +58,7 @@ class Training:
         self.seed = 0  # All draws follow from it and from `progress`.
         self.progress = Progress()
         self.moment = Moment(0, 0, False, False)  # That of the current batch's update.
+        self.last_batch: tuple[int, int, int] | None = None  # The epoch, step and index of the latest one.
         self.data = TrainingData(run, self.progress)
         self.run_length = RunLength(trainer, self.optimizers, self.progress)
         self.runner = run.runner("fit")

@@ -56,10 +56,7 @@ def fetch_if_newer(storage: Storage, run_dir: Path) -> None:
         return
     with files.exclusive(run_dir.with_name(f".{run_dir.name}.fetch")):
         own, saved = statuses.written_status(Storage(run_dir)), names.oldest_first(run_dir / "checkpoints")
-        if (saved or (run_dir / names.WEIGHTS).exists()) and _id_of(own, saved) != theirs.id:
-            raise ValueError(
-                f"mirror: {storage} and {run_dir} hold two different runs. Choose another for one of them."
-            )
+        _refuse_other_run(storage, theirs, run_dir)
         if is_locked(run_dir):
             return
         stored = statuses.checkpoints_of(storage, theirs)
@@ -69,6 +66,18 @@ def fetch_if_newer(storage: Storage, run_dir: Path) -> None:
             _replace_damaged(storage, theirs, run_dir, is_level=saved[-1].name in stored)
         elif stored or own is None or own.id != theirs.id:
             _fetch(storage, theirs, run_dir, has_own_files=own is not None)
+
+
+def require_same_run(storage: Storage, run_dir: Path) -> None:
+    """Raise unless the mirror is empty or this folder's own, so that it may be deleted with the folder's run."""
+    if theirs := require_mirror(storage):
+        _refuse_other_run(storage, theirs, run_dir)
+
+
+def _refuse_other_run(storage: Storage, theirs: Status, run_dir: Path) -> None:
+    own, saved = statuses.written_status(Storage(run_dir)), names.oldest_first(run_dir / "checkpoints")
+    if (saved or (run_dir / names.WEIGHTS).exists()) and _id_of(own, saved) != theirs.id:
+        raise ValueError(f"mirror: {storage} and {run_dir} hold two different runs. Choose another for one of them.")
 
 
 def _id_of(status: Status | None, saved: list[Path]) -> str | None:

@@ -53,10 +53,7 @@ def take_up_finished(parts: RunParts, module: LightningModule, train: object) ->
     if not getattr(train, "global_batch_size", None):
         found += changes.of_devices(folder.record, trainer.world_size)
     if found := found + folder.differences:
-        messages.warn(
-            f"The finished run had another recipe: {'; '.join(found)}. A new one needs a new run_dir, or "
-            "on_change='new'."
-        )
+        messages.warn(f"The finished run had another recipe: {'; '.join(found)}. A new one needs a new run_dir.")
     built = {uncompiled(name) for name in nn.Module.state_dict(module)}
     is_missing = any(name not in built and not is_callback_owned(name) for name in checkpoint["state_dict"])
     if is_missing and lightning.attached_trainer(module) is not trainer:

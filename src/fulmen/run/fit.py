@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,6 @@ from fulmen.data.datasets import is_array, refuse_columns, several
 from fulmen.engine.plain_module import as_lightning_module, refuse_other_package
 from fulmen.run import attempts, end_hooks, ending, noise, signals
 from fulmen.run.ending import Result
-from fulmen.run.evidence.examiner import note_weights_of_run
 from fulmen.run.options import KEEP_LAST, Options, parse_options, parse_trainer_flags
 from fulmen.run.parts import RunParts
 from fulmen.run.trainer import build_run
@@ -115,7 +114,10 @@ def _fit_in_folder(parts: RunParts, module: LightningModule, train: Any, data: d
         finished_by, folder.owes_end_hooks = None, True
     if finished_by is None or folder.can_examine_finished():  # A finished run's loop only compares, and returns.
         try:
-            with signals.passed_on_to_ranks(trainer), _loading(module, is_finished=finished_by is not None):
+            with (
+                signals.passed_on_to_ranks(trainer),
+                _only_comparing(parts, module) if finished_by else contextlib.nullcontext(),
+            ):
                 trainer.fit(module, **data)
         finally:
             trainer.ckpt_path, folder.owes_end_hooks = None, False
@@ -129,13 +131,14 @@ def _fit_in_folder(parts: RunParts, module: LightningModule, train: Any, data: d
         messages.info(f"The run in {folder.path} is finished ({finished_by}). Loading its final weights.")
         ending.take_up_finished(parts, module, train)
         trainer.ckpt_path, trainer.should_stop = None, False
-    note_weights_of_run(module, folder.record.id)
     return ending.finish(parts, module, finished_by)
 
 
-def _loading(module: LightningModule, *, is_finished: bool) -> contextlib.AbstractContextManager[None]:
-    """Let a finished run be compared also if a hook has left weights out of its checkpoints."""
-    return lightning.loading_loosely(module) if is_finished else contextlib.nullcontext()
+@contextlib.contextmanager
+def _only_comparing(parts: RunParts, module: LightningModule) -> Iterator[None]:
+    """A finished run needs no sanity check, and a hook may have left weights out of its checkpoints."""
+    with lightning.loading_loosely(module), lightning.overriding(parts.trainer, num_sanity_val_steps=0):
+        yield
 
 
 def data_arguments(module: LightningModule, train: Any, val: Any) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from fulmen.checkpoint.folder import Found, newest_whole, read_outline
 from fulmen.checkpoint.names import WEIGHTS, oldest_first
 from fulmen.run import branching, clearing, downloads, mirror, siblings, status_file
 from fulmen.run.evidence.sketch import Difference
+from fulmen.run.evidence.undoing import Undo
 from fulmen.run.evidence.weights import Draws, WeightEvidence
 from fulmen.run.options import KEEP_LAST, Options
 from fulmen.run.recipe import Recipe
@@ -46,6 +47,7 @@ class RunFolder:
         self.record = Record(seed=self._seed)
         self.recipe: Recipe | None = None  # That of the current call.
         self.initial_weights = WeightEvidence(Draws.now())
+        self.undo: Undo | None = None  # While the run is unconfirmed, this can give the user's objects back.
         self.is_unconfirmed = False  # The folder's run may yet turn out to be another. Nothing is written so far.
         self.is_taken = False  # Another process holds the lock, so this one only looks whether the run is its own.
         self.differences: list[str] = []  # Those in the evidence, under `on_change="warn"`.
@@ -86,7 +88,9 @@ class RunFolder:
         if not self.is_trial:
             self.options, starts_again = siblings.choose_folder(self.requested, self.recipe, self.limits, self._passed)
         storage = Storage(self.options.mirror) if self.options.mirror and not self.is_trial else None
-        if storage and not starts_again:
+        if storage and starts_again:
+            downloads.require_same_run(storage, self.path)
+        elif storage:
             downloads.fetch_if_newer(storage, self.path)
         with contextlib.ExitStack() as stack:
             self.is_open, self.is_unconfirmed, self.is_taken, self._postponed = True, True, False, []
@@ -121,6 +125,7 @@ class RunFolder:
 
     def confirm(self) -> None:
         self.is_unconfirmed, postponed, self._postponed = False, self._postponed, []
+        self.undo = None
         for write in postponed:
             write()
 

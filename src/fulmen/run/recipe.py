@@ -1,13 +1,15 @@
 """Builds a call's recipe: all that decides its weights and that fulmen can see, as plain values."""
 
 import inspect
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import BackboneFinetuning, GradientAccumulationScheduler, StochasticWeightAveraging
 from lightning.pytorch.utilities import CombinedLoader
 
 from fulmen import callbacks
@@ -43,6 +45,11 @@ _STEERING = {  # Our callbacks that change the weights, and the attributes that 
     callbacks.RestoreBest: ("monitor", "mode"),
     callbacks.Listeners: ("state_key",),
 }
+_LIGHTNINGS_STEERING = {
+    GradientAccumulationScheduler: ("scheduling",),
+    StochasticWeightAveraging: (),
+    BackboneFinetuning: ("unfreeze_backbone_at_epoch", "backbone_initial_ratio_lr"),
+}
 
 
 class Recipe(NamedTuple):
@@ -67,7 +74,8 @@ def recipe_of(module: LightningModule, trainer: Trainer, train: object, val: obj
         "validate_every": options.validate_every,
         "data": _data(train, val),
         "Trainer": {name: getattr(trainer, name, None) for name in _FLAGS},
-        "callbacks": sorted(set(filter(None, map(_settings_of_callback, _callbacks_of(module, trainer))))),
+        "callbacks": _described(_callbacks_of(module, trainer), _STEERING),
+        "Lightning's callbacks": _described(lightning.callbacks_of(trainer), _LIGHTNINGS_STEERING),
         **describe(module),
     }
     settings["scale"] = _scale(settings["data"], trainer)
@@ -181,10 +189,10 @@ def _loader(loader: object) -> dict[str, Any]:
     }
 
 
-def _settings_of_callback(callback: object) -> str | None:
-    """Describe one of fulmen's callbacks that change the weights. Return None for any other."""
-    for kind, names in _STEERING.items():
+def _described(used: Sequence[object], steering: Mapping[Any, tuple[str, ...]]) -> list[str]:
+    """Describe the callbacks that are of these kinds, each by the attributes that hold its settings."""
+    found = set()
+    for callback, (kind, names) in itertools.product(used, steering.items()):
         if isinstance(callback, kind) and not (isinstance(callback, callbacks.EMA) and callback.average_name):
-            values = [getattr(callback, name) for name in names]
-            return f"{kind.__name__}({', '.join(map(str, values))})"
-    return None
+            found.add(f"{kind.__name__}({', '.join(str(getattr(callback, name)) for name in names)})")
+    return sorted(found)

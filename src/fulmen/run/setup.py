@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer, seed_everythin
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from fulmen._support import config, lightning, messages
+from fulmen._support.compare import digest
 from fulmen.checkpoint import writer
 from fulmen.checkpoint.snapshot import loadable_settings
 from fulmen.engine.engine import engine_of
@@ -132,6 +133,10 @@ class RunSetup(Callback):
             settings["optim"] = loadable_settings(optim)
         if "branch_from" in earlier:
             settings.setdefault("branch_from", earlier["branch_from"])
+        if self.folder.differences:  # The settings are the same, and the stretch is another all the same.
+            settings["edits"] = digest([earlier.get("edits"), self.folder.differences])[:8]
+        elif "edits" in earlier:
+            settings["edits"] = earlier["edits"]
         return settings
 
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:

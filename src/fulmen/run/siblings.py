@@ -54,7 +54,7 @@ def choose_folder(
             status_file.write_claim(chosen.run_dir, recipe.settings, options.seed)
     if chosen.run_dir != options.run_dir:
         reason = "; ".join(changes_in(options) or ["it is gone"])
-        messages.info(f"This call's run is in {chosen.run_dir}, because {name} has another recipe: {reason}.")
+        messages.info(f"This call goes on to {chosen.run_dir}, because {name} has another recipe: {reason}.")
     return chosen, False
 
 

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map
 from fulmen._support import lightning, messages
 from fulmen._support.compare import digest
 from fulmen._support.names import listing
+from fulmen._support.values import ATOMS
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import can_seek
 from fulmen.engine.training import Training
@@ -17,8 +18,9 @@ from fulmen.run.evidence.samples import Source, source_of_loader, sources_of_dat
 from fulmen.run.evidence.sketch import Difference, are_close
 
 _WORDS = {"train": "training", "val": "validation"}
-# Data that training in this process has moved on or changed, by id. It no longer shows how it began.
-_used: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# Data that training in this process has moved on or changed no longer shows how it began. This has its attributes as
+# training left them, by its id.
+_used: dict[int, object] = {}
 
 
 class DataEvidence:
@@ -32,7 +34,7 @@ class DataEvidence:
 
     def describe(self) -> dict[str, Any]:
         sketches = {split: [one and one.sketch for one in readings] for split, readings in self._readings.items()}
-        return {**sketches, "files": self._files}
+        return {**sketches, "files": self._files, "loaders": [one.settings for one in self._sources["train"]]}
 
     def batch(self, split: str) -> Any:
         """Return a small batch that has the form of the loaders' own, or None if there is none."""
@@ -61,8 +63,13 @@ class DataEvidence:
                         "whatever makes or splits the data, before it is made: lightning.seed_everything(0)."
                     )
 
-    def differences(self, saved: dict[str, Any]) -> list[Difference]:
+    def differences(self, saved: dict[str, Any], *, has_same_ranks: bool) -> list[Difference]:
         found = []
+        for source, settings in zip(self._sources["train"], saved["loaders"] if has_same_ranks else (), strict=False):
+            for name, now in source.settings.items():
+                if settings.get(name, now) != now:
+                    text = f"{name} in the training loader was {settings[name]} and is now {now}"
+                    found.append(Difference(text, f"{name} {now}", []))
         if changed := sorted(name for name, size in saved["files"].items() if self._files.get(name, size) != size):
             sizes = [float(self._files[name]) for name in changed]
             found.append(Difference(f"these files have another size: {listing(changed)}", digest(changed), sizes))
@@ -76,7 +83,7 @@ class DataEvidence:
 
     def _other_sketch(self, split: str, number: int, before: list[float]) -> list[float] | None:
         source, reading = self._sources[split][number], self._readings[split][number]
-        if reading is None or are_close(reading.sketch, before) or _used.get(id(source.data)) is source.data:
+        if reading is None or are_close(reading.sketch, before) or _used.get(id(source.data)) == _mark_of(source):
             return None
         if _is_steady(source, reading.sketch):
             return reading.sketch
@@ -90,7 +97,13 @@ class DataEvidence:
         has_changes = bool(self._training.data.changes.state_dict())
         for source in self._sources["train"]:
             if (has_changes or can_seek(source.data) or not source.is_indexed) and type(source.data).__weakrefoffset__:
-                _used[id(source.data)] = source.data
+                _used[id(source.data)] = _mark_of(source)
+                weakref.finalize(source.data, _used.pop, id(source.data), None)
+
+
+def _mark_of(source: Source) -> object:
+    attributes = getattr(source.data, "__dict__", {}).items()
+    return {name: value for name, value in attributes if type(value) in ATOMS and name[0] != "_" and name != "epoch"}
 
 
 def _is_steady(source: Source, first: list[float]) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -14,42 +15,68 @@ from torch.optim import Optimizer
 from fulmen._support import lightning
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.optim.schedulers import build_scheduler
-from fulmen.run.evidence.sketch import Difference
+from fulmen.run.evidence.sketch import Difference, is_typed
 
 _STEPS = (1, 10, 100, 1000, 10_000)
 _NOMINAL_LENGTH = 2000  # For a schedule whose length fulmen infers.
+_IS_A_RATE = re.compile("the rate at step|last_lr")
 _OF_THE_MACHINE = ("fused", "foreach", "capturable")
 
 
 def describe(module: LightningModule, optimizers: Sequence[ManagedOptimizer], returned: Any) -> dict[str, Any]:
     """Describe them as they were built. `returned` is what `configure_optimizers` has given to Lightning."""
     settings: dict[str, Any] = {}
-    schedulers = [one["scheduler"] if isinstance(one, dict) else one for one in _schedulers_in(returned)]
+    configs = [one if isinstance(one, dict) else {"scheduler": one} for one in _schedulers_in(returned)]
     for managed in optimizers:
         owner = "the optimizer" if len(optimizers) == 1 else f"optimizer {managed.name}"
         settings[f"the class of {owner}"] = type(managed.optimizer).__name__
+        if not managed.entry:
+            settings[f"the number of tensors in {owner}"] = len(managed.parameters)
         for number, group in enumerate(managed.configured):
             place = owner if len(managed.configured) == 1 else f"group {number} of {owner}"
             given = group | {"lr": group.get("initial_lr", group.get("lr"))}
             given = {key: value for key, value in given.items() if key not in (*_OF_THE_MACHINE, "initial_lr")}
             settings |= {f"{key} in {place}": value for key, value in _numbers_in(given)}
         with contextlib.suppress(Exception):  # A factory of the user's may need more than a spare optimizer has.
-            schedulers += _spare_schedulers(module, managed)
-    schedules: dict[str, Any] = {"the number of schedulers": len(schedulers)}
-    for number, scheduler in enumerate(schedulers):
-        place = "the schedule" if len(schedulers) == 1 else f"schedule {number}"
-        schedules |= {f"{key} in {place}": value for key, value in _of_scheduler(scheduler)}
+            configs += [{"scheduler": one} for one in _spare_schedulers(module, managed)]
+    schedules: dict[str, Any] = {"the number of schedulers": len(configs)}
+    for number, config in enumerate(configs):
+        place = "the schedule" if len(configs) == 1 else f"schedule {number}"
+        timing = {"interval": config.get("interval", "epoch"), "frequency": config.get("frequency", 1)}
+        found = dict(_of_scheduler(config["scheduler"])) | timing
+        schedules |= {f"{key} in {place}": value for key, value in found.items()}
     return {"optimizers": settings, "schedules": schedules}
 
 
-def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[Difference]:
-    """Name the first setting that both have and that differs."""
+def optimizer_differences(saved: Mapping[str, Any], now: Mapping[str, Any], rank_ratio: float) -> list[Difference]:
+    """Compare two descriptions. `rank_ratio` is this call's number of ranks over the run's."""
+    return _first_difference(saved["optimizers"], now["optimizers"], rank_ratio)
+
+
+def schedule_differences(
+    saved: Mapping[str, Any], now: Mapping[str, Any], rank_ratio: float, *, may_follow_length: bool
+) -> list[Difference]:
+    """Compare two descriptions. If a schedule may have been worked out from another length, only typed values count."""
+    before, after = saved["schedules"], now["schedules"]
+    if may_follow_length:
+        after = {name: one for name, one in after.items() if _is_typed(name, one) and _is_typed(name, before.get(name))}
+    return _first_difference(before, after, rank_ratio)
+
+
+def _is_typed(name: str, value: object) -> bool:
+    is_setting = isinstance(value, float) and abs(value) < 1 and is_typed(value) and not _IS_A_RATE.search(name)
+    return is_setting or isinstance(value, str)
+
+
+def _first_difference(saved: Mapping[str, Any], now: Mapping[str, Any], rank_ratio: float) -> list[Difference]:
+    """Name the first setting that both have and that differs, other than by a usual scaling with the ranks."""
+    factors = {rank_ratio**power for power in (0, 1, 0.5, -1, -0.5)}
     for name, value in now.items():
         before = saved.get(name, value)
         if isinstance(value, str) or isinstance(before, str):
             if before != value:
                 return [Difference(f"{name} was {before} and is now {value}", f"{name} {value}", [])]
-        elif not math.isclose(before, value, rel_tol=1e-6):
+        elif not any(math.isclose(before * factor, value, rel_tol=1e-6) for factor in factors):
             size = [math.log(abs(value)) if value else -1000.0]
             return [Difference(f"{name} was {before:.6g} and is now {value:.6g}", name, size, 1e-6)]
     return []

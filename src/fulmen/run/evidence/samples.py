@@ -8,7 +8,7 @@ import itertools
 import socket
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,13 +27,14 @@ from torch.utils.data import (
 )
 
 from fulmen._support import rng, values
+from fulmen._support.compare import digest
 from fulmen.data import hugging_face
 from fulmen.data.contents import GENERATORS, contents_of, generators_in, seed_generator
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import datasets_in
 from fulmen.data.mixture import Mixture
 from fulmen.data.shards import Shards
-from fulmen.run.evidence.sketch import sketch
+from fulmen.run.evidence.sketch import sketch, spaced
 
 _COUNT = 8
 _SECONDS = 30  # Data that takes longer over its first samples gives no evidence.
@@ -61,6 +62,7 @@ class Source:
     is_indexed: bool = False
     is_shared_out: bool = False  # Whether each rank takes a part of its indices.
     convert: Callable[[Any], Any] = _unchanged  # For an item that is a batch.
+    settings: dict[str, Any] = field(default_factory=dict)  # Those of a plain loader that decide its batches.
 
     def read(self) -> Reading | None:
         """Return None if the data cannot be read like this."""
@@ -157,9 +159,18 @@ def source_of_loader(loader: Any) -> Source:
         return Source(())
     size = getattr(batcher, "batch_size", None) or 2
     is_shared_out = any(isinstance(one, DistributedSampler) and one.num_replicas > 1 for one in rng.samplers_of(loader))
-    return Source(
-        dataset, collate, size, loader.num_workers > 0, loader.worker_init_fn, is_indexed, is_shared_out, convert
-    )
+    workers = loader.num_workers > 0, loader.worker_init_fn
+    return Source(dataset, collate, size, *workers, is_indexed, is_shared_out, convert, _settings_of(loader))
+
+
+def _settings_of(loader: DataLoader[Any]) -> dict[str, Any]:
+    found = {name: getattr(loader.batch_sampler, name, None) for name in ("batch_size", "drop_last")}
+    for sampler in rng.samplers_of(loader):
+        if isinstance(sampler, WeightedRandomSampler):
+            found["the hash of the weights"] = digest(spaced(sampler.weights / sampler.weights.max(), 4096).half())[:6]
+        elif _gives_indices(sampler):
+            found["shuffle"] = getattr(sampler, "shuffle", isinstance(sampler, RandomSampler))
+    return {name: value for name, value in found.items() if isinstance(value, int | str)}
 
 
 def _gives_indices(sampler: object) -> bool:

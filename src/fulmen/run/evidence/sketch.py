@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fulmen._support.batch import fields_of
 from fulmen._support.compare import digest
+from fulmen._support.host_keys import is_path
 
 TOLERANCE = 1e-3
 _MOST_ELEMENTS = 2**16  # Of a larger tensor, evenly spaced ones stand for all.
@@ -29,6 +30,11 @@ class Difference(NamedTuple):
 
 def are_close(first: Sequence[float], second: Sequence[float], tolerance: float = TOLERANCE) -> bool:
     return len(first) == len(second) and all(abs(a - b) <= tolerance for a, b in zip(first, second, strict=True))
+
+
+def is_typed(number: float) -> bool:
+    """Say whether a number has at most three digits, as one that a person has typed and few that are drawn."""
+    return math.isclose(number, float(f"{number:.3g}"), rel_tol=1e-7)
 
 
 def sketch(value: Any) -> list[float]:
@@ -60,8 +66,8 @@ def _of_leaves(value: Any, depth: int) -> Iterator[np.ndarray]:
         yield from map(_of_tensor, value.unbind() if value.is_nested else [value])
     elif isinstance(value, str | bytes | os.PathLike):
         text = value if isinstance(value, bytes) else str(value)
-        is_path = isinstance(text, str) and "/" in text and " " not in text.rpartition("/")[2]
-        yield np.full(4, _fraction(str(text).rpartition("/")[2] if is_path else text))
+        has_folders = isinstance(text, str) and (is_path(text) or " " not in text.rpartition("/")[2])
+        yield np.full(4, _fraction(str(text).rpartition("/")[2] if has_folders else text))
     elif depth and isinstance(value, list | tuple):
         for index, item in enumerate(value):
             yield from ((1 + index * 0.618 % 1) * leaf for leaf in _of_leaves(item, depth - 1))

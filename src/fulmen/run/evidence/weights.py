@@ -6,7 +6,8 @@ if fresh draws cannot explain it.
 
 import math
 import uuid
-from collections.abc import Collection, Mapping
+import weakref
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,15 +17,37 @@ from torch import Tensor, nn
 
 from fulmen._support.compare import digest
 from fulmen._support.names import listing, uncompiled
-from fulmen._support.sharding import is_sharded
+from fulmen._support.sharding import is_sharded, local_part
 from fulmen.checkpoint.weights import is_callback_owned
 from fulmen.engine.attributes import keywords_of
-from fulmen.run.evidence.sketch import Difference, are_close, sketch, spaced
+from fulmen.run.evidence.sketch import Difference, are_close, is_typed, sketch, spaced
 
-_MOST_TENSORS = 48  # Of a larger model, evenly spaced ones stand for all.
+_MOST_TENSORS = 48  # Of a larger model, evenly spaced ones stand for all: this many small ones, and as many others.
 _ELEMENTS = 4096  # The same within a tensor.
+_SMALL = 16  # With fewer elements, a tensor's spread says little about how it was made.
 _MOST_DRAWS_TO_COUNT = 2**22
 _PROCESS = uuid.uuid4().hex
+# For each module, the runs that have trained or loaded it in this process, and a sketch of how the last one left it.
+_runs: weakref.WeakKeyDictionary[LightningModule, tuple[set[str | None], list[float]]] = weakref.WeakKeyDictionary()
+
+
+def runs_behind(module: LightningModule) -> set[str | None]:
+    """Return the ids of the runs that have made a module's weights. There are none once it has been given others."""
+    runs, left = _runs.get(module, (set(), []))
+    return runs if runs and are_close(left, _sketch_of(module), 0.01) else set()
+
+
+def note_runs_behind(module: LightningModule, runs: set[str | None]) -> None:
+    _runs[module] = (runs, _sketch_of(module))
+
+
+def _sketch_of(module: LightningModule) -> list[float]:
+    found = [local_part(one) for one in module.parameters() if one.requires_grad and not nn.parameter.is_lazy(one)]
+    return sketch([spaced(one, 256) for one in _spaced_out(found, 8) if one.numel() and not one.is_meta])
+
+
+def _spaced_out(items: list[Any], most: int) -> list[Any]:
+    return items[:: math.ceil(len(items) / most) or 1]
 
 
 class Draws(NamedTuple):
@@ -54,15 +77,46 @@ class Draws(NamedTuple):
 
 
 class _Seen(NamedTuple):
-    numbers: list[float]  # Its sketch, and then its mean and its standard deviation.
-    size: int
-    is_frozen: bool
-    is_rewritten: bool  # Something has written to it after its layer's own initialization, as loading does.
-    is_on_cpu: bool
+    """Describes one tensor. A run stores the first four fields."""
+
+    sketch: list[float]
+    mean: float
+    deviation: float
+    is_typed: bool  # It is short, and has only numbers that a person would type.
+    size: int = 0
+    is_frozen: bool = False
+    is_rewritten: bool = False  # Something has written to it after its layer's own initialization, as loading does.
+    is_on_cpu: bool = True
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Seen":
+        elements, is_parameter = spaced(tensor, _ELEMENTS), isinstance(tensor, nn.Parameter)
+        numbers = elements.tolist() if tensor.numel() <= 256 and tensor.is_floating_point() else [math.pi]
+        is_mask = len(numbers) > 1 and set(numbers) <= {-1, 0, 1}  # That may well be drawn.
+        return cls(
+            sketch(elements),
+            float(f"{elements.mean():.7g}"),
+            float(f"{elements.std(correction=0):.7g}"),
+            not is_mask and all(map(is_typed, numbers)),
+            tensor.numel(),
+            is_parameter and not tensor.requires_grad,
+            is_parameter and tensor._version > 1,
+            tensor.is_cpu,
+        )
+
+    def is_no_other_draw_than(self, before: "_Seen") -> bool:
+        """Say whether the two are too unlike to be two draws of one initialization."""
+        if self.is_typed and before.is_typed:
+            return True
+        smaller, larger = sorted((self.deviation, before.deviation))
+        chance = 12 / math.sqrt(min(self.size, _ELEMENTS))  # A wide bound on how far two draws' statistics differ.
+        has_other_spread = larger > max(1.5, math.exp(chance)) * smaller + 1e-6
+        has_other_mean = abs(self.mean - before.mean) > max(0.75, chance) * larger + 1e-6
+        return self.size >= _SMALL and (has_other_spread or has_other_mean)
 
 
 class WeightEvidence:
-    """Looks at the module's parameters and tensor keywords before any checkpoint is loaded."""
+    """Looks at the module's parameters, buffers and tensor keywords before any checkpoint is loaded."""
 
     def __init__(self, draws: Draws) -> None:
         self._draws = draws
@@ -71,14 +125,13 @@ class WeightEvidence:
         self._pretrained: tuple[str, ...] = ()  # The prefixes of networks that say where they were loaded from.
 
     def look_at(self, module: LightningModule) -> None:
-        """Add the parameters that are new since the last look. They may be sharded or loaded by the next."""
-        named = [(uncompiled(name), one) for name, one in module.named_parameters() if _has_values(name, one)]
-        for name, parameter in named[:: math.ceil(len(named) / _MOST_TENSORS) or 1]:
-            if name not in self._seen:
-                elements = spaced(parameter, _ELEMENTS)
-                numbers = [*sketch(elements), float(elements.mean()), float(elements.std(correction=0))]
-                flags = not parameter.requires_grad, parameter._version > 1, parameter.is_cpu
-                self._seen[name] = _Seen(numbers, parameter.numel(), *flags)
+        """Add the tensors that are new since the last look. They may be sharded or loaded by the next."""
+        named = [(uncompiled(name), one) for name, one in _saved_tensors(module) if _has_values(name, one)]
+        for is_small in (False, True):
+            alike = [(name, one) for name, one in named if (one.numel() < _SMALL) == is_small]
+            self._seen |= {
+                name: _Seen.of(one) for name, one in _spaced_out(alike, _MOST_TENSORS) if name not in self._seen
+            }
         if self._keywords is None:
             given = {name: vars(module).get(name) for name in keywords_of(module)}
             self._keywords = {name: sketch(one) for name, one in given.items() if isinstance(one, Tensor | np.ndarray)}
@@ -91,14 +144,14 @@ class WeightEvidence:
             "generator": digest(self._draws.state),
             "draws": self._draws.counted(self._most_draws()) if self._draws.seed is not None else math.inf,
             "process": _PROCESS,
-            "parameters": {name: [float(f"{n:.7g}") for n in seen.numbers] for name, seen in self._seen.items()},
+            "tensors": {name: seen[:4] for name, seen in self._seen.items()},
             "keywords": self._keywords or {},
         }
 
     def differences(
         self, saved: Mapping[str, Any], *, is_loaded: bool, has_own_seed: bool, saves_frozen: bool
     ) -> list[Difference]:
-        """Compare the parameters and the script's seed.
+        """Compare the tensors and the script's seed.
 
         Args:
             saved: What `describe` gave in the run.
@@ -106,10 +159,9 @@ class WeightEvidence:
             has_own_seed: Whether `fit` was given a seed, so that the script's decides only the weights.
             saves_frozen: Whether the checkpoints have the frozen parameters.
         """
-        before, seed = saved["parameters"], self._draws.seed
-        other = {
-            n: one for n, one in self._seen.items() if n in before and not are_close(one.numbers[:4], before[n][:4])
-        }
+        before, seed = {name: _Seen(*one) for name, one in saved["tensors"].items()}, self._draws.seed
+        shared = {name: one for name, one in self._seen.items() if name in before}
+        other = {name: one for name, one in shared.items() if not are_close(one.sketch, before[name].sketch)}
         if None not in (seed, saved["seed"]) and seed != saved["seed"] and (other or not has_own_seed):
             return [Difference(f"the script's seed was {saved['seed']} and is now {seed}", "seed", [float(seed or 0)])]
         has_same_draws = seed is not None and seed == saved["seed"] and not self._has_drawn_on(saved, other)
@@ -118,14 +170,17 @@ class WeightEvidence:
             for name, seen in other.items()
             if (seen.is_rewritten and (has_same_draws or seen.is_frozen))
             or (seen.is_frozen and not saves_frozen)
-            or _has_other_distribution(seen, before[name])
+            or seen.is_no_other_draw_than(before[name])
         ]
-        if other and not names and self._are_not_drawn(other, is_loaded):
-            names = list(other)
+        if other and not names:
+            repeats_its_draws = any(name not in other and one.deviation for name, one in shared.items())
+            are_all_small = all(one.size < _SMALL for one in other.values())
+            if (has_same_draws and repeats_its_draws and are_all_small) or self._are_loaded(other, is_loaded):
+                names = list(other)
         if not names:
             return []
         text = f"the initial weights differ ({listing(names[:3])}{', ...' if len(names) > 3 else ''})"
-        return [Difference(text, names[0], other[names[0]].numbers[:4])]
+        return [Difference(text, names[0], other[names[0]].sketch)]
 
     def _most_draws(self) -> int:
         return 10_000 + 8 * sum(one.size for one in self._seen.values())
@@ -137,8 +192,12 @@ class WeightEvidence:
         more = self._draws.counted(self._most_draws()) - saved["draws"]
         return not more < 2 * sum(one.size for one in other.values() if one.is_rewritten)
 
-    def _are_not_drawn(self, other: Mapping[str, _Seen], is_loaded: bool) -> bool:
-        """A new head on a loaded network is drawn, but it is neither most of the model nor larger than all draws."""
+    def _are_loaded(self, other: Mapping[str, _Seen], is_loaded: bool) -> bool:
+        """Say whether the tensors that differ must have come from a file.
+
+        That is so if they are most of a module that is known to be loaded, or if torch's generator has not given
+        enough numbers to fill the largest one. A new head on a loaded network is neither.
+        """
         if is_loaded and 2 * sum(one.size for one in other.values()) > sum(one.size for one in self._seen.values()):
             return True
         name, largest = max(other.items(), key=lambda item: item[1].size)
@@ -154,14 +213,16 @@ class WeightEvidence:
         ]
 
 
-def _has_values(name: str, parameter: nn.Parameter) -> bool:
-    if nn.parameter.is_lazy(parameter) or is_sharded(parameter) or is_callback_owned(name):
+def _saved_tensors(module: LightningModule) -> Iterator[tuple[str, Tensor]]:
+    """Yield the parameters and buffers that a checkpoint will replace, which hides them from the witness."""
+    yield from module.named_parameters()
+    for prefix, layer in module.named_modules():
+        for name, buffer in layer.named_buffers(prefix, recurse=False):
+            if buffer.is_floating_point() and name.rpartition(".")[2] not in layer._non_persistent_buffers_set:
+                yield name, buffer
+
+
+def _has_values(name: str, tensor: Tensor) -> bool:
+    if nn.parameter.is_lazy(tensor) or is_sharded(tensor) or is_callback_owned(name):
         return False
-    return type(parameter.data) is Tensor and not parameter.is_meta and parameter.numel() > 0
-
-
-def _has_other_distribution(seen: _Seen, before: list[float]) -> bool:
-    """Say whether two tensors are too unlike to be two draws of one initialization."""
-    (mean, deviation), (mean_before, deviation_before) = seen.numbers[4:], before[4:]
-    smaller, larger = sorted((deviation, deviation_before))
-    return seen.size >= 256 and (larger > 1.5 * smaller + 1e-6 or abs(mean - mean_before) > 0.75 * larger + 1e-6)
+    return type(tensor.data) is Tensor and not tensor.is_meta and tensor.numel() > 0

@@ -7,7 +7,7 @@ the first one after the checkpoint, which costs nothing. A "rehearsal" serves wh
 import contextlib
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from fulmen.checkpoint.names import WITNESSES
 from fulmen.run.evidence.sketch import Difference
 
 Values = dict[str, float]  # By a phrase for the user, such as "a loss".
+_NORM = "a gradient norm"
 _LINES_BETWEEN_CLEANINGS = 2000
 
 
@@ -72,12 +73,26 @@ def tolerance_of(trainer: Trainer) -> float:
     return 1e-4 if is_exact else 2e-3
 
 
+def named(losses: Sequence[float | None], norms: Sequence[float]) -> Values:
+    """Name values by their order, since the user's own names may change."""
+    found = {"a loss": [loss for loss in losses if loss is not None], _NORM: norms}
+    return {
+        f"{phrase} (number {number + 1})" if number else phrase: value
+        for phrase, values in found.items()
+        for number, value in enumerate(values[:4])
+    }
+
+
+def _allowed(name: str, tolerance: float) -> float:
+    return tolerance * 10 if name.startswith(_NORM) else tolerance  # A gradient's terms cancel.
+
+
 def differing(before: Values, now: Values, tolerance: float) -> list[str]:
     """Name the values that both have, and that differ by more than rounding."""
     names = []
     for name in (name for name in before if name in now and math.isfinite(before[name])):
-        allowed = tolerance * (10 if "norm" in name else 1)  # Its terms cancel.
-        is_overflow = "norm" in name and tolerance >= 1e-2 and not math.isfinite(now[name])
+        allowed = _allowed(name, tolerance)
+        is_overflow = name.startswith(_NORM) and tolerance >= 1e-2 and not math.isfinite(now[name])
         if not (is_overflow or math.isclose(before[name], now[name], rel_tol=allowed, abs_tol=allowed / 100)):
             names.append(name)
     return names
@@ -87,4 +102,4 @@ def as_difference(name: str, before: Values, now: Values, test: str, tolerance: 
     digits = next((count for count in range(2, 8) if f"{before[name]:.{count}g}" != f"{now[name]:.{count}g}"), 8) + 1
     text = f"the same weights and batch now give {name} of {now[name]:.{digits}g}, not {before[name]:.{digits}g}"
     size = math.log(abs(now[name]) + 0.01) if math.isfinite(now[name]) else 1000.0
-    return Difference(text, f"{test} {name}", [size], tolerance * (10 if "norm" in name else 1))
+    return Difference(text, f"{test} {name}", [size], _allowed(name, tolerance))
