@@ -11,7 +11,7 @@ from lightning.pytorch.core.saving import load_hparams_from_yaml
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
-from fulmen._support import config, environment, lightning, messages
+from fulmen._support import config, environment, lightning
 from fulmen._support.metrics import Metrics, parse_metrics
 from fulmen.checkpoint import export, reading
 from fulmen.checkpoint import format as checkpoint_format
@@ -20,7 +20,7 @@ from fulmen.checkpoint.owned import CallbackModules
 from fulmen.engine import keywords, module_hooks
 from fulmen.engine.adapters.module import ModuleAdapter
 from fulmen.engine.base import DEFAULT_POLICY, WORKING_DIR, ModuleBase, Parallelize
-from fulmen.engine.engine import Engine, setup_of
+from fulmen.engine.engine import Engine, loop_of
 from fulmen.engine.forward import phases
 from fulmen.engine.forward.output import check_signature
 from fulmen.engine.optimization.guard import POLICIES
@@ -165,7 +165,7 @@ class Module(ModuleBase):
     def configure_optimizers(self) -> Any:
         """Build the optimizers of `optim`. Their schedulers join when training starts and its length is known."""
         if self.optim is Module.optim and "optim" not in vars(self):
-            keywords.warn_of_stray_settings(self)
+            keywords.refuse_stray_settings(self)
         return self._adapter.build_optimizers()
 
     def configure_model(self) -> None:
@@ -203,19 +203,17 @@ class Module(ModuleBase):
             self._engine.log(super().log, name, value, *args, **kwargs)
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        """Call Lightning's `manual_backward`. From forward, its gradients count without the batch's weight."""
+        """Call Lightning's `manual_backward`. From forward, that works only if an update is one batch."""
         trainer = self.trainer
         if self._engine.run.user_log.is_in_forward and trainer.training:
             if not self._training_step_calls:
                 raise ValueError(
                     f"{type(self).__name__}.training_step does its own backward. Return the loss from forward."
                 )
-            is_split = self._engine.run.micro_batch_size or trainer.accumulate_grad_batches * trainer.world_size > 1
-            if is_split or any(managed.frequency > 1 for managed in setup_of(self).optimizers):
-                messages.warn_once(
-                    "forward calls manual_backward, whose gradients are not weighed by num_items as the returned "
-                    "loss is. With accumulation, micro-batches or several ranks the update is therefore not that of "
-                    "one large batch. Return the sum of the chunks' losses instead."
+            if loop_of(self).training.is_split():
+                raise ValueError(
+                    "forward calls manual_backward, whose gradients cannot be weighed against the other parts of the "
+                    "update: accumulated batches, micro-batches or ranks. Return the sum of the losses instead."
                 )
         super().manual_backward(loss, *args, **kwargs)
 

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from fulmen._support import messages
 from fulmen._support.batch_types import batch_type_of
 
 _ARRAYS = (torch.Tensor, np.ndarray)
@@ -41,24 +40,19 @@ def _own_count(batch: Any) -> int | None:
     return int(kind.size(batch)) if (kind := batch_type_of(batch)) else getattr(batch, "num_graphs", None)
 
 
-def doubt_about(batch: Any, has_several_loaders: bool = False) -> str | None:
-    """Return the reason why `size_of` is only a guess at the number of samples, or None if it is certain."""
+def has_doubtful_size(batch: Any, has_several_loaders: bool = False) -> bool:
+    """Say whether `size_of` is only a guess at the number of samples."""
     size = size_of(batch)
     if hasattr(batch, "num_graphs"):
         rows = size_of(getattr(batch, "y", None))
-        is_clear = rows == size or (rows is None and batch_type_of(batch))
-        return None if is_clear else f"The batch has {size} graphs, and no y with one row for each"
-    if isinstance(batch, PackedSequence):
-        return f"The batch has {size} sequences of {len(batch.data)} steps in all"
+        return not (rows == size or (rows is None and batch_type_of(batch)))
+    if isinstance(batch, PackedSequence) or size is None:
+        return True
     if batch_type_of(batch):
-        return None
-    if size is None:
-        return f"The batch, a {type(batch).__name__}, has no first axis" if _holds_samples(batch) else None
-    sizes = [size_of(field) for _, field in fields_of(batch)]
-    is_samples = not has_several_loaders and size == len(sizes) and _is_plain_sequence(batch) and _are_alike(batch)
-    if is_samples or all(size in (_possible_sizes(field) or [size]) for _, field in fields_of(batch)):
-        return None
-    return f"The batch's fields disagree on their first axis ({', '.join(str(n) for n in sizes if n is not None)})"
+        return False
+    fields = [field for _, field in fields_of(batch)]
+    is_samples = not has_several_loaders and size == len(fields) and _is_plain_sequence(batch) and _are_alike(batch)
+    return not (is_samples or all(size in (_possible_sizes(field) or [size]) for field in fields))
 
 
 def _holds_samples(value: Any) -> bool:
@@ -149,11 +143,21 @@ def _first_sizes(value: Any) -> list[int]:
     return next(filter(None, found), [])
 
 
-def slice_batch(batch: Any, size: int, rows: slice, path: str = "batch", among_samples: bool = False) -> Any:
+class AmbiguousListError(ValueError):
+    """A list has as many items as each of them has rows, so its items may be samples or fields."""
+
+
+def slice_batch(batch: Any, size: int, rows: slice, layout: dict[str, bool] | None = None) -> Any:
     """Return the same structure with only these `rows` of the `size` that it has.
 
-    `among_samples` settles a list that could be either, such as three images of three channels.
+    `layout` says by a list's path whether its items are samples. It is filled in wherever this batch shows that, and
+    must have each list that could be either. Without it, such a list is taken for fields.
     """
+    return _sliced(batch, size, rows, "batch", layout, among_samples=False)
+
+
+def _sliced(batch: Any, size: int, rows: slice, path: str, layout: dict[str, bool] | None, among_samples: bool) -> Any:
+    """`among_samples` says that a neighbouring list has samples, which settles three images of three channels."""
     if isinstance(batch, _ARRAYS):
         if batch.ndim and batch.shape[0] != size:
             raise _cannot_split(f"{path} has {batch.shape[0]} rows", size)
@@ -168,18 +172,15 @@ def slice_batch(batch: Any, size: int, rows: slice, path: str = "batch", among_s
             "fulmen.register_batch_type, or use a smaller batch_size with accumulate_grad_batches."
         )
     if _is_plain_sequence(batch) and batch:
-        if len(batch) == size and path != "batch" and not among_samples and size in _sizes_as_fields(batch):
-            messages.warn_once(
-                f"micro_batch_size: {path} has {size} items of {size} rows, and they are taken for views of the "
-                "batch, not for samples. Stack samples into one tensor; put views in a dict.",
-                topic=path,
-            )
-        if (
-            len(batch) == size
-            and _are_alike(batch)
-            and (among_samples or size not in _sizes_as_fields(batch))
-            and (path != "batch" or len({type(item) for item in batch}) == 1)
-        ):
+        has_samples = len(batch) == size and _are_alike(batch)
+        has_samples &= path != "batch" or len({type(item) for item in batch}) == 1
+        if has_samples and not among_samples and size in _sizes_as_fields(batch):
+            if layout is not None and path not in layout:
+                raise AmbiguousListError(path)
+            has_samples = layout is not None and layout[path]
+        elif layout is not None:
+            layout[path] = has_samples
+        if has_samples:
             return batch[rows]
         if _common_sizes(batch) is None and path != "batch":
             raise _cannot_split(f"{path} has {len(batch)} items", size)
@@ -187,7 +188,7 @@ def slice_batch(batch: Any, size: int, rows: slice, path: str = "batch", among_s
     among_samples = not any(isinstance(field, _ARRAYS) and field.ndim for field in fields) and any(
         _is_plain_sequence(field) and _has_array(field) and size not in _sizes_as_fields(field) for field in fields
     )
-    return _rebuild(batch, lambda key, field: slice_batch(field, size, rows, f"{path}[{key!r}]", among_samples))
+    return _rebuild(batch, lambda key, field: _sliced(field, size, rows, f"{path}[{key!r}]", layout, among_samples))
 
 
 def _cannot_split(what: str, size: int) -> ValueError:
@@ -260,7 +261,7 @@ def without_rows(value: Any) -> Any:
     return _rebuild(value, lambda _, field: without_rows(field))
 
 
-def join(parts: Sequence[Any], weights: Sequence[float], sizes: Sequence[int]) -> Any:
+def join(parts: Sequence[Any], weights: Sequence[float | torch.Tensor], sizes: Sequence[int]) -> Any:
     """Join the results for a batch's parts into the result for all of it.
 
     Rows are concatenated, and scalars are averaged by `weights`. `sizes` are the parts' numbers of samples.
@@ -275,6 +276,8 @@ def join(parts: Sequence[Any], weights: Sequence[float], sizes: Sequence[int]) -
     if isinstance(first, (*_ARRAYS, float, int)) and not isinstance(first, bool):
         if isinstance(first, int) and all(part == first for part in parts):
             return first
+        if any(isinstance(weight, torch.Tensor) for weight in weights):
+            return _mean_on_device(parts, weights)
         shares = [part * (weight / sum(weights)) for part, weight, _ in present if weight]
         return sum(shares) if shares else first
     if type(first) is dict:
@@ -286,6 +289,13 @@ def join(parts: Sequence[Any], weights: Sequence[float], sizes: Sequence[int]) -
         return list(parts)  # Such as graphs, which only their own library can join.
     tables = [dict(fields_of(part)) for part in parts]
     return _rebuild(first, lambda key, _: join([table.get(key) for table in tables], weights, sizes))
+
+
+def _mean_on_device(parts: Sequence[Any], weights: Sequence[Any]) -> torch.Tensor:
+    """Average without reading the weights. A part that has no weight may be NaN."""
+    total = sum(weights)
+    shares = [(part, (weight / total).float()) for part, weight in zip(parts, weights, strict=True)]
+    return torch.stack([torch.where(share > 0, part * share, 0) for part, share in shares]).sum(0)
 
 
 def stacked_like(value: Any, original: Any) -> Any:

@@ -23,6 +23,7 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
+from lightning.pytorch.trainer.connectors.logger_connector.fx_validator import _FxValidator
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import AttributeDict, CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -669,6 +670,16 @@ def read_epoch_sums(trainer: Trainer) -> dict[str, dict[str, Any]]:
     return sums
 
 
+def write_epoch_sums(trainer: Trainer, sums: Mapping[str, Mapping[str, Any]]) -> None:
+    """Put the epoch's sums back to what `read_epoch_sums` has given, where they are no longer finite."""
+    for key, result in trainer.fit_loop.epoch_loop._results.items():
+        if result.is_tensor and result.meta.on_epoch and not result.value.isfinite().all():
+            saved = sums.get(key) or {}
+            result.value = torch.zeros_like(result.value) if saved.get("value") is None else saved["value"].clone()
+            if result.meta.is_mean_reduction:
+                result.cumulated_batch_size = torch.as_tensor(saved.get("weight", 0), device=result.value.device)
+
+
 @contextlib.contextmanager
 def continuing_epoch_sums(trainer: Trainer, waiting: dict[str, dict[str, Any]]) -> Iterator[None]:
     """Start each name's sum from the one in `waiting`, and remove it there, when the name is next logged."""
@@ -686,18 +697,30 @@ def continuing_epoch_sums(trainer: Trainer, waiting: dict[str, dict[str, Any]]) 
 
 
 def log_nothing(trainer: Trainer, saved: Mapping[str, Any]) -> None:
-    """Log a value that changes no sum, under the name and the options of one of `read_epoch_sums`."""
+    """Log a value that changes no sum, with the options of one of `read_epoch_sums` or `unsynced_sums`."""
     module, options = trainer.lightning_module, saved["options"]
     if options["metric_attribute"]:
         value: Any = module.get_submodule(options["metric_attribute"])
     else:
         value = torch.tensor({"max": -math.inf, "min": math.inf}.get(options["reduce_fx"], 0.0), device=module.device)
-    results = trainer.fit_loop.epoch_loop._results
-    results.log(value=value, batch_size=0, sync_dist_fn=trainer.strategy.reduce, **options)
+    results = trainer._results if "loader" in saved else trainer.fit_loop.epoch_loop._results
+    assert results is not None
+    with overriding(results, dataloader_idx=saved.get("loader", results.dataloader_idx)):
+        results.log(value=value, batch_size=0, sync_dist_fn=trainer.strategy.reduce, **options)
 
 
-def unsynced_sums(trainer: Trainer) -> dict[str, tuple[str, float, float]]:
-    """Return the reduction, the value and the weight of each epoch sum in the running loop that is this rank's own."""
+def was_given_to_ddp(strategy: Any, name: str) -> bool:
+    return name in strategy._ddp_kwargs
+
+
+def logs_on_step(module: LightningModule, on_step: bool | None) -> bool:
+    """Say whether a call of `self.log` in the current hook has a value for each step."""
+    defaults = _FxValidator.functions.get(getattr(module, CURRENT_HOOK) or "")
+    return bool(on_step if on_step is not None else defaults and defaults["default_on_step"])
+
+
+def unsynced_sums(trainer: Trainer) -> dict[str, dict[str, Any]]:
+    """Describe each epoch sum in the running loop that is this rank's own, as `read_epoch_sums` does."""
     sums = {}
     for key, result in (trainer._results or {}).items():
         meta = result.meta
@@ -706,8 +729,14 @@ def unsynced_sums(trainer: Trainer) -> dict[str, tuple[str, float, float]]:
             and meta.on_epoch
             and not (result.has_reset or meta.sync.should or meta.sync.rank_zero_only)
         ):
+            options = {name: getattr(meta, name) for name in _LOG_OPTIONS} | {"reduce_fx": meta.reduce_fx.__name__}
             weight = float(getattr(result, "cumulated_batch_size", 0))
-            sums[key] = (meta.reduce_fx.__name__, float(result.value), weight)
+            sums[key] = {
+                "options": options,
+                "value": float(result.value),
+                "weight": weight,
+                "loader": meta.dataloader_idx,
+            }
     return sums
 
 

@@ -41,6 +41,12 @@ def warn(text: str) -> None:
         _logger.warning(text)
 
 
+def advise(text: str) -> None:
+    """Name something that is likely a mistake and gives no wrong result. Only `fulmen.check` hears of it."""
+    if _captured:
+        warn_once(text)
+
+
 def info_from_this_rank(text: str) -> None:
     """Log from whichever rank calls this, for what rank 0 cannot know."""
     _logger.info(text)

@@ -7,7 +7,7 @@ and `alone` need a process group.
 import functools
 import math
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import TypeVar
 
@@ -16,15 +16,19 @@ import torch.distributed as dist
 
 T = TypeVar("T")
 _LENGTH_BYTES = 8
+_WARY_UPDATES = 20
+_FIX = "All ranks must make such calls together, whatever their data is, and also under `if trainer.is_global_zero`."
 
 
 _host_groups: dict[dist.ProcessGroup, dist.ProcessGroup] = {}  # Of the current world alone.
+_capacities: dict[object, int] = {}  # By group, the bytes that each rank sends in an exchange.
 
 
 def _host_group(world: dist.ProcessGroup, timeout: timedelta | None) -> dist.ProcessGroup:
     """Return a gloo group for values on the host. Through NCCL, reading the answer would wait for the device."""
     if world not in _host_groups:
         _host_groups.clear()
+        _capacities.clear()
         is_gloo = dist.get_backend(world) == "gloo"
         _host_groups[world] = world if is_gloo else dist.new_group(backend="gloo", timeout=timeout)
     return _host_groups[world]
@@ -34,6 +38,11 @@ def _unfilled(like: torch.Tensor, *shape: int) -> torch.Tensor:
     """Return an uninitialized tensor for a collective to fill. In deterministic mode `torch.empty` writes NaN."""
     storage = torch.UntypedStorage(math.prod(shape) * like.itemsize, device=like.device)
     return like.new_empty(0).set_(storage).view(shape)
+
+
+def _who_does_what(doings: Sequence[str | None]) -> str:
+    firsts = {doing: doings.index(doing) for doing in doings}
+    return ", and ".join(f"rank {rank} {doing or 'has gone on'}" for doing, rank in firsts.items())
 
 
 class Ranks:
@@ -46,7 +55,7 @@ class Ranks:
         """
         self.size, self.copies = size, copies
         self.own = dist.get_rank() if size > 1 and dist.group.WORLD else 0
-        self._capacity = 1024
+        self._wary_updates = _WARY_UPDATES
         self._group = _host_group(dist.group.WORLD, timeout) if size > 1 and dist.group.WORLD else None
 
     @classmethod
@@ -54,28 +63,54 @@ class Ranks:
         """Return the ranks of the default process group, or a single rank if there is no group yet."""
         return cls(dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1)
 
-    def exchange(self, value: T) -> list[T]:
-        """Return every rank's small value, in rank order. It takes one collective, and `all_gather_object` two."""
-        return self.start_exchange(value)()
+    @property
+    def is_wary(self) -> bool:
+        """Whether the ranks should meet before they communicate on the device, where a stray one would hang them all.
 
-    def start_exchange(self, value: T) -> Callable[[], list[T]]:
+        That holds for a run's first updates, for the first of each epoch, and for some after the user's code has had
+        them communicate. It is the same on all ranks.
+        """
+        return self._wary_updates > 0 and self.size > 1
+
+    def be_wary(self, updates: int = 1) -> None:
+        self._wary_updates = max(self._wary_updates, updates)
+
+    def count_update(self) -> None:
+        self._wary_updates -= 1
+
+    def announce(self, doing: str) -> None:
+        """Raise on all ranks unless all of them are about to do this."""
+        self.exchange(None, doing=doing)
+        self.be_wary(_WARY_UPDATES)
+
+    def exchange(self, value: T, *, doing: str | None = None, fix: str = _FIX) -> list[T]:
+        """Return every rank's small value, in rank order. It takes one collective, and `all_gather_object` two.
+
+        `doing` completes "This rank ...". If that differs between the ranks, all raise.
+        """
+        return self.start_exchange(value, doing=doing, fix=fix)()
+
+    def start_exchange(self, value: T, *, doing: str | None = None, fix: str = _FIX) -> Callable[[], list[T]]:
         """Start an `exchange` in the background. Call the result for its values, before any other collective."""
         if self.size == 1:
             return lambda: [value]
-        payload = pickle.dumps(value)
+        payload, capacity = pickle.dumps((doing, value)), _capacities.get(self._group, 1024)
         message = len(payload).to_bytes(_LENGTH_BYTES) + payload
-        mine = torch.frombuffer(bytearray(message[: self._capacity].ljust(self._capacity, b"\0")), dtype=torch.uint8)
-        table = torch.empty(self.size, self._capacity, dtype=torch.uint8)
+        mine = torch.frombuffer(bytearray(message[:capacity].ljust(capacity, b"\0")), dtype=torch.uint8)
+        table = torch.empty(self.size, capacity, dtype=torch.uint8)
         work = dist.all_gather(list(table), mine, group=self._group, async_op=True)
 
         def finish() -> list[T]:
             work.wait()
             rows = [row.tobytes() for row in table.numpy()]
             needed = _LENGTH_BYTES + max(int.from_bytes(row[:_LENGTH_BYTES]) for row in rows)
-            if needed <= self._capacity:
-                return [pickle.loads(row[_LENGTH_BYTES:]) for row in rows]
-            self._capacity = 2 * needed
-            return self.exchange(value)
+            if needed <= capacity:
+                doings, values = zip(*(pickle.loads(row[_LENGTH_BYTES:]) for row in rows), strict=True)
+                if len(set(doings)) > 1:
+                    raise RuntimeError(f"The ranks have taken different paths: {_who_does_what(doings)}. {fix}")
+                return list(values)
+            _capacities[self._group] = 2 * needed
+            return self.exchange(value, doing=doing, fix=fix)
 
         return finish
 
@@ -95,10 +130,11 @@ class Ranks:
         values = self.exchange(value)
         return value if len(set(values)) == 1 else sum(values) / len(values)
 
-    def gather(self, value: T) -> list[T]:
+    def gather(self, value: T, *, doing: str | None = None) -> list[T]:
         """Return every rank's value, however large, on rank 0. The others get an empty list."""
         if self.size == 1:
             return [value]
+        self.exchange(None, doing=doing)
         values: list = [None] * self.size if dist.get_rank() == 0 else []
         dist.gather_object(value, values or None, dst=0, group=self._group)
         return values
@@ -107,6 +143,7 @@ class Ranks:
         """Return every rank's value, however large. `exchange` would keep sending that much from then on."""
         values: list = [value] * self.size
         if self.size > 1:
+            self.exchange(None)
             dist.all_gather_object(values, value, group=self._group)
         return values
 

@@ -212,6 +212,11 @@ def signature(value: Any, *, is_item: bool = False) -> object:
     return id(value), weakref.ref(value) if kind.__weakrefoffset__ else None  # A new object may get a dead one's id.
 
 
+def is_counter(value: Any) -> bool:
+    """Say whether a value is a number, a small tensor or a generator."""
+    return type(value) in (int, float, *_GENERATORS) or (type(value) is Tensor and not is_large(value))
+
+
 def set_apart(value: Any) -> Any:
     """Return a copy of a container or a generator, which then stays as it is. Anything else is returned itself."""
     if type(value) in _GENERATORS:

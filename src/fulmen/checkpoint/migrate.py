@@ -90,6 +90,7 @@ def _upgraded_training(checkpoint: dict[str, Any], old: dict[str, Any]) -> Train
                 "validation_names": old["validation_names"],
                 "unwritten": old.get("callback_log", {}),
             },
+            "split_tests": {},
             "global_phases": old.get("global_phases", []),
             "masks": {},
             "passes": old.get("passes"),
@@ -130,7 +131,7 @@ def _upgraded_updater(old: dict[str, Any]) -> UpdaterState:
     return {
         "optimizers": [{"times_idle": 0, **record} for record in old["optimizers"]],
         "schedules": {"limits": old["limits"], "plateau_checks": old.get("plateau_checks", {})},
-        "guard": {"skipped": guard.get("skipped", 0), "in_a_row": guard.get("in_a_row", 0)},
+        "guard": {"skipped": guard.get("skipped", 0), "not_finite": 0, "in_a_row": guard.get("in_a_row", 0)},
         "log": {"row": summed("row", "update"), "epoch": summed("epoch", "update")},
         "loss_scale": old.get("loss_scale"),
         "is_summed": old.get("is_summed", False),
@@ -156,6 +157,8 @@ def _upgraded_rank(old: dict[str, Any], normalizer: float | None, callbacks: dic
         "user_log": {},
         "micro_batch_sizes": old["micro_batch_sizes"],
         "epoch_start": None,
+        "counting": {},
+        "set_by_forward": [],
         "flags": {},
     }
 

@@ -18,6 +18,7 @@ class LogState(TypedDict):
 
 class GuardState(TypedDict):
     skipped: int
+    not_finite: int  # Those among the skipped ones.
     in_a_row: int
 
 
@@ -82,6 +83,7 @@ class SharedState(TypedDict):
     model: UpdaterState
     callbacks: dict[str, CallbackState]
     shown: ShownState
+    split_tests: dict[str, int]  # By `micro_batch_size`, on how many batches the split has been tested.
     global_phases: list[str | None]  # The phases that return a GlobalLoss.
     masks: dict[str, tuple[Tensor, Tensor]]  # Each pruned parameter's, with its unmasked values.
     passes: dict[str, Any] | None  # Under `global_batch_size`: their size, and what decides how kernels round.
@@ -97,6 +99,8 @@ class RankState(TypedDict):
     user_log: dict[str, dict[str, Any]]  # The epoch's sums of `self.log`.
     micro_batch_sizes: dict[str, int | None]  # By stage, where "auto" chooses them.
     epoch_start: EpochStart | None
+    counting: dict[str | None, dict[str, Any]]  # By phase, how the items of its loss are counted.
+    set_by_forward: list[str]  # The attributes that a validation must leave as it found them.
     flags: dict[str, dict[str, bool]]  # The modes and `requires_grad` that have changed, by who changed them.
 
 

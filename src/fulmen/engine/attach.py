@@ -25,7 +25,7 @@ from fulmen.engine.checkpointer import StockCheckpointer
 from fulmen.engine.engine import Engine
 from fulmen.engine.hooks import Hooks
 from fulmen.engine.logging import mlflow
-from fulmen.engine.parallel import ddp, fsdp_checkpoints
+from fulmen.engine.parallel import agreement, ddp, fsdp_checkpoints
 from fulmen.engine.trainer_run import TrainerRun
 
 _EVALUATION_STEPS = {"validate": "validation_step", "test": "test_step", "predict": "predict_step"}
@@ -80,6 +80,8 @@ class _Attachment(LightningCallback):
             for step_stage, name in _EVALUATION_STEPS.items():
                 step = functools.partial(engine.evaluator.run_plain_step, step_stage, getattr(trainer.strategy, name))
                 undo.enter_context(lightning.overriding(trainer.strategy, **{name: step}))
+        convert = functools.partial(run.wide_buffers.convert, trainer.precision_plugin.convert_module)
+        undo.enter_context(lightning.overriding(trainer.precision_plugin, convert_module=convert))
         mlflow.allow_changed_parameters(trainer, undo)
         for logger in trainer.loggers:
             log = functools.partial(_log_without_secrets, logger.log_hyperparams)
@@ -105,6 +107,13 @@ class _Attachment(LightningCallback):
         self.engine.adapter.end_optimizer_setup()
         ddp.remove_anchor(self.engine.adapter)
         self.engine.keep_loaded_weights()
+        agreement.announce_collectives(trainer.strategy, self.engine.run.ranks, self.engine.until_run_ends)
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit":
+            agreement.announce_collectives(trainer.strategy, self.engine.run.ranks, self.engine.until_run_ends)
+
+    on_validation_start = on_test_start
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int, dataloader_idx: int = 0
@@ -118,6 +127,9 @@ class _Attachment(LightningCallback):
 
     def on_predict_end(self, trainer: Trainer, module: LightningModule) -> None:
         self.engine.run.end_evaluation()
+
+    def on_predict_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.engine.evaluator.keep_others_company("predict")
 
     def on_exception(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
         engine = self.engine

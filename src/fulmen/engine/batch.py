@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fulmen._support import rng
-from fulmen._support.batch import size_of, slice_batch, splittable_size
+from fulmen._support.batch import size_of
 
 
 @dataclass(eq=False)
@@ -48,10 +48,6 @@ class MicroBatch:
     def backward_of(self, window_seed: int, phase: str | None) -> tuple[int, tuple[object, ...]]:
         """Return the seed of its backward, and the place of the hooks around that, which is alike on all ranks."""
         return rng.derive_seed(self.seed, phase, "backward"), (window_seed, phase, self.source.number, self.first_row)
-
-    def rows_of(self, data: Any) -> Any:
-        """Cut its rows out of a copy of its pass."""
-        return data if self.rows is None else slice_batch(data, splittable_size(data), self.rows)
 
 
 @dataclass(eq=False)

@@ -18,6 +18,7 @@ from fulmen.engine.evaluator import Evaluator
 from fulmen.engine.fit_loop import FitLoop
 from fulmen.engine.hooks import Hooks
 from fulmen.engine.keeping import WeightCopy
+from fulmen.engine.logging import epoch_values
 from fulmen.engine.model_setup import ModelSetup
 from fulmen.engine.optimization.optimizer_states import match_states
 from fulmen.engine.parallel import fsdp, fsdp_checkpoints
@@ -26,6 +27,7 @@ from fulmen.engine.trainer_run import TrainerRun
 from fulmen.engine.training import Training
 from fulmen.engine.transfer import Transfer
 
+_BATCH_SIZE_POSITION = 10  # Among the arguments of `log` that follow the value.
 _PLAIN_ENGINE = "_fulmen_engine"  # Under this name, a Trainer keeps the engine of a module that has none itself.
 
 
@@ -67,9 +69,14 @@ class Engine:
         batch, hook = run.batch, getattr(module, lightning.CURRENT_HOOK) or ""
         if batch and (batch.is_in_passes or batch.is_filler) and "_batch_end" in hook:
             kwargs = {"batch_size": sum(one.size for one in batch.passes), **kwargs}  # A filler counts for nothing.
+        if run.user_log.counter and kwargs.get("batch_size") is None and len(args) < _BATCH_SIZE_POSITION:
+            count = run.user_log.counter.count_logged(name, value)
+            if count is not None:  # A mean of nothing is NaN, and would spoil the epoch's.
+                value, kwargs = value.where(torch.as_tensor(count) > 0, 0), {**kwargs, "batch_size": count}
         if not run.user_log.hold(name, value, args, kwargs):
             if module.trainer.training and kwargs.get("on_step") is not False:
                 metric_states.cache_running_value(value)
+            kwargs = epoch_values.in_step(module, run.ranks, name, value, kwargs)
             lightnings_log(name, value, *args, **run.user_log.with_batch_size(kwargs))
 
     # Training
@@ -78,7 +85,7 @@ class Engine:
         """Call the module's hook, set the training up around its optimizers, and return what Lightning is to get."""
         optimizers, for_lightning = self.adapter.configure_optimizers(configure_optimizers)
         assert self.hooks is not None
-        self.setup = ModelSetup(self.run, self.hooks, optimizers)
+        self.setup = ModelSetup(self.run, self.hooks, optimizers, self.until_run_ends)
         self.until_run_ends.callback(self.setup.reducer.close)
         self.run.examiner.see_optimizers(optimizers, for_lightning)
         self._match_optimizer_states()

@@ -1,28 +1,29 @@
 """Validation, testing and prediction. Lightning runs their loops, and the module's steps come here."""
 
+import contextlib
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
 from torch import nn
 
-from fulmen._support import lightning, messages, rng
+from fulmen._support import lightning, rng
 from fulmen._support.batch import without_rows
-from fulmen._support.names import listing
 from fulmen._support.sharding import local_part
 from fulmen.data.batch_loader import BatchLoader
 from fulmen.engine import unpadding
 from fulmen.engine.adapters.plain import PlainAdapter
-from fulmen.engine.attributes import keywords_of
 from fulmen.engine.batch import Batch
+from fulmen.engine.counting import calls
 from fulmen.engine.forward.delivery import passes_of
 from fulmen.engine.forward.pass_buffers import PassBuffers
-from fulmen.engine.forward.snapshot import Snapshot
 from fulmen.engine.forward_only import ForwardOnly
 from fulmen.engine.logging import epoch_values
 from fulmen.engine.logging.evaluation import Evaluation
 from fulmen.engine.logging.publish import dataset_name
+from fulmen.engine.module_state import UnsavedState
 from fulmen.engine.parallel.passes import PassPlan, refuse_loose_passes
 from fulmen.engine.trainer_run import TrainerRun
 
@@ -38,8 +39,6 @@ class Evaluator:
         self._prediction_seed = 0
         self._first_fillers: list[float] = []  # By loader, the batch that has only a sampler's padding.
         self.place = (0, 0)  # The indices of the current batch and of its loader.
-        self._has_watched_buffers = False
-        self._watched_buffers: Snapshot | None = None  # During the first validation of a fit.
 
     # Each of the next four stands in for a method of Lightning's loop, and gets that method.
 
@@ -72,16 +71,21 @@ class Evaluator:
             PassBuffers(module, ranks, 1, keeps_changes=False) if plan and plan.wants_same_bits else None
         )
         self._evaluation = Evaluation(stage, self._run.adapter.metrics_of(stage))
+        ranks.be_wary()
         self._isolate()
         call_start_hooks()
 
     def end_epoch(self, call_epoch_end_hooks: Callable[[], None]) -> None:
         trainer = self._module.trainer
-        self._warn_of_changed_buffers()
+        self.keep_others_company("test" if trainer.testing else "validate")
+        if self._run.reducer:
+            self._run.reducer.end_evaluation()
         epoch_values.join_over_ranks(trainer, self._ranks)
         if self._evaluation and not (trainer.sanity_checking or self._run.adapter.is_plain):
             self._evaluation.finish(trainer, self._ranks, self._run.user_log.names)
-        call_epoch_end_hooks()
+        traces = self._run.validation_traces
+        with traces.undone_after_hooks() if traces else contextlib.nullcontext():
+            call_epoch_end_hooks()
         self._run.callback_log.add_to_results(trainer)
 
     def end(self, call_end_hooks: Callable[[], None]) -> None:
@@ -94,28 +98,37 @@ class Evaluator:
         module, undo = self._module, self._run.until_evaluation_ends
         rng.seed_on(module.device, rng.derive_seed("evaluation", self._run.data_rank))
         self._run.transfer.seed = 0
+        if self._run.validation_traces:
+            undo.callback(self._run.validation_traces.forget)
         for layer in module.modules():
+            if isinstance(layer, nn.TransformerEncoder) and not calls.is_compiled(module):
+                undo.enter_context(calls.spare_fast_path(layer))
             if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:  # It rescales rows.
                 weight = local_part(layer.weight).detach()
                 undo.callback(weight.copy_, weight.to("cpu", copy=True))
 
-    def _warn_of_changed_buffers(self) -> None:
-        watched, self._watched_buffers = self._watched_buffers, None
-        changed = set(watched.changed()) if watched else set()
-        if changed and (names := changed & {*self._module.state_dict(), *keywords_of(self._module)}):
-            messages.warn(
-                f"Validation changes {listing(sorted(names))}, so the run depends on how often it validates. In "
-                "forward, change buffers only if stage == 'fit'."
-            )
+    def keep_others_company(self, stage: str) -> None:
+        """Where layers communicate, run fillers until every rank has used up its data. All ranks must call this."""
+        runner = self._run.runner(stage)
+        with contextlib.ExitStack() as stack:
+            has_begun = False
+            while (fillers := runner.splitter.fillers_after_end(self._module.device)) is not None:
+                if not has_begun:
+                    has_begun = True
+                    stack.enter_context(UnsavedState(self._module).kept())
+                    stack.enter_context(self._run.user_log.discarding())
+                    stack.enter_context(runner.as_in_forward())
+                for one, phase in itertools.product(fillers, self._run.adapter.phases or (None,)):
+                    with runner.in_phase(phase):
+                        runner.run(one)
 
     # The steps
 
     def evaluate(self, stage: str, data: Any, index: int, loader: int | None) -> dict[str, Any]:
         evaluation = self._evaluation
         assert evaluation is not None
-        if not self._has_watched_buffers and lightning.is_validating_in_fit(self._module.trainer):
-            self._has_watched_buffers, self._watched_buffers = True, Snapshot(self._module, spares_constants=True)
-            self._watched_buffers.take()
+        if self._run.validation_traces:
+            self._run.validation_traces.before_forward(is_sanity_check=self._module.trainer.sanity_checking)
         batch = self._begin_batch(stage, data, index, loader or 0, rng.derive_seed("evaluation", loader, index))
         evaluation.begin_batch(loader, in_passes=batch.is_in_passes)
         return self._stage(stage).run(batch, evaluation.record, evaluation.record_means, self._pass_buffers).state
@@ -166,7 +179,8 @@ class Evaluator:
             batch.is_filler = index >= self._first_fillers[loader_index]
         batch.passes = splitter.pad_passes(passes_of(batch, delivery, self._run.data_rank), module.device)
         if batch.passes and not index:
-            splitter.begin_loader(batch.passes[0].data, loader, self._ranks)
+            splitter.begin_loader(batch.passes[0].data, loader)
+            self._run.runner(stage).counter.findings.clear()
         return batch
 
 

@@ -154,6 +154,8 @@ class FitLoop:
         self.epoch_hooks.call_end(calls, epoch, "monitors")
 
         lightning.log_train_epoch(trainer)
+        if self.is_done():
+            training.updater.guard.require_most_applied(self.progress.step)
         self.checkpointer.after_epoch()
         lightning.forget_train_epoch(trainer)
         lightning.write_epochs(trainer, finished=epoch + 1, is_open=False)
@@ -208,6 +210,8 @@ class FitLoop:
         if self.examiner.is_watching:
             self.examiner.see_update(result.update, self.step.losses if isinstance(self.step, ManualStep) else ())
         self._statuses = list(result.payloads)
+        if result.update.status == "skipped":
+            self.state.forget_metrics_of_window()
         self.state.end_window()
         progress.advance(window.length, window.position, result.steps)
         lightning.write_global_step(self.trainer, progress.step)

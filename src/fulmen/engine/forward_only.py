@@ -95,7 +95,7 @@ class ForwardOnly:
         if not (is_global or name in self._global_phases):
             return None
         self._global_phases.add(name)
-        whole = WholeBatch(phase.parts, self._module, self._ranks, is_in_passes=batch.is_in_passes)
+        whole = WholeBatch(phase.parts, self._reader, self._module, self._ranks, is_in_passes=batch.is_in_passes)
         if not whole.num_items:
             return None
         with runner.in_phase(name), runner.as_in_forward():

@@ -14,7 +14,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 from torch import Tensor
 
-from fulmen._support import lightning, messages, rng
+from fulmen._support import lightning, rng
 from fulmen._support.monitor import scalar_metrics
 from fulmen._support.ranks import Ranks
 
@@ -49,7 +49,7 @@ class Hooks:
     """Finds out who defines which hook, and calls only those."""
 
     def __init__(self, trainer: Trainer, own_type: type[Callback], context: object) -> None:
-        """Callbacks of `own_type` have a priority and three more hooks, which get `context` as their first argument."""
+        """Callbacks of `own_type` have a priority and three more hooks, whose first argument is `context`."""
         self.trainer, self.module = trainer, trainer.lightning_module
         self.first: Callback | None = None  # It stays at the head of the Trainer's list.
         self._own_type, self._context = own_type, context
@@ -65,13 +65,6 @@ class Hooks:
             return
         self._callbacks, self._listeners = sorted(callbacks, key=self._rank), {}
         lightning.set_callbacks(self.trainer, list(self._callbacks))
-        for callback in callbacks:
-            for hook in _OWN_HOOKS[:2]:
-                if hasattr(callback, hook) and not isinstance(callback, self._own_type):
-                    name = type(callback).__name__
-                    messages.warn_once(
-                        f"{name}.{hook} is never called. Make {name} a subclass of fulmen.callbacks.Callback."
-                    )
 
     def _rank(self, callback: Callback) -> tuple[bool, bool, int]:
         priority = getattr(callback, "priority", 0) if isinstance(callback, self._own_type) else 0
@@ -93,7 +86,7 @@ class Hooks:
             seen[name] += 1
             for hook in hooks:
                 base, first = (self._own_type, [self._context]) if hook in _OWN_HOOKS else (Callback, [trainer, module])
-                if isinstance(callback, base) and _defines(callback, hook, base):
+                if (isinstance(callback, base) or hook != "on_metrics") and _defines(callback, hook, base):
                     function = functools.partial(getattr(callback, hook), *first)
                     if hook == "on_metrics":
                         function = functools.partial(self._with_metrics, function)

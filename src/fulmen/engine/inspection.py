@@ -1,11 +1,11 @@
 """Mistakes in a module that would train on in silence. Each finding names a cause and its fix."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import BackboneFinetuning, BaseFinetuning
+from lightning.pytorch.callbacks import BaseFinetuning
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -15,6 +15,7 @@ from fulmen._support.config import limit
 from fulmen._support.names import listing, uncompiled
 from fulmen.checkpoint.weights import is_callback_owned
 from fulmen.data.batch_loader import BatchLoader
+from fulmen.engine.forward.pass_buffers import is_statistic
 from fulmen.engine.optimization.gradients import sparse_weights
 from fulmen.engine.optimization.guard import running_statistics
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
@@ -22,6 +23,7 @@ from fulmen.engine.parallel.passes import PassPlan
 from fulmen.engine.trainer_run import TrainerRun
 
 _BATCHES_TO_WATCH = 20
+_UPDATES_TO_COMPARE = (1, 2, 8, 32)
 _TAKE_SPARSE_GRADIENTS = (torch.optim.SGD, torch.optim.SparseAdam, torch.optim.Adagrad)
 
 
@@ -32,14 +34,16 @@ class Inspector:
         self.run, self.module, self.ranks = run, run.module, run.ranks
         self.optimizers = optimizers
         self.unowned = unowned
-        self._is_first_batch = self._is_first_update = self._is_new_epoch = False
+        self._is_first_batch = self._is_new_epoch = False
         self._may_end_apart = False
+        self._updates = 0
         self._in_eval_mode: dict[str, list[Tensor]] = {}
         self._batches_to_watch = 0
+        self._suspects: dict[Tensor, str] = {}  # Parameters that must get no gradient, each with the reason.
 
     def at_start(self) -> None:
         """Refuse loaders whose lengths differ between the ranks. All ranks must call this."""
-        self._is_first_batch = self._is_first_update = self._is_new_epoch = True
+        self._is_first_batch = self._is_new_epoch = True
         trainer = self.module.trainer
         lengths = self.ranks.exchange(trainer.num_training_batches)
         is_ours = isinstance(trainer.train_dataloader, BatchLoader)
@@ -54,6 +58,7 @@ class Inspector:
 
     def begin_epoch(self) -> None:
         self._is_new_epoch = True
+        self.ranks.be_wary()
 
     def before_batch(self) -> None:
         """Check the ranks' streams, and at an epoch's first batch the parameters.
@@ -67,28 +72,28 @@ class Inspector:
             )
         if not self._is_new_epoch:
             return
-        findings = list(_late_parameters(self.module, self.optimizers, self.unowned))
+        self._suspects = _late_parameters(self.module, self.optimizers, self.unowned)
+        if not str(self.module.trainer.precision).endswith("16-true"):
+            self._suspects |= _low_precision_parameters(self.optimizers)
         if self._is_first_batch and self.optimizers:
-            findings += _low_precision_parameters(self.optimizers)
             self._in_eval_mode, self._batches_to_watch = _trainable_in_eval_mode(self.module), _BATCHES_TO_WATCH
             self._tell_limits()
         self._is_first_batch = self._is_new_epoch = False
-        for finding in findings:
-            messages.warn_once(finding)
 
     def after_backward(self) -> None:
-        """Warn of a network that is trained in eval mode.
-
-        A teacher under `no_grad` is rightly in eval mode, and only a gradient tells it from a student.
-        """
+        """Refuse parameters that have a gradient and would not be trained rightly. Without one they do no harm."""
+        if self._suspects:
+            found = next((problem for one, problem in self._suspects.items() if one.grad is not None), None)
+            if found := next(filter(None, self.ranks.exchange(found)), None):
+                raise ValueError(found)
         if not (self._in_eval_mode and self._batches_to_watch):
             return
         self._batches_to_watch -= 1
         for name, parameters in self._in_eval_mode.items():
             if any(parameter.grad is not None for parameter in parameters):
-                messages.warn_once(
-                    f"{name} is trained in eval mode, so its dropout and gradient checkpointing are off. "
-                    f"from_pretrained leaves a model that way. Call {name}.train() before fit."
+                messages.advise(
+                    f"{name} is trained in eval mode, so its dropout and gradient checkpointing are off. Call "
+                    f"{name}.train() before fit."
                 )
 
     def _tell_limits(self) -> None:
@@ -116,19 +121,28 @@ class Inspector:
             )
 
     def after_update(self) -> None:
-        """After the first update, warn of buffers that differ between ranks and that DDP is about to overwrite."""
-        if not self._is_first_update:
+        """After the first few updates, look for buffers that differ between ranks and that DDP is about to overwrite.
+
+        Each rank keeps its own of those that are not persistent. For any other, only the user knows what is meant.
+        """
+        self._updates += 1
+        strategy, wrapper = self.module.trainer.strategy, self.module.trainer.strategy.model
+        if self._updates not in _UPDATES_TO_COMPARE or not isinstance(wrapper, DistributedDataParallel):
             return
-        self._is_first_update, wrapper = False, self.module.trainer.strategy.model
-        if not (isinstance(wrapper, DistributedDataParallel) and wrapper.broadcast_buffers):
+        if lightning.was_given_to_ddp(strategy, "broadcast_buffers") or not wrapper.broadcast_buffers:
             return
         known = {*running_statistics(self.module), *wrapper.parameters_to_ignore}
-        mine = {n: digest(b) for n, b in self.module.named_buffers() if n not in known and not is_callback_owned(n)}
-        first, *others = self.ranks.all_gather(mine)
-        if names := [name for name in first if any(theirs.get(name) != first[name] for theirs in others)]:
-            messages.warn(
-                f"Forward gives each rank its own {listing(names)}, and DDP overwrites them with rank 0's at every "
-                "update. To keep each rank's, pass strategy=DDPStrategy(broadcast_buffers=False); they then resume too."
+        buffers = {n: b for n, b in self.module.named_buffers() if n not in known and not is_callback_owned(n)}
+        first, *others = self.ranks.all_gather({name: digest(one) for name, one in buffers.items()})
+        names = [name for name in first if any(theirs.get(name) != first[name] for theirs in others)]
+        layers = {name: self.module.get_submodule(name.rpartition(".")[0]) for name in names}
+        own = [name for name in names if name.rpartition(".")[2] in layers[name]._non_persistent_buffers_set]
+        wrapper.parameters_to_ignore = {*wrapper.parameters_to_ignore, *own}
+        if names := [name for name in names if name not in own and not is_statistic(layers[name], name)]:
+            raise ValueError(
+                f"Forward gives each rank its own {listing(names)}, and DDP would overwrite them with rank 0's at "
+                "every update. To keep each rank's, pass strategy=DDPStrategy(broadcast_buffers=False). If rank 0's "
+                "are meant, pass broadcast_buffers=True there."
             )
 
 
@@ -159,48 +173,40 @@ def _differs_in_eval_mode(layer: nn.Module) -> bool:
     return not layer.training and (has_dropout or hasattr(layer, "gradient_checkpointing"))
 
 
-def _low_precision_parameters(optimizers: Sequence[ManagedOptimizer]) -> Iterator[str]:
-    """Yield a warning if 16-bit parameters are trained by an optimizer that does not make up for their rounding."""
-    dtypes = {
-        str(parameter.dtype)
+def _low_precision_parameters(optimizers: Sequence[ManagedOptimizer]) -> dict[Tensor, str]:
+    """Return the 16-bit parameters whose optimizer is torch's. Another may make up for their rounding."""
+    problem = (
+        "Parameters in 16 bits would be trained, which rounds small steps away. from_pretrained may load them so. Call "
+        ".float() on the trained ones, and pass precision='bf16-mixed'. If 16 bits are meant, pass "
+        "precision='bf16-true'."
+    )
+    return {
+        parameter: problem
         for managed in optimizers
-        if not (
-            getattr(managed.optimizer, "bf16_stochastic_round", None) or managed.optimizer.defaults.get("kahan_sum")
-        )
+        if type(managed.optimizer).__module__.startswith(("torch.", "fulmen."))
         for parameter in managed.parameters
         if parameter.requires_grad and parameter.element_size() < 4
     }
-    if dtypes:
-        yield (
-            f"Parameters in {listing(sorted(dtypes))} are trained. 16 bits round small steps away, and lose "
-            "accumulated gradients too. Keep the trained parameters in float32 (.float()), and pass "
-            "precision='bf16-mixed'."
-        )
 
 
 def _late_parameters(
     module: nn.Module, optimizers: Sequence[ManagedOptimizer], known: Sequence[Tensor]
-) -> Iterator[str]:
-    """Yield a warning if parameters were added after the optimizers were built.
-
-    `known` are those that had no optimizer from the start.
-    """
+) -> dict[Tensor, str]:
+    """Return the parameters that were added after the optimizers were built. `known` ones had none from the start."""
     owned = {id(parameter) for parameter in (*known, *(p for managed in optimizers for p in managed.parameters))}
-    names = [
-        uncompiled(name)
-        for name, parameter in module.named_parameters()
-        if parameter.requires_grad and id(parameter) not in owned
-        if not (is_callback_owned(name) or name.startswith("metrics."))
-    ]
-    if names and optimizers:
-        yield (
-            f"These parameters joined the module after its optimizers were built, so they do not train: "
-            f"{listing(names)}. Add or replace layers in __init__, setup or configure_model."
+    return {
+        parameter: (
+            f"{uncompiled(name)} has joined the module after its optimizers were built, so it would never train. Add "
+            "or replace layers in __init__, setup or configure_model, or call requires_grad_(False) on it."
         )
+        for name, parameter in module.named_parameters()
+        if optimizers and parameter.requires_grad and id(parameter) not in owned
+        if not (is_callback_owned(name) or name.startswith("metrics."))
+    }
 
 
 def check_optimizers(trainer: Trainer, module: nn.Module, optimizers: Sequence[ManagedOptimizer]) -> None:
-    """Refuse sparse gradients that an optimizer cannot take, and object to Lightning's finetuning callbacks."""
+    """Refuse sparse gradients that an optimizer cannot take, and Lightning's finetuning callbacks beside `optim`."""
     uses = [id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False)]
     sparse = {id(weight) for weight in sparse_weights(module) if weight.requires_grad and uses.count(id(weight)) == 1}
     for managed in optimizers:
@@ -218,7 +224,5 @@ def check_optimizers(trainer: Trainer, module: nn.Module, optimizers: Sequence[M
             f"{type(callback).__name__} adds frozen parameters to the optimizer at a learning rate of their own, and "
             "optim has given them to it already. Use fulmen.callbacks.Unfreeze, with 'lr_scale' in optim's groups."
         )
-        if isinstance(callback, BackboneFinetuning):  # It would set the last group's learning rate, the head's.
-            raise ValueError(problem)
         if isinstance(callback, BaseFinetuning):
-            messages.warn(problem)
+            raise ValueError(problem)

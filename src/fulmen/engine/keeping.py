@@ -18,12 +18,13 @@ from fulmen.engine.training import Training
 class WeightCopy:
     """Holds a network's parameters and buffers on the host. They go back by name, as a hook may replace a layer."""
 
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, network: nn.Module, *, with_parameters: bool = True) -> None:
         self._network = network
         self._copies = {
             name: None if tensor is None else local_part(tensor).detach().to("cpu", copy=True)
             for name, (table, key) in self._places().items()
             if (tensor := table[key]) is None or not (nn.parameter.is_lazy(tensor) or tensor.is_meta)
+            if with_parameters or not isinstance(tensor, nn.Parameter)
         }
 
     def put_back(self) -> None:
@@ -50,8 +51,8 @@ class WeightCopy:
 
 
 @contextlib.contextmanager
-def weights(network: nn.Module) -> Iterator[None]:
-    saved = WeightCopy(network)
+def weights(network: nn.Module, *, with_parameters: bool = True) -> Iterator[None]:
+    saved = WeightCopy(network, with_parameters=with_parameters)
     try:
         yield
     finally:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from lightning.pytorch import Trainer
 from torch import nn
 
-from fulmen._support import config, messages
+from fulmen._support import config
 from fulmen._support.names import nearest
 
 KEYWORDS = ("forward", "optim", "metrics", "hparams", "micro_batch_size", "on_nonfinite", "parallelize")
@@ -41,11 +41,12 @@ def check_trainer(trainer: Trainer) -> None:
         config.optional_count(getattr(trainer, name), name, minimum=-1)
 
 
-def warn_of_stray_settings(module: nn.Module) -> None:
-    """Warn of attributes such as `lr`, which have no effect on a module that trains with the default `optim`."""
+def refuse_stray_settings(module: nn.Module) -> None:
+    """Refuse attributes such as `lr`, which have no effect on a module that trains with the default `optim`."""
     for name in _LOOK_LIKE_OPTIM:
         if vars(module).get(name) is not None:
-            messages.warn(
-                f"{name} is only an attribute, and training uses the default: AdamW at 1e-3 with a cosine schedule. "
-                "Settings go in optim: {'optimizer': {'type': 'AdamW', 'lr': ...}, 'scheduler': ...}."
+            raise ValueError(
+                f"{name} is only an attribute, and training would use the default: AdamW at 1e-3 with a cosine "
+                "schedule. Settings go in optim: {'optimizer': {'type': 'AdamW', 'lr': ...}, 'scheduler': ...}. If "
+                "that default is meant, pass optim='AdamW'."
             )

@@ -48,6 +48,8 @@ class ManualStep:
         training = self.training
         mine = (training.trainer.global_step - window.step, self._output.num_items if self._output else 0, payload)
         steps, items, payloads = zip(*training.ranks.exchange(mine), strict=True)
+        training.ranks.count_update()
+        training.inspector.after_update()
         training.updater.reducer.share_buffers()
         names = tuple(managed.name for managed in training.optimizers) if steps[0] else ()
         update = Update(moment.step, "applied", names, sum(items), moment.ends_epoch, {}, {})

@@ -7,7 +7,7 @@ containers, and ordinary buffers where ranks do not share them. DDP shares them 
 import contextlib
 import math
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningDataModule, LightningModule
@@ -46,7 +46,7 @@ class UnsavedState:
             wrapper = trainer.strategy.model
             self._has_own_buffers = not (isinstance(wrapper, DistributedDataParallel) and wrapper.broadcast_buffers)
         self.find_layers()
-        self._at_first = self._signatures()
+        self._at_first = self.signatures()
         self._at_train_start: dict[str, object] = {}
         self._as_loaded: dict[str, object] = {}
         datasets = {name: value for name, value in self.live().items() if isinstance(value, Dataset)}
@@ -64,7 +64,7 @@ class UnsavedState:
     def note_train_start(self) -> None:
         """Remember what the hooks up to `on_train_start` have set, as opposed to training."""
         self.find_layers()
-        self._at_train_start = self._signatures()
+        self._at_train_start = self.signatures()
 
     def live(self) -> dict[str, Any]:
         """Return, by name, each attribute and each buffer that the state dict lacks."""
@@ -92,8 +92,10 @@ class UnsavedState:
             return None
         return layer._buffers if key in layer._buffers else vars(layer), key
 
-    def _signatures(self) -> dict[str, object]:
-        return {name: values.signature(value) for name, value in self.live().items()}
+    def signatures(self, names: Collection[str] | None = None) -> dict[str, object]:
+        if names is not None and not names:
+            return {}
+        return {name: values.signature(value) for name, value in self.live().items() if names is None or name in names}
 
     def objects(self) -> dict[str, Any]:
         """Return the attributes that have a `state_dict` and that nobody else saves."""
@@ -135,7 +137,7 @@ class UnsavedState:
 
         With `hooks_decide`, a number that a hook has worked out before training, such as the run's length, is kept.
         """
-        now, known = self._signatures(), dict(self._datasets)
+        now, known = self.signatures(), dict(self._datasets)
         for name, value in saved["values"].items():
             is_set_by_hook = name in saved["set_at_start"] and now.get(name, ...) != self._at_first.get(name, ...)
             if not (hooks_decide and is_set_by_hook) and now.get(name, ...) != self._as_loaded.get(name, ()):
@@ -178,8 +180,8 @@ class UnsavedState:
 
     # Undoing changes
 
-    def copy_values(self) -> dict[str, _Copy]:
-        found = self.live()
+    def copy_values(self, names: Collection[str] | None = None) -> dict[str, _Copy]:
+        found = {name: value for name, value in self.live().items() if names is None or name in names}
         known = {name: value for name, value in found.items() if isinstance(value, Dataset)}
         copies = {name: _Copy(values.signature(value), value, ...) for name, value in found.items()}
         for name, value in found.items():
@@ -188,14 +190,18 @@ class UnsavedState:
                     copies[name] = copies[name]._replace(saved=on_cpu(values.to_saved(value), frozen=True))
         return copies
 
-    def put_back(self, copies: Mapping[str, _Copy], *, removes_new: bool) -> None:
+    def put_back(self, copies: Mapping[str, _Copy], *, removes_new: bool = False, only_these: bool = False) -> None:
         """Undo what has changed since `copy_values`.
 
         An object that no checkpoint could hold was missing, and has now been made. It stays unless `removes_new`.
         """
+        if only_these and not copies:
+            return
         self.find_layers()
         for name, value in self.live().items():
             before = copies.get(name)
+            if only_these and before is None:
+                continue
             if (before and values.signature(value) == before.signature) or not (removes_new or _is_savable(value)):
                 continue
             table, key = self._place_of(name) or ({}, "")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch.trainer.states import RunningStage
-from torch import Tensor
+from torch import Tensor, nn
 
 from fulmen._support import lightning, rng
 from fulmen._support.batch import duplicate, size_of
@@ -23,8 +23,8 @@ _START_HOOKS = ("on_train_start", "on_train_epoch_start", "on_train_batch_start"
 
 
 @contextlib.contextmanager
-def rehearsing(training: Training) -> Iterator[None]:
-    """Inside, the two functions below may run. Lightning's counters are those of the latest checkpoint."""
+def rehearsing(training: Training, *, keeps_parameters: bool = True) -> Iterator[None]:
+    """Inside, steps may run and leave no trace. Lightning's counters are those of the latest checkpoint."""
     module, trainer = training.module, training.trainer
     metrics = Snapshot(module, metrics_in_use(module, "fit").values())
     metrics.take()
@@ -32,8 +32,9 @@ def rehearsing(training: Training) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         undo.enter_context(rng.set_aside(module.device))
         undo.enter_context(lightning.keeping_counters(trainer))
+        undo.enter_context(torch.compiler.set_stance("force_eager"))  # Other shapes would compile it again.
         undo.enter_context(keeping.logs(training))
-        undo.enter_context(keeping.weights(module))
+        undo.enter_context(keeping.weights(module, with_parameters=keeps_parameters))
         undo.enter_context(keeping.objects(training.setup.unsaved_state.objects()))
         undo.enter_context(training.setup.unsaved_state.kept(removes_new=True))
         undo.callback(metrics.restore_metrics)
@@ -69,6 +70,16 @@ def call_start_hooks(training: Training, last_batch: Sequence[int], data: Any) -
                     training.hooks.call_one(listener, (training.seed, epoch), *arguments)
 
 
+@contextlib.contextmanager
+def in_training_step(training: Training) -> Iterator[None]:
+    with (
+        lightning.overriding(training.trainer.state, stage=RunningStage.TRAINING),
+        lightning.InHook(training.module, "training_step"),
+        torch.enable_grad(),
+    ):
+        yield
+
+
 def training_step(training: Training, data: Any) -> tuple[list[float], list[float]]:
     """Return each loss of a training step, and the norm of its gradient."""
     adapter, module, trainer = training.adapter, training.module, training.trainer
@@ -81,9 +92,7 @@ def training_step(training: Training, data: Any) -> tuple[list[float], list[floa
             norms.append(_gradient_norm(training, loss))  # Reentrant checkpointing allows none.
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(lightning.overriding(trainer.state, stage=RunningStage.TRAINING))
-        stack.enter_context(lightning.InHook(module, "training_step"))
-        stack.enter_context(torch.enable_grad())
+        stack.enter_context(in_training_step(training))
         stack.enter_context(lightning.overriding(module, manual_backward=measure))
         stack.enter_context(lightning.overriding(trainer.strategy, optimizer_step=_only_call_closure))
         for managed in training.optimizers if adapter.is_manual else ():
@@ -134,13 +143,19 @@ def _only_call_closure(optimizer: object, closure: Callable[[], Any], *_: object
     return closure()
 
 
-def _gradient_norm(training: Training, loss: Tensor) -> float:
-    """Only FSDP2 needs a real backward. DDP would hear of one, and take the parameters for used."""
-    parameters = [parameter for parameter in training.module.parameters() if parameter.requires_grad]
+def gradients_of(parameters: list[nn.Parameter], loss: Tensor) -> Sequence[Tensor | None]:
+    """Return the loss's gradients. Only FSDP2 needs a real backward. DDP would hear of one, and count it."""
     if not any(map(is_sharded, parameters)):
-        found = torch.autograd.grad(loss, parameters, retain_graph=True, allow_unused=True)
-        return float(total_norm([gradient for gradient in found if gradient is not None]))
+        return torch.autograd.grad(loss, parameters, retain_graph=True, allow_unused=True)
     for parameter in parameters:
         parameter.grad = None
-    loss.backward()
-    return float(training.updater.reducer.norm(parameters, local_gradients(parameters)))
+    loss.backward(retain_graph=True)
+    return [parameter.grad for parameter in parameters]
+
+
+def _gradient_norm(training: Training, loss: Tensor) -> float:
+    parameters = [parameter for parameter in training.module.parameters() if parameter.requires_grad]
+    found = gradients_of(parameters, loss)
+    if any(map(is_sharded, parameters)):
+        return float(training.updater.reducer.norm(parameters, local_gradients(parameters)))
+    return float(total_norm([gradient for gradient in found if gradient is not None]))

@@ -131,6 +131,7 @@ class Replay:
             if self.is_in_passes and self._start:
                 self._start.restore()
         vars(self._module).update(self._numbers[micro_batch])
-        data = duplicate(micro_batch.rows_of(micro_batch.source.kept))
+        kept, rows = micro_batch.source.kept, micro_batch.rows
+        data = duplicate(kept if rows is None else self.runner.splitter.rows_of(kept, rows))
         with torch.enable_grad():  # An optimizer's step, which calls a closure, has turned it off.
             return self.runner.run_micro_batch(dataclasses.replace(micro_batch, data=data), Learner(backward))

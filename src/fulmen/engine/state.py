@@ -93,6 +93,7 @@ class State:
                 for name, one in training.callback_networks.items()
             },
             "shown": training.shown.state_dict(),
+            "split_tests": dict(training.split_tests),
             "global_phases": sorted(training.global_phases, key=str),
             "masks": pruning.masks_of(self._module),
             "passes": plan and {"batch_size": plan.batch_size, **passes.arithmetic_of(self._module.device)},
@@ -111,9 +112,14 @@ class State:
             "user_log": moving.user_log if is_mid_epoch else {},
             "micro_batch_sizes": {stage: one.splitter.size for stage, one in self._runners.items() if one.recovers},
             "epoch_start": self._epoch_hooks.found_at_start if is_mid_epoch else None,
+            "counting": training.runner.counter.state_dict(),
+            "set_by_forward": sorted(training.setup.validation_traces.of_training),
             "flags": training.flags.changes,
         }
-        return {"shared": shared, "ranks": self._ranks.gather(on_cpu(mine) if self._ranks.size > 1 else mine)}
+        return {
+            "shared": shared,
+            "ranks": self._ranks.gather(on_cpu(mine) if self._ranks.size > 1 else mine, doing="saves a checkpoint"),
+        }
 
     def _without_copies_of_rank_0(self, pending: PendingState, updater: Updater) -> PendingState:
         """After an update all ranks have the same pending gradients, unless those are shards."""
@@ -179,6 +185,10 @@ class State:
         training.shown.load_state_dict(shared["shown"])
         pruning.prune_again(self._module, shared["masks"])
         training.global_phases.update(shared["global_phases"])
+        if not self._settings.is_branch:  # A branch may have another loss.
+            training.split_tests.update(shared["split_tests"])
+            training.runner.counter.load_state_dict(mine["counting"])
+        training.setup.validation_traces.of_training.update(mine["set_by_forward"])
         self._restore_attributes(saved)
         training.carried_sums.load_state_dict([one["user_log"] for one in by_rank], ranks.own, ranks.size)
         for name, metric in metrics_in_use(self._module, "fit").items():
@@ -285,6 +295,16 @@ class State:
         attributes = {name: set_apart(value) for name, value in unsaved.live().items()}
         objects = states_of(unsaved.objects())
         return moving._replace(attributes=attributes, objects=objects, callback_states=states_of(callbacks))
+
+    def forget_metrics_of_window(self) -> None:
+        """Put the torchmetrics back to the window's start, after its update was skipped."""
+        assert self._window_start is not None
+        for name, metric in self._metrics.items():
+            if name in self._window_start.metrics:
+                set_metric_state(metric, self._window_start.metrics[name])
+            elif has_updates(metric):
+                metric.reset()
+        lightning.write_epoch_sums(self._training.trainer, self._window_start.user_log)
 
     def end_window(self) -> None:
         self._window_start = None

@@ -12,6 +12,9 @@ from fulmen._support import lightning, messages
 from fulmen._support.batch import size_of
 from fulmen._support.memory import is_out_of_memory, release_memory
 from fulmen.engine.batch import Batch, MicroBatch, Pass
+from fulmen.engine.counting.pass_check import check_changes
+from fulmen.engine.counting.split_check import SplitCheck
+from fulmen.engine.counting.teacher_check import find_teachers
 from fulmen.engine.forward.output import StepOutput, with_result
 from fulmen.engine.forward.passes import PassOutputs, around_passes, has_reader
 from fulmen.engine.forward.phases import Handovers, merged
@@ -54,6 +57,7 @@ class Step:
         self._closure_phases = {one.name if self.adapter.phases else None for one in optimizers if one.takes_closure}
         names = [managed.name for managed in optimizers]
         self._learner = Learner(self._backward, names, self._before_forward, self.accumulator.parameters, self._retry)
+        self._split_check, self._is_first_batch = SplitCheck(training), True
         self._ends_window = False  # Whether the current pass is the window's last.
         self._has_begun_gradients = False  # In the current phase of this window.
         self._has_warned_of_split = False
@@ -73,6 +77,8 @@ class Step:
     def run_batch(self, window: Window, batch: Batch, phase_number: int = 0) -> None:
         """Run one phase's forward and backward on a batch. The loop calls this for the first phase."""
         runner, updater, phase, self._window = self.runner, self.updater, self.phases[phase_number], window
+        if not phase_number:
+            self._inspect(batch)
         updater.begin_batch(batch.index)
         # These two keep gradients apart during forward, where an overridden `optimizer_zero_grad` would miss them.
         if self.adapter.is_plain and (runner.recovers or self.reducer.has_fixed_order):
@@ -87,7 +93,8 @@ class Step:
         outputs = PassOutputs(keeps_states=batch.is_in_passes and has_reader(self.training.trainer))
         # Only without DDP's own averaging, which may be under way by then, can the ranks share their `self.log` calls.
         log_ranks = self.ranks if self.reducer.has_fixed_order else None
-        with runner.in_phase(phase), around_passes(batch, runner, self.buffers, log_ranks) as batch_passes:
+        around = around_passes(batch, runner, self.buffers, log_ranks)
+        with self.training.watching_attributes(batch), runner.in_phase(phase), around as batch_passes:
             for one in batch_passes:
                 self._ends_window = batch.ends_window and one is batch.passes[-1]
                 self.reducer.begin_pass(None if one.is_filler else one.number)
@@ -103,6 +110,20 @@ class Step:
             self.cache.drop_graphs()
             self.replay.end_batch()
         self._warn_if_split_on_one_rank()
+
+    def _inspect(self, batch: Batch) -> None:
+        """Try forward apart from the run, where there is still something to find out about it."""
+        training, counter = self.training, self.runner.counter
+        is_split = training.is_split()
+        counter.keeps_on_device = not self.keeps_batches
+        counter.may_wait = is_split or self.updater.guard.policy != "ignore"
+        if self._is_first_batch and training.setup.woken:
+            find_teachers(training, batch)
+        if is_split and self._split_check.is_due() and self.learns:
+            self._split_check.run(batch)
+        if self.buffers and self.buffers.has_suspects():
+            check_changes(training, self.buffers, batch)
+        self._is_first_batch = False
 
     def _run_without_learning(self, batch: Batch) -> StepOutput:
         log_only = functools.partial(self.updater.log.record, updates_metrics=False)
@@ -167,7 +188,8 @@ class Step:
         batches = self.training.trainer.accumulate_grad_batches
         is_last = self._is_last(micro_batch)
         if is_last and self.ranks.size > 1:  # DDP may begin to average only if no other collective comes first.
-            self.accumulator.agree_on_normalizer(output.num_items * micro_batch.siblings * batches)
+            if self.accumulator.loss_normalizer is None:
+                self.accumulator.agree_on_normalizer(float(output.weight) * micro_batch.siblings * batches)
             is_last = phase is None and not (self.reducer.has_fixed_order or self.discovery.agree(window, phase))
         self.accumulator.backward(output, micro_batches=micro_batch.siblings, batches=batches, is_last=is_last)
 
@@ -218,6 +240,7 @@ class Step:
         self._metric_inputs = {}
         self.replay.release(window)
         result = self.updater.end_update(results, moment)
+        self.ranks.count_update()
         for parameter in self.training.setup.unowned:
             parameter.grad = None
         if self.buffers:

@@ -17,8 +17,10 @@ from fulmen.engine.examiner import Examiner
 from fulmen.engine.forward.runner import ForwardRunner
 from fulmen.engine.logging.callback_log import CallbackLog
 from fulmen.engine.logging.user_log import UserLog
-from fulmen.engine.parallel.base import has_collective_layers
+from fulmen.engine.parallel.base import Reducer, has_collective_layers
 from fulmen.engine.transfer import Transfer
+from fulmen.engine.validation_traces import ValidationTraces
+from fulmen.engine.wide_buffers import WideBuffers
 
 
 @dataclasses.dataclass
@@ -53,6 +55,9 @@ class TrainerRun:
         self.examiner = Examiner()
         self.batch: Batch | None = None  # The one whose step or hooks are running.
         self.until_evaluation_ends = contextlib.ExitStack()
+        self.wide_buffers = WideBuffers()
+        self.validation_traces: ValidationTraces | None = None  # In a fit.
+        self.reducer: Reducer | None = None  # The same.
         self.runners: dict[str, ForwardRunner] = {}
 
     @property
@@ -81,5 +86,7 @@ class TrainerRun:
                     "micro_batch_size: 'auto' cannot work where layers talk across ranks (FSDP2, SyncBatchNorm): "
                     "one rank would start again while the others wait for it. Give an int."
                 )
-            self.runners[stage] = ForwardRunner(self.adapter, stage, setting, self.user_log, lockstep)
+            of_training = self.runners["fit"].counter if "fit" in self.runners else None
+            self.runners[stage] = ForwardRunner(self.adapter, stage, setting, self.user_log, lockstep, of_training)
+            self.runners[stage].before_second_try = self.wide_buffers.give_up
         return self.runners[stage]

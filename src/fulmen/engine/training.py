@@ -1,5 +1,6 @@
 """The parts of one training run, and the few things that concern several of them."""
 
+import contextlib
 import copy
 from collections.abc import Callable
 from typing import NamedTuple
@@ -63,6 +64,7 @@ class Training:
         self.run_length = RunLength(trainer, self.optimizers, self.progress)
         self.runner = run.runner("fit")
         self.global_phases: set[str | None] = set()  # Those that have returned a GlobalLoss. None is the only phase.
+        self.split_tests: dict[str, int] = {}  # By `micro_batch_size`, on how many batches the split has been tested.
         self.pass_buffers = setup.plan and PassBuffers(module, run.ranks, setup.plan.passes)
         self.flags = Flags(module)
         self.inspector = Inspector(run, self.optimizers, setup.unowned)
@@ -86,10 +88,22 @@ class Training:
         self.callback_networks: dict[str, CallbackNetwork] = {}
         self.optimizer_rows: list[list[str]] = []
         self._has_seen_batch = False
+        parts = setup.plan.passes if setup.plan else run.ranks.size // run.ranks.copies
+        self._has_parts = bool(run.micro_batch_size) or max([parts, *(one.frequency for one in self.optimizers)]) > 1
 
     @property
     def updaters(self) -> list[Updater]:
         return [self.updater, *(one.updater for one in self.callback_networks.values())]
+
+    def is_split(self) -> bool:
+        """Say whether an update may be made of several calls of forward, on this rank or on others."""
+        return self._has_parts or self.trainer.accumulate_grad_batches > 1
+
+    def watching_attributes(self, batch: Batch) -> contextlib.AbstractContextManager[None]:
+        """Return a context that notes what forward changes, at an epoch's batches 0, 1, 2, 4 and so on."""
+        if batch.index.bit_count() > 1 or not self.trainer.enable_validation:
+            return contextlib.nullcontext()
+        return self.setup.validation_traces.watching_training()
 
     def announce(self) -> None:
         """Refuse or warn of what would go wrong, and show the optimizers. It comes before `on_train_start`."""
@@ -123,9 +137,7 @@ class Training:
         if batch.passes and not self._has_seen_batch:
             self._has_seen_batch, loaders = True, self.data.parts
             self.runner.splitter.has_several_loaders = len(loaders) > 1
-            self.runner.splitter.begin_loader(
-                batch.passes[0].data, loaders[0] if len(loaders) == 1 else None, self.ranks
-            )
+            self.runner.splitter.begin_loader(batch.passes[0].data, loaders[0] if len(loaders) == 1 else None)
 
     def _follow_optimizers(self) -> None:
         """Take the optimizers that a hook has put in the Trainer in place of the earlier ones."""
@@ -141,7 +153,7 @@ class Training:
             managed.replace(getattr(optimizer, "_optimizer", optimizer))
 
     def warn_of_idle_optimizers(self) -> None:
-        """At the end of the first epoch, name the optimizers that have not had a gradient."""
+        """At the end of the first epoch, name the optimizers that have not had a gradient. They may only be waiting."""
         may_sit_out = self.updater.guard.skipped or self.updater.scaler or self.adapter.phases or self.adapter.is_manual
         if self.progress.epoch != self.run_length.first_epoch or may_sit_out or lightning.is_fast_dev_run(self.trainer):
             return

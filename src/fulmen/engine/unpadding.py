@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from fulmen._support import lightning, messages, rng
+from fulmen._support import lightning, rng
 from fulmen._support.ranks import Ranks
 
 
 def leave_out_padding(loader: Any, undo: contextlib.ExitStack) -> float:
-    """Take this rank's repeated sample out of a loader until `undo` closes. Every rank keeps as many batches.
+    """Take this rank's repeated sample out of a loader until `undo` closes. As a rule, it keeps as many batches.
 
     If that sample is a whole batch, it stays, and the batch's index is returned: it is a filler. Otherwise the result
     is infinite.
@@ -25,10 +25,8 @@ def leave_out_padding(loader: Any, undo: contextlib.ExitStack) -> float:
         if not isinstance(sampler, DistributedSampler) or sampler.total_size <= (size := len(sampler.dataset)):  # type: ignore[arg-type]
             continue
         if type(batcher) is not BatchSampler or batcher.sampler is not sampler or batcher.drop_last:
-            messages.warn_once(
-                f"Evaluation counts {size} samples as {sampler.total_size}, because the sampler pads them to a "
-                "multiple of the ranks. fulmen.DataModule counts each once."
-            )
+            own = len(range(sampler.rank, size, sampler.num_replicas))  # This rank may then have a batch less.
+            undo.enter_context(lightning.overriding(sampler, total_size=size, num_samples=own))
             break
         count = len(range(sampler.rank, size, sampler.num_replicas))
         if count < len(sampler) and count % batcher.batch_size == 0:

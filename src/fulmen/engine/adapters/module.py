@@ -9,7 +9,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.distributed.device_mesh import DeviceMesh
 
-from fulmen._support import lightning, messages
+from fulmen._support import lightning
 from fulmen._support.metrics import StageMetrics
 from fulmen.engine import lr_finder
 from fulmen.engine.adapters.base import Adapter, TrainingStep
@@ -102,8 +102,9 @@ class ModuleAdapter(Adapter):
     def configure_optimizers(self, own: Callable[[], Any]) -> tuple[list[ManagedOptimizer], Any]:
         """Give Lightning only the user's own schedulers. Those of `optim` wait until the run's length is known."""
         optimizers, self._own_schedulers = assembly.adopt(own(), self._built, self.module)
-        if optimizers and not self._built and "optim" in vars(self.module):
-            messages.warn("configure_optimizers is overridden, so fulmen does not apply optim. Keep one of the two.")
+        given = vars(self.module)  # LightningCLI's --optimizer sets the hook on the instance, and is meant to win.
+        if optimizers and not self._built and given.get("optim") is not None and "configure_optimizers" not in given:
+            raise ValueError("configure_optimizers is overridden, so optim would be ignored. Keep one of the two.")
         self._built = []
         self.module.automatic_optimization = False  # Otherwise Lightning refuses several optimizers.
         keys = ("scheduler", "name", "interval", "frequency")

@@ -17,16 +17,18 @@ def join_outputs(outputs: Sequence[StepOutput], sizes: Sequence[int]) -> StepOut
     A whole number may be a count, a maximum or a constant, so no one rule joins it. The state gets a list of the
     parts' values instead.
     """
-    weights, states = [output.num_items for output in outputs], [output.state for output in outputs]
+    weights, states = [output.weight for output in outputs], [output.state for output in outputs]
     if len(outputs) == 1:
         state, losses = batches.detached(states[0]), outputs[0].losses
     else:
         state = batches.join(states, weights, sizes)
         losses = batches.join([output.losses for output in outputs], weights, sizes)
     _list_whole_numbers(state, states)
+    total = sum(weights)
     if "num_items" in state:
-        state["num_items"] = sum(weights)
-    return StepOutput(state, losses, sum(weights), tuple(outputs))
+        state["num_items"] = total
+    on_host, on_device = sum(output.num_items for output in outputs), total if isinstance(total, Tensor) else None
+    return StepOutput(state, losses, on_host, tuple(outputs), items_on_device=on_device, phase=outputs[0].phase)
 
 
 def _list_whole_numbers(joined: dict[str, Any], states: Sequence[Mapping[str, Any]]) -> None:

@@ -22,7 +22,13 @@ class StepOutput(NamedTuple):
     parts: "tuple[StepOutput, ...]" = ()  # Those of the micro-batches that it was joined from.
     terms: "tuple[StepOutput, ...]" = ()  # Logged in its place, each with its own count: phases, a GlobalLoss.
     global_loss: GlobalLoss | None = None  # `without_graph` drops it.
-    items_on_device: Tensor | None = None  # A callback's true count, where reading it would wait for the device.
+    items_on_device: Tensor | None = None  # The true count, where reading it would wait for the device.
+    phase: str | None = None
+
+    @property
+    def weight(self) -> float | Tensor:
+        """Its items, on the host or on the device."""
+        return self.num_items if self.items_on_device is None else self.items_on_device
 
     def states(self) -> list[dict[str, Any]]:
         """Return the states that metrics are updated with: one for each micro-batch."""
@@ -30,11 +36,11 @@ class StepOutput(NamedTuple):
             return []
         return [part.state for part in self.parts or (self,)]
 
-    def items_behind(self, optimizer: str) -> float:
+    def items_behind(self, optimizer: str) -> float | Tensor:
         """Count the items of the losses that reach this optimizer."""
         if self.parts:
             return sum(part.items_behind(optimizer) for part in self.parts)
-        return self.num_items if None in self.losses or optimizer in self.losses else 0
+        return self.weight if None in self.losses or optimizer in self.losses else 0
 
 
 def check_signature(forward: object, path: str = "forward") -> None:
@@ -93,7 +99,7 @@ def _check_loss_names(names: Collection[str], optimizers: Collection[str] | None
 def without_graph(output: StepOutput) -> StepOutput:
     state = {key: detached(value) for key, value in output.state.items()}
     losses = {name: loss.detach() for name, loss in output.losses.items()}
-    return StepOutput(state, losses, output.num_items, items_on_device=output.items_on_device)
+    return StepOutput(state, losses, output.num_items, items_on_device=output.items_on_device, phase=output.phase)
 
 
 def with_result(output: StepOutput, result: StepOutput) -> StepOutput:

@@ -1,19 +1,19 @@
 """Every pass starts from the same buffers, and those that the update's first pass leaves are kept."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
 
-from fulmen._support import messages
 from fulmen._support.compare import digest
-from fulmen._support.names import listing
 from fulmen._support.ranks import Ranks
 from fulmen.engine.forward.snapshot import Snapshot, layers_of
 
 T = TypeVar("T")
+_OF_SPECTRAL_NORMS = ("_u", "_v", "weight_u", "weight_v")
 
 
 class PassBuffers:
@@ -28,6 +28,8 @@ class PassBuffers:
         self._keeps_changes, self._is_watching = keeps_changes, keeps_changes and passes > 1
         self._layers = dict(layers_of(network, with_callbacks=False))
         self._updates = 0
+        self._suspects: set[str] = set()  # What a watched pass has changed.
+        self._reported: set[str] = set()
         self._has_samples = False
         self.is_shared = True  # Whether all ranks have the same buffers.
 
@@ -40,7 +42,7 @@ class PassBuffers:
         self._start.take()
         yield from passes[:1]
         if is_watched:
-            self._warn_of_changes([name for name, now in self._versions().items() if now != versions.get(name, now)])
+            self._suspects = self._changes_since(versions)
         if len(passes) > 1:
             self._first.take()
             for one in passes[1:]:
@@ -74,25 +76,30 @@ class PassBuffers:
     def _versions(self) -> dict[str, int]:
         return {name: parameter._version for name, parameter in self.network.named_parameters()}
 
-    def _warn_of_changes(self, parameters: list[str]) -> None:
-        """Warn of the buffers that the first pass has changed, and of the `parameters` that it has written to."""
+    def has_suspects(self) -> bool:
+        """Say whether forward has made changes that nobody has looked into. All ranks must call this."""
+        if not self._is_watching or self._updates.bit_count() > 1:
+            return False
+        new = set().union(*self.ranks.exchange(self._suspects)) - self._reported
+        self._reported |= new
+        return bool(new)
+
+    @contextlib.contextmanager
+    def noting_changes(self) -> Iterator[dict[str, Any]]:
+        """Yield a dict, which afterwards has the new values of what was changed inside, but for harmless buffers."""
+        changed, versions = dict[str, Any](), self._versions()
+        self._start.take()
+        yield changed
+        live = self._start.live() | self._start.changed_numbers() | dict(self.network.named_parameters())
+        changed |= {name: live.get(name) for name in self._changes_since(versions)}
+
+    def _changes_since(self, versions: dict[str, int]) -> set[str]:
         changed = [*self._start.changed(), *self._start.changed_numbers()]
         layers_with_cache = {name.rpartition(".")[0] for name in changed if self._is_cache(name)}
         layers_with_cache.discard("")  # A layer's other changes go with its cache, but the root's do not.
         elsewhere = [name for name in changed if name.rpartition(".")[0] not in layers_with_cache]
-        names = [name for name in elsewhere if not self._is_harmless(name)]
-        if names:
-            messages.warn_once(
-                f"global_batch_size: forward changes {listing(names)}. Every pass starts from the same values, and "
-                "only the first one's change is kept. To have it see all samples, change it in the function of a "
-                "fulmen.GlobalLoss; initialise a layer from data before fit."
-            )
-        if parameters:
-            messages.warn_once(
-                f"global_batch_size: forward writes to the parameters {listing(parameters)}, so they depend on how "
-                "many passes a rank runs, and may differ between ranks. Do it in a callback's on_after_update."
-            )
-        self._is_watching = not (names or parameters)
+        parameters = {name for name, now in self._versions().items() if now != versions.get(name, now)}
+        return parameters | {name for name in elsewhere if not self._is_harmless(name)}
 
     def _is_cache(self, name: str) -> bool:
         """Say whether a buffer is no part of the state dict, and changes its shape."""
@@ -101,7 +108,11 @@ class PassBuffers:
 
     def _is_harmless(self, name: str) -> bool:
         """Say whether a buffer is a cache, a norm layer's statistics, or a vector of a spectral norm."""
-        path, _, key = name.rpartition(".")
-        has_statistics = "running" in key or key == "num_batches_tracked"
-        is_norm = any("Norm" in kind.__name__ for kind in type(self._layers[path]).__mro__)
-        return (is_norm and has_statistics) or key in ("_u", "_v", "weight_u", "weight_v") or self._is_cache(name)
+        return is_statistic(self._layers[name.rpartition(".")[0]], name) or self._is_cache(name)
+
+
+def is_statistic(layer: nn.Module, name: str) -> bool:
+    """Say whether a buffer is a norm layer's running statistic or a vector of a spectral norm. Any one will do."""
+    key = name.rpartition(".")[2]
+    is_norm = any("Norm" in kind.__name__ for kind in type(layer).__mro__)
+    return (is_norm and ("running" in key or key == "num_batches_tracked")) or key in _OF_SPECTRAL_NORMS

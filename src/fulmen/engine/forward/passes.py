@@ -31,7 +31,7 @@ class PassOutputs:
         self._is_in_passes = batch.is_in_passes
         if batch.is_in_passes:
             state = {key: value for key, value in output.state.items() if self._keeps_states or key in _SMALL_KEYS}
-            output = StepOutput(state, output.losses, output.num_items)
+            output = StepOutput(state, output.losses, output.num_items, items_on_device=output.items_on_device)
             one.state |= state
         if not (self._outputs and one.is_filler):
             self._outputs.append(output)

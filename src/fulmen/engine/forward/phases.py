@@ -6,7 +6,6 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from fulmen._support import messages
 from fulmen._support.batch import duplicate
 from fulmen._support.compare import write_mark
 from fulmen._support.names import did_you_mean, listing
@@ -45,7 +44,7 @@ def call_phases(functions: Mapping[str, Callable[..., Any]], module: Any, batch:
 
 
 class Handovers:
-    """Warns if a phase reads a tensor that an earlier one has left on the module, where that is only a part's value."""
+    """Raises if a phase reads a tensor that an earlier one has left on the module, and that is only a part's value."""
 
     def __init__(self, module: LightningModule, phases: Sequence[str]) -> None:
         self._phases = phases
@@ -71,9 +70,9 @@ class Handovers:
                 self._cleared.add(phase)
             if watcher.names:
                 name = min(watcher.names)
-                messages.warn_once(
-                    f"Phase {self._writers[name]} sets self.{name}, and a later phase uses it. With accumulation or "
-                    "micro-batches that phase finds only the last part's value, for every part. Compute it there again."
+                raise ValueError(
+                    f"Phase {self._writers[name]} sets self.{name}, and phase {phase} uses it. With accumulation or "
+                    "micro-batches it would find only the last part's value. Compute it there again."
                 )
         else:
             output = run()
@@ -99,6 +98,4 @@ def _merged_states(states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     state = {key: value for one in states for key, value in one.items()}
     if logs := [one["log"] for one in states if "log" in one]:
         state["log"] = {name: value for log in logs for name, value in log.items()}
-        if shared := [name for name in state["log"] if sum(name in log for log in logs) > 1]:
-            messages.warn_once(f"Several phases log {listing(shared)}, so their values are averaged. Name them apart.")
     return state

@@ -17,7 +17,7 @@ from fulmen._support.ranks import Ranks
 from fulmen.engine.adapters.base import Adapter, TrainingStep
 from fulmen.engine.attributes import loose_attributes
 from fulmen.engine.batch import MicroBatch, Pass
-from fulmen.engine.forward.item_count import ItemCounter
+from fulmen.engine.counting.counter import ItemCounter
 from fulmen.engine.forward.joining import join_outputs, with_lists_in_log_reduced
 from fulmen.engine.forward.output import StepOutput, without_graph
 from fulmen.engine.forward.snapshot import Snapshot, metrics_in_use
@@ -47,6 +47,7 @@ class ForwardRunner:
         setting: int | str | None,
         user_log: UserLog,
         lockstep: Ranks | None = None,
+        of_training: ItemCounter | None = None,
     ) -> None:
         """`setting` is a `micro_batch_size`. `lockstep` has the ranks if layers communicate, as FSDP2's do."""
         self.adapter, self.module = adapter, adapter.module
@@ -54,9 +55,10 @@ class ForwardRunner:
         self.user_log = user_log
         self.recovers = setting == "auto"  # Whether it halves the micro-batches when memory runs out.
         self.splitter = Splitter(setting if isinstance(setting, int) else None, lockstep)
-        self.counter = ItemCounter(self.splitter)
+        self.counter = ItemCounter(self.module, self.splitter, of_training)
         self.batch_index = 0
         self.training_step: TrainingStep | None = None  # In the fit loop, the strategy's way to forward.
+        self.before_second_try: Callable[[], bool] | None = None  # If the first forward fails, this may mend it.
         self._has_tried_splitting = False
 
     def in_phase(self, phase: str | None) -> contextlib.AbstractContextManager[None]:
@@ -96,37 +98,48 @@ class ForwardRunner:
 
     def run_micro_batch(self, micro_batch: MicroBatch, learner: Learner | None) -> StepOutput:
         """Call forward once, with the generators seeded from the micro-batch and the phase."""
-        module, user_log = self.module, self.user_log
         if learner and learner.before_forward:
             learner.before_forward(micro_batch)
         if not micro_batch.weight:
             self._filler_snapshot.take()
-        rng.seed_on(module.device, rng.derive_seed(micro_batch.seed, self.adapter.phase))
-        user_log.batch_size, user_log.is_in_forward = micro_batch.size, True
-        try:
-            if self.training_step:
-                returned = self.training_step(micro_batch.data, self.batch_index)
-            else:
-                returned = self.adapter.call(self.stage, micro_batch.data)
-        except (RuntimeError, TypeError) as error:
-            _name_moved_keywords(error, module)
-            raise
-        finally:
-            user_log.batch_size, user_log.is_in_forward = None, False
-        output = self._read(returned, micro_batch, learner)
+        output = self._read(self._call_forward(micro_batch), micro_batch, learner)
         if learner:
             learner.backward(micro_batch, output)
         if not micro_batch.weight:
             self._filler_snapshot.restore()
         return without_graph(output)
 
+    def _call_forward(self, micro_batch: MicroBatch) -> Any:
+        module, user_log, phase = self.module, self.user_log, self.adapter.phase
+        mend, self.before_second_try = self.before_second_try, None
+        rng.seed_on(module.device, rng.derive_seed(micro_batch.seed, phase))
+        user_log.batch_size, user_log.is_in_forward, user_log.counter = micro_batch.size, True, self.counter
+        try:
+            with contextlib.nullcontext() if self.stage == "predict" else self.counter.watching(phase):
+                if self.training_step:
+                    return self.training_step(micro_batch.data, self.batch_index)
+                return self.adapter.call(self.stage, micro_batch.data)
+        except (RuntimeError, TypeError) as error:
+            if is_out_of_memory(error) or not (mend and mend()):
+                _name_moved_keywords(error, module)
+                raise
+        finally:
+            user_log.batch_size, user_log.is_in_forward, user_log.counter = None, False, None
+        return self._call_forward(micro_batch)
+
     def _read(self, returned: Any, micro_batch: MicroBatch, learner: Learner | None) -> StepOutput:
         """Check what forward has returned, and count its items if forward has not."""
         output = self.adapter.read(returned, self.stage, micro_batch.size, learner.optimizers if learner else None)
-        is_uncounted = output.losses and output.state.get("num_items") is None and self.stage != "predict"
-        is_uncounted = is_uncounted and not self.adapter.is_plain
-        if is_uncounted and (found := self.counter.count(returned, micro_batch.data, micro_batch.size)) is not None:
-            output = StepOutput({**output.state, "num_items": int(found)}, output.losses, int(found))
+        if self.stage != "predict":
+            is_uncounted = output.state.get("num_items") is None
+            count = self.counter.count(
+                self.adapter.phase, [*output.losses.values()] if is_uncounted else None, micro_batch.data
+            )
+            if isinstance(count, Tensor):
+                output = output._replace(items_on_device=count if micro_batch.weight else None)
+            elif count is not None and count != output.num_items:
+                state = output.state if self.adapter.is_plain else {**output.state, "num_items": count}
+                output = StepOutput(state, output.losses, count)
         if not micro_batch.weight:
             output = output._replace(state={**output.state, "num_items": 0}, num_items=0)
         return self.named_by_phase(output)
@@ -139,7 +152,7 @@ class ForwardRunner:
             raise ValueError(f"forward.{phase}: a phase has one loss. To record its parts, return them under 'log'.")
         losses: dict[str | None, Tensor] = {phase: output.losses[None]} if output.losses else {}
         state = output.state | {"loss": {phase: losses.get(phase)}} if "loss" in output.state else output.state
-        return output._replace(state=state, losses=losses)
+        return output._replace(state=state, losses=losses, phase=phase)
 
     # Running out of memory
 

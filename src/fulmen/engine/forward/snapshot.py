@@ -1,6 +1,6 @@
 """Undoing what forward has left in buffers, attributes and metrics."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -44,6 +44,7 @@ class Snapshot:
         with_callbacks: Whether the networks that callbacks own count.
         spares_constants: A large tensor is copied only once it has been seen to change.
         with_numbers: The layers' attributes that are numbers count too, such as the length of a cache.
+        with_attributes: Whether a LightningModule's tensor attributes count.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class Snapshot:
         with_callbacks: bool = True,
         spares_constants: bool = False,
         with_numbers: bool = False,
+        with_attributes: bool = True,
     ) -> None:
         self._places: dict[str, Place] = {}
         self._number_places: dict[str, Place] = {}
@@ -62,7 +64,7 @@ class Snapshot:
             self._places |= {_qualified_name(prefix, key): (layer._buffers, key) for key in layer._buffers}
             if with_numbers and not isinstance(layer, Metric):
                 self._number_places |= {_qualified_name(prefix, key): (vars(layer), key) for key in _numbers_of(layer)}
-        if isinstance(network, LightningModule):
+        if with_attributes and isinstance(network, LightningModule):
             for name, value in own_attributes(network).items():
                 if isinstance(value, Tensor) and not value.requires_grad:
                     self._places[name] = (vars(network), name)
@@ -96,10 +98,15 @@ class Snapshot:
             with torch.no_grad():
                 torch._foreach_copy_(*self._pairs)
 
-    def restore(self) -> None:
-        """Put the tensors, numbers and metrics back as they were when the snapshot was taken."""
+    def names(self) -> set[str]:
+        return {*self._places, *self._constants}
+
+    def restore(self, names: Collection[str] | None = None) -> None:
+        """Put the tensors, numbers and metrics back as they were when the snapshot was taken: all, or these tensors."""
         self.restore_numbers({})
         for name, (table, key) in self._places.items():
+            if names is not None and name not in names:
+                continue
             tensor = table[key] = self._originals.get(name)
             if not isinstance(tensor, Tensor):
                 continue

@@ -1,5 +1,6 @@
 """Cutting a pass into micro-batches."""
 
+import contextlib
 import dataclasses
 import math
 from typing import Any
@@ -17,6 +18,8 @@ from fulmen.data.batch_loader import BatchLoader
 from fulmen.data.datasets import sample_at
 from fulmen.engine.batch import MicroBatch, Pass
 
+_ENDED = -1
+
 
 class Splitter:
     """Knows the size of one stage's micro-batches, and how that stage's batches are laid out."""
@@ -27,20 +30,29 @@ class Splitter:
         self.lockstep = lockstep
         self.has_several_loaders = False  # Each field of a batch is then one loader's batch.
         self.is_time_major = False
-        self.is_only_batch = False  # Whether one batch on one rank is all of the data.
+        self._loader: object = None
+        self._layout: dict[str, bool] = {}  # Whether each of a batch's lists holds samples.
 
-    def begin_loader(self, first_batch: Any, loader: object, ranks: Ranks) -> None:
+    def begin_loader(self, first_batch: Any, loader: object) -> None:
         """Learn the layout from a loader's first batch."""
-        self.is_only_batch = sized_len(loader) == 1 and ranks.size == 1
+        self._loader, self._layout = loader, {}
         self.is_time_major = _is_time_major(first_batch, loader)
 
     def pad_passes(self, passes: list[Pass], device: device) -> list[Pass]:
         """Add fillers until this rank has as many passes as any other, if that is needed. It is then a collective."""
         if self.lockstep is None:
             return passes
-        counts = self.lockstep.exchange(len(passes))
+        return self._padded(passes, self.lockstep.exchange(len(passes)), device)
+
+    def fillers_after_end(self, device: device) -> list[Pass] | None:
+        """Match the others' `pad_passes` once this rank's data has ended. It returns None when everyone's has."""
+        counts = self.lockstep.exchange(_ENDED) if self.lockstep else [_ENDED]
+        return None if max(counts) == _ENDED else self._padded([], counts, device)
+
+    def _padded(self, passes: list[Pass], counts: list[int], device: device) -> list[Pass]:
+        assert self.lockstep is not None
         spare = passes[-1].data if passes else None
-        if min(counts) == 0 < max(counts):
+        if min(counts) <= 0 < max(counts):
             lent = self.lockstep.broadcast(move_data_to_device(spare, "cpu"), source=counts.index(max(counts)))
             spare = spare if passes else move_data_to_device(lent, device)
         return passes + [Pass(0, spare, 0, is_filler=True) for _ in range(max(counts) - len(passes))]
@@ -50,11 +62,11 @@ class Splitter:
         weight = 0 if one.is_filler else 1
         if self.size is None:
             return [MicroBatch(one.data, one.seed, weight, batches.size_of(one.data), one)]
-        size = self._splittable_size(one.data)
+        size = self.splittable_size(one.data)
         found = [MicroBatch(one.data, one.seed, weight, size, one)]
         if size > self.size:
             spans = [slice(start, min(size, start + self.size)) for start in range(0, size, self.size)]
-            found = [self._cut(one, size, rows, weight) for rows in spans]
+            found = [self._cut(one, rows, weight) for rows in spans]
         if self.lockstep:
             missing = max(self.lockstep.exchange(len(found))) - len(found)
             found += [dataclasses.replace(found[-1], weight=0) for _ in range(missing)]
@@ -62,13 +74,42 @@ class Splitter:
             micro_batch.siblings, micro_batch.ends_pass = len(found), micro_batch is found[-1]
         return found
 
-    def _cut(self, one: Pass, size: int, rows: slice, weight: int) -> MicroBatch:
-        data, seed = batches.slice_batch(one.data, size, rows), rng.derive_seed(one.seed, rows.start)
+    def _cut(self, one: Pass, rows: slice, weight: int) -> MicroBatch:
+        data, seed = self.rows_of(one.data, rows), rng.derive_seed(one.seed, rows.start)
         return MicroBatch(data, seed, weight, rows.stop - rows.start, one, rows)
+
+    def rows_of(self, batch: Any, rows: slice) -> Any:
+        """Cut these samples out of a batch. Where a list is ambiguous, a batch of another size shows what it holds."""
+        size = self.splittable_size(batch)
+        try:
+            return batches.slice_batch(batch, size, rows, self._layout)
+        except batches.AmbiguousListError as error:
+            path = str(error)
+        if (other := _collated(self._loader, size + 1)) is not None:
+            with contextlib.suppress(ValueError):
+                batches.slice_batch(other, size + 1, rows, self._layout)
+        if path not in self._layout and path != "batch":
+            raise ValueError(
+                f"micro_batch_size: {path} has {size} items of {size} rows, which may be samples or views of the "
+                "batch. Stack samples into one tensor, or put views in a dict."
+            )
+        self._layout.setdefault(path, False)
+        return self.rows_of(batch, rows)
+
+    def first_rows_of(self, batch: Any) -> Any:
+        """Return a batch's first micro-batch."""
+        return self.rows_of(batch, slice(0, self.size)) if self.size else batch
+
+    def columns_of(self, batch: Any) -> int | None:
+        """Count the samples of a time-major batch."""
+        arrays = [
+            one for one in (batch, *(field for _, field in batches.fields_of(batch))) if getattr(one, "ndim", 0) > 1
+        ]
+        return arrays[0].shape[1] if arrays else None
 
     def halve(self, batch: Any, error: BaseException) -> None:
         """Halve the size after this batch has run out of memory. If it is down to one sample, `error` is raised."""
-        failed = min(self._splittable_size(batch), self.size or math.inf)
+        failed = min(self.splittable_size(batch), self.size or math.inf)
         if failed <= 1:
             error.add_note(
                 "micro_batch_size='auto' is down to one sample, and that does not fit. Try shorter samples, "
@@ -79,11 +120,11 @@ class Splitter:
 
     def warn_unless_splittable(self, batch: Any) -> None:
         try:
-            batches.slice_batch(batch, self._splittable_size(batch), slice(0, 1))
+            self.rows_of(batch, slice(0, 1))
         except ValueError as error:
             messages.warn_once(f"micro_batch_size='auto' will not help if memory runs out. {error}", topic="auto")
 
-    def _splittable_size(self, batch: Any) -> int:
+    def splittable_size(self, batch: Any) -> int:
         """Return the batch's number of samples, or raise if its first axis cannot be cut."""
         if self.is_time_major:
             raise ValueError(
@@ -110,15 +151,26 @@ def _is_time_major(batch: Any, loader: Any) -> bool:
     samples = getattr(loader, "batch_size", None)
     if samples is None or samples == 1 or not batches.is_time_major(batch, samples):
         return False
-    collate = loader.batching.collate_fn if isinstance(loader, BatchLoader) else getattr(loader, "collate_fn", None)
-    dataset = getattr(loader, "dataset", None)
-    if collate is default_collate or (collate is None and isinstance(loader, BatchLoader)):
+    if _collate_of(loader) is default_collate:
         return False
-    if collate is None or dataset is None or isinstance(dataset, IterableDataset):
-        return sized_len(loader) != 1
     count = samples + 1
     if batches.size_of(batch) == count:  # It must differ from the length of both axes.
         count += 1
+    other_batch = _collated(loader, count)
+    return sized_len(loader) != 1 if other_batch is None else batches.is_time_major(other_batch, count)
+
+
+def _collate_of(loader: Any) -> Any:
+    if isinstance(loader, BatchLoader):
+        return loader.batching.collate_fn or default_collate
+    return getattr(loader, "collate_fn", None)
+
+
+def _collated(loader: Any, count: int) -> Any:
+    """Return a batch of this many of a loader's samples, or None if they cannot be had."""
+    collate, dataset = _collate_of(loader), getattr(loader, "dataset", None)
+    makes_batches = getattr(loader, "batch_size", None) or getattr(loader, "batch_sampler", None)
+    if collate is None or not makes_batches or not sized_len(dataset) or isinstance(dataset, IterableDataset):
+        return None
     with rng.set_aside():
-        other_batch = collate([sample_at(dataset, index % len(dataset)) for index in range(count)])
-        return batches.is_time_major(other_batch, count)
+        return collate([sample_at(dataset, index % len(dataset)) for index in range(count)])  # type: ignore[arg-type]

@@ -5,6 +5,7 @@ import functools
 import inspect
 import itertools
 import numbers
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -35,6 +36,8 @@ class Arguments(NamedTuple):
     names: list[str]  # Of the tensors, for messages.
     tensors: list[Tensor]
     need_gradients: list[bool]
+    is_kept: list[bool]  # Whether each tensor is one of the module's parameters or buffers.
+    is_repeated: list[bool]  # Whether each is the very tensor that the micro-batch before had.
     traits: dict[str, str]  # All that must be the same in every micro-batch, but for scalar tensors.
     attributes: dict[str, str]  # The module's tensor attributes, which must be the same if the function reads them.
 
@@ -67,6 +70,8 @@ class ArgumentReader:
     def __init__(self, module: LightningModule) -> None:
         self._module = module
         self._known: dict[str, tuple[Tensor, object, str]] = {}  # Each tensor attribute, its mark and its text.
+        self._earlier: dict[str, weakref.ref[Tensor]] = {}  # The previous micro-batch's arguments.
+        self.constants: dict[tuple[str, ...], set[int]] = {}  # Which arguments were last found to be passed once.
 
     def read(self, micro_batch: MicroBatch, data: object, output: StepOutput) -> Arguments:
         """Copy the arguments of the output's `GlobalLoss`. `data` is the batch that forward was given."""
@@ -82,6 +87,8 @@ class ArgumentReader:
                 raise ValueError(f"GlobalLoss: {name} is a NumPy array, which is not joined. Use torch.as_tensor.")
             else:
                 traits[name] = _description_of(leaf)
+        earlier, self._earlier = self._earlier, {name: weakref.ref(tensor) for name, tensor in tensors.items()}
+        kept = self._kept_memory()
         return Arguments(
             micro_batch.source.number,
             micro_batch.size,
@@ -90,9 +97,17 @@ class ArgumentReader:
             list(tensors),
             [tensor.detach().clone() for tensor in tensors.values()],  # A view would keep a whole activation alive.
             [tensor.requires_grad for tensor in tensors.values()],
+            [(tensor.data_ptr(), tensor.numel()) in kept for tensor in tensors.values()],
+            [name in earlier and earlier[name]() is tensor for name, tensor in tensors.items()],
             traits | _captured(loss._function, data),
             self._attributes() if may_compare(self._module) else {},
         )
+
+    def _kept_memory(self) -> set[tuple[int, int]]:
+        tensors = itertools.chain(self._module.parameters(), self._module.buffers())
+        return {
+            (one.data_ptr(), one.numel()) for one in tensors if type(one.data) is Tensor and one.layout == torch.strided
+        }
 
     def _attributes(self) -> dict[str, str]:
         """Describe the module's tensor attributes. Only those that have been written to since are read again."""

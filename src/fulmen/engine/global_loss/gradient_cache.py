@@ -49,7 +49,6 @@ class GradientCache:
         self._reader = ArgumentReader(self._module)
         self._arguments: dict[MicroBatch, Arguments] = {}
         self._losses: dict[MicroBatch, GlobalLoss] = {}  # Those whose graphs are alive.
-        self._inspected: set[str | None] = set()  # Phases.
 
     def note(self, micro_batch: MicroBatch, data: object, output: StepOutput) -> None:
         """Keep what forward has returned for one of the window's micro-batches, which had this `data`."""
@@ -74,12 +73,9 @@ class GradientCache:
         micro_batches = [one for one in window.micro_batches if one in self._arguments]
         reducer.forget_global_loss()
         parts = [self._arguments[one] for one in micro_batches]
-        whole = WholeBatch(parts, module, reducer.ranks, is_in_passes=self._replay.is_in_passes)
+        whole = WholeBatch(parts, self._reader, module, reducer.ranks, is_in_passes=self._replay.is_in_passes)
         if not whole.num_items:
             return None
-        if phase not in self._inspected:
-            self._inspected.add(phase)
-            whole.warn_of_constants()
         latest, seed = self._latest_loss(micro_batches), rng.derive_seed(window.seed, phase, "function")
         with torch.enable_grad(), self._runner.as_in_forward():
             output = self._runner.named_by_phase(whole.evaluate(latest, seed))

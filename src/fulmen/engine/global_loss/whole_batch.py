@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
-from fulmen._support import messages, rng
+from fulmen._support import rng
 from fulmen._support.batch import detached
 from fulmen._support.memory import is_out_of_memory
 from fulmen._support.names import listing
@@ -20,7 +20,7 @@ from fulmen._support.sharding import is_sharded
 from fulmen.checkpoint.weights import is_callback_owned
 from fulmen.engine.forward.output import StepOutput, read_output
 from fulmen.engine.forward.reads import ReadWatcher
-from fulmen.engine.global_loss.arguments import Arguments, call_with, may_compare
+from fulmen.engine.global_loss.arguments import ArgumentReader, Arguments, call_with, may_compare
 from fulmen.engine.global_loss.loss import GlobalLoss
 
 _PATIENCE = timedelta(minutes=5)
@@ -66,13 +66,20 @@ class WholeBatch:
     """
 
     def __init__(
-        self, parts: Sequence[Arguments], module: LightningModule, ranks: Ranks, *, is_in_passes: bool
+        self,
+        parts: Sequence[Arguments],
+        reader: ArgumentReader,
+        module: LightningModule,
+        ranks: Ranks,
+        *,
+        is_in_passes: bool,
     ) -> None:
         if ranks.copies > 1:
             raise ValueError(
                 "GlobalLoss: under tensor parallelism it would get each sample several times. Use FSDP2 alone."
             )
         self._parts, self._module, self._ranks, self._is_in_passes = parts, module, ranks, is_in_passes
+        self._reader, self._constants = reader, set[int]()  # The arguments that are passed once, by their index.
         self._shares = ranks.exchange(self._share())
         _require_alike([traits for share in self._shares for traits in share.traits])
         self.num_items = sum(sorted(count for share in self._shares for count in share.num_items))
@@ -108,8 +115,15 @@ class WholeBatch:
         self._rows = [rows[block.rank, block.number] for block in self._blocks]
         if not self._parts:
             return
+        key = (*self._parts[0].names, self._parts[0].traits["the function"])
+        if len(self._blocks) > 1 and (may_compare(self._module) or key not in self._reader.constants):
+            self._reader.constants[key] = set(filter(self._is_constant, range(len(self._parts[0].names))))
+        self._constants = self._reader.constants.get(key, set())
         for index, own in enumerate(self._parts[-1].tensors):
-            whole = torch.cat([tensors[index] for tensors in self._rows]).to(own.device) if own.ndim else own.clone()
+            if own.ndim and index not in self._constants:
+                whole = torch.cat([tensors[index] for tensors in self._rows]).to(own.device)
+            else:
+                whole = own.clone()
             needs_gradient = any(part.need_gradients[index] for part in self._parts)
             self.tensors.append(whole.contiguous().requires_grad_(needs_gradient))
 
@@ -142,23 +156,21 @@ class WholeBatch:
             for block, tensors in zip(self._shares[rank].blocks, blocks_in(theirs, rank), strict=True)
         }
 
-    def warn_of_constants(self) -> None:
-        """Warn of an argument that is the same in every micro-batch.
-
-        A queue, or a temperature of shape [1], looks like rows and is repeated once per micro-batch.
-        """
-        if len(self._blocks) < 2:
-            return
-        for index, whole in enumerate(self.tensors):
-            first, *others = (tensors[index] for tensors in self._rows)
-            may_be_counts = whole.ndim < 2 and not whole.requires_grad
-            if not whole.ndim or may_be_counts or not first.numel() or len(first) == self._blocks[0].size:
-                continue
-            if all(torch.equal(first, other) for other in others):
-                messages.warn_once(
-                    f"GlobalLoss: {self._parts[0].names[index]} is the same in every micro-batch, and its copies are "
-                    "joined as rows. Let the function read it from the module, or give a scalar no dimensions."
-                )
+    def _is_constant(self, index: int) -> bool:
+        """Say whether an argument is no rows of samples, but the same tensor each time, as a queue is."""
+        (first, *others), part = (tensors[index] for tensors in self._rows), self._parts[-1]
+        if not (part.tensors[index].ndim and first.numel()):
+            return False
+        is_same = all(torch.equal(first, other) for other in others)
+        if part.is_kept[index] and not is_same:
+            raise ValueError(
+                f"GlobalLoss: {part.names[index]} is a buffer that differs between micro-batches or ranks. Change it "
+                "in the function, which runs once for the whole batch."
+            )
+        if part.is_kept[index] or not is_same or len(first) == self._blocks[0].size:
+            return part.is_kept[index]
+        is_varied = first.is_floating_point() and first.ndim > 1 and not (first == first[0]).all()  # Unlike a mask.
+        return is_varied or part.is_repeated[index] or (len(first) == 1 and part.need_gradients[index])
 
     def evaluate(self, loss: GlobalLoss | None, seed: int) -> StepOutput:
         """Return the function's result, with this rank's items. `seed` decides its draws, alike on all ranks."""
@@ -226,7 +238,7 @@ class WholeBatch:
         """
         found: list[list[Tensor | None]] = [[None] * len(self.tensors) for _ in self._parts]
         for index, whole in enumerate(self.tensors):
-            if whole.grad is None or not whole.ndim:
+            if whole.grad is None or not whole.ndim or index in self._constants:
                 if not is_counted_once or self.has_first_rows:
                     found[self._blocks[0].number if is_counted_once else -1][index] = whole.grad
                 continue

@@ -63,15 +63,14 @@ class Evaluation:
             sums.put_back(metrics[loader], ranks)
         step = "test_step" if trainer.testing else "validation_step"
         if not any(everyone) and getattr(type(trainer.lightning_module), step).__module__ != "fulmen.module":
-            messages.warn_once(
-                f"{step} is overridden and does not call super(), so no loss or metric is logged for it."
-            )
+            messages.advise(f"{step} is overridden and does not call super(), so no loss or metric is logged for it.")
         results = {}
         for loader in sorted_loaders({loader for seen in everyone for loader in seen}):
             terms, updated = zip(*(seen[loader] for seen in everyone if loader in seen), strict=True)
             own_metrics = metrics[loader] if loader in metrics else self._unused_metrics()
             scalars = own_metrics.scalars(set().union(*updated), self.prefix, ranks)
-            results[loader] = {name: means.total_of(own).mean for name, own in means.joined(terms).items()} | scalars
+            found = {name: means.total_of(own).mean for name, own in means.joined(terms).items()}
+            results[loader] = means.with_final_names(found, ()) | scalars
         publish_evaluation(trainer, results, taken)
 
     def _unused_metrics(self) -> StageMetrics:

@@ -1,6 +1,7 @@
 """Weighted means, whose terms stay on the device until someone needs them."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ class Total(NamedTuple):
 
 
 Terms = dict[str, list[Term]]  # By the name that is logged.
+_PHASE = "\0"  # It parts a name from the phase that has logged it, until `with_final_names`.
 
 
 def add_terms(terms: Terms, output: StepOutput, prefix: str) -> None:
@@ -38,8 +40,10 @@ def add_terms(terms: Terms, output: StepOutput, prefix: str) -> None:
     if output.terms or not output.num_items:
         return
     values = {loss_name(prefix, name): loss for name, loss in output.losses.items()}
-    values |= {f"{prefix}_{name}": value for name, value in output.state.get("log", {}).items() if value is not None}
-    weight = output.num_items if output.items_on_device is None else output.items_on_device
+    suffix = f"{_PHASE}{output.phase}" if output.phase else ""
+    logged = output.state.get("log", {}).items()
+    values |= {f"{prefix}_{name}{suffix}": value for name, value in logged if value is not None}
+    weight = output.weight
     for name, value in values.items():
         if isinstance(value, Tensor) and not value.is_cpu:
             term = Term(value.reshape(()).to(widest_float(value), copy=True), weight)  # It may be a weight's alias.
@@ -77,6 +81,13 @@ def joined(per_rank: Iterable[Terms]) -> Terms:
         for name, own in terms.items():
             found.setdefault(name, []).extend(own)
     return found
+
+
+def with_final_names(values: dict[str, float], known: Iterable[str]) -> dict[str, float]:
+    """Add the phase to each name that several phases log, going by all `known` names, and drop it from the others."""
+    counts = Counter(name.partition(_PHASE)[0] for name in {*values, *known} if _PHASE in name)
+    parts = {name: name.partition(_PHASE) for name in values}
+    return {f"{own}_{phase}" if counts[own] > 1 else own: values[name] for name, (own, _, phase) in parts.items()}
 
 
 def loss_name(prefix: str, optimizer: str | None) -> str:

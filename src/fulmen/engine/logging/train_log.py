@@ -119,23 +119,26 @@ class TrainLog:
     def write_row(self, gauges: dict[str, float]) -> None:
         """Send the loggers the means since the last row, and `gauges`, which are logged as they stand."""
         self._read_windows()
-        row, self._row = _means_of(self._row), {}
+        row, self._row = self._means_of(self._row), {}
         lightning.send_to_loggers(self.trainer, self._publish(row | gauges))
 
     def show_epoch_so_far(self, gauges: dict[str, float], *, with_metrics: bool) -> None:
         """Show callbacks the epoch's means so far, for one that monitors a training value between two rows."""
         self._read_windows()
         scalars = self._metric_results() if with_metrics else {}
-        self._publish(_means_of(self._epoch) | scalars | gauges)
+        self._publish(self._means_of(self._epoch) | scalars | gauges)
 
     def end_epoch(self, gauges: dict[str, float]) -> None:
         """Publish the epoch's means. Loggers get them as `<name>_epoch`, which keeps their curves whole."""
         self._read_windows()
-        row, epoch, self._row = _means_of(self._row), _means_of(self._epoch), {}
+        row, epoch, self._row = self._means_of(self._row), self._means_of(self._epoch), {}
         values = row | gauges if row else {}
         values |= {f"{name}_epoch": mean for name, mean in epoch.items() if name not in self.taken}
         lightning.send_to_loggers(self.trainer, self._publish(values | self._metric_results()))
         self._publish(epoch)
+
+    def _means_of(self, totals: dict[str, Total]) -> dict[str, float]:
+        return means.with_final_names({name: total.mean for name, total in totals.items()}, self._epoch)
 
     def _publish(self, values: dict[str, float]) -> dict[str, Tensor]:
         return {} if self.is_silent else publish(self.trainer, values, self.taken)
@@ -153,10 +156,6 @@ class TrainLog:
     def load_state_dict(self, state: LogState) -> None:
         self._row = {name: Total(*total) for name, total in state["row"].items()}
         self._epoch = {name: Total(*total) for name, total in state["epoch"].items()}
-
-
-def _means_of(totals: dict[str, Total]) -> dict[str, float]:
-    return {name: total.mean for name, total in totals.items()}
 
 
 def _as_lists(totals: dict[str, Total]) -> dict[str, Sequence[float]]:

@@ -11,6 +11,7 @@ from torchmetrics import Metric
 
 from fulmen._support.batch import detached, join
 from fulmen._support.ranks import Ranks
+from fulmen.engine.counting.counter import ItemCounter
 
 _REDUCTIONS = {"sum": sum, "max": max, "min": min, torch.sum: sum, torch.max: max, torch.min: min}
 
@@ -35,6 +36,7 @@ class UserLog:
         self.names: set[str] = set()
         self.batch_size: int | None = None  # That of the micro-batch whose forward is running.
         self.is_in_forward = False
+        self.counter: ItemCounter | None = None  # That of the running forward.
         self._held: list[_Held] | None = None
 
     @property
@@ -93,13 +95,18 @@ def _log_once(module: LightningModule, held: Sequence[_Held]) -> None:
         value, args, kwargs = found[-1][0]
         if not isinstance(value, Metric):
             values = [call.value for call, _ in found]
-            weights = [size and (call.kwargs.get("batch_size") or size) for call, size in found]
+            weights = [_weight_of(call, size) for call, size in found]
             reduce = _REDUCTIONS.get(kwargs.get("reduce_fx"))
             value = reduce(values) if reduce else join(values, weights, [1] * len(values))  # type: ignore[operator]
-            if reduce is sum and not any(weights):
+            if reduce is sum and not any(size for _, size in found):
                 value = value * 0
             kwargs = {**kwargs, "batch_size": sum(weights)}
         module.log(name, value, *args, **kwargs)
+
+
+def _weight_of(call: _Call, size: int) -> Any:
+    given = call.kwargs.get("batch_size")
+    return size if given is None or not size else given
 
 
 def _of_all_ranks(held: Sequence[_Held], ranks: Ranks) -> list[_Held]:
@@ -124,4 +131,4 @@ def _of_all_ranks(held: Sequence[_Held], ranks: Ranks) -> list[_Held]:
 def _portable(call: _Call) -> _Call:
     """Return a call as it can be sent to other ranks: on the CPU, and without functions or a process group."""
     plain = {key: value for key, value in call.kwargs.items() if not callable(value) and key != "sync_dist_group"}
-    return _Call(move_data_to_device(call.value, "cpu"), call.args, plain)
+    return _Call(move_data_to_device(call.value, "cpu"), call.args, move_data_to_device(plain, "cpu"))

@@ -7,6 +7,7 @@ matters in fp16, and is exact when batches are equal.
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,6 +32,7 @@ class Accumulator:
         self.pending_items: dict[str, float] = {}  # On this rank, behind each optimizer's gradients.
         self.window_items: float = 0  # On this rank, behind any loss since the last update.
         self.passes_pending = 0  # Since the last update.
+        self._is_whole_update = False  # Whether one backward is all of it, and so has the weight 1.
         self._spent: Sequence[ManagedOptimizer] = ()  # Their gradients have been used, and are about to be dropped.
         self.clear(optimizers)
 
@@ -53,13 +55,15 @@ class Accumulator:
         is_whole_update &= not self.reducer.has_fixed_order
         if is_whole_update and self.normalizes and items and not any(self.pending_items.values()):
             self.loss_normalizer = items  # The weight is then 1, so the gradients need no scaling afterwards.
-        self.agree_on_normalizer(items * micro_batches * batches)
+            self._is_whole_update = True
+        if self.loss_normalizer is None:
+            self.agree_on_normalizer(float(output.weight) * micro_batches * batches)
         if not items and not self.reducer.has_collective_layers:
             return
         losses, weight = self._losses(output), self.weight_of(items)
         for number, (loss, only) in enumerate(losses, start=1):
-            if output.items_on_device is not None:
-                loss, weight = loss * output.items_on_device, 1
+            if output.items_on_device is not None and not self._is_whole_update:
+                loss, weight = loss * (output.items_on_device * self.weight_of(1)).float(), 1
             if not items:
                 _zero_every_gradient_of(loss)
             is_final = number == len(losses)
@@ -69,16 +73,28 @@ class Accumulator:
         """Count a pass once it is through, so that a try that ran out of memory counts for nothing."""
         self.passes_pending += 1
         for name in self.pending_items:
-            if output.losses and output.items_on_device is not None:
-                self.pending_items[name] += output.items_on_device.float()  # type: ignore[assignment]
-            else:
-                self.pending_items[name] += self._summable(output.items_behind(name))
+            self.pending_items[name] = self.pending_items[name] + self._summable(output.items_behind(name))
         for part in output.parts or (output,):
             if part.losses or not self.optimizers:
-                self.window_items += self._summable(part.num_items)
+                self.window_items = self.window_items + self._summable(part.weight)
 
-    def _summable(self, items: float) -> float:
+    def counts_on_device(self) -> list[Tensor]:
+        """Return the counts that are still tensors. `take_counts` must get their values before the update."""
+        counts: list[object] = [*self.pending_items.values(), self.window_items]
+        return [one for one in counts if isinstance(one, Tensor)]
+
+    def take_counts(self, values: Sequence[float]) -> None:
+        found = iter(int(value) if value.is_integer() else value for value in values)
+        for name, count in self.pending_items.items():
+            self.pending_items[name] = next(found) if isinstance(count, Tensor) else count
+        self.window_items = next(found, self.window_items)
+        if self._is_whole_update and self.window_items:
+            self.loss_normalizer = self.window_items
+
+    def _summable(self, items: Any) -> Any:
         """Round a count to a multiple of 2**-32 if the order is fixed, as such numbers add up exactly in any order."""
+        if isinstance(items, Tensor):
+            return items
         return items if type(items) is int or not self.reducer.has_fixed_order else round(items * 2**32) / 2**32
 
     def _losses(self, output: StepOutput) -> list[tuple[Tensor, list[Tensor] | None]]:
@@ -147,6 +163,7 @@ class Accumulator:
     def begin_window(self, items_on_all_ranks: Iterable[float]) -> None:
         """Start counting anew after an update, and take the next normalizer from the items behind that update."""
         self.passes_pending = self.window_items = 0
+        self._is_whole_update = False
         if self.normalizes and (counts := [count for count in items_on_all_ranks if count]):
             normalizer = min(counts) / self.reducer.divisor
             if self.loss_normalizer is not None and normalizer != self.loss_normalizer:

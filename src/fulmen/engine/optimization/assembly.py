@@ -59,13 +59,13 @@ def adopt(
 
 
 def unowned_parameters(module: nn.Module, optimizers: Sequence[ManagedOptimizer]) -> list[Tensor]:
-    """Return the parameters that no optimizer has, and warn of the trainable ones among them."""
+    """Return the parameters that no optimizer has, and tell `check` of the trainable ones among them."""
     if not optimizers or any(map(nn.parameter.is_lazy, module.parameters())):  # A lazy one cannot be listed yet.
         return []
     owned = {id(parameter) for managed in optimizers for parameter in managed.parameters}
     unowned = [c for c in list_candidates(module, skip=_NOT_TRAINED) if id(c.parameter) not in owned]
     if names := [candidate.names[0] for candidate in unowned if candidate.parameter.requires_grad]:
-        messages.warn(
+        messages.advise(
             f"No optimizer gets these {len(names)} trainable parameters, so they will not change: "
             f"{listing(names)}. Give them to one, in optim by an entry with no selector, or set requires_grad_(False)."
         )

@@ -9,6 +9,7 @@ from fulmen.engine.forward.snapshot import Snapshot
 
 POLICIES = ("skip", "raise", "ignore")
 MOST_SKIPS_IN_A_ROW = 25
+_FEWEST_TO_JUDGE = 5
 
 
 class NonFiniteGuard:
@@ -17,7 +18,7 @@ class NonFiniteGuard:
     def __init__(self, policy: str, network: nn.Module) -> None:
         self.policy = policy
         self.skipped = 0
-        self._in_a_row = 0
+        self._not_finite = self._in_a_row = 0
         self._buffers = Snapshot(network, with_callbacks=False, spares_constants=True)
         self._buffers.take()
         self._has_skipped_on_device: Tensor | bool = False
@@ -35,7 +36,8 @@ class NonFiniteGuard:
         """Put the buffers back, count the dropped update, and warn. `problem` completes "The update ..."."""
         self._buffers.restore()
         self.skipped += 1
-        messages.warn(f"The update at step {step} {problem}, so it is skipped ({self.skipped} so far).")
+        text = f"The update at step {step} {problem}, so it is skipped. The value skipped_updates counts any further."
+        messages.warn_once(text, topic="finite" if "finite" in problem else "turned down")
 
     def reject(self, step: int, what: str) -> None:
         """Skip the update or raise, as the policy says. `what` is not finite: the "loss" or the "gradient"."""
@@ -45,11 +47,21 @@ class NonFiniteGuard:
                 f"The update at step {step} {problem}. With on_nonfinite='skip', such updates are dropped."
             )
         self.skip(step, problem)
-        self._in_a_row += 1
+        self._in_a_row, self._not_finite = self._in_a_row + 1, self._not_finite + 1
         if self._in_a_row >= MOST_SKIPS_IN_A_ROW:
             raise FloatingPointError(
                 f"The update at step {step} {problem}, and that makes {self._in_a_row} in a row. Look at the data "
                 "and the learning rate; Trainer(detect_anomaly=True) finds the operation."
+            )
+        if self._not_finite >= 2 * MOST_SKIPS_IN_A_ROW:
+            self.require_most_applied(step + 1)
+
+    def require_most_applied(self, steps: int) -> None:
+        """Raise if most of this many updates were not finite."""
+        if self._not_finite >= _FEWEST_TO_JUDGE and 2 * self._not_finite > steps:
+            raise FloatingPointError(
+                f"{self._not_finite} of {steps} updates were not finite, and so were skipped. Look at the data and the "
+                "learning rate. To pass over bad samples on purpose, return None as their loss."
             )
 
     def skip_unless(self, is_finite: Tensor) -> None:
@@ -66,10 +78,10 @@ class NonFiniteGuard:
         """Warn if `skip_unless` has dropped an update. That happens only to a callback's network."""
 
     def state_dict(self) -> GuardState:
-        return {"skipped": self.skipped, "in_a_row": self._in_a_row}
+        return {"skipped": self.skipped, "not_finite": self._not_finite, "in_a_row": self._in_a_row}
 
     def load_state_dict(self, state: GuardState) -> None:
-        self.skipped, self._in_a_row = state["skipped"], state["in_a_row"]
+        self.skipped, self._not_finite, self._in_a_row = state["skipped"], state["not_finite"], state["in_a_row"]
 
 
 class CallbackGuard(NonFiniteGuard):

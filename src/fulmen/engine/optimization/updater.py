@@ -130,12 +130,21 @@ class Updater:
         is_read = bool(closure) or self._has_listener("on_before_update") or self._has_listener("on_after_update")
         is_read |= self.is_watched
         norms = self._norms(due) if is_checked or is_read else {}
-        waits = is_checked or (is_read and ranks.size > 1)
-        norms_on_host = self._fetch_to_host(norms, scale, terms) if waits else {}
+        counts = [] if self.skips_on_device else accumulator.counts_on_device()
+        waits = is_checked or (is_read and ranks.size > 1) or bool(counts)
+        norms_on_host = self._fetch_to_host(norms, scale, terms, counts) if waits else {}
 
         # Learn from the other ranks how many items are behind the gradients, and what their losses were.
         pending = [0 if self.skips_on_device else accumulator.pending_items[managed.name] for managed in due]
-        reports = ranks.exchange(_Report(pending, accumulator.window_items, unused, terms if waits else {}, payload))
+        reports = ranks.exchange(
+            _Report(
+                pending,
+                0 if self.skips_on_device else accumulator.window_items,
+                unused,
+                terms if waits else {},
+                payload,
+            )
+        )
         gradients.drop_unused(parameters, [report.unused for report in reports])
         items = [sum(counts) for counts in zip(*(report.items for report in reports), strict=True)]
         loss_is_finite = True
@@ -231,13 +240,16 @@ class Updater:
         return norms
 
     def _fetch_to_host(
-        self, norms: dict[ManagedOptimizer, Tensor], scale: Tensor | None, terms: Terms
+        self, norms: dict[ManagedOptimizer, Tensor], scale: Tensor | None, terms: Terms, counts: list[Tensor]
     ) -> dict[ManagedOptimizer, float]:
-        """Bring the norms, the scale and the terms to the host. This is the update's one wait for the device."""
+        """Bring these values to the host. This is the update's one wait for the device."""
         tensors = list(norms.values())
         if scale is not None:
             tensors.append(scale)
-        values = means.fetch([terms], tensors)
+        values = means.fetch([terms], tensors + counts)
+        if counts:
+            self.accumulator.take_counts(values[len(tensors) :])
+            del values[len(tensors) :]
         if scale is not None:
             self.loss_scale = values.pop()
         return dict(zip(norms, values, strict=True))

@@ -84,6 +84,9 @@ class Reducer:
     def share_buffers(self) -> None:
         """Give every rank the first one's buffers, such as BatchNorm's statistics. All ranks must call this."""
 
+    def end_evaluation(self) -> None:
+        """Raise if the ranks have been out of step during a validation. All ranks must call this."""
+
     def close(self) -> None:
         """Remove whatever was attached to the parameters."""
 

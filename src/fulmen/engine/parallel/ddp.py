@@ -100,6 +100,7 @@ class DDPReducer(ModuleReducer):
     def backward(self, loss: Tensor, weight: float, only: list[Tensor] | None, *, retain: bool, is_last: bool) -> None:
         is_synced = is_last and only is None
         if is_synced:
+            self._meet()
             self._reached.clear()
             self._is_armed = True
             if self.wrapper.find_unused_parameters:  # It sees to the unused ones itself, once any is reached.
@@ -109,8 +110,13 @@ class DDPReducer(ModuleReducer):
         with contextlib.nullcontext() if is_synced else self.wrapper.no_sync():
             super().backward(loss, weight, only, retain=retain, is_last=is_last)
 
+    def _meet(self) -> None:
+        if self.ranks.is_wary:
+            self.ranks.exchange(None, doing="averages the gradients")
+
     def _finish_wrapper(self) -> None:
         if not self._is_armed:
+            self._meet()
             self._reached.clear()
         if len(self._reached) < len(self._in_reducer) and not (self._is_armed and self.wrapper.find_unused_parameters):
             for weight in self._sparse:  # The reducer takes no missing gradient for these.

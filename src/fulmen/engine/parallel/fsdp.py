@@ -23,6 +23,7 @@ from fulmen.engine.hooks import Hooks
 from fulmen.engine.optimization.gradients import total_norm
 from fulmen.engine.optimization.guard import running_statistics
 from fulmen.engine.parallel.base import ModuleReducer
+from fulmen.engine.parallel.same_path import SamePath
 
 
 def shard(adapter: Adapter, ranks: Ranks) -> None:
@@ -99,8 +100,16 @@ class FSDPReducer(ModuleReducer):
         super().__init__(hooks, ranks)
         self._statistics = list(running_statistics(self.module).values())
         self._unwrapped = [parameter for parameter in self._parameters if not is_sharded(parameter)]
+        self._same_path = SamePath(self.module, ranks)
+
+    def end_evaluation(self) -> None:
+        self._same_path.compare(None)
+
+    def close(self) -> None:
+        self._same_path.close()
 
     def backward(self, loss: Tensor, weight: float, only: list[Tensor] | None, *, retain: bool, is_last: bool) -> None:
+        self._same_path.compare(loss)
         # The graph holds gathered copies of the parameters, so `inputs=` cannot name them.
         wanted = set(map(id, only or self._parameters))
         others = [(parameter, parameter.grad) for parameter in self._parameters if id(parameter) not in wanted]

@@ -1,0 +1,254 @@
+"""Tests once whether a batch's gradient is that of its two halves, weighed by their items.
+
+If it is, the update may be split in any way. If other weights would fit, the count is wrong. If none would, the loss
+is no mean at all.
+"""
+
+import enum
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fulmen._support import messages
+from fulmen._support.memory import release_memory
+from fulmen.engine import keeping
+from fulmen.engine.batch import Batch
+from fulmen.engine.counting import trial
+from fulmen.engine.counting.counter import Finding, Rule, count_by, rule_for
+from fulmen.engine.counting.trial import Reading
+from fulmen.engine.pretrained import is_from_transformers
+from fulmen.engine.training import Training
+
+_BATCHES_TO_TRY = 3
+_CUTS_TO_TRY = 3  # Two halves may have the same count by chance.
+_SMALLEST_NORM = 1e-6  # A gradient below this may be all rounding.
+_ROUTERS_SHARE = 0.25  # A mixture of experts has a small term that is no mean.
+
+
+class Verdict(enum.Enum):
+    MEAN = enum.auto()
+    OTHER_COUNT = enum.auto()
+    NO_MEAN = enum.auto()
+
+
+class _Cut(NamedTuple):
+    """Names two neighbouring runs of a batch's rows."""
+
+    start: int
+    middle: int
+    stop: int
+
+
+class _Halves(NamedTuple):
+    """Holds the products of three gradients, the whole's first, and the halves' shares of the items by each rule."""
+
+    products: Tensor
+    shares: dict[Rule, float]
+
+    def distance(self, share: float) -> float:
+        """Return how far this mix of the halves is from the whole, as a share of the largest gradient."""
+        weights = self.products.new_tensor([1, -share, share - 1])
+        return float(((weights @ self.products @ weights).clamp(min=0) / self.products.diag().max()).sqrt())
+
+    def best_share(self) -> float:
+        (_, first, second), (_, own, both), (_, _, other) = self.products.tolist()
+        return min(1, max(0, (first - second - both + other) / (own - 2 * both + other or 1)))
+
+
+class SplitCheck:
+    """All ranks test on rank 0's first pass, and come to the same end."""
+
+    def __init__(self, training: Training) -> None:
+        self._training, self._module, self._ranks = training, training.module, training.ranks
+        self._counter, self._splitter = training.runner.counter, training.runner.splitter
+        self._phases: Sequence[str | None] = training.adapter.phases or (None,)
+        self._setting = str(training.run.micro_batch_size)
+
+    def is_due(self) -> bool:
+        return self._training.split_tests.get(self._setting, 0) < _BATCHES_TO_TRY
+
+    def run(self, batch: Batch) -> None:
+        """Choose each phase's rule for counting, or refuse the split. All ranks must call this."""
+        tests = self._training.split_tests
+        tests[self._setting] = tests.get(self._setting, 0) + 1
+        data = trial.batch_of_first_rank(self._training, batch.passes[0].data if batch.has_samples else None)
+        if data is None or any(map(nn.parameter.is_lazy, self._module.parameters())):
+            return
+        with keeping.weights(self._module):
+            if self._run_on(data):
+                tests[self._setting] = _BATCHES_TO_TRY
+
+    def _run_on(self, data: Any) -> bool:
+        """Test on this batch, and say whether it has served."""
+        rows = self._rows_in(data)
+        size = min(rows, max(2, self._splitter.size or rows))
+        while (whole := self._read(data, _Cut(0, 0, size) if size < rows else None)) is None:
+            if size < 4 or not self._training.runner.recovers:
+                return False
+            size //= 2  # Memory may have run out.
+        for number, reading in enumerate(whole):
+            if self._choose_rule(number, reading, data) and size > 1:
+                self._test(number, data, rows, size, reading)
+        return any(reading.losses or reading.is_counted for reading in whole)
+
+    def _rows_in(self, data: Any) -> int:
+        """Count the batch's rows. The result is 1 if they cannot be cut."""
+        try:
+            size = self._splitter.splittable_size(data)
+            self._splitter.rows_of(data, slice(0, 1))
+        except ValueError:
+            return 1
+        return size
+
+    def _finding(self, number: int) -> Finding:
+        return self._counter.findings.setdefault(self._phases[number], Finding())
+
+    def _choose_rule(self, number: int, reading: Reading, data: Any) -> bool:
+        """Give a phase its rule if it has none, and say whether there is anything to test."""
+        finding, losses = self._finding(number), reading.losses
+        if not losses or reading.is_counted:
+            return False
+        if finding.rule is None and len(losses) == 1:
+            rule = rule_for(losses[0], reading.calls, has_doubtful_rows=self._counter.has_doubtful_rows(data))
+            finding.rule = self._ranks.exchange(rule)[0]
+        is_cross_entropy = count_by("rows", losses[0], reading.calls) is not None and len(losses) == 1
+        return self._training.run.micro_batch_size is not None or not is_cross_entropy
+
+    # The test
+
+    def _test(self, number: int, data: Any, rows: int, size: int, whole: Reading) -> None:
+        is_cut = self._training.runner.recovers or (self._splitter.size or rows) < rows
+        for cut in _cuts(rows, size):
+            verdict = self._verdict(number, data, cut, whole if (cut.start, cut.stop) == (0, size) else None)
+            if verdict in (None, Verdict.NO_MEAN) and self._splitter.size and is_cut:
+                # Samples may belong together in twos, so the cut that training would make has the last word.
+                real = _Cut(0, self._splitter.size, min(rows, 2 * self._splitter.size))
+                verdict = (real != cut and self._verdict(number, data, real)) or verdict
+            if verdict is Verdict.MEAN:
+                continue
+            if verdict is None:
+                return
+            if self._draws(number, data, cut, all_layers=False):  # Some dropout may not be a layer of its own.
+                if self._draws(number, data, cut, all_layers=True):
+                    return
+                verdict = self._verdict(number, data, cut, all_layers=True)
+            if verdict is Verdict.OTHER_COUNT:
+                raise ValueError(
+                    f"{self._subject(number)} is a mean over something other than the batch's samples, such as a "
+                    "mask. So the parts of an update cannot be weighed. Return what it divides by: "
+                    "{'loss': loss, 'num_items': mask.sum()}."
+                )
+            if verdict is Verdict.NO_MEAN:
+                self._report_no_mean(number, is_cut=is_cut)
+                return
+
+    def _subject(self, number: int) -> str:
+        return f"The loss of phase {self._phases[number]}" if self._phases[number] else "The loss"
+
+    def _report_no_mean(self, number: int, *, is_cut: bool) -> None:
+        found = (
+            f"{self._subject(number)} is not a mean over samples, as with a sum, or with samples that see each other"
+        )
+        if is_cut:
+            raise ValueError(
+                f"micro_batch_size: {found}. So micro-batches would change it. Return fulmen.GlobalLoss(function, "
+                "*tensors) as the loss, whose function gets all samples. To average the micro-batches' losses all the "
+                "same, return 'num_items'."
+            )
+        messages.info(f"{found}. Each batch and rank has its own, and those are averaged. See fulmen.GlobalLoss.")
+
+    def _verdict(
+        self, number: int, data: Any, cut: _Cut, whole: Reading | None = None, *, all_layers: bool = False
+    ) -> Verdict | None:
+        """Compare these rows with their two parts. It takes up another rule if that one gives the right weights."""
+        spans = [cut, _Cut(cut.start, 0, cut.middle), _Cut(cut.middle, 0, cut.stop)]
+        readings = [whole] if whole else []
+        for span in spans[len(readings) :]:
+            if (found := self._read(data, span, all_layers=all_layers)) is None:
+                return None
+            readings.append(found[number])
+        finding = self._finding(number)
+        if (halves := self._compare(readings, finding.rule or "rows")) is None:
+            return None
+        noise, tolerance = self._tolerances(finding)
+        moved, residual = halves.distance(halves.shares[finding.rule or "rows"]), halves.distance(halves.best_share())
+        if moved > 5 * noise and residual < min(noise, moved / 20):
+            for rule, share in halves.shares.items():
+                if halves.distance(share) < min(noise, moved / 10):
+                    finding.rule = rule
+                    return Verdict.MEAN
+            return Verdict.OTHER_COUNT
+        return Verdict.MEAN if moved < tolerance else Verdict.NO_MEAN
+
+    def _compare(self, readings: Sequence[Reading], current: Rule) -> _Halves | None:
+        """Multiply the three gradients. The result is None if one is missing, not finite or next to nothing."""
+        counts: dict[Rule, list[float]] = {}
+        for rule in dict.fromkeys([current, "call", "cross-entropies", "losses"]):
+            counts[rule] = [_items(rule, reading) for reading in readings[1:]]
+        counts = self._ranks.exchange(counts)[0]
+        gradients = [reading.gradient for reading in readings if reading.gradient is not None]
+        if len({len(one) for one in gradients}) != 1 or len(gradients) < 3 or not all(counts[current]):
+            return None
+        stacked = torch.stack(gradients)
+        products = torch.tensor(self._ranks.exchange((stacked @ stacked.T).tolist()), dtype=torch.float64).sum(0)
+        if not products.isfinite().all() or products.diag().max() < _SMALLEST_NORM**2:
+            return None
+        return _Halves(products, {rule: first / (first + second or 1) for rule, (first, second) in counts.items()})
+
+    def _tolerances(self, finding: Finding) -> tuple[float, float]:
+        """Return how far rounding moves a gradient, and beyond what distance a loss counts as no mean."""
+        module, precision = self._module, str(self._training.trainer.precision)
+        if not precision.startswith(("32", "64")) or any(one.element_size() < 4 for one in module.parameters()):
+            noise, tolerance = 1e-2, 0.1
+        elif module.device.type == "cpu" and torch.get_float32_matmul_precision() == "highest":
+            noise, tolerance = 2e-5, 1e-3
+        else:
+            noise, tolerance = 1e-3, 2e-2
+        may_route = finding.rule == "cross-entropies" and any(map(is_from_transformers, module.modules()))
+        return noise, _ROUTERS_SHARE if may_route else tolerance
+
+    # Running forward
+
+    def _read(self, data: Any, cut: _Cut | None, *, all_layers: bool = False) -> list[Reading] | None:
+        """Return None if forward cannot run on these rows, or memory does not suffice."""
+        readings = None
+        try:
+            with trial.trying(self._training, keeps_parameters=False):
+                trial.calm(self._module, all_layers=all_layers)
+                readings = trial.read(self._training, self._splitter.rows_of(data, _rows(cut)) if cut else data)
+        except Exception:  # noqa: BLE001  # If it is a fault in forward, the real batch raises it next.
+            release_memory()
+        return readings if all(self._ranks.exchange(readings is not None)) else None
+
+    def _draws(self, number: int, data: Any, cut: _Cut, *, all_layers: bool) -> bool:
+        """Say whether a second call on the same rows gives another result, by a draw or by a state that it keeps."""
+        differs, rows = True, self._splitter.rows_of(data, _rows(cut))
+        try:
+            with trial.trying(self._training, keeps_parameters=False):
+                trial.calm(self._module, all_layers=all_layers)
+                first, second = (trial.read(self._training, rows, seed=seed)[number].gradient for seed in (1, 2))
+            if first is not None and second is not None:
+                differs = bool((first - second).norm() > self._tolerances(Finding())[0] * first.norm())
+        except Exception:  # noqa: BLE001
+            release_memory()
+        return any(self._ranks.exchange(differs))
+
+
+def _rows(cut: _Cut) -> slice:
+    return slice(cut.start, cut.stop)
+
+
+def _cuts(rows: int, size: int) -> Iterator[_Cut]:
+    """Yield cuts of at most `size` rows: the middles of the first few runs, and a lopsided one if there is only one."""
+    for start in range(0, rows - size + 1, size)[:_CUTS_TO_TRY]:
+        yield _Cut(start, start + size // 2, start + size)
+    if rows < 2 * size and size >= 8:
+        yield _Cut(0, size // 8 * 2, size)
+
+
+def _items(rule: Rule, reading: Reading) -> float:
+    losses = reading.losses
+    count = count_by(rule, losses[0], reading.calls) if len(losses) == 1 else None
+    return float(reading.rows if count is None else count)
