@@ -27,7 +27,7 @@ def with_adapters(lm):
 
 
 def forward(self, batch, stage):
-    return {"loss": self.lm(**batch).loss, "num_items": (batch["labels"] != -100).sum()}
+    return {"loss": self.lm(**batch).loss}
 
 
 def collate(samples):
@@ -62,7 +62,7 @@ def main():
     data = fulmen.DataModule(train, val, batch_size=max(1, 8 // args.devices), collate_fn=collate)
 
     torch.manual_seed(0)
-    lm = AutoModelForCausalLM.from_pretrained(args.model).train()
+    lm = AutoModelForCausalLM.from_pretrained(args.model)
     lm, optim = (with_adapters(lm), LORA_OPTIM) if args.lora else (lm, OPTIM)
     module = fulmen.Module(forward=forward, lm=lm, optim=optim, micro_batch_size="auto")
     (pretrained,) = Trainer(devices=args.devices, logger=False).validate(module, data, verbose=False)

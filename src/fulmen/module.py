@@ -227,7 +227,7 @@ class Module(ModuleBase):
         apply_to_collection(data, Tensor, note_shape)
         batch = run.batch if run.user_log.is_in_forward else None
         if batch and batch.is_in_passes:
-            passes.check_collective(batch.passes, run.ranks)
+            passes.check_collective(batch.passes, run.ranks, is_training=self.trainer.training)
         everyone = run.ranks.exchange((shapes, bool(batch and batch.is_filler and any(shapes))))
         is_evened_out = "all_gather" in vars(self.trainer.strategy)  # Its sampler's padding has been left out.
         if any(found != (shapes, False) for found in everyone) and not is_evened_out:

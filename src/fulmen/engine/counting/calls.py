@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._dynamo.utils import counters
 from torch.overrides import TorchFunctionMode
 
 from fulmen._support import lightning
@@ -49,6 +50,11 @@ class CallWatcher(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Call] = []
+        self._graphs = _count_compiled_graphs()
+
+    def has_compiled(self) -> bool:
+        """Say whether anything has been compiled since it was made, such as a function that forward calls."""
+        return _count_compiled_graphs() != self._graphs
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -83,6 +89,10 @@ class CallWatcher(TorchFunctionMode):
             self.calls.append(Call("cross-entropy", result, input.numel() // input.shape[min(1, input.ndim - 1)]))
         else:
             self.calls.append(Call("cross-entropy", result, 0, target, weight, ignore_index))
+
+
+def _count_compiled_graphs() -> int:
+    return counters["stats"]["unique_graphs"] if "stats" in counters else 0
 
 
 def _is_mean(result: Tensor, options: dict[str, Any]) -> bool:

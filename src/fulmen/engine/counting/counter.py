@@ -86,6 +86,7 @@ class ItemCounter:
         """
         calls, finding = self._watcher.calls if self._watcher else (), self.findings[phase]
         if self._watcher:
+            self._is_compiled = self._is_compiled or self._watcher.has_compiled()
             self._watcher, finding.forwards = None, min(finding.forwards + 1, _FORWARDS_TO_WATCH)
             finding.needs_watcher |= losses is not None and _is_hidden(losses, calls)
         if not losses or len(losses) > 1:  # Named losses have one count, and it need not be any one's own.

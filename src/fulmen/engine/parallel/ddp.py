@@ -131,6 +131,7 @@ class DDPReducer(ModuleReducer):
 
     def share_buffers(self) -> None:
         self.wrapper.require_forward_param_sync = True
+        self.wrapper._assign_modules_buffers()  # Some may have become each rank's own.
         if self.wrapper.will_sync_module_buffers():
             self.wrapper._sync_buffers()
         self.wrapper.require_forward_param_sync = False

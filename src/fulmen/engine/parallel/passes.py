@@ -99,13 +99,14 @@ def check_conditions(plan: PassPlan, module: LightningModule, ranks: Ranks) -> N
         messages.warn(broken(" Also, ".join(causes)))
 
 
-def check_collective(passes: Sequence[Pass], ranks: Ranks) -> None:
-    """Warn of an `all_gather` in forward, or refuse one that would hang. All ranks must call this."""
+def check_collective(passes: Sequence[Pass], ranks: Ranks, *, is_training: bool) -> None:
+    """Refuse an `all_gather` in forward that would hang, or that would train on a part of the update's samples."""
     counts = ranks.exchange(sum(not one.is_filler for one in passes))
     fix = "Return a fulmen.GlobalLoss, which gets the rows of all passes."
     if len(set(counts)) > 1:
         raise ValueError(f"self.all_gather: the ranks have {counts} passes, so some would wait for ever. {fix}")
-    messages.warn_once(f"self.all_gather in forward sees one pass of each rank, so it depends on their number. {fix}")
+    if is_training and counts[0] > 1:
+        raise ValueError(f"self.all_gather would see only one of each rank's {counts[0]} passes. {fix}")
 
 
 def _causes(plan: PassPlan, module: LightningModule, ranks: Ranks) -> Iterator[str]:
