@@ -9,19 +9,20 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from fulmen._support import config, lightning
-from fulmen._support.compare import digest
 from fulmen._support.names import did_you_mean, listing, uncompiled
 from fulmen._support.ranks import Ranks
 from fulmen._support.sharding import is_sharded, local_part, sharded_like
+from fulmen.callbacks._shared import averaging
 from fulmen.callbacks._shared.ramp import GivenRamp, Ramp
 from fulmen.callbacks._shared.spectral_norm import SpectralNorm, spectral_norms
+from fulmen.checkpoint.frozen import fingerprint
 from fulmen.checkpoint.owned import AVERAGE_OF, Held
 from fulmen.engine.callback import Callback, Context, Update
 from fulmen.optim.optimizers import parameters_of
 
 
 class EMA(Callback):
-    """Follows `source` each time an optimizer of its weights steps. Float buffers are averaged, integer ones copied.
+    """Follows `source` each time an optimizer of its weights steps. Floats are averaged, and other tensors copied.
 
     Args:
         source: The name of a network on the module.
@@ -49,9 +50,12 @@ class EMA(Callback):
         self._decay = _parse_decay(decay, f"{self.state_key}.decay")
         self._optimizers: set[str] = set()  # Those that train the source.
         self._has_begun = False
-        self._pairs: list[tuple[Tensor, Tensor]] = []  # (average, live), while training.
-        self._followed: list[tuple[Tensor, Tensor]] = []
-        self._rounded: list[tuple[Tensor, Tensor]] = []
+        self._follower: averaging.Follower | None = None  # There is one while training, once the averages exist.
+        self._networks: list[nn.Module] = []
+        self._layout: list[object] = []  # Of the networks, when the follower was made.
+        self._finite: set[Tensor] | None = None
+        self._wide: dict[str, Tensor] = {}  # By name: the averages that a narrow target is rounded from.
+        self._rounded: list[averaging.Pair] = []
         self._spectral_norms: list[SpectralNorm] = []
         self._aside: dict[str, tuple[object, Tensor]] = {}  # After a fit: each live weight, with its average's hash.
 
@@ -71,7 +75,7 @@ class EMA(Callback):
         Args:
             module: The one that this callback has averaged.
         """
-        _copy([(live, average) for average, live in self._paired(module)])
+        averaging.copy([(live, average) for average, live in self._paired(module)])
 
     @contextlib.contextmanager
     def applied(self, module: LightningModule) -> Iterator[None]:
@@ -82,19 +86,19 @@ class EMA(Callback):
         """
         pairs = self._paired(module)
         backup = [(live, local_part(live).detach().to("cpu", copy=True)) for _, live in pairs]
-        _copy([(live, average) for average, live in pairs])
+        averaging.copy([(live, average) for average, live in pairs])
         try:
             yield
         finally:
-            _copy(backup)
+            averaging.copy(backup)
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         super().setup(trainer, module, stage)
         self._has_begun &= not lightning.is_fresh_fit(trainer, stage)
         if stage == "fit":
             if self._has_begun:  # The same run goes on, from its live weights.
-                tensors = _tensors_of(self._network(module, self.source), self.source)
-                _copy([(tensors[name], live) for name, live in self._live_weights(module).items()])
+                tensors = self._source_tensors(module)
+                averaging.copy([(tensors[name], live) for name, live in self._live_weights(module).items()])
             self._aside = {}
         written = f"{self.target or self.source}."
         for other in [c for c in lightning.callbacks_of(trainer) if isinstance(c, EMA) and c is not self]:
@@ -116,65 +120,84 @@ class EMA(Callback):
         self._decay.measure(context.total_steps)
         owners = {name for name, one in context.optimizers.items() if weights.intersection(parameters_of(one))}
         self._optimizers = owners or set(context.optimizers)  # Forward or another EMA may be what changes it.
+        self._forget_tensors()
         if self.target is None and not self._has_begun:
             self._held(module).tensors = {}
-        self._pairs = self._paired(module)
         if not self._has_begun:
-            _copy(self._pairs)
-        if self.target is not None:
-            self._widen_target(module)
-        self._find_spectral_norms(module, is_new=not self._has_begun)
+            averaging.copy(self._paired(module))
+        if self.target is not None or self._held(module).tensors:
+            self._bind(module, is_new=not self._has_begun)
         self._has_begun = True
 
-    def _find_spectral_norms(self, module: LightningModule, *, is_new: bool) -> None:
-        averages = {live: average for average, live in self._pairs}
+    def _bind(self, module: LightningModule, *, is_new: bool) -> averaging.Follower:
+        """Find the tensors to follow. `is_new` says that the averages have just been copied from the source."""
+        source = self._network(module, self.source)
+        pairs = self._paired(module) if self.target is None else self._with_wide_target(module, is_new=is_new)
+        averages = {live: average for average, live in pairs}
         self._spectral_norms = [
             SpectralNorm(averages[norm.weight], averages[norm.u], averages[norm.v], norm.dim)
-            for norm in spectral_norms(self._network(module, self.source))
+            for norm in spectral_norms(source)
             if all(tensor in averages for tensor in norm[:3])
         ]
-        vectors = {vector for norm in self._spectral_norms for vector in (norm.u, norm.v)}
-        self._followed = [pair for pair in self._pairs if pair[0] not in vectors]
         if is_new:
             for norm in self._spectral_norms:
                 norm.iterate(50)
+        if self._finite is None:
+            self._finite = averaging.surely_finite(source)
+        vectors = {vector for norm in self._spectral_norms for vector in (norm.u, norm.v)}
+        self._follower = averaging.Follower([pair for pair in pairs if pair[0] not in vectors], self._finite)
+        self._networks = [self._network(module, name) for name in (self.source, self.target) if name]
+        self._layout = _layout_of(self._networks)
+        return self._follower
 
-    def _widen_target(self, module: LightningModule) -> None:
-        """A 16-bit target is rounded from an average of 32 bits, which is kept beside it."""
+    def _with_wide_target(self, module: LightningModule, *, is_new: bool) -> list[averaging.Pair]:
+        """Return the pairs, with an average of 32 bits in place of each narrow tensor of the target."""
         held = Context(module).callbacks_modules.held(f"wide_{self.target}".replace(".", "/"))
-        saved, held.tensors, self._rounded = held.tensors if self._has_begun else {}, {}, []
-        for index, (target, live) in enumerate(self._pairs):
-            if _is_narrow(target):
-                wide = sharded_like(target, saved[f"{index}"]).to(target.device) if saved else _widened(target)
-                held.tensors[f"{index}"], self._pairs[index] = wide, (wide, live)
-                self._rounded.append((target, wide))
+        saved = {} if is_new or self._follower else held.tensors
+        held.tensors, self._rounded, pairs = {}, [], []
+        for index, (name, (target, live)) in enumerate(self._paired_with_target(module).items()):
+            if not (averaging.is_narrow(target) or (averaging.is_narrow(live) and not averaging.is_plain(target))):
+                pairs.append((target, live))
+                continue
+            wide = saved.get(f"{index}", self._wide.get(name))
+            if wide is None or wide.shape != target.shape:
+                wide = averaging.widened(target)
+            held.tensors[f"{index}"] = self._wide[name] = wide = sharded_like(target, wide).to(target.device)
+            self._rounded.append((target, wide))
+            pairs.append((wide, live))
+        return pairs
 
     def on_after_update(self, context: Context, update: Update) -> None:
-        module = context.module
+        module, follower = context.module, self._follower
         if self._optimizers.isdisjoint(update.stepped):
             return
-        if self.target is None and not self._pairs:
-            tensors = _tensors_of(self._network(module, self.source), self.source)
-            self._held(module).tensors = {name.replace(".", "/"): _widened(tensor) for name, tensor in tensors.items()}
-            self._pairs = self._paired(module)
-            self._find_spectral_norms(module, is_new=True)
-        else:
-            _follow(self._followed, 1 - self._decay.at(update.step))
-            for norm in self._spectral_norms:  # The average's own singular vectors, not the average of the live ones.
-                norm.iterate(5)
-            _copy(self._rounded)
+        if follower is None:
+            tensors = self._source_tensors(module).items()
+            self._held(module).tensors = {name.replace(".", "/"): averaging.new_average(one) for name, one in tensors}
+            self._bind(module, is_new=True)
+            return
+        if _layout_of(self._networks) != self._layout:
+            follower = self._bind(module, is_new=False)
+        follower.step(1 - self._decay.at(update.step))
+        for norm in self._spectral_norms:  # The average's own singular vectors, not the average of the live ones.
+            norm.iterate(5)
+        averaging.copy(self._rounded)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._pairs, self._followed, self._rounded, self._spectral_norms = [], [], [], []
+        self._forget_tensors()
+
+    def _forget_tensors(self) -> None:
+        self._follower = self._finite = None
+        self._networks, self._wide, self._rounded, self._spectral_norms = [], {}, [], []
 
     def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
         """Under the stock Trainer, leave the module with the weights that were scored, as `fulmen.fit` does."""
         if self.target is not None or self.average_name is not None or Context(module).run_dir is not None:
             return
-        tensors = _tensors_of(self._network(module, self.source), self.source)
+        tensors = self._source_tensors(module)
         live = {name: local_part(tensor).detach().to("cpu", copy=True) for name, tensor in tensors.items()}
         self.copy_to(module)
-        self._aside = {name: (digest(local_part(tensor)), live[name]) for name, tensor in tensors.items()}
+        self._aside = {name: (fingerprint(local_part(tensor)), live[name]) for name, tensor in tensors.items()}
 
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """One that is saved after the fit must resume from the live weights too."""
@@ -185,16 +208,22 @@ class EMA(Callback):
 
     def _live_weights(self, module: LightningModule) -> dict[str, Tensor]:
         """Return what `on_fit_end` has set aside, unless the user has since given the module other weights."""
-        tensors = _tensors_of(self._network(module, self.source), self.source) if self._aside else {}
+        tensors = self._source_tensors(module) if self._aside else {}
         if any(
-            name not in tensors or digest(local_part(tensors[name])) != mark for name, (mark, _) in self._aside.items()
+            name not in tensors or fingerprint(local_part(tensors[name])) != mark
+            for name, (mark, _) in self._aside.items()
         ):
             return {}
         return {name: live for name, (_, live) in self._aside.items()}
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         if self.target is None and self.average_name is None:
-            buffers = [one for pair in self._paired(module) if not isinstance(pair[1], nn.Parameter) for one in pair]
+            buffers = [
+                averaging.writable(tensor, tensor)[0]
+                for average, live in self._paired(module)
+                for tensor in (average, live)
+                if averaging.is_plain(live) and not isinstance(live, nn.Parameter)
+            ]
             Ranks(trainer.world_size).copy_from_first(buffers)  # Under DDP each rank has its own statistics.
             Context(module).during_evaluation(self.applied(module))
 
@@ -206,19 +235,46 @@ class EMA(Callback):
 
     def _paired(self, module: LightningModule) -> list[tuple[Tensor, Tensor]]:
         """Return each average with its live tensor, once for a tied weight. The list is empty until averages exist."""
-        source = self._network(module, self.source)
         if self.target is not None:
-            target = _tensors_of(self._network(module, self.target))
-            by_target = {target[name]: live for name, live in _tensors_of(source).items() if target[name] is not live}
-            return list(by_target.items())
-        held, by_live = self._held(module).tensors, dict[Tensor, Tensor]()
-        if not held:
+            return list(self._paired_with_target(module).values())
+        held, by_live = self._held(module), dict[Tensor, Tensor]()
+        if not held.tensors:
             return []
+        averages = {}
         with torch.inference_mode(False):
-            for name, live in _tensors_of(source, self.source).items():
+            for name, live in self._source_tensors(module).items():
                 key = name.replace(".", "/")
-                held[key] = by_live.setdefault(live, sharded_like(live, held[key]).to(live.device))
+                average = held.tensors.get(key)
+                if average is None or average.shape != live.shape:  # A new or resized tensor starts from its values.
+                    average = averaging.new_average(live)
+                averages[key] = by_live.setdefault(live, sharded_like(live, average).to(live.device))
+        if any(held.tensors.get(key) is not average for key, average in averages.items()):
+            self._layout = []  # The follower has other tensors.
+        held.tensors = averages
         return [(average, live) for live, average in by_live.items()]
+
+    def _paired_with_target(self, module: LightningModule) -> dict[str, averaging.Pair]:
+        """Return the pairs by name. The target gets a copy of each buffer that the source has filled or resized."""
+        network = self._network(module, str(self.target))
+        source, target = _tensors_of(self._network(module, self.source)), _tensors_of(network)
+        pairs: dict[str, averaging.Pair] = {}
+        seen: set[Tensor] = set()
+        for name, live in source.items():
+            if name not in target or target[name].shape != live.shape:
+                if isinstance(live, nn.Parameter):
+                    self._check_alike(source, target)
+                path, _, key = f"{self.target}.{name}".rpartition(".")
+                target[name] = live.detach().clone()
+                self._network(module, path).register_buffer(key, target[name])
+            if target[name] is not live and target[name] not in seen:
+                seen.add(target[name])
+                pairs[name] = (target[name], live)
+        return pairs
+
+    def _source_tensors(self, module: LightningModule) -> dict[str, Tensor]:
+        """Return the source's tensors by their names in the module. Extra state is a copy, and cannot be followed."""
+        tensors = _tensors_of(self._network(module, self.source), self.source)
+        return {name: tensor for name, tensor in tensors.items() if not name.endswith("._extra_state")}
 
     def _held(self, module: LightningModule) -> Held:
         prefix = AVERAGE_OF if self.average_name is None else f"kept_{self.average_name}_{AVERAGE_OF}"
@@ -256,24 +312,10 @@ def _tensors_of(network: nn.Module, prefix: str = "") -> dict[str, Tensor]:
     return {uncompiled(name): tensor for name, tensor in state.items() if isinstance(tensor, Tensor)}
 
 
-def _is_narrow(tensor: Tensor) -> bool:
-    """16 bits would round a step of a thousandth away."""
-    return tensor.is_floating_point() and tensor.element_size() < 4
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(torch.float32 if _is_narrow(tensor) else tensor.dtype, copy=True)
-
-
-@torch.no_grad()
-def _copy(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
-    for destination, source in pairs:
-        local_part(destination).copy_(local_part(source))
-
-
-@torch.no_grad()
-def _follow(pairs: Sequence[tuple[Tensor, Tensor]], share: float) -> None:
-    floats = [(local_part(average), local_part(live)) for average, live in pairs if average.is_floating_point()]
-    if floats:
-        torch._foreach_lerp_([a for a, _ in floats], [live.to(a.dtype) for a, live in floats], share)
-    _copy([(average, live) for average, live in pairs if not average.is_floating_point()])
+def _layout_of(networks: Sequence[nn.Module]) -> list[object]:
+    """Return something that changes when a tensor of the networks is added, replaced or resized."""
+    layout: list[object] = []
+    for network in networks:
+        layout.extend(map(id, network.parameters()))
+        layout.extend((id(buffer), buffer.shape) for buffer in network.buffers())
+    return layout

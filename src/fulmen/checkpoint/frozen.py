@@ -35,6 +35,8 @@ def fingerprint(tensor: Tensor, dtype: torch.dtype | None = None) -> str:
 
 def _plain_parts(tensor: Any) -> list[Tensor]:
     """Return the ordinary tensors that a tensor is made of. A quantized one has several."""
+    if tensor.is_quantized:
+        return [tensor.dequantize()]
     if not hasattr(tensor, "__tensor_flatten__"):
         return [tensor.detach().to_dense()]
     return [part for name in tensor.__tensor_flatten__()[0] for part in _plain_parts(getattr(tensor, name))]
