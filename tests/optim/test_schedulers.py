@@ -73,3 +73,19 @@ def test_a_warmup_goes_on_from_its_state():
 def test_a_length_that_is_needed_is_asked_for(form):
     with pytest.raises(ValueError, match="needs the length of the run"):
         create_scheduler(optimizer(), form)
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("LinearWarmupCosineAnnealing", "'type': 'CosineAnnealingLR', 'warmup'"),
+        ("pl_bolts.optimizers.LinearWarmupCosineAnnealingLR", "'type': 'CosineAnnealingLR', 'warmup'.*pl_bolts"),
+        ("LinearWarmup", "'type': 'ConstantLR', 'warmup'"),
+        ("get_linear_schedule_with_warmup", "'type': 'LinearLR', 'warmup'"),
+        ("cosine", "'type': 'CosineAnnealingLR', 'warmup'"),
+        ("WarmupStableDecy", "Did you mean 'WarmupStableDecay'"),
+    ],
+)
+def test_another_librarys_name_gets_the_form_to_write(name, advice):
+    with pytest.raises(ValueError, match=advice):
+        create_scheduler(optimizer(), name, 10)

@@ -10,10 +10,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fulmen._support import config
-from fulmen._support.names import unknown
+from fulmen._support.names import nearest, unknown
 
 TYPE_KEYS = ("type", "_target_")
 _HYDRA_SWITCHES = ("_partial_", "_convert_", "_recursive_")
+_AFTER_WARMUP = {  # What follows the warmup, by the first of these patterns that another library's name has.
+    "restart": "CosineAnnealingWarmRestarts",
+    "cos": "CosineAnnealingLR",
+    "poly": "PolynomialLR",
+    "stable|wsd": "WarmupStableDecay",
+    "multi_?step": "MultiStepLR",
+    "linear(?!_?warm)|decay": "LinearLR",
+}
 
 
 @dataclass(frozen=True)
@@ -116,14 +124,33 @@ def _find_factory(target: Any, path: str, kind: Kind) -> Callable[..., Any]:
             if known.lower() == name.lower():
                 return factory
         if "." not in name:
-            raise unknown(path, f"{kind.noun} {name!r}", name, kind.known)
-        target = _import(name, path, kind.known)
+            raise _of_another_library(name, path, kind) or unknown(path, f"{kind.noun} {name!r}", name, kind.known)
+        try:
+            target = _import(name, path, kind.known)
+        except ValueError as error:
+            if advice := _of_another_library(name.rpartition(".")[2], path, kind):
+                raise ValueError(f"{advice} {name!r} cannot be imported ({error.__cause__}).") from error
+            raise
     if not callable(target):
         raise ValueError(
             f"{path}: expected the name of {'an' if kind.noun[0] == 'o' else 'a'} {kind.noun}, a dict with "
             f"'type', a class or a callable that builds it; got {type(target).__name__}."
         )
     return target
+
+
+def _of_another_library(name: str, path: str, kind: Kind) -> ValueError | None:
+    """Return the error for a name that other libraries give to a schedule with a warmup, or None for any other name."""
+    words = name.lower()
+    if "warmup" not in kind.own_keys or nearest(name, kind.known, cutoff=0.9):
+        return None
+    if not (re.search("warm_?up", words) or words in ("cosine", "linear", "cosinelrscheduler", "cosine_with_restarts")):
+        return None
+    after = next((known for word, known in _AFTER_WARMUP.items() if re.search(word, words)), "ConstantLR")
+    return ValueError(
+        f"{path}: unknown {kind.noun} {name!r}. Here any scheduler takes a 'warmup', in steps or as a share of the "
+        f"run: write {{'type': {after!r}, 'warmup': 0.05}}."
+    )
 
 
 def _import(dotted: str, path: str, known: Mapping[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """From a parsed entry and its parameters to an optimizer."""
 
 import inspect
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ _FUSED_ON: dict[Any, tuple[str, ...]] = {
     Adagrad: ("cpu",),
 }
 
+_LR_SCALES = weakref.WeakKeyDictionary[Optimizer, list[float]]()  # In a group, timm would apply them a second time.
 _OF_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
 
 
@@ -94,7 +96,13 @@ def build_optimizer(entry: Entry, candidates: Sequence[Candidate], *, dense: boo
     # Set afterwards: only the optimizer itself knows its default rate, and which settings it has.
     for settings, group in zip(optimizer.param_groups, groups, strict=True):
         _apply_overrides(optimizer, settings, group, entry.optimizer)
+    _LR_SCALES[optimizer] = [group.lr_scale for group in groups]
     return optimizer
+
+
+def lr_scales_of(optimizer: Optimizer) -> list[float]:
+    """Return what `lr_scale` and `layer_decay` have multiplied each group's rate by. It is empty without groups."""
+    return _LR_SCALES.get(optimizer, [])
 
 
 def _construct(form: Form, groups: list[dict[str, Any]], dense: bool) -> Optimizer:

@@ -8,7 +8,9 @@ from torch.optim import Optimizer
 from torch.optim import lr_scheduler as lrs
 
 from fulmen._support import config
+from fulmen.optim.floors import scale_floors
 from fulmen.optim.forms import Form, keyword_parameters, name_of
+from fulmen.optim.optimizers import lr_scales_of
 from fulmen.optim.spec import SchedulerSpec, parse_scheduler
 from fulmen.optim.warmup import Warmup, WarmupStableDecay, current_lrs, set_lr
 
@@ -83,6 +85,7 @@ def build_scheduler(
 
     is_inferred = last_position is not None
     scheduler = _construct(factory, form, optimizer, kwargs, module)
+    scale_floors(scheduler, lr_scales_of(optimizer))
     if spec.monitor is not None and not is_plateau(scheduler):
         raise ValueError(f"{form.path}: only ReduceLROnPlateau reads 'monitor'; this is {name_of(scheduler)}.")
     if isinstance(scheduler, lrs.OneCycleLR):
@@ -97,13 +100,20 @@ def is_plateau(scheduler: object) -> bool:
 def carry_plateau(scheduler: Any, saved: Mapping[str, Any], saved_base_lr: float) -> None:
     """A plateau scheduler cannot be replayed, so what a saved one has seen and how far it has cut are carried over."""
     saved, plateau = saved.get("after", saved), scheduler.after if isinstance(scheduler, Warmup) else scheduler
-    if "num_bad_epochs" not in saved or saved["mode"] != plateau.mode:  # type: ignore[union-attr]
+    if not carry_plateau_counts(plateau, saved):
         return
-    seen = {key: saved[key] for key in ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")}
-    plateau.load_state_dict(plateau.state_dict() | seen)
     cut = float(saved["_last_lr"][0]) / saved_base_lr if saved_base_lr else 1.0
     for group, lr in zip(scheduler.optimizer.param_groups, current_lrs(scheduler.optimizer), strict=True):
         set_lr(group, lr * cut)
+
+
+def carry_plateau_counts(plateau: Any, saved: Mapping[str, Any]) -> bool:
+    """Give a plateau scheduler what a saved one has seen, and say whether that one was of its kind."""
+    if "num_bad_epochs" not in saved or saved["mode"] != plateau.mode:
+        return False
+    seen = {key: saved[key] for key in ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")}
+    plateau.load_state_dict(plateau.state_dict() | seen)
+    return True
 
 
 def _no_length(who: str, alternative: str) -> ValueError:
