@@ -31,6 +31,11 @@ class BestScore:
         return self.checks_without_gain >= max(1, patience)
 
 
+def has_trained_minimum(trainer: Trainer, epochs_completed: int) -> bool:
+    """Say whether the run has done its `min_epochs` and `min_steps`."""
+    return epochs_completed >= (trainer.min_epochs or 0) and trainer.global_step >= (trainer.min_steps or 0)
+
+
 def scalar_metrics(trainer: Trainer) -> dict[str, float]:
     return {name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1}
 

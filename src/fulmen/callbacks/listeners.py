@@ -9,7 +9,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from fulmen._support import config, lightning
-from fulmen._support.monitor import BestScore, parse_mode, require_logged, require_mode
+from fulmen._support.monitor import BestScore, has_trained_minimum, parse_mode, require_logged, require_mode
 from fulmen.engine.callback import Callback, Context
 
 
@@ -107,12 +107,15 @@ class MetricListener(Listener):
 class Listeners(Callback):
     """Stops the run, on all ranks together, when one listener says STOP and none says DONT_STOP.
 
+    Before `min_epochs` and `min_steps` the stop waits, and a later DONT_STOP takes it back.
+
     Args:
         listeners: Each votes after every validation, or every epoch if there is none.
     """
 
     def __init__(self, listeners: Sequence[Listener]) -> None:
         self.listeners = [listeners] if isinstance(listeners, Listener) else list(listeners)
+        self._wants_stop = False  # It stays True only while the stop waits for the run's minimum.
         for listener in self.listeners:
             if not isinstance(listener, Listener):
                 raise ValueError(f"Listeners: expected Listener objects, got {listener!r}.")
@@ -123,15 +126,17 @@ class Listeners(Callback):
         return f"Listeners[{', '.join(names)}]"
 
     def state_dict(self) -> dict[str, Any]:
-        return {"listeners": [listener.state_dict() for listener in self.listeners]}
+        return {"listeners": [listener.state_dict() for listener in self.listeners], "wants_stop": self._wants_stop}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for listener, saved in zip(self.listeners, state["listeners"], strict=True):
             listener.load_state_dict(saved)
+        self._wants_stop = state.get("wants_stop", False)
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         super().setup(trainer, module, stage)
         if lightning.is_fresh_fit(trainer, stage):
+            self._wants_stop = False
             for listener in self.listeners:
                 listener.reset()
 
@@ -147,7 +152,15 @@ class Listeners(Callback):
             if not isinstance(vote, Vote):
                 raise ValueError(f"{type(listener).__name__}.vote: return self.STOP, DONT_STOP or NO_DECISION.")
         votes = {vote for theirs in context.all_gather(mine) for vote in theirs}
-        trainer.should_stop |= Vote.STOP in votes and Vote.DONT_STOP not in votes
+        self._wants_stop = (self._wants_stop or Vote.STOP in votes) and Vote.DONT_STOP not in votes
+        self._stop_if_allowed(trainer, trainer.current_epoch)
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._stop_if_allowed(trainer, trainer.current_epoch + 1)
+
+    def _stop_if_allowed(self, trainer: Trainer, epochs_completed: int) -> None:
+        if self._wants_stop and has_trained_minimum(trainer, epochs_completed):
+            trainer.should_stop, self._wants_stop = True, False
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         final = {name: value for listener in self.listeners for name, value in listener.final_metrics().items()}

@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 
 from fulmen._support import lightning, messages
-from fulmen._support.monitor import require_mode
+from fulmen._support.monitor import has_trained_minimum, require_mode
 from fulmen.data.datamodule import DataModule
 from fulmen.engine.checkpointer import RankStatus
 from fulmen.engine.engine import engine_of, loop_of
@@ -113,6 +113,8 @@ class RunCheckpointer(Checkpoint):
         loop, seconds = self._loop, statuses[0].seconds_since_save
         self._update_status()
         is_wanted = loop.training.run.requests.take(statuses) or self._is_save_due(seconds)
+        if self._has_just_done_min_steps():
+            self._stop_if_out_of_patience()
         if loop.is_stopping():
             return  # The epoch's end follows, and saves.
         if number := max(status.stop_signal for status in statuses):
@@ -125,6 +127,8 @@ class RunCheckpointer(Checkpoint):
     def after_validation(self) -> None:
         loop, self._is_validating = self._loop, False
         self._judge()
+        if loop.progress.epoch_stage != "trained" or self._watches_validation():  # Else a new reading follows.
+            self._stop_if_out_of_patience()
         is_wanted = loop.training.run.requests.take()
         epoch_end_follows = loop.progress.epoch_stage == "trained" or loop.is_stopping()
         if (is_wanted or self._is_best) and not epoch_end_follows:
@@ -133,6 +137,7 @@ class RunCheckpointer(Checkpoint):
     def after_epoch(self) -> None:
         training, record = self._loop.training, self.folder.record
         self._judge()
+        self._stop_if_out_of_patience()
         if self._is_best:  # These are the same weights, now with the epoch's values too.
             record.note_best_metrics(training.shown.of_this_epoch())
         self._examiner.confirm()
@@ -217,7 +222,7 @@ class RunCheckpointer(Checkpoint):
     # Judging, saving and leaving
 
     def _judge(self) -> None:
-        """Read the monitored value if it is new, and note a new best or the end of patience."""
+        """Read the monitored value if it is new, and note a new best."""
         training, record, monitor = self._loop.training, self.folder.record, self.folder.options.monitor
         if not monitor or (score := training.monitors.read(monitor, "the run")) is None:
             return
@@ -225,8 +230,24 @@ class RunCheckpointer(Checkpoint):
         if record.judge(score):
             self._is_best = True
             record.note_best_metrics(training.shown.of_this_epoch())
-        elif record.is_out_of_patience():
-            training.trainer.should_stop = self._is_out_of_patience = True
+
+    def _watches_validation(self) -> bool:
+        monitor = self.folder.options.monitor
+        return monitor is not None and self._loop.training.monitors.is_from_validation(monitor)
+
+    def _has_just_done_min_steps(self) -> bool:
+        """Say whether this update has reached `min_steps`, with no validation or end of an epoch to judge it."""
+        loop, progress, least = self._loop, self._loop.progress, self._loop.trainer.min_steps
+        if not (least and progress.has_passed_multiple_of(least)):
+            return False
+        return progress.epoch_stage != "trained" and not loop.validation.is_pending(progress)
+
+    def _stop_if_out_of_patience(self) -> None:
+        """Ask for a stop only when it can be had at once, since the score may recover before the run's minimum."""
+        trainer, record = self._loop.trainer, self.folder.record
+        is_judged = (record.monitor, record.mode) == (self.folder.options.monitor, self._mode)
+        if is_judged and record.is_out_of_patience() and has_trained_minimum(trainer, self._loop.progress.epoch):
+            trainer.should_stop = self._is_out_of_patience = True
 
     def _score_of_last_weights(self, metrics: dict[str, float]) -> float | None:
         training, monitor = self._loop.training, self.folder.options.monitor
