@@ -214,3 +214,35 @@ def test_declared_metrics_are_no_finding():
 
     module = classifier(metrics={stage: {"acc": MulticlassAccuracy(3)} for stage in ("fit", "validate")})
     assert fulmen.check(module, fulmen.DataModule(Augmented(24), Augmented(8), batch_size=8)).findings == []
+
+
+@pytest.mark.parametrize("hook", ["on_fit_start", "on_train_epoch_start", "on_train_batch_start"])
+def test_batch_norm_that_a_hook_freezes_is_no_finding(hook):
+    def freeze(self, *_):
+        self.net[0].eval()
+
+    kind = type("Freezing", (fulmen.Module,), {hook: freeze})
+    assert check(kind(forward=classify, net=nn.Sequential(nn.BatchNorm1d(4), mlp()))).ok
+
+
+def test_an_attribute_that_follows_the_mode_is_no_finding():
+    class Switching(nn.Identity):
+        mode = "training"
+
+        def train(self, mode=True):
+            self.mode = "training" if mode else "inference"
+            return super().train(mode)
+
+    assert check(classifier(net=nn.Sequential(mlp(), Switching().train()))).ok
+
+
+def test_a_pretrained_llama_is_no_finding():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **sizes)).save_pretrained("llama")
+    module = fulmen.Module(
+        forward=lambda self, batch, stage: {"loss": self.net(input_ids=batch[0], labels=batch[0]).loss},
+        net=transformers.LlamaForCausalLM.from_pretrained("llama").train(),
+    )
+    tokens = torch.utils.data.TensorDataset(torch.randint(32, (32, 6)))
+    assert check(module, fulmen.DataModule(tokens, tokens, batch_size=8)).ok

@@ -53,6 +53,8 @@ class Trial(Callback):
         self.has_optimizers = False
         self._skipped = 0
         self._before_validation: dict[str, str] = {}
+        self._training_modes: dict[str, bool] = {}  # By layer, as hooks and forward have left them for a step.
+        self._validation_modes: dict[str, bool] = {}
         self._own_names: set[str] = set()
         self._with_gradient: set[str] = set()
         self._snapshots: list[dict[str, str]] = []  # After the first step, after the last, and after the resume.
@@ -105,6 +107,7 @@ class Trial(Callback):
             self._snapshots.append(_snapshot(module))
         elif len(self._snapshots) == 1 and done >= _STEPS and ends_update:
             self._snapshots.append(_snapshot(module))
+            self._training_modes = _modes_of(module)
             trainer.save_checkpoint("in memory", weights_only=False)
             trainer.should_stop = True
 
@@ -115,7 +118,7 @@ class Trial(Callback):
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         """The module's `setup` has run again by now, which a validation within `fit` would not have it do."""
-        self._before_validation = self._state(module)
+        self._before_validation, self._validation_modes = self._state(module), _modes_of(module)
 
     def _require_trained(self) -> LightningModule:
         if self._trained is None:
@@ -123,11 +126,12 @@ class Trial(Callback):
         return self._trained
 
     def ready_copy(self) -> LightningModule:
-        """With the weights that the user gave, and whatever the module's own set-up builds."""
+        """Return a copy with the user's weights, all that its set-up builds, and the modes that it trains in."""
         trained, module = self._require_trained(), self._copy_module()
         if module.state_dict().keys() != {name for name in trained.state_dict() if not is_callback_owned(name)}:
             module = copy.deepcopy(trained)
         module.trainer = trained.trainer
+        _set_modes(module, self._training_modes)
         return module.to(trained.trainer.strategy.root_device)
 
     def idle_parameters(self) -> Iterator[str]:
@@ -167,6 +171,7 @@ class Trial(Callback):
         if not is_overridden("validation_step", module):
             raise NotChecked("the module has no validation_step")
         (metrics,) = self._trainer().validate(module, _Repeated(batches.val or batches.train, once=True), verbose=False)
+        _set_modes(module, self._validation_modes)  # A layer's `train` may keep the mode in an attribute too.
         if changed := [
             name for name, value in self._state(module).items() if value != self._before_validation.get(name)
         ]:
@@ -206,6 +211,17 @@ class _InMemory(CheckpointIO):
 
     def remove_checkpoint(self, path: object) -> None:
         """There is no file."""
+
+
+def _modes_of(module: nn.Module) -> dict[str, bool]:
+    return {name: layer.training for name, layer in module.named_modules()}
+
+
+def _set_modes(module: nn.Module, modes: dict[str, bool]) -> None:
+    """Put each layer in its mode. A layer comes after the one above it, whose `train` has reached it too."""
+    for name, layer in module.named_modules():
+        if modes.get(name, layer.training) != layer.training:
+            layer.train(modes[name])
 
 
 def _weights(module: nn.Module) -> dict[str, str]:
