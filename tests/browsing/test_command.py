@@ -1,5 +1,6 @@
 import contextlib
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 import torch
 from wcwidth import wcswidth
 
+import fulmen
 from fulmen.browsing.command import main
 from tests.helpers import ROOT
 from tests.run.sweeps import At, crash, fit, module
@@ -120,3 +122,37 @@ def test_bad_input_gets_one_message(sweep, output_of, monkeypatch):
     with pytest.raises(SystemExit, match="pip install matplotlib"):
         output_of("plot", "runs", "--output", "a.png")
     assert not list(Path().glob("a.*"))
+
+
+def test_ls_follows_links_and_no_circle(sweep, output_of):
+    Path("chosen").mkdir()
+    for name, target in {"a": "runs/lr/0.3", "all": "runs/lr", "here": "chosen", "up": ".", "gone": "no"}.items():
+        Path("chosen", name).symlink_to(Path(target).absolute())
+    names = [row["run"] for row in json.loads(output_of("ls", "chosen", "--json"))]
+    assert sorted(names) == ["chosen/a", "chosen/all/0.01", "chosen/all/0.3"]
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [{"monitor": ["a"]}, {"seconds": 1e30}, {"seconds": float("nan")}, {"best": []}, {"final": 1}, {"mirror": {}}],
+    ids=str,
+)
+def test_one_odd_status_spoils_only_its_own_run(sweep, output_of, odd):
+    path = Path("runs/lr/0.3/fulmen.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | odd))
+    *_, other, row = output_of("ls", "runs").splitlines()
+    assert "finished" in other and "damaged" in row and f"wrong kind under {next(iter(odd))!r}" in row
+    with pytest.raises(ValueError, match="wrong kind"):
+        fulmen.Run("runs/lr/0.3")
+
+
+def test_plot_names_a_damaged_run_and_draws_the_others(sweep, capsys):
+    pytest.importorskip("matplotlib")
+    Path("runs/lr/0.3/fulmen.json").write_text('{"format": 2, "step": "x"}')
+    main(["plot", "runs/lr", "--output", "curves.svg"])
+    assert "left out runs/lr/0.3" in capsys.readouterr().err and Path("curves.svg").exists()
+
+
+def test_ls_shows_a_name_that_is_not_utf_8(sweep, output_of):
+    Path("runs/lr/0.3").rename(os.fsdecode(b"runs/caf\xe9"))
+    assert r"caf\udce9" in output_of("ls", "runs")

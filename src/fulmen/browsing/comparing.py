@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from fulmen.checkpoint import names
@@ -32,30 +33,35 @@ def find_runs(folders: Iterable[str]) -> list[Found]:
     return list(found.values())
 
 
-def _runs_under(storage: Storage) -> Iterator[Found]:
+def _runs_under(storage: Storage, above: tuple[Path, ...] = ()) -> Iterator[Found]:
+    """Yield the runs in or under a folder. `above` has the real paths of the local folders that have led here."""
     try:
         entries = storage.entries()
         if is_run(storage, entries) or ("checkpoints" in entries and _has_lost_its_config(storage, entries)):
-            yield Found(storage, _checked(read_status(storage)))
+            yield Found(storage, read_status(storage))
             return
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         yield Found(storage, None, str(error) if isinstance(error, ValueError) else storage.describe(error))
         return
-    for name in sorted((name for name, is_folder in entries.items() if is_folder and name[0] != "."), key=sort_key):
-        yield from _runs_under(storage.inside(name))
+    if storage.is_local:
+        above = (*above, Path(storage.root).resolve())
+    for name in sorted((name for name in entries if name[0] != "."), key=sort_key):
+        inner = storage.inside(name)
+        if entries[name] or (storage.is_local and _is_link_onwards(Path(inner.root), above)):
+            yield from _runs_under(inner, above)
+
+
+def _is_link_onwards(path: Path, above: Sequence[Path]) -> bool:
+    """Say whether a path is a link to a folder, other than one that leads back to where the search has been."""
+    try:
+        return path.is_dir() and not any(folder.is_relative_to(path.resolve()) for folder in above)
+    except PermissionError:
+        return False
 
 
 def _has_lost_its_config(storage: Storage, entries: Mapping[str, bool]) -> bool:
     """Lightning's own folders have such checkpoints too, beside hparams.yaml."""
     return "hparams.yaml" not in entries and bool(names.in_order(storage.entries("checkpoints")))
-
-
-def _checked(status: Status) -> Status:
-    numbers = [status.step, status.seconds, *status.best.values(), *status.last.values()]
-    tables = (status.recipe, status.settings)
-    if not (all(isinstance(one, int | float) for one in numbers) and all(isinstance(one, dict) for one in tables)):
-        raise ValueError("fulmen.json has a value of the wrong kind")
-    return status
 
 
 def differing_settings(statuses: Sequence[Status | None]) -> dict[str, list[Any]]:

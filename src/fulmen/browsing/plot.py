@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -24,10 +25,7 @@ def draw(runs: Sequence[Found], output: Path, values: re.Pattern[str] | None) ->
         from matplotlib.figure import Figure
     except ImportError:
         raise ValueError("plot needs matplotlib. Install it: pip install matplotlib") from None
-    for run in runs:
-        if run.status is None:
-            raise ValueError(f"{run.storage}: {run.problem}")
-    curves = [{name: _thinned(points) for name, points in history_of(run.storage).items()} for run in runs]
+    runs, curves = _readable(runs)
     names = _panels({name for own in curves for name in own}, values)
     labels, across = _labels(runs), min(len(names), 2 if len(names) == 4 else 3)
     down, legend_across = (
@@ -55,6 +53,25 @@ def draw(runs: Sequence[Found], output: Path, values: re.Pattern[str] | None) ->
         place: dict[str, Any] = {"loc": "outside lower center", "ncols": legend_across, "frameon": False}
         figure.legend([handles[index] for index in order], [labels[index] for index in order], **place)
         figure.savefig(output)
+
+
+def _readable(runs: Sequence[Found]) -> tuple[list[Found], list[dict[str, tuple[np.ndarray, ...]]]]:
+    """Return the runs that can be drawn, and their curves. Each damaged one gets a line, or an error if all are."""
+    drawn, curves, problems = [], [], []
+    for run in runs:
+        if run.status is None:
+            problems.append(f"{run.storage}: {run.problem}")
+            continue
+        try:
+            curves.append({name: _thinned(points) for name, points in history_of(run.storage).items()})
+            drawn.append(run)
+        except ValueError as error:
+            problems.append(str(error))
+    if not drawn:
+        raise ValueError(problems[0])
+    for problem in problems:
+        print(f"fulmen: left out {printable(problem)}", file=sys.stderr)
+    return drawn, curves
 
 
 def _panels(known: set[str], wanted: re.Pattern[str] | None) -> list[str]:

@@ -99,6 +99,6 @@ def history_of(storage: Storage) -> dict[str, list[tuple[int, float]]]:
             for column, cell in zip(columns[1:], row[1:], strict=False):
                 if cell:
                     column.append((step, float(cell)))
-    except (ValueError, csv.Error) as error:
+    except (ValueError, OverflowError, csv.Error) as error:
         raise ValueError(f"{storage}/metrics.csv is damaged in line {rows.line_num}: {error}") from None
     return {name: column for name, column in zip(names, columns, strict=True) if column}

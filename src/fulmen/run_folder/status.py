@@ -20,6 +20,7 @@ from fulmen.run_folder.storage import Storage
 FORMAT = 2  # The version of the folder's own files. Checkpoints have theirs.
 STATUS = "fulmen.json"
 HEARTBEAT = 60  # Seconds between a live run's writes to its mirror, at most.
+_LARGEST_AMOUNT = 1e13  # Of steps or seconds. A `timedelta` holds little more.
 _FORMAT_IN_CONFIG = re.compile(r"^fulmen:\r?\n  format: (\d+)\r?$", re.M)
 
 
@@ -57,10 +58,16 @@ def check_format(storage: Storage) -> None:
 
 
 def written_status(storage: Storage) -> Status | None:
-    """Return fulmen.json as written, or None if it is missing or cut. It is not synced, so a power cut may empty it."""
+    """Return fulmen.json as written, or None if it is missing, cut or has a value of the wrong kind."""
+    status = _parsed(storage)
+    return None if status is None or _odd_field(status) else status
+
+
+def _parsed(storage: Storage) -> Status | None:
+    """Return None for a file that is missing or cut. It is not synced, so a power cut may empty it."""
     try:
         found = json.loads(storage.read(STATUS) or b"")
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
     if not (isinstance(found, dict) and isinstance(found.get("format"), int)):
         return None
@@ -68,9 +75,37 @@ def written_status(storage: Storage) -> Status | None:
     return Status(**{one.name: found[one.name] for one in dataclasses.fields(Status) if one.name in found})
 
 
+def _odd_field(status: Status) -> str | None:
+    """Name the first field whose value no run would write, or return None."""
+    is_right = {
+        "state": status.state in ("running", "stopped", "finished"),
+        **{name: isinstance(getattr(status, name), str | None) for name in ("id", "monitor")},
+        **{name: _is_amount(getattr(status, name)) for name in ("step", "epochs", "seconds")},
+        **{name: _are_metrics(getattr(status, name)) for name in ("best", "last")},
+        "final": status.final is None or _are_metrics(status.final),
+        **{name: isinstance(getattr(status, name), dict) for name in ("recipe", "settings", "passed_over")},
+        "mirror": status.mirror is None or _is_mirror(status.mirror),
+    }
+    return next((name for name in is_right if not is_right[name]), None)
+
+
+def _is_amount(value: object) -> bool:
+    return isinstance(value, int | float) and 0 <= value < _LARGEST_AMOUNT
+
+
+def _are_metrics(values: object) -> bool:
+    return isinstance(values, dict) and all(isinstance(value, int | float) for value in values.values())
+
+
+def _is_mirror(entry: object) -> bool:
+    return isinstance(entry, dict) and _is_amount(entry.get("time")) and isinstance(entry.get("checkpoints"), dict)
+
+
 def read_status(storage: Storage) -> Status:
     """Return a run's status with `state` as it is now, which for a killed run is not what it last wrote."""
-    status = written_status(storage) or Status(**migrate.status_fields(storage, read_config(storage)))
+    status = _parsed(storage) or Status(**migrate.status_fields(storage, read_config(storage)))
+    if name := _odd_field(status):
+        raise ValueError(f"{storage}/{STATUS} has a value of the wrong kind under {name!r}")
     if status.mirror is not None:
         is_live = status.state == "running" and time.time() - status.mirror["time"] < 3 * HEARTBEAT
     else:
