@@ -112,7 +112,10 @@ def optional_count(value: Any, path: str, minimum: int = 1) -> int | None:
 def folder(value: Any, path: str) -> Path:
     if not isinstance(value, str | os.PathLike) or not str(value).strip() or re.match(r"\w[\w+.-]+:/", str(value)):
         raise ValueError(f"{path}: expected the path of a local or mounted folder, got {value!r}.")
-    return Path(value).expanduser().resolve()
+    found = Path(value).expanduser().resolve()
+    if re.search("[\ud800-\udfff]", str(found)):  # Python spells bytes that are not UTF-8 as these.
+        raise ValueError(f"{path}: {str(found)!a} is not UTF-8, which safetensors and TensorBoard need. Rename it.")
+    return found
 
 
 def optional_folder(value: Any, path: str) -> Path | None:

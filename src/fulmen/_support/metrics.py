@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -144,7 +145,12 @@ def _flatten(name: str, result: object, values: dict[str, float]) -> None:
     elif isinstance(result, Tensor) and result.ndim == 1:
         values.update({f"{name}_{index}": float(value) for index, value in enumerate(result.tolist())})
     else:
-        messages.warn_once(f"{name} is no scalar or vector, so it is not logged. Read it from self.metrics.")
+        _say_not_logged(name)
+
+
+@functools.cache
+def _say_not_logged(name: str) -> None:
+    messages.info(f"{name} is no scalar or vector, so it is not logged. Read it from self.metrics.")
 
 
 class Metrics(nn.ModuleDict):

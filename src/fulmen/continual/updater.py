@@ -204,7 +204,7 @@ class ModelUpdater:
     def _learn(self, learning: Learning, parts: RunParts, identity: dict[str, str]) -> State:
         run_dir, task = parts.folder.path, learning.task
         if any((update["task_id"], update["data"]) == (task, identity["data"]) for update in learning.base.history):
-            messages.warn(f"An earlier update had task {task!r} with the same data. It is trained on again.")
+            messages.info(f"An earlier update had task {task!r} with the same data. It is trained on again.")
         if run_dir.exists():
             messages.info(f"Resuming an unfinished update. To begin it again instead, delete {run_dir}.")
         self._module_is_current = False

@@ -85,37 +85,50 @@ def finish(parts: RunParts, module: LightningModule, finished_by: str | None) ->
     """
     trainer, options, record = parts.trainer, parts.folder.options, parts.folder.record
     stop_reason, last_path = finished_by or record.stop_reason or "callback", options.checkpoints / record.kept[-1]
-    final = choose(options.run_dir, record, last_path, trusts_export=finished_by is not None)
-    left_by_hooks = None if final.best_path else end_hooks.weights_left(parts, module, is_repeated=bool(finished_by))
+    is_repeated, may_lose_best = finished_by is not None, options.on_change == "warn"
+    final = choose(options.run_dir, record, last_path, trusts_export=is_repeated, may_lose_best=may_lose_best)
+    left_by_hooks = None if final.best_path else end_hooks.weights_left(parts, module, is_repeated=is_repeated)
     if left_by_hooks:
         final = final._replace(weights={name: one for name, one in left_by_hooks.items() if name not in final.frozen})
-    weights = _load(engine_for(module, trainer), final, is_repeated=finished_by is not None)
+    weights = _load(engine_for(module, trainer), final, is_repeated=is_repeated)
     if trainer.is_global_zero:
         reports.set_users_files_aside(options.run_dir, is_begun=True, names=["summary.md"])
         weights_hash = export.export(weights, options.run_dir / WEIGHTS, final.frozen, by_hooks=bool(left_by_hooks))
-        reports.write_summary(options.run_dir, record, stop_reason, weights_hash)
+        reports.write_summary(options.run_dir, record, stop_reason, weights_hash, final)
         status_file.write_finished(options.run_dir, record, final.metrics, is_mirrored=bool(options.mirror))
+    if not is_repeated:
+        _require_frozen_as_at_best(module, final)
+    if final.chosen_by:
+        score = f" {final.metrics[final.chosen_by]:.4g}" if final.chosen_by in final.metrics else ""
+        messages.info(f"The final weights are {reports.origin_of(final)}{score}")
     return Result(final.metrics, final.best_path, last_path, stop_reason, trainer, run_dir=options.run_dir)
+
+
+def _require_frozen_as_at_best(module: LightningModule, final: Final) -> None:
+    """Raise if the module cannot be given the final weights, because no file and no copy has some of them."""
+    if names := frozen.differing(module, final.frozen):
+        raise ValueError(
+            f"save_frozen: {listing(names)} changed while frozen, after the best checkpoint had left them out, so this "
+            "module cannot get the final weights. The run is finished and its files are right: the same call with a "
+            "newly built module returns them. For such a run, pass save_frozen=True."
+        )
 
 
 def _load(engine: Engine, final: Final, *, is_repeated: bool) -> Mapping[str, Any]:
     """Load the final weights into the module, and return those to export."""
-    module = engine.module
+    module, watcher = engine.module, engine.run.settings.frozen
+    originals = watcher.originals(final.frozen) if watcher else {}  # Training or the last checkpoint has changed these.
     if is_repeated:
-        frozen.require_same(module, final.frozen)
+        frozen.require_same(module, {name: mark for name, mark in final.frozen.items() if name not in originals})
     # A hook may have left weights out of the checkpoints, such as frozen ones. The module has those.
     has_hook = inspect.unwrap(type(module).on_save_checkpoint) is not LightningModule.on_save_checkpoint
     is_strict = module.strict_loading and is_repeated and not (has_hook or final.frozen)
-    weights, watcher = copy.copy(final.weights), engine.run.settings.frozen
-    if watcher and not is_repeated:
-        weights.update(watcher.originals(final.frozen))  # type: ignore[attr-defined]
+    weights = copy.copy(final.weights)
+    weights.update(originals)  # type: ignore[attr-defined]
     load_weights(module, weights, strict=is_strict)
+    if is_repeated:
+        frozen.require_same(module, {name: final.frozen[name] for name in originals})
     engine.adapter.has_trained = True
-    if not is_repeated and (names := frozen.differing(module, final.frozen)):
-        messages.warn(
-            f"{listing(names)} changed after the best checkpoint, which leaves them out, so the module has their last "
-            "values. The files are right: build the module again, and load them with fulmen.Run(...).load_into."
-        )
     own = {uncompiled(name) for name in nn.Module.state_dict(module) if not is_callback_owned(name)}
     if own - final.weights.keys() - final.frozen.keys():
         return {n: v for n, v in whole_weights(module, nn.Module.state_dict(module)).items() if n not in final.frozen}

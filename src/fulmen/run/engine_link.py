@@ -8,7 +8,7 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningModule, Trainer
 from torch.utils.data import DataLoader
 
-from fulmen._support import lightning, messages
+from fulmen._support import lightning
 from fulmen.checkpoint.folder import read_outline
 from fulmen.checkpoint.frozen import FrozenParameters, fingerprints_in
 from fulmen.data.worker_signals import outlast_signals
@@ -71,13 +71,6 @@ def _guard_workers(trainer: Trainer, loaders: list[Any]) -> None:
             guarded = functools.partial(outlast_signals, then=loader.worker_init_fn)
             undo = engine_of(trainer.lightning_module).until_run_ends
             undo.enter_context(lightning.overriding(loader, worker_init_fn=guarded))
-
-
-def warn_of_own_optimizers(module: LightningModule, folder: RunFolder) -> None:
-    """Say so if new settings were asked for and cannot reach an optimizer."""
-    if engine_of(module).run.settings.keep_config and any(one.entry is None for one in setup_of(module).optimizers):
-        setting = "branch_from's new settings do" if folder.is_branching else "resume_hparams='config' does"
-        messages.warn(f"{setting} not reach optimizers that configure_optimizers built itself.")
 
 
 def optim_in_use(module: LightningModule, recipe: Recipe) -> dict[str, Any]:

@@ -60,6 +60,7 @@ class RunFolder:
         self.is_open = False
         self.start: Path | None = None  # The checkpoint that the next fit loads.
         self.is_branching = False  # Whether that checkpoint is another run's.
+        self._lost_best: str | None = None  # The best checkpoint's name, if it is gone and training would not redo it.
         self.owes_end_hooks = False  # Whether the next fit is only to call `on_train_end`.
         self.status: status_file.StatusFile | None = None  # Rank 0 has one while it trains.
         self._fit_lock: files.FolderLock | None = None  # A fit takes this if the folder is not open.
@@ -140,18 +141,41 @@ class RunFolder:
         status.check_format(storage)
         written = None if is_empty else status.written_status(storage)
         found = None if is_empty else newest_whole(options.checkpoints)
+        self._lost_best = None
         if found:
             start, record = found.path, _record_of(found, storage)
+            self._forget_lost_best(found, record)
         elif (self.path / WEIGHTS).exists() and not is_empty:
             raise ValueError(f"{self.path} has a finished run's {WEIGHTS} but no checkpoint. Choose another run_dir.")
         elif options.branch_from:
             start, record = branching.find_parent(options.branch_from, self._seed, self.limits)
+            if options.seed not in (None, record.seed):
+                raise ValueError(
+                    f"seed: a branch goes on with its parent's seed, {record.seed}, and this call has {options.seed}. "
+                    "Leave seed out. To start from the weights alone, use fulmen.Run(...).load_into(module)."
+                )
         else:
             start, record = None, Record(seed=self._seed)
         run_id = record.id or (written.id if written else None) or uuid.uuid4().hex
         passed_over = record.passed_over | siblings.notes_on(self._passed)
         self.record = dataclasses.replace(record, id=run_id, passed_over=passed_over)
         self.start, self.is_branching = start, found is None and start is not None
+
+    def _forget_lost_best(self, found: Found, record: Record) -> None:
+        """Forget a best checkpoint that is gone. If newer ones are damaged, a newer best has replaced it."""
+        name = record.best_name
+        if name and (name in record.damaged or not found.path.with_name(name).exists()):
+            self._lost_best = None if found.damaged else name
+            record.forget_best()
+
+    def require_best(self) -> None:
+        """Refuse to train on without the best checkpoint, since worse weights could then end as the best."""
+        if not self._lost_best:
+            return
+        problem = f"The best checkpoint, {self.options.checkpoints / self._lost_best}, is gone or damaged."
+        if self.options.on_change != "warn":
+            raise ValueError(f"{problem} Restore it, or pass on_change='warn' to take the best from here on.")
+        messages.warn(f"{problem} Its score is forgotten.")
 
     def reason_to_stay_finished(self) -> str | None:
         """Return why this call has nothing to train, or None if it has."""
@@ -236,7 +260,7 @@ def _locked(run_dir: Path) -> Iterator[None]:
 
 
 def _record_of(found: Found, storage: Storage) -> Record:
-    """Return the record of a folder's newest checkpoint, corrected for files that are damaged or gone."""
+    """Return the record of a folder's newest checkpoint, with the damaged files noted."""
     part = checkpoint_format.own_part(found.checkpoint)
     if "run" not in part:
         raise ValueError(
@@ -246,7 +270,4 @@ def _record_of(found: Found, storage: Storage) -> Record:
     migrate.complete_record(part["run"], storage)
     record = Record.of(found.checkpoint)
     record.note_damaged(found.damaged)
-    if record.best_name and (record.best_name in record.damaged or not found.path.with_name(record.best_name).exists()):
-        messages.warn(f"The best checkpoint, {record.best_name}, is gone or damaged. Its score is forgotten.")
-        record.forget_best()
     return record

@@ -179,7 +179,8 @@ def parse_trainer_flags(flags: Mapping[str, Any], also_known: Iterable[str] = ()
             words = {"true": True, "false": False, "none": None, "null": None}
             value = words.get(value.strip().lower(), value.strip()) if number is None else number
         if name == "max_time" and isinstance(value, int | float):
-            value = timedelta(seconds=configs.number(value, name, minimum=0))
+            seconds = configs.number(value, name, minimum=0)
+            value = timedelta(seconds=seconds) if seconds < timedelta.max.total_seconds() else None  # None: no limit.
         elif name in _COUNTS and value is not None:
             value = configs.whole_number(value, name, minimum=_COUNTS[name])
         if value is not None or name not in _COUNTS or name == "check_val_every_n_epoch":  # None: Lightning's default.

@@ -13,7 +13,9 @@ _SECONDS_BETWEEN_LINES = 30
 class ProgressLines(Callback):
     """Logs the step and the progress bar's values every half minute."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, ends_with_best: bool = False) -> None:
+        """`ends_with_best` says that the last values may belong to weights that are not the final ones."""
+        self._ends_with_best = ends_with_best
         self._last_line = -math.inf
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
@@ -21,7 +23,11 @@ class ProgressLines(Callback):
             self._say(trainer, f"epoch {trainer.current_epoch}, step {trainer.global_step}")
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._say(trainer, f"finished at step {trainer.global_step}")
+        place = f"finished at step {trainer.global_step}"
+        if self._ends_with_best:
+            messages.info(place)
+        else:
+            self._say(trainer, place)
 
     def _say(self, trainer: Trainer, place: str) -> None:
         self._last_line = time.monotonic()

@@ -16,6 +16,7 @@ from fulmen._support.text import printable, without_credentials
 from fulmen.engine.attributes import references_of
 from fulmen.engine.optimization.table import COLUMNS
 from fulmen.run.options import Options
+from fulmen.run_folder.final import Final
 from fulmen.run_folder.record import Record
 from fulmen.run_folder.status import FORMAT
 
@@ -53,6 +54,8 @@ def write_config(
         "stretches": record.recipes,
         "provenance": record.provenance,
     }
+    if "fulmen" in options.config:  # The run's own section takes its place.
+        own["config"] = {"fulmen": options.config["fulmen"]}
     content = apply_to_collection({**options.config, "fulmen": own}, (str, Path), _escaped)
     files.write_text(options.run_dir / "config.yaml", OmegaConf.to_yaml(config.plain(content)))
 
@@ -78,7 +81,16 @@ def _escaped(text: str | Path) -> str:
     return text if isinstance(text, Unresolved) else re.sub(r"(\\*)\$\{", r"\1\1\\${", str(text))
 
 
-def write_summary(run_dir: Path, record: Record, stop_reason: str, weights_hash: str) -> None:
+def origin_of(final: Final) -> str:
+    """Say which weights are final. The step counts updates, as in the checkpoints' names and in `fulmen ls`."""
+    if final.chosen_by is None:
+        return "the last"
+    if final.step is None:
+        return f"the best by {final.chosen_by}"
+    return f"those of step {final.step}, the best by {final.chosen_by}"
+
+
+def write_summary(run_dir: Path, record: Record, stop_reason: str, weights_hash: str, final: Final) -> None:
     threads = " then ".join(map(str, record.threads))
     facts: list[list[object]] = [
         ["stopped because", _REASONS[stop_reason]],
@@ -87,13 +99,15 @@ def write_summary(run_dir: Path, record: Record, stop_reason: str, weights_hash:
         ["skipped updates", record.skipped_updates],
         ["training time", timedelta(seconds=round(record.seconds))],
         ["seed", record.seed],
-        ["final weights", f"{record.best_name}, the best by {record.monitor}" if record.best_name else "the last"],
+        ["final weights", origin_of(final)],
         ["hash of the weights", f"{weights_hash} (threads per process: {threads})" if threads else weights_hash],
     ]
+    if final.best_path:
+        facts.append(["best checkpoint", final.best_path.name])
     if record.parent:
         facts.append(["branched from", record.parent["checkpoint"]])
-    moments = {"best": record.best_metrics, "last": record.last_metrics}
-    if not record.best_name:
+    moments = {"best": final.metrics, "last": record.last_metrics}
+    if not final.chosen_by:
         del moments["best"]
     names = sorted({name for metrics in moments.values() for name in metrics})
     values = [[name, *(f"{at[name]:.6g}" if name in at else "" for at in moments.values())] for name in names]

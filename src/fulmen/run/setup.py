@@ -12,13 +12,14 @@ from fulmen._support import config, lightning, messages
 from fulmen._support.compare import digest
 from fulmen.checkpoint import writer
 from fulmen.checkpoint.snapshot import loadable_settings
-from fulmen.engine.engine import engine_of
+from fulmen.engine.engine import engine_of, loop_of
 from fulmen.run import changes, engine_link, reports, trackers
 from fulmen.run.checkpointer import RunCheckpointer
 from fulmen.run.description import note_end_of_run
 from fulmen.run.evidence.examiner import RunExaminer
 from fulmen.run.folder import RunFolder
 from fulmen.run.loggers import discard_events, rewind_loggers
+from fulmen.run.own_optimizers import NewSettings
 from fulmen.run.provenance import provenance_of
 from fulmen.run.recipe import Recipe, recipe_of
 from fulmen.run_folder.record import Record
@@ -36,6 +37,7 @@ class RunSetup(Callback):
         self._has_warned = False
         self._placed_savers: list[ModelCheckpoint] = []  # They follow if the run moves on to a sibling.
         self._notes: list[str] = []  # What the engine has to say about those differences.
+        self._new_settings: NewSettings | None = None  # From the load of a checkpoint until training starts.
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self._check_other_callbacks(trainer)
@@ -53,6 +55,7 @@ class RunSetup(Callback):
         if stage == "fit":
             seed_everything(folder.record.seed, verbose=False)
             self._changes, self._notes, self._has_warned = [], [], False
+            self._new_settings = None
             if folder.is_open and folder.recipe:
                 self._recipe = folder.recipe
                 if not folder.is_trial:
@@ -82,6 +85,8 @@ class RunSetup(Callback):
         if trainer.state.fn == "fit" and saved.kept:
             # A new optim is either asked for, or overruled and named by the engine.
             self._changes += changes.of_settings(saved.recipe, self._recipe.settings, with_optim=False)
+        if trainer.state.fn == "fit" and engine_of(module).run.settings.keep_config:
+            self._new_settings = NewSettings(checkpoint, is_branch=self.folder.is_branching)
 
     def _note_difference(self, text: str) -> None:
         """Take a difference in the evidence, under `on_change="warn"`. Some show only after the run has begun."""
@@ -91,7 +96,9 @@ class RunSetup(Callback):
         self.folder.differences.append(text)
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        engine_link.warn_of_own_optimizers(module, self.folder)
+        if self._new_settings:
+            self._new_settings.apply(loop_of(module).training)
+            self._new_settings = None
         self._warn_of_changes()
         self._has_warned = True
         if self.folder.options.config:
@@ -105,6 +112,7 @@ class RunSetup(Callback):
 
     def _begin_writing(self, trainer: Trainer, module: LightningModule, step: int) -> None:
         folder, record = self.folder, self.folder.record
+        folder.require_best()
         optim = engine_link.optim_in_use(module, self._recipe)
         in_use = self._settings_in_use(optim)
         record.begin_stretch(in_use, step, trainer.world_size)

@@ -119,7 +119,7 @@ def build_run(options: Options, flags: dict[str, Any]) -> RunParts:
     wants_bar = sys.stdout.isatty() or "ipykernel" in sys.modules or any(isinstance(c, ProgressBar) for c in callbacks)
     if flags.get("enable_progress_bar") is None and not wants_bar:
         flags["enable_progress_bar"] = False
-        callbacks.append(ProgressLines())
+        callbacks.append(ProgressLines(ends_with_best=options.monitor is not None))
     flags.setdefault("enable_model_summary", any(isinstance(callback, ModelSummary) for callback in callbacks))
     strategy = flags.get("strategy")
     if not (any(isinstance(plugin, CheckpointIO) for plugin in plugins) or lightning.has_checkpoint_io(strategy)):

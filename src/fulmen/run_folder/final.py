@@ -32,10 +32,15 @@ class Final(NamedTuple):
     frozen: frozen.Fingerprints  # They stand for the weights that `save_frozen=False` has left out.
     metrics: dict[str, float]
     best_path: Path | None = None  # It is set if a `monitor` chose the weights.
+    step: int | None = None  # How many updates the weights have had, if that is known.
+    chosen_by: str | None = None  # The value by which they are the best. None means that they are the last.
 
 
-def _final_of(checkpoint: Mapping[str, Any], metrics: dict[str, float], path: Path | None = None) -> Final:
-    return Final(export.final_weights(checkpoint["state_dict"]), frozen.fingerprints_in(checkpoint), metrics, path)
+def _final_of(
+    checkpoint: Mapping[str, Any], metrics: dict[str, float], path: Path | None = None, chosen_by: str | None = None
+) -> Final:
+    weights, fingerprints = export.final_weights(checkpoint["state_dict"]), frozen.fingerprints_in(checkpoint)
+    return Final(weights, fingerprints, metrics, path, checkpoint.get("global_step"), chosen_by)
 
 
 def read_export(path: Path, metrics: dict[str, float] | None = None) -> Final:
@@ -47,17 +52,27 @@ def read_export(path: Path, metrics: dict[str, float] | None = None) -> Final:
     return Final(load_file(path), fingerprints, metrics or {})
 
 
-def choose(run_dir: Path, record: Record, last_path: Path, *, trusts_export: bool) -> Final:
-    """Return the best weights, or else the last, and note in `record` which they are."""
+def choose(
+    run_dir: Path, record: Record, last_path: Path, *, trusts_export: bool, may_lose_best: bool = False
+) -> Final:
+    """Return the best weights, or else the last, and note in `record` which they are.
+
+    Best weights that are lost are an error, unless `may_lose_best` lets the last ones stand in.
+    """
     if record.final_name() == record.kept[-1]:
         record.take_last_as_best()
-        return _final_of(reading.read(last_path), record.last_metrics, last_path)
+        return _final_of(reading.read(last_path), record.last_metrics, last_path, record.monitor)
     best_path = last_path.with_name(record.best_name) if record.best_name else None
     if best_path and (best := folder.read_if_whole(best_path)):
-        return _final_of(best, record.best_metrics, best_path)
+        return _final_of(best, record.best_metrics, best_path, record.monitor)
     if trusts_export and record.best_metrics and (run_dir / WEIGHTS).exists():  # It is the best's only copy now.
-        return read_export(run_dir / WEIGHTS, record.best_metrics)
-    if best_path:
+        return read_export(run_dir / WEIGHTS, record.best_metrics)._replace(chosen_by=record.monitor)
+    if best_path or record.best_metrics:
+        if not may_lose_best:
+            raise ValueError(
+                f"The best checkpoint of {run_dir}, by {record.monitor!r}, is gone or damaged. Restore it from a "
+                f"backup. To take the last weights, call fit with on_change='warn', or load {last_path.name}."
+            )
         messages.warn("The best checkpoint does not load, so the last weights are final.")
     record.forget_best()
     return _last_or_restored(reading.read(last_path), record)
@@ -71,7 +86,8 @@ def _last_or_restored(last: Mapping[str, Any], record: Record) -> Final:
         if BestScore(chosen["score"]).update(score, chosen["mode"]):
             chosen = None
     if chosen:
-        return _final_of({**last, "state_dict": chosen["weights"]}, chosen["metrics"])
+        best = {**last, "state_dict": chosen["weights"], "global_step": chosen.get("step")}
+        return _final_of(best, chosen["metrics"], chosen_by=chosen.get("monitor", "RestoreBest"))
     return _final_of(last, record.last_metrics)
 
 

@@ -14,7 +14,6 @@ from fulmen.checkpoint.schema import SchedulesState
 from fulmen.engine.logging.monitor import MonitorTracker
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.optimization.timing import RunLength
-from fulmen.optim.optimizers import learnt_keys
 from fulmen.optim.schedulers import build_scheduler, carry_plateau, is_plateau
 from fulmen.optim.warmup import Warmup, set_lr
 
@@ -195,11 +194,7 @@ class LRSchedules:
         """Build one schedule, as far along as its optimizer is. Without a saved one in `record`, it is replayed."""
         groups, saved, loaded = managed.optimizer.param_groups, record.get("schedule"), managed.group_settings()
         if keep_config:
-            for group, settings in zip(groups, managed.configured, strict=False):
-                learnt = learnt_keys(managed.optimizer, settings, group)
-                kept = {key: value for key, value in group.items() if key == "params" or key in learnt}
-                group.clear()
-                group.update(settings, **kept)
+            managed.take_configured_settings()
         elif saved is None and record.get("settings"):
             return  # A constant learning rate, loaded with the optimizer.
         for group, lr in zip(groups, managed.base_lrs, strict=False):

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from fulmen._support.names import uncompiled
 from fulmen._support.sharding import sharded_like
-from fulmen.optim.optimizers import needs_closure, parameters_of
+from fulmen.optim.optimizers import learnt_keys, needs_closure, parameters_of
 from fulmen.optim.settings import differences, settings_of, with_saved_timing
 from fulmen.optim.spec import Entry
 
@@ -68,6 +68,14 @@ class ManagedOptimizer:
     def group_settings(self) -> list[dict[str, Any]]:
         """Return a copy of each parameter group without its parameters."""
         return [{key: copy.deepcopy(g[key]) for key in g if key != "params"} for g in self.optimizer.param_groups]
+
+    def take_configured_settings(self) -> None:
+        """Put the settings that the groups were built with in place of loaded ones. What they have learnt stays."""
+        for group, settings in zip(self.optimizer.param_groups, self.configured, strict=False):
+            learnt = learnt_keys(self.optimizer, settings, group)
+            kept = {key: value for key, value in group.items() if key == "params" or key in learnt}
+            group.clear()
+            group.update(copy.deepcopy(settings), **kept)
 
     def clipping(self, trainer: Trainer) -> tuple[float, str]:
         """Return the clipping limit (0 for none) and algorithm: the entry's, or else the Trainer's."""
