@@ -1,5 +1,6 @@
 """No sample is lost or repeated, whatever gives the data."""
 
+import functools
 import os
 import signal
 import types
@@ -12,14 +13,13 @@ import pytest
 import torch
 from datasets.distributed import split_dataset_by_node
 from lightning.pytorch.utilities import CombinedLoader
-from loguru import logger
 from torch import nn
 from torch.utils import data as td
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import fulmen
 from tests.helpers import assert_same, batches, classifier, classify, loader, sgd, slow, trainer
-from tests.processes import flags_for, on_ranks, rank
+from tests.processes import flags_for, on_kept_ranks, on_ranks, rank
 from tests.run.stops import FLAGS, Augmented, SeekingStream, check_every_checkpoint_of_fit, noisy_module
 
 
@@ -90,35 +90,55 @@ def test_an_epoch_without_a_batch_is_an_error():
             run(iter(batches([2] * 3)))
 
 
-def on_two_ranks(kind):
+class SplitByNode(td.IterableDataset):
+    """It does what a WebDataset with `nodesplitter=split_by_node` does."""
+
+    def __iter__(self):
+        return iter(range(torch.distributed.get_rank(), 16, 2))
+
+
+class Shuffled(td.IterableDataset):
+    def __init__(self, chance):
+        self.chance = chance
+
+    def __iter__(self):
+        return iter(self.chance.permutation(8).tolist())
+
+
+def on_two_ranks(kind, **settings):
     given = {
         "split": lambda: split_dataset_by_node(table(40), rank(), 2),
         "split stream": lambda: split_dataset_by_node(table(40).to_iterable_dataset(2), rank(), 2),
         "other sizes": lambda: torch.arange(8 + rank()),
         "other samples": lambda: torch.arange(8) + rank(),
-        "other stream": lambda: SeekingStream([rank()] * 8),
+        "by node": SplitByNode,
+        "mixed": lambda: fulmen.Mixture({"web": SplitByNode()}, {"web": 1}),
         "the same": lambda: torch.arange(8),
+        "rounded": lambda: torch.arange(8).double() + 1e-9 * rank(),
+        "own generator": lambda: Shuffled(np.random.default_rng()),
+        "global generator": lambda: Shuffled(np.random),
     }[kind]()
-    warnings = []
-    sink = logger.add(warnings.append, level="WARNING")
+    module = fulmen.Module(forward=numbers, net=nn.Linear(1, 1), optim=sgd(0), notes=types.SimpleNamespace(seen=[]))
     try:
-        seen_in(kind, fulmen.DataModule(given, batch_size=2), max_epochs=2, **flags_for("ddp"))
+        trainer(max_epochs=1, **flags_for("ddp")).fit(module, fulmen.DataModule(given, batch_size=2, **settings))
     except ValueError as error:
-        return "refused" if "must hold the same data" in str(error) else error
-    finally:
-        logger.remove(sink)
-    return ["must hold the same data" in warning for warning in warnings]
+        return "refused" if "must hold the same data" in str(error) and not module.notes.seen else error
+    return list(map(round, module.notes.seen))
 
 
-def all_kinds():
-    return [
-        on_two_ranks(kind)
-        for kind in ("split", "split stream", "other sizes", "other samples", "other stream", "the same")
-    ]
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [(kind, {}) for kind in ("split", "split stream", "other sizes", "other samples", "by node")]
+    + [("by node", {"seed_samples": False}), ("by node", {"num_workers": 1}), ("mixed", {"steps_per_epoch": 2})],
+)
+def test_ranks_that_hold_other_data_are_refused_before_the_first_step(kind, settings):
+    assert on_kept_ranks(functools.partial(on_two_ranks, kind, **settings)) == ["refused"] * 2
 
 
-def test_ranks_must_hold_the_same_data():
-    assert on_ranks(all_kinds)[0] == ["refused"] * 3 + [[True], [True], []]
+@pytest.mark.parametrize("kind", ["the same", "rounded", "own generator", "global generator"])
+def test_ranks_that_hold_the_same_data_share_it(kind):
+    first, second = on_kept_ranks(functools.partial(on_two_ranks, kind, seed_samples=False))
+    assert sorted(first + second) == list(range(8))
 
 
 class EpochBatches:

@@ -95,15 +95,6 @@ def test_a_long_sampler_is_drawn_only_as_far_as_it_is_used():
     assert len(flat(epochs)) == 16 and peak < 10**6
 
 
-def test_a_sampler_that_outgrows_its_length_is_named(said):
-    class Understated(list):
-        def __len__(self):
-            return 2
-
-    run(fulmen.DataModule(SAMPLES, batch_sampler=Understated([[0], [1], [2]])))
-    assert ["gives 3 items" in text for text in said["WARNING"]] == [True]
-
-
 def test_a_sampler_that_is_new_to_a_run_starts_at_its_beginning(said):
     run(fulmen.DataModule(SAMPLES, batch_size=7), save_at=3)
     epochs, _ = run(fulmen.DataModule(SAMPLES, batch_size=7, sampler=SAMPLES), resume=True)
@@ -164,13 +155,13 @@ def test_a_sampler_without_a_length_resumes_with_its_own_generator(chance):
     assert first != second
 
 
-def test_a_sampler_that_shrinks_is_named(said):
+def test_a_sampler_may_shrink_when_it_is_told_the_epoch(said):
     class Shrinking(list):
         def set_epoch(self, epoch):
             self[:] = SAMPLES[: 21 - 8 * epoch]
 
-    run(fulmen.DataModule(SAMPLES, sampler=Shrinking(SAMPLES), batch_size=4))
-    assert len(said["WARNING"]) == 1 and "ends without a validation" in said["WARNING"][0]
+    epochs, _ = run(fulmen.DataModule(SAMPLES, sampler=Shrinking(SAMPLES), batch_size=4))
+    assert list(map(flat, epochs)) == [list(range(21)), list(range(13))] and said["WARNING"] == []
 
 
 def test_lengths_of_other_data_and_a_batch_sampler_of_indices_are_refused():

@@ -716,3 +716,55 @@ def set_epoch_values(trainer: Trainer, values: Mapping[str, float]) -> None:
     for key, value in values.items():
         result = trainer._results[key]  # type: ignore[index]
         result._computed = result.value.new_tensor(value)
+
+
+# Loaders whose length is an estimate
+
+
+def shares_out_loaders(trainer: Trainer) -> bool:
+    """Return the Trainer's `use_distributed_sampler`."""
+    return trainer._accelerator_connector.use_distributed_sampler
+
+
+def set_training_length(trainer: Trainer, batches: int) -> None:
+    """Have the Trainer expect this many batches in an epoch, whatever the loaders' `len` says."""
+    trainer.fit_loop.max_batches = batches
+    if trainer.val_check_batch is not None and isinstance(trainer.val_check_interval, float):
+        trainer.val_check_batch = max(1, int(batches * trainer.val_check_interval))
+
+
+def after_opening_validation_loaders(
+    trainer: Trainer, function: Callable[[Trainer], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Call a function whenever a fit's validation loop has opened its loaders. No hook comes at that moment."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    open_them = loop.reset
+
+    def reset() -> None:
+        open_them()
+        function(trainer)
+
+    return overriding(loop, reset=reset)
+
+
+def read_evaluation_loader_through(
+    trainer: Trainer, number: int, read: Callable[[Iterator[Any], int], Iterator[Any]], most: float
+) -> None:
+    """Have the opened evaluation take up to `most` batches of one loader from `read`, and not stop at its `len`.
+
+    `read` is given the loader's iterator, and the number of batches that have been taken from it.
+    """
+    loop = _evaluation_loop_of(trainer)
+    turns, loader = loop._combined_loader._iterator, loop._combined_loader.flattened[number]
+    if mode_of(loop._combined_loader) != "sequential" or number < turns._iterator_idx:
+        return
+
+    def open_later() -> Iterator[Any]:
+        yield from read(iter(loader), 0)
+
+    turns.limits, turns.iterables = list(turns.limits), list(turns.iterables)
+    turns.limits[number], loop._data_fetcher.length = most, None
+    if number == turns._iterator_idx:
+        turns.iterators = [read(turns.iterators[0], turns._idx)]
+    else:
+        turns.iterables[number] = open_later()

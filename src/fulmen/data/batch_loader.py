@@ -9,11 +9,12 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from fulmen._support import messages, rng
+from fulmen._support import rng
 from fulmen._support.ranks import Ranks
 from fulmen.data.batching import Batching, ReadyBatch
 from fulmen.data.contents import Snapshot
 from fulmen.data.datasets import ADVICE
+from fulmen.data.fingerprints import warn_of_other_samples
 from fulmen.data.loader import LoadedBatch, Loader, Position, is_same_position
 
 
@@ -107,7 +108,12 @@ class BatchLoader(Loader):
         sizes = {"global_size": self.global_size, "sample_count": self.sample_count}
         for number, loaded in enumerate(itertools.islice(batches, left), done + 1):
             if loaded.digest and len(set(Ranks.joined().exchange(loaded.digest))) > 1:
-                messages.warn_once(f"A stream gives each rank other samples. {ADVICE}", topic=ADVICE)
+                raise ValueError(
+                    "A stream gives each rank other samples: it splits itself among the ranks, or shuffles by the "
+                    f"clock. For a WebDataset, pass nodesplitter=None and seed its shuffles. {ADVICE}"
+                )
+            if loaded.is_after_other_samples:
+                warn_of_other_samples()
             position = {"kind": self.kind, **loaded.position, "batches": number, **sizes}
             if kept:
                 kept.position, self._still_open = position, kept
@@ -124,7 +130,7 @@ class BatchLoader(Loader):
         bookmark = self.bookmark if self.batching.is_training else Bookmark()
         epoch = self.current_epoch() if self.current_epoch else None
         batches = self.read(bookmark.epochs if epoch is None else epoch, bookmark.position, is_mid_epoch=False)
-        apart = self._apart if self.batching.seed_samples else contextlib.nullcontext()
+        apart = self._apart if self._seeds_generators() else contextlib.nullcontext()
         for index in itertools.count():
             with apart:
                 loaded = next(batches, None)
@@ -150,6 +156,9 @@ class BatchLoader(Loader):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Do nothing; see `state_dict`."""
+
+    def _seeds_generators(self) -> bool:
+        return self.batching.seed_samples
 
     def _batches_per_epoch(self) -> int | None:
         """Return the number of batches after which an epoch is cut off, or None if it ends with the data."""

@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from fulmen._support import rng
+from fulmen.data.own_generators import OwnGenerators
 
 Place = tuple[int, ...]  # Where in the run something is read. Its seed is derived from that.
 
@@ -54,6 +55,10 @@ class Batching:
         """Seed the global generators for what is read at this place, unless `seed_samples` is off."""
         if self.seed_samples:
             rng.seed_host(rng.derive_seed(self.seed, *place))
+
+    def own_generators(self, holder: object) -> OwnGenerators:
+        """Find the generators of a dataset or a `collate_fn` that are to be seeded. Evaluation leaves them alone."""
+        return OwnGenerators(holder) if self.is_training else OwnGenerators()
 
     def collate(self, samples: list[Any], place: Place) -> Any:
         """Make a batch of the samples. The user's `collate_fn` draws from the seed of `place`."""

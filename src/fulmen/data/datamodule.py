@@ -221,10 +221,8 @@ class DataModule(LightningDataModule):
         )
 
     def _loader_of(self, dataset: Any, batching: Batching, split: str) -> BatchLoader:
-        if has_one_reader(dataset) and self.num_workers > 1:
-            messages.warn_once(
-                "A stream has one order, so one worker reads it, whatever num_workers is. See fulmen.Shards."
-            )
+        if has_one_reader(dataset) and self.num_workers > 1 and not self._current_epoch():
+            messages.info("A stream has one order, so one worker reads it, whatever num_workers is. See fulmen.Shards.")
         loader = loader_for(dataset, batching, self._passes_of_sampler(batching.seed) if split == "train" else None)
         loader.has_module = self._has_module
         if split == "train":

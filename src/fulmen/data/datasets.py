@@ -1,5 +1,6 @@
 """These functions tell what counts as a dataset, and how one can be read."""
 
+import inspect
 from collections.abc import Sized
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ from fulmen.data import hugging_face
 
 ADVICE = (
     "DataModule gives each rank its share, so ranks must hold the same data, or part of it is never seen. Leave out "
-    "split_dataset_by_node and any other sharding, and seed whatever makes or splits the data."
+    "split_dataset_by_node and any other sharding, and seed whatever makes or splits the data. To keep data "
+    "that each rank has for itself, pass a DataLoader in place of the DataModule, with use_distributed_sampler=False."
 )
 
 
@@ -87,6 +89,20 @@ def sample_at(dataset: Any, index: int) -> Any:
 
 
 def can_seek(stream: object) -> bool:
-    """Whether it has a `state_dict` that can be trusted. A shuffled Hugging Face stream's leaves the buffer out."""
-    has_state = hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
-    return has_state and not hugging_face.has_shuffle_buffer(stream)
+    """Whether it has a `state_dict` that can be trusted.
+
+    A shuffled Hugging Face stream's leaves the buffer out. litData's must be told by its loader where it stands.
+    """
+    if not (hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")):
+        return False
+    return not (_needs_arguments(stream.state_dict) or hugging_face.has_shuffle_buffer(stream))
+
+
+def _needs_arguments(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return True
+    except ValueError:  # It has no signature.
+        pass
+    return False

@@ -38,6 +38,8 @@ class IndexFetcher(Fetcher):
 
     def inspect_dataset(self) -> None:
         """Decide whether the dataset can give many rows at once. A hook may change that between epochs."""
+        super().inspect_dataset()
+        self._own = self.batching.own_generators(self.dataset)
         self._table, self._subsets = self.dataset, []
         while type(self._table) is Subset:
             self._subsets.append(self._table.indices)
@@ -67,6 +69,9 @@ class IndexFetcher(Fetcher):
     def samples(self, items: list[Pick]) -> list[Any]:
         if self._is_arrow and not isinstance(items[0][0], list):  # A sampler may ask for whole batches.
             return hugging_face.rows_of(self._table[self._rows_of(items)])
+        if self._own:
+            with self._own.set_aside():
+                return self._with_own_seeded(items)
         if not self.batching.seed_samples:
             return self._unseeded([index for index, _ in items])
         if self._draws is Draws.ALL:
@@ -93,6 +98,17 @@ class IndexFetcher(Fetcher):
         index, place = item
         self.batching.seed_for(place)
         return sample_at(self.dataset, index)
+
+    def _with_own_seeded(self, items: list[Pick]) -> list[Any]:
+        """Seed the dataset's own generators for each sample, or without `seed_samples` once for the batch."""
+        if not self.batching.seed_samples:
+            self._own.seed(self.batching.seed, items[0][1])
+            return self._unseeded([index for index, _ in items])
+        samples = []
+        for item in items:
+            self._own.seed(self.batching.seed, item[1])
+            samples.append(self._seeded(item))
+        return samples
 
     def _watched(self, item: Pick) -> Any:
         """Fetch one sample with all generators seeded, and note which of them it uses."""

@@ -18,6 +18,7 @@ from fulmen._support.compare import digest
 from fulmen._support.ranks import Ranks
 from fulmen.data.batch_loader import BatchLoader, OpenBatches
 from fulmen.data.batching import Batching, even_share
+from fulmen.data.fingerprints import warn_of_other_samples
 from fulmen.data.loader import LoadedBatch, Position
 from fulmen.data.mixture import Mixture, MixtureLane
 from fulmen.data.passes import Passes
@@ -76,7 +77,8 @@ class _Reader(IterableDataset):
                 continue
             heapq.heappush(turns, (given + 1, lane))
             data = sources[lane].fetcher.batch(items, (self.epoch, lane, given))
-            yield LoadedBatch(data, False, {"batches": given + 1, "at": sources[lane].state()})
+            state = {"batches": given + 1, "at": sources[lane].state()}
+            yield LoadedBatch(data, False, state, is_after_other_samples=sources[lane].gave_other_samples)
 
     def _source(self, lane: int) -> Source:
         if isinstance(self.dataset, Mixture):
@@ -227,6 +229,8 @@ class LaneLoader(BatchLoader):
         while turns:
             given, lane = heapq.heappop(turns)
             loaded = next(opened[lanes.index(lane) % workers])
+            if loaded.is_after_other_samples:
+                warn_of_other_samples()
             if not loaded.is_filler:
                 heapq.heappush(turns, (given + 1, lane))
                 number = lane if has_lane_per_pass else numbers[len(passes)]

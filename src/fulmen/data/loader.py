@@ -17,6 +17,7 @@ class LoadedBatch(NamedTuple):
     is_filler: bool  # This rank has no samples, and runs the batch only to keep in step with the others.
     position: Position  # The place after this batch.
     digest: str | None = None  # A stream's first batch has one, so that the ranks can compare their samples.
+    is_after_other_samples: bool = False  # On the way to its place, the data gave other samples than it had before.
 
 
 class Loader(ABC):
@@ -32,6 +33,7 @@ class Loader(ABC):
     kind = "a loader"  # Loaders of one kind understand each other's positions. A plain loader's do not name it.
     unit = "samples"  # What `sample_count` counts.
     seeks_by_sample = False  # Whether a position means the same sample on other ranks and at another batch size.
+    may_misstate_length = False  # Whether the data may end before or after `len` batches.
     name: str | None = None  # The name of a validation or test set.
 
     @abstractmethod

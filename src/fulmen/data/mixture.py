@@ -114,6 +114,7 @@ class MixtureLane(Source):
         names = list(self._choose(count))
         counts = Counter(names)
         taken = {name: iter(source.take(counts[name])) for name, source in self._sources.items()}
+        self.gave_other_samples = any(source.gave_other_samples for source in self._sources.values())
         return [(name, next(taken[name])) for name in names]
 
     def _choose(self, count: int) -> Iterator[str]:
@@ -160,7 +161,9 @@ class MixtureSource(SharedSource):
         if not self._has_only_full_batches():
             count = min(count, len(self.mixture) - start % len(self.mixture))
         self._places = range(start, start + count)
-        return self._lane.take(count)
+        items = self._lane.take(count)
+        self.gave_other_samples = self._lane.gave_other_samples
+        return items
 
     def place_of(self, row: int) -> Place:
         return (self._places.start + row,)

@@ -3,16 +3,14 @@
 Workers are started when a loader is opened, so they see the dataset as the epoch's hooks have left it.
 """
 
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from fulmen._support import rng
 from fulmen.data.batching import Batching, Place
-from fulmen.data.contents import generators_in, seed_generator
 from fulmen.data.loader import LoadedBatch
 from fulmen.data.worker_signals import outlast_signals
 
@@ -30,8 +28,7 @@ def map_in_workers(
     """Call `load` for each request, in all workers side by side. The batches come in the requests' order."""
     if not (batching.num_workers or batching.pin_memory):
         return map(load, requests)
-    prepare = functools.partial(outlast_signals, then=_seed_own_generators if batching.is_training else None)
-    options = {"num_workers": batching.num_workers, "sampler": requests, "worker_init_fn": prepare}
+    options = {"num_workers": batching.num_workers, "sampler": requests, "worker_init_fn": outlast_signals}
     return _start(_Calls(load), batching, place, **options)
 
 
@@ -41,14 +38,6 @@ class _Calls(Dataset):
 
     def __getitem__(self, request: object) -> LoadedBatch:
         return self.load(request)
-
-
-def _seed_own_generators(_: int) -> None:
-    """Seed the generators that the dataset holds itself. Otherwise every worker of every epoch would draw alike."""
-    worker = get_worker_info()
-    assert worker is not None
-    for index, generator in enumerate(generators_in(worker.dataset)):
-        seed_generator(generator, rng.derive_seed(worker.seed, index))
 
 
 def _start(batches: Dataset, batching: Batching, place: Place, **options: Any) -> Iterator[LoadedBatch]:

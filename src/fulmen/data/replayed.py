@@ -1,22 +1,26 @@
 """`as_loader` makes any loader resumable. Its randomness follows from the epoch and the batch, so it can be rerun."""
 
 import collections
+import contextlib
 import copy
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from fulmen._support import lightning, messages, rng, values
-from fulmen.data.contents import GENERATORS, contents_of, generators_in
+from fulmen.data.contents import GENERATORS, generators_in
 from fulmen.data.datasets import can_seek
+from fulmen.data.fingerprints import fingerprint, warn_of_other_samples
+from fulmen.data.lengths import has_exact_length, holds_iterator, is_stream
 from fulmen.data.loader import LoadedBatch, Loader, Position, is_same_position
+from fulmen.data.own_generators import loaders_to_seed, seeding_workers
 
 _END = object()
 
@@ -46,6 +50,10 @@ class ReplayedLoader(Loader):
         self._first_epoch = first_epoch
         holders = [part for part in self.parts if not isinstance(part, Loader)]
         self._goes_on = any(map(holds_iterator, self.parts))  # It does not start again in each epoch.
+        self.may_misstate_length = not (self._goes_on or all(map(has_exact_length, self.parts)))
+        self.has_stream = any(is_stream(part) and not has_exact_length(part) for part in holders)
+        self._to_seed: list[DataLoader[Any]] = []  # The loaders whose workers copy a generator of the user's.
+        self._first: str | None = None  # The fingerprint of the epoch's first batch.
         self._counts: dict[int, int] = {}  # How many batches such a one has given in each earlier epoch.
         given = rng.generators_of(*self.parts)
         self._generators = [
@@ -72,6 +80,31 @@ class ReplayedLoader(Loader):
             raise TypeError("A loader has no length.") from error
         return min(lengths) if self._mode == "min_size" else max(lengths)
 
+    def start(self) -> Position:
+        """Return the position of a rank that has not had a batch."""
+        return {"batches": 0, "global_size": self.global_size, "sample_count": self.sample_count, "loader": None}
+
+    def unshared_parts(self) -> list[int]:
+        """List the loaders in `parts` that neither a `DistributedSampler` nor `DataModule` shares among the ranks."""
+        return [
+            number
+            for number, part in enumerate(self.parts)
+            if not (
+                isinstance(part, Loader) or any(isinstance(one, DistributedSampler) for one in rng.samplers_of(part))
+            )
+        ]
+
+    def by_part(self, batch: Any) -> list[Any]:
+        """Split a batch into what each loader in `parts` has given."""
+
+        def split(loaders: Any, data: Any) -> list[Any]:
+            if any(loaders is part for part in self.parts):
+                return [data]
+            keys = loaders.keys() if isinstance(loaders, Mapping) else range(len(loaders))
+            return [one for key in keys for one in split(loaders[key], data[key])]
+
+        return split(self._iterables, batch)
+
     def set_epoch(self, epoch: int) -> None:
         """Call `set_epoch` on every loader, dataset and sampler that has it. Lightning tells only samplers."""
         self._epoch = epoch
@@ -97,11 +130,11 @@ class ReplayedLoader(Loader):
             self._catch_up(after, is_mid_epoch)
         self.set_epoch(epoch)  # This comes second, because a loader's state may hold another epoch.
         earlier = {"earlier_counts": dict(self._counts), "generators_at_start": self._generator_states()}
-        batches = self._go_on(done) if self._is_stateful else itertools.islice(self._replay(), done, None)
+        batches = self._go_on(done) if self._is_stateful else self._replay_from(done, after)
         sizes = {"global_size": self.global_size, "sample_count": self.sample_count}
         for number, data in enumerate(batches, done + 1):
             state = copy.deepcopy(self.parts[0].state_dict()) if self._is_stateful else None
-            self._latest = {"batches": number, **sizes, "loader": state}
+            self._latest = {"batches": number, **sizes, "loader": state, "first": self._first}
             if self._goes_on or self._generators:
                 self._counts[epoch] = number
                 self._latest |= {**earlier, "epoch": epoch, "generators": self._generator_states()}
@@ -133,6 +166,18 @@ class ReplayedLoader(Loader):
         if len(states) == len(self._generators) and (is_mid_epoch or after["epoch"] >= self._first_epoch):
             for generator, state in zip(self._generators, states, strict=True):
                 values.from_saved(state, generator, torch.device("cpu"))
+
+    def _replay_from(self, done: int, after: Position | None) -> Iterator[Any]:
+        """Give the epoch's batches after the first `done`, and say so if those are not what they were before."""
+        batches = self._replay()
+        if not (self.may_misstate_length or self._goes_on):  # Its order is torch's, and follows from the seed.
+            return itertools.islice(batches, done, None)
+        head = list(itertools.islice(batches, 1))
+        setting = f"{self._replicas} {self.global_size} {self.sample_count}: "
+        self._first, before = setting + fingerprint(head), after.get("first") if after and done else None
+        if before and before.startswith(setting) and before != self._first:
+            warn_of_other_samples()
+        return itertools.islice(itertools.chain(iter(head), batches), done, None)
 
     def _replay(self) -> Iterator[Any]:
         """Give the whole epoch. The user's generators are seeded for it, and have their own states between batches."""
@@ -178,14 +223,22 @@ class ReplayedLoader(Loader):
     def _open(self) -> Iterator[Any]:
         self._end_workers()
         self._orders_drawn = 0
+        self._to_seed = loaders_to_seed([part for part in self.parts if not isinstance(part, Loader)])
         rng.seed_host(self._epoch_seed())
-        if self._only is not None:
-            return iter(self._only)
-        return (data for data, _, _ in CombinedLoader(self._iterables, self._mode))
+        with self._seeding_workers():
+            if self._only is not None:
+                return iter(self._only)
+            return (data for data, _, _ in CombinedLoader(self._iterables, self._mode))
 
     def _next(self, batches: Iterator[Any], index: int) -> Any:
         rng.seed_host(self._epoch_seed() + index + 1)
-        return next(batches, _END)
+        if not self._to_seed:
+            return next(batches, _END)
+        with self._seeding_workers():  # A loader may start its workers at any batch, as one that is cycled does.
+            return next(batches, _END)
+
+    def _seeding_workers(self) -> contextlib.AbstractContextManager[None]:
+        return seeding_workers(self._to_seed, self._rank, rng.derive_seed(self._seed, "streams", self._epoch))
 
     def _epoch_seed(self) -> int:
         return rng.derive_seed(self._seed, self._rank, self._epoch) >> 1  # That leaves room to add a batch's index.
@@ -202,13 +255,3 @@ class ReplayedLoader(Loader):
             rng.seed_host(rng.derive_seed(self._seed, "sampler", self._epoch, self._orders_drawn))
             self._orders_drawn += 1
             type(indices).reset(indices)
-
-
-def holds_iterator(loader: object) -> bool:
-    """Say whether a loader is an iterator with no length, or holds one of Python's own, such as a generator."""
-    if isinstance(loader, Loader):
-        return False
-    if isinstance(loader, Iterator):
-        return sized_len(loader) is None
-    held = (one for one in contents_of(loader) if type(one).__module__ in ("builtins", "itertools"))
-    return any(isinstance(one, Iterator) for one in held)

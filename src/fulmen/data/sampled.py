@@ -7,7 +7,6 @@ from typing import Any
 from lightning.fabric.utilities.data import sized_len
 from torch.utils.data import BatchSampler, IterableDataset
 
-from fulmen._support import messages
 from fulmen.data.batching import Batching, Place
 from fulmen.data.fetching import IndexFetcher, Pick
 from fulmen.data.loader import Position
@@ -65,23 +64,22 @@ class SampledSource(SharedSource):
         self._pass = self._count = 0  # The current pass, and how many of its items have been taken.
         self._first = 0  # The place of the first item of the latest `take`.
         self._items: Iterator[Any] = iter(())
-        self._promised: int | None = None  # The sampler's length when the epoch began.
 
     def length(self) -> int | None:
         return sized_len(self.passes.sampler)
 
     def seek(self, epoch: int, after: Position | None, is_mid_epoch: bool) -> None:
         self.fetcher.inspect_dataset()
-        self._promised = self.length()
         if not (after and (is_mid_epoch or self.batching.steps_per_epoch)):
             self._go_to(epoch, 0)
-        elif is_mid_epoch or after["sample_count"] == self._promised:
+        elif is_mid_epoch or after["sample_count"] == self.length():
             self._go_to(after["pass"], after["items"])
         else:  # The rest of that pass may name samples that are gone.
             self._go_to(after["pass"] + 1, 0)
 
     def _go_to(self, number: int, count: int) -> None:
-        self._pass, self._count, self._items = number, count, self.passes.items(number, count)
+        self._pass, self._count = number, count
+        self._items = self.passes.items(number, count, is_epoch=not self.batching.steps_per_epoch)
 
     def take(self, count: int) -> list[Pick]:
         taken: list[Any] = []
@@ -91,29 +89,12 @@ class SampledSource(SharedSource):
             more = list(itertools.islice(self._items, count - len(taken)))
             taken, self._count = taken + more, self._count + len(more)
             if not self.batching.steps_per_epoch:
-                self._check_length(has_ended=len(taken) < count)
                 break
             if not self._count:
                 raise ValueError("sampler: it gives no index, or cannot be read a second time.")
             if len(taken) < count:
                 self._go_to(self._pass + 1, 0)
         return list(zip(taken, itertools.count(self._first, self._stride)))
-
-    def _check_length(self, *, has_ended: bool) -> None:
-        """Warn when an epoch turns out to have more or fewer batches than the sampler's length promised."""
-        if self._promised is None:
-            return
-        batches_in = self.batching.batches_in
-        if not has_ended and batches_in(self._count) < batches_in(self._promised):
-            return
-        count = self.passes.count_items()
-        found = f"The sampler gives {count} items in this epoch, and its len() was {self._promised}"
-        if batches_in(count) > batches_in(self._promised):
-            advice = ", where the epoch ends. With steps_per_epoch the rest would run on into the next one."
-            messages.warn_once(found + advice, topic="sampler's length")
-        elif batches_in(count) < batches_in(self._promised):
-            advice = ". Such an epoch ends without a validation, and schedules end late. Give steps_per_epoch."
-            messages.warn_once(found + advice, topic="sampler's length")
 
     def place_of(self, row: int) -> Place:
         return (self._first + row * self._stride,)

@@ -32,10 +32,10 @@ class SamplerPasses:
 
     def __init__(self, sampler: Any, seed: int, *, gives_batches: bool) -> None:
         self.sampler, self.seed, self.gives_batches = sampler, seed, gives_batches
-        self._parts = parts_of(sampler)
+        self.parts = parts_of(sampler)
         self._generators = sorted(rng.generators_of(SimpleNamespace(sampler=sampler)), key=torch.Generator.initial_seed)
         # A sampler that is not told the epoch may count it itself, or draw from a generator of its own.
-        self._has_memory = not all(hasattr(part, "set_epoch") or type(part) in _WITHOUT_MEMORY for part in self._parts)
+        self._has_memory = not all(hasattr(part, "set_epoch") or type(part) in _WITHOUT_MEMORY for part in self.parts)
         self._number = -1  # The pass that is open.
         self._drawn: list[Any] = []  # Its items so far.
         self._chunks: Iterator[list[Any]] = iter(())  # The rest of them.
@@ -45,19 +45,34 @@ class SamplerPasses:
         """Leave out the open pass, which cannot be copied. It is drawn again if it is needed."""
         return vars(self) | {"_number": -1, "_drawn": [], "_chunks": iter(()), "_snapshot": None}
 
-    def items(self, number: int, start: int) -> Iterator[Any]:
-        """Give the items of one pass, from this one on."""
+    def items(self, number: int, start: int, *, is_epoch: bool) -> Iterator[Any]:
+        """Give the items of one pass, from this one on. If the pass `is_epoch`, an endless one stops at `len`."""
         if sized_len(self.sampler) is None:  # It may be endless, so nothing of it is kept.
             return itertools.islice(itertools.chain.from_iterable(self._draw(number)), start, None)
         if not self._is_open(number):
-            self._open_pass(number)
-        return _items_from(start, self._drawn, self._chunks)
+            self._open_pass(number, is_epoch)
+        items = _items_from(start, self._drawn, self._chunks)
+        return self._unless_endless(items, start) if is_epoch else items
 
-    def count_items(self) -> int:
-        """Draw the open pass to its end, and count its items."""
-        for chunk in self._chunks:
-            self._drawn += chunk
-        return len(self._drawn)
+    def _unless_endless(self, items: Iterator[Any], start: int) -> Iterator[Any]:
+        """Give the items up to the sampler's `len`, and the others too if they come to an end."""
+        drawn, chunks, length = self._drawn, self._chunks, len(self.sampler)
+        yield from itertools.islice(items, max(0, length - start))
+        for chunk in chunks:
+            drawn += chunk
+        if len(drawn) < self._most_chunks() * _ITEMS_PER_CHUNK:
+            yield from items
+
+    def _most_chunks(self) -> int:
+        """Return the number of chunks at which a sampler with a length is taken to be endless."""
+        return 2 * len(self.sampler) // _ITEMS_PER_CHUNK + 2
+
+    def _draw_epoch(self, number: int) -> Iterator[list[Any]]:
+        """Draw a pass, but no further than it takes to see that it is endless."""
+        for count, chunk in enumerate(self._draw(number), 1):
+            yield chunk
+            if count >= self._most_chunks():
+                return
 
     def _is_open(self, number: int) -> bool:
         """Whether this pass can go on. One is drawn again if a hook has changed the sampler, and that is safe."""
@@ -65,12 +80,14 @@ class SamplerPasses:
             return False
         return self._snapshot is None or self._snapshot.is_current()
 
-    def _open_pass(self, number: int) -> None:
+    def _open_pass(self, number: int, is_epoch: bool) -> None:
+        draw = self._draw_epoch if is_epoch else self._draw
         if self._has_memory:
-            self.count_items()
+            for chunk in self._chunks:
+                self._drawn += chunk
             for earlier in range(self._number + 1, number):
-                deque(self._draw(earlier), maxlen=0)
-        self._number, self._chunks = number, self._draw(number)
+                deque(draw(earlier), maxlen=0)
+        self._number, self._chunks = number, draw(number)
         self._drawn = next(self._chunks, [])
         self._snapshot = None if self._has_memory else Snapshot(self.sampler)
 
@@ -98,12 +115,12 @@ class SamplerPasses:
                 return
 
     def _start_sampler(self, number: int, has_length: bool) -> Iterator[Any]:
-        for part in self._parts:
+        for part in self.parts:
             if hasattr(part, "set_epoch"):
                 part.set_epoch(number)
         if not has_length:  # Its earlier passes cannot be run again, as they may not end.
             seed = rng.derive_seed(self.seed, "own", number)
-            attributes = (value for part in self._parts for value in getattr(part, "__dict__", {}).values())
+            attributes = (value for part in self.parts for value in getattr(part, "__dict__", {}).values())
             for index, value in enumerate(attributes):
                 if not isinstance(value, torch.Generator):
                     seed_generator(value, seed + index)

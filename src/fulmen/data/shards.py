@@ -13,6 +13,7 @@ from fulmen._support.batch import fields_of
 from fulmen._support.compare import digest
 from fulmen.data import hugging_face
 from fulmen.data.datasets import ADVICE
+from fulmen.data.own_generators import OwnGenerators
 
 
 class Shards(IterableDataset):
@@ -87,6 +88,7 @@ class WholeStream(Shards):
         stream = copy.deepcopy(self.items[index])
         if hasattr(stream, "set_epoch"):
             stream.set_epoch(number)
+        OwnGenerators(stream).seed(number)  # Otherwise each copy would draw what the one before it drew.
         return stream
 
 

@@ -1,5 +1,6 @@
 """This source is one lane's way through `Shards`."""
 
+import contextlib
 import dataclasses
 import itertools
 import random
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 from fulmen._support import rng
 from fulmen.data.batching import Batching
+from fulmen.data.fingerprints import fingerprint
 from fulmen.data.loader import Position
 from fulmen.data.shards import Shards
 from fulmen.data.source import Fetcher, Source
@@ -33,6 +35,7 @@ class ShardsLane(Source):
         shard, offset: Where that block begins.
         size, given: How many samples the block has, and how many of them have been taken.
         spent: The block's shards that need not be opened again, with their numbers of samples in it.
+        first: The fingerprint of the first samples of the shard in which the block begins.
     """
 
     def __init__(
@@ -55,21 +58,24 @@ class ShardsLane(Source):
         self._in_block = Counter[int]()  # How many samples each shard has in the block.
         self._left = Counter[int]()  # How many of those have not been taken.
         self._upcoming: list[_Read] = []  # What has been read of the next block.
+        self._firsts: dict[int, str | None] = {self._start["shard"]: self._start.get("first")}  # Of this pass's shards.
+        self._own = batching.own_generators(getattr(shards, "read", None))
         self._samples = self._passes()
 
     def take(self, count: int) -> list[Any]:
         return list(itertools.islice(self._samples, count))
 
     def state(self) -> Position:
+        start = {**self._start, "first": self._firsts.get(self._start["shard"])}
         if not self._in_block:
-            return self._start
+            return start
         still_read = self._upcoming[0].shard if self._upcoming else None
         spent = {
             str(shard): count
             for shard, count in self._in_block.items()
             if not self._left[shard] and shard != still_read
         }
-        return {**self._start, "given": self._given, "spent": spent}
+        return {**start, "given": self._given, "spent": spent}
 
     def _passes(self) -> Iterator[Any]:
         """Give the samples of one pass, or under `steps_per_epoch` of one pass after another."""
@@ -81,6 +87,7 @@ class ShardsLane(Source):
                 yield sample
             if not self.batching.steps_per_epoch:
                 return
+            self._firsts = {}
             self._begin({"pass": self._start["pass"] + 1, "block": 0, "shard": 0, "offset": 0})
         raise ValueError(f"A source has no sample: {self.shards.identity}, the first being {self.shards.items[0]!r}.")
 
@@ -116,7 +123,7 @@ class ShardsLane(Source):
             if str(shard) in start["spent"]:
                 yield from itertools.repeat(_Read(shard, offset, None), start["spent"][str(shard)])
                 continue
-            samples = self._seeded(indices[shard], self.epoch + start["pass"])
+            samples = self._seeded(shard, indices[shard], self.epoch + start["pass"])
             for at, sample in enumerate(itertools.islice(samples, first + offset * stride, None, stride), offset):
                 yield _Read(shard, at, sample)
 
@@ -133,17 +140,22 @@ class ShardsLane(Source):
             random.Random(rng.derive_seed(seed, "shards", self.lane, number)).shuffle(own)
         return own, 0, 1
 
-    def _seeded(self, index: int, number: int) -> Iterator[Any]:
+    def _seeded(self, shard: int, index: int, number: int) -> Iterator[Any]:
         """Read one shard. What `read` draws depends on the place in it alone, however the lanes take turns."""
         source = None
         for chunk in itertools.count():
             self.batching.seed_for("shard", number, index, chunk)
             try:
-                source = iter(self.shards.open(index, number)) if source is None else source
-                found = list(itertools.islice(source, _SAMPLES_PER_SEED))
+                with self._own.set_aside() if self._own else contextlib.nullcontext():
+                    self._own.seed(self.batching.seed, number, index, chunk)
+                    source = iter(self.shards.open(index, number)) if source is None else source
+                    found = list(itertools.islice(source, _SAMPLES_PER_SEED))
             except Exception as error:
                 item = self.shards.items[index]
                 raise RuntimeError(f"Reading shard {item!r:.300} failed: {type(error).__name__}: {error}") from error
+            if not chunk and self.batching.is_training and self.batching.seed_samples:
+                before, self._firsts[shard] = self._firsts.get(shard), fingerprint(found)
+                self.gave_other_samples |= before not in (None, self._firsts[shard])
             yield from found
             if len(found) < _SAMPLES_PER_SEED:
                 return

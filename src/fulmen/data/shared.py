@@ -11,10 +11,11 @@ from lightning.fabric.utilities.data import sized_len
 from torch.utils.data import IterableDataset
 
 from fulmen._support import messages
-from fulmen._support.compare import digest
 from fulmen.data.batch_loader import BatchLoader, OpenBatches
 from fulmen.data.batching import Batching, Place
 from fulmen.data.fetching import IndexFetcher
+from fulmen.data.fingerprints import fingerprint
+from fulmen.data.lengths import holds_iterator, is_trusted
 from fulmen.data.loader import LoadedBatch, Position
 from fulmen.data.mixture import MixtureSource
 from fulmen.data.passes import Passes
@@ -36,14 +37,17 @@ class _Request(NamedTuple):
 
 def _requests(source: SharedSource, batching: Batching) -> Iterator[_Request]:
     """Take one batch after another from the source, until it ends."""
-    is_compared = isinstance(source, StreamSource) and batching.replicas > 1 and batching.seed_samples
+    is_seeded = isinstance(source, StreamSource) or batching.seed_samples
+    is_compared = source.reads_when_taking and is_seeded and batching.replicas > 1
     while items := source.take(batching.global_size):
         if batching.drop_last and len(items) < batching.global_size:
             return
         share = batching.share_of(len(items))
         own = items[share.start : share.stop] or [items[0], items[-1]]  # A filler has two, as BatchNorm refuses one.
         begins_pass = is_compared and source.place_of(0)[-1] == 0
-        yield _Request(own, share, source.place_of(share.start), source.state(), digest(items) if begins_pass else None)
+        yield _Request(
+            own, share, source.place_of(share.start), source.state(), fingerprint(items) if begins_pass else None
+        )
 
 
 def _load(fetcher: Fetcher, request: _Request) -> LoadedBatch:
@@ -73,7 +77,8 @@ class _Reader(IterableDataset):
     def __iter__(self) -> Iterator[LoadedBatch]:
         self.source.seek(self.epoch, self.after, self.is_mid_epoch)
         for request in _requests(self.source, self.batching):
-            yield _load(self.source.fetcher, request)
+            loaded = _load(self.source.fetcher, request)
+            yield loaded._replace(is_after_other_samples=True) if self.source.gave_other_samples else loaded
 
 
 class SharedLoader(BatchLoader):
@@ -85,6 +90,10 @@ class SharedLoader(BatchLoader):
         self.kind, self.unit = source.kind, source.unit
         if not isinstance(source, MixtureSource):  # Lightning would warn about an iterable dataset with a length.
             self.dataset = dataset
+        if isinstance(source, SampledSource):
+            self.may_misstate_length = not (batching.steps_per_epoch or all(map(is_trusted, source.passes.parts)))
+        elif isinstance(source, StreamSource):
+            self.may_misstate_length = not (batching.steps_per_epoch or holds_iterator(dataset))
 
     @property
     def sample_count(self) -> int | None:
@@ -121,6 +130,11 @@ class SharedLoader(BatchLoader):
             return len(self) - self.batching.batches_in(left)
         scaled = position["batches"] * position["global_size"] // self.global_size
         return scaled if self.sample_count is None else min(scaled, len(self) - 1)
+
+    def _seeds_generators(self) -> bool:
+        return (
+            self.source.batching.seed_samples if isinstance(self.source, StreamSource) else self.batching.seed_samples
+        )
 
     def _batches_per_epoch(self) -> int | None:
         return len(self) if isinstance(self.source, MixtureSource) else super()._batches_per_epoch()

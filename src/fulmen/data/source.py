@@ -18,6 +18,11 @@ class Fetcher:
 
     def __init__(self, batching: Batching) -> None:
         self.batching = batching
+        self._of_collate = batching.own_generators(batching.collate_fn)
+
+    def inspect_dataset(self) -> None:
+        """Look at the data again, since a hook may change it between epochs."""
+        self._of_collate = self.batching.own_generators(self.batching.collate_fn)
 
     def samples(self, items: list[Item]) -> list[Any]:
         """Read the items' samples."""
@@ -25,13 +30,19 @@ class Fetcher:
 
     def batch(self, items: list[Item], place: Place) -> Any:
         """Read the items' samples and collate them under the seed of `place`."""
-        return self.batching.collate(self.samples(items), place)
+        samples = self.samples(items)
+        if not self._of_collate:
+            return self.batching.collate(samples, place)
+        with self._of_collate.set_aside():
+            self._of_collate.seed(self.batching.seed, "collate", *place)
+            return self.batching.collate(samples, place)
 
 
 class Source(ABC):
     """A source is a sequence of items that can say where it stands."""
 
     fetcher: Fetcher
+    gave_other_samples = False  # Whether going to a position has met other samples than the first reading did.
 
     @abstractmethod
     def take(self, count: int) -> list[Item]:

@@ -1,6 +1,7 @@
 """This source goes through an `IterableDataset`. Every rank reads all of it."""
 
 import copy
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -9,10 +10,12 @@ from lightning.fabric.utilities.data import sized_len
 
 from fulmen.data.batching import Batching, Place
 from fulmen.data.datasets import can_seek
+from fulmen.data.fingerprints import fingerprint
 from fulmen.data.loader import Position
 from fulmen.data.source import Fetcher, SharedSource
 
 _END = object()
+_SAMPLES_TO_COMPARE = 8
 
 
 class StreamSource(SharedSource):
@@ -23,6 +26,9 @@ class StreamSource(SharedSource):
 
     def __init__(self, stream: Any, batching: Batching) -> None:
         self.stream, self.batching, self.fetcher = stream, batching, Fetcher(batching)
+        if batching.replicas > 1:  # Ranks that drew otherwise would each keep their rows of another order.
+            self.batching = dataclasses.replace(batching, seed_samples=True)
+        self._first: list[str] = []  # The fingerprints of the pass's first samples.
         self._can_seek = False
         self._pass = self._count = 0  # The current pass, and how many of its samples have been taken.
         self._last_taken = 0  # How many the latest `take` gave.
@@ -33,10 +39,12 @@ class StreamSource(SharedSource):
 
     def seek(self, epoch: int, after: Position | None, is_mid_epoch: bool) -> None:
         self._can_seek = can_seek(self.stream)
+        self.fetcher.inspect_dataset()
         if after and (is_mid_epoch or self.batching.steps_per_epoch):
             self._pass, self._count, state = after["pass"], after["samples"], after["state"]
+            self._first = after.get("first", [])
         else:
-            self._pass, self._count = epoch, 0
+            self._pass, self._count, self._first = epoch, 0, []
             state = after["state"] if after and after["pass"] < epoch else None
         self._samples = self._read_from(state if self._can_seek else None)
 
@@ -50,7 +58,7 @@ class StreamSource(SharedSource):
 
     def state(self) -> Position:
         state = copy.deepcopy(self.stream.state_dict()) if self._can_seek else None
-        return {"pass": self._pass, "samples": self._count, "state": state}
+        return {"pass": self._pass, "samples": self._count, "state": state, "first": self._first}
 
     def left_after(self, position: Position) -> int | None:
         length = self.length()
@@ -66,7 +74,7 @@ class StreamSource(SharedSource):
         while self.batching.steps_per_epoch:
             if not self._count:
                 raise ValueError("The stream is empty, or cannot be read a second time.")
-            self._pass, self._count = self._pass + 1, 0
+            self._pass, self._count, self._first = self._pass + 1, 0, []
             yield from self._read_pass(first=0)
 
     def _read_new_epoch(self) -> Iterator[Any]:
@@ -84,12 +92,23 @@ class StreamSource(SharedSource):
         if hasattr(self.stream, "set_epoch"):
             self.stream.set_epoch(self._pass)
         self.batching.seed_for("open", self._pass)
+        if not self._can_seek:  # Otherwise its state has its generators.
+            self.batching.own_generators(self.stream).seed(self.batching.seed, self._pass)
         samples = iter(self.stream)
         for place in itertools.count(first):
             self.batching.seed_for(self._pass, place)
             sample = next(samples, _END)
             if sample is _END:
                 return
+            if place < _SAMPLES_TO_COMPARE and not self._can_seek:
+                self._compare(place, sample)
             if place >= self._count:
                 self._count = place + 1
                 yield sample
+
+    def _compare(self, place: int, sample: Any) -> None:
+        """Note one of a pass's first samples, or check it against the note if the pass is being read again."""
+        if place == len(self._first):
+            self._first = [*self._first, fingerprint(sample)]
+        elif self.batching.seed_samples and self._first[place] != fingerprint(sample):
+            self.gave_other_samples = True

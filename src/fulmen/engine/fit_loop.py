@@ -10,6 +10,7 @@ from typing import Any
 
 from fulmen._support import lightning, rng
 from fulmen._support.config import limit
+from fulmen.data.evaluation_lengths import EvaluationLengths
 from fulmen.engine.batch import Batch
 from fulmen.engine.checkpointer import RankStatus
 from fulmen.engine.epoch_hooks import EpochHooks
@@ -39,6 +40,7 @@ class FitLoop:
         self.validation = ValidationSchedule(self.trainer, training.run.settings.validate_every)
         self.outputs: dict[str, Any] | None = None  # What forward has returned for the latest batch.
         self._in_training_step = lightning.InTrainingStep(self.trainer, as_manual=not training.adapter.is_plain)
+        self._validation_lengths = EvaluationLengths(training.ranks)
         self._statuses: list[RankStatus] = []  # What the ranks have told each other at the latest update.
 
     def run(self) -> None:
@@ -51,6 +53,8 @@ class FitLoop:
             for window in self.windows():
                 if self.train_on(window):
                     self.checkpointer.after_update(self._statuses)  # It may save, and leave if a signal has come.
+                    self.validate_if_pending()
+                elif self.progress.has_other_length:  # The data has ended right after the latest update.
                     self.validate_if_pending()
             self.end_epoch()
         self.end_training()
@@ -142,6 +146,7 @@ class FitLoop:
             updater.log.end_epoch(updater.gauges())
         if is_whole:
             training.warn_of_idle_optimizers()
+            self.data.note_real_length()
             self.progress.begin_next_epoch()
 
         calls: dict[str, tuple[object, ...]] = {"on_train_epoch_end": ()}
@@ -301,7 +306,8 @@ class FitLoop:
             self.state.mark_validation_start()
             training.monitors.begin_validation(counts=counts)
             training.run.until_evaluation_ends.enter_context(training.evaluation_weights.applied())
-            run_validation(self._end_validation)
+            with lightning.after_opening_validation_loaders(self.trainer, self._validation_lengths.extend):
+                run_validation(self._end_validation)
             training.flags.note()
             if counts:
                 training.report_after_window()

@@ -22,6 +22,9 @@ class Progress:
     window_steps: int = 1  # By how much that update raised `step`. Only manual optimization has another number.
     is_time_to_validate: bool = False  # What the clock said at that update, if `val_check_interval` is a time.
     is_validated: bool = True  # No update has followed the latest validation.
+    has_other_length: bool = False  # This epoch's data has ended before the expected batch, or has gone past it.
+    data_end: Literal["unknown", "exists", "never"] = "unknown"  # What reading past the loader's `len` has shown.
+    real_length: list[int] | None = None  # A `len` that was wrong, and the batches of the latest epoch with it.
     data: dict[str, Any] | None = None  # This rank's place in its data, as the loader gave it.
 
     @classmethod
@@ -52,12 +55,14 @@ class Progress:
 
     def begin_next_epoch(self) -> None:
         self.epoch, self.epoch_stage, self.batches_done, self.window_length = self.epoch + 1, "new", 0, 0
+        self.has_other_length = False
 
     def start_data_afresh(self) -> None:
         """Go to the start of an epoch, for other data. An epoch that was only begun starts again."""
         if self.epoch_stage == "trained":
             self.begin_next_epoch()
         self.epoch_stage, self.batches_done, self.window_length, self.data = "new", 0, 0, None
+        self.has_other_length, self.data_end, self.real_length = False, "unknown", None
 
     def state_dict(self) -> dict[str, Any]:
         """Return the part that all ranks share."""

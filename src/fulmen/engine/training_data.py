@@ -10,10 +10,13 @@ from lightning.pytorch.utilities import CombinedLoader
 
 from fulmen._support import lightning, messages, rng
 from fulmen.data.changes import DataChanges
-from fulmen.data.loader import LoadedBatch, Loader
+from fulmen.data.lengths import most_batches
+from fulmen.data.loader import LoadedBatch, Loader, Position
 from fulmen.data.passes import Passes
-from fulmen.data.replayed import as_loader
+from fulmen.data.plain_ranks import in_step, unless_duplicated
+from fulmen.data.replayed import ReplayedLoader, as_loader
 from fulmen.engine.batch import Batch
+from fulmen.engine.epoch_end import EpochEnd
 from fulmen.engine.forward.delivery import Delivery
 from fulmen.engine.progress import Progress
 from fulmen.engine.trainer_run import TrainerRun
@@ -30,6 +33,7 @@ class TrainingData:
         self._loader: Loader | None = None
         self._source: object = None  # What Lightning had set up when `_loader` was made.
         self._length: int | None = None
+        self._are_ranks_compared = False
         self._spare: Any = None  # On several ranks, the latest batch that was not None.
 
     @property
@@ -65,12 +69,14 @@ class TrainingData:
         if source is None or source is self._source:
             return
         self.close()
+        if self._source is not None:
+            self._progress.data_end = "unknown"
         self._source, self.parts = source, source.flattened
         if self._run.settings.prepare_loaders:
             self._run.settings.prepare_loaders(self.parts)
         rank, replicas = self._run.data_rank, self._trainer.world_size // self._run.ranks.copies
         self._loader = as_loader(source, seed=self.seed, rank=rank, replicas=replicas, first_epoch=first_epoch)
-        self._length = sized_len(self._loader)
+        self._length, self._are_ranks_compared = sized_len(self._loader), False
         self.changes.follow(self.parts)
 
     def _seed_loading(self, epoch: int) -> None:
@@ -83,6 +89,18 @@ class TrainingData:
         before, self._length = self._length, sized_len(self.loader)
         if any(self._run.ranks.exchange(self._length != before)):
             lightning.measure_training_data(self._trainer)
+        stated, real = self._progress.real_length or (None, 0)
+        if real and stated == self._length:
+            lightning.set_training_length(self._trainer, int(min(real, self._most_batches())))
+
+    def note_real_length(self) -> None:
+        """At the end of an epoch that did not have the expected length, expect the next one to be like it."""
+        progress, limit = self._progress, self._trainer.limit_train_batches
+        if progress.has_other_length and self._length and (isinstance(limit, int) or limit == 1):
+            progress.real_length = [self._length, progress.batches_done]
+
+    def _most_batches(self) -> float:
+        return most_batches(self._trainer.limit_train_batches, self._trainer.num_training_batches)
 
     def resume(self) -> list[str]:
         """Fit a checkpoint's position to the data as it is now, and return what has changed."""
@@ -100,21 +118,29 @@ class TrainingData:
 
     def batches(self) -> Generator[Batch, None, None]:
         """Yield the rest of the epoch. A loader of unknown length is read one batch ahead, to know the last one."""
-        progress, length = self._progress, self._trainer.num_training_batches
-        epoch, index, source = progress.epoch, progress.batches_done, self._read()
-        loaded = self._next(source) if index < length else None
-        while loaded is not None:
-            following = self._next(source) if math.isinf(length) else None
-            is_last = following is None if math.isinf(length) else index + 1 == length
+        progress, expected = self._progress, self._trainer.num_training_batches
+        most = self._most_batches() if self.loader.may_misstate_length else expected
+        epoch, marked = progress.epoch, EpochEnd(progress, self._read, self.parts).mark(expected, most)
+        for index, (loaded, is_last) in enumerate(marked, progress.batches_done):
             yield self._as_batch(loaded, epoch, index, is_last)
-            if is_last:
-                return
-            index, loaded = index + 1, following or self._next(source)
 
-    def _read(self) -> Iterator[LoadedBatch]:
+    def _read(self, after: Position | None, done: int) -> Iterator[LoadedBatch]:
+        """Give the epoch's batches that follow the first `done`, which end at `after`. All ranks must call this."""
+        loader, ranks, expected = self.loader, self._run.ranks, self._trainer.num_training_batches
+        batches = self._profiled(self._open(after, done))
+        if not isinstance(loader, ReplayedLoader) or ranks.size == ranks.copies:
+            return batches
+        if not self._are_ranks_compared and lightning.shares_out_loaders(self._trainer):
+            self._are_ranks_compared, batches = True, unless_duplicated(batches, loader, ranks)
+        if math.isinf(expected) or not loader.may_misstate_length:
+            return batches
+        first = 0 if loader.has_stream or self._progress.real_length else int(expected) - 1
+        return in_step(batches, ranks, done=done, first_to_compare=first, position=after or loader.start())
+
+    def _open(self, after: Position | None, done: int) -> Iterator[LoadedBatch]:
         progress = self._progress
-        if progress.data is not None or not progress.batches_done:
-            return self.loader.read(progress.epoch, progress.data, is_mid_epoch=progress.batches_done > 0)
+        if after is not None or not done:
+            return self.loader.read(progress.epoch, after, is_mid_epoch=done > 0)
         # The checkpoint is from a loop that saved no position. Lightning has loaded any state that the loaders have.
         batches = self.loader.read(progress.epoch, None, is_mid_epoch=False)
         if all(hasattr(part, "load_state_dict") and not isinstance(part, Loader) for part in self.parts):
@@ -125,9 +151,13 @@ class TrainingData:
         )
         return itertools.islice(batches, progress.batches_done, None)
 
-    def _next(self, source: Iterator[LoadedBatch]) -> LoadedBatch | None:
-        with lightning.profiler_of(self._trainer).profile("[_TrainingEpochLoop].train_dataloader_next"):
-            return next(source, None)
+    def _profiled(self, batches: Iterator[LoadedBatch]) -> Iterator[LoadedBatch]:
+        while True:
+            with lightning.profiler_of(self._trainer).profile("[_TrainingEpochLoop].train_dataloader_next"):
+                loaded = next(batches, None)
+            if loaded is None:
+                return
+            yield loaded
 
     def _as_batch(self, loaded: LoadedBatch, epoch: int, index: int, is_last: bool) -> Batch:
         seed = rng.derive_seed(self.seed, "batch", epoch, index)

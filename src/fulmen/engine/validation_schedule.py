@@ -29,6 +29,10 @@ class ValidationSchedule:
         interval = lightning.seconds_between_validations(self._trainer)
         return interval is not None and seconds_since_validation >= interval
 
+    def _follows_epoch(self) -> bool:
+        """Say whether the interval is a share of an epoch, and not a number of batches."""
+        return isinstance(self._trainer.val_check_interval, float) and self._trainer.check_val_every_n_epoch is not None
+
     def is_pending(self, progress: Progress) -> bool:
         """Say whether the latest update calls for a validation that has not come yet."""
         trainer, every = self._trainer, self._trainer.val_check_batch
@@ -40,6 +44,10 @@ class ValidationSchedule:
             is_due = progress.is_time_to_validate
         elif math.isinf(every):
             is_due = progress.epoch_stage == "trained"
+        elif progress.has_other_length and self._follows_epoch() and progress.epoch_stage == "trained":
+            is_due = True
+        elif progress.has_other_length and self._follows_epoch() and trainer.val_check_interval == 1:
+            is_due = False  # The epoch has gone past its expected end.
         else:
             done = progress.total_batches if trainer.check_val_every_n_epoch is None else progress.batches_done
             is_due = done // every > (done - progress.window_length) // every

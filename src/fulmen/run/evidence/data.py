@@ -1,5 +1,6 @@
 """Compares a call's data with a run's, by a few samples of each dataset and by the sizes of a corpus's files."""
 
+import time
 import weakref
 from typing import Any
 
@@ -13,6 +14,7 @@ from fulmen._support.names import listing
 from fulmen._support.values import ATOMS
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import can_seek
+from fulmen.data.fingerprints import UNREPEATABLE
 from fulmen.engine.training import Training
 from fulmen.run.evidence.samples import Source, source_of_loader, sources_of_datamodule
 from fulmen.run.evidence.sketch import Difference, are_close
@@ -76,7 +78,7 @@ class DataEvidence:
         for split, word in _WORDS.items():
             for number, before in enumerate(saved[split][: len(self._sources[split])]):
                 if before and (now := self._other_sketch(split, number, before)):
-                    cause = "is a random split or a random transform unseeded?"
+                    cause = "is a random split or a random transform unseeded, or seeded by the clock?"
                     found.append(Difference(f"the {word} samples differ ({cause})", f"{split} {number}", now))
                     break
         return found
@@ -89,7 +91,8 @@ class DataEvidence:
             return reading.sketch
         messages.warn_once(
             f"The {_WORDS[split]} data differs from one read to the next, whatever the seed. So the run cannot tell "
-            "whether it has changed, and cannot be resumed to the bit."
+            "whether it has changed, and cannot be resumed to the bit.",
+            topic=UNREPEATABLE if split == "train" else None,
         )
         return None
 
@@ -107,6 +110,9 @@ def _mark_of(source: Source) -> object:
 
 
 def _is_steady(source: Source, first: list[float]) -> bool:
+    """Say whether a second read gives the same. A stream is read in another second, as a clock may seed it."""
+    if not source.is_indexed:
+        time.sleep(1 - time.time() % 1)
     again = source.read()
     return again is not None and are_close(again.sketch, first)
 
