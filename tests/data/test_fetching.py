@@ -38,6 +38,8 @@ def one_by_one(dataset, collate):
         samples = []
         for place, index in enumerate(order[first : first + 16], first):
             seed(own, place)
+            if isinstance(dataset, WithOwnGenerator):
+                dataset.own = np.random.default_rng(seed_of("own generator", own, place, 0))
             samples.append(dataset[index])
         seed(own, "collate", first)
         yield (collate or default_collate)(samples)

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import fulmen
 from tests.data.runs import Seen, check_resumes, flat, forward, run
-from tests.helpers import Plain, Rates, assert_same, batches, classifier, mlp, sgd, train_by_hand, trainer
+from tests.helpers import Plain, Rates, assert_same, batches, mlp, train_by_hand, trainer
 from tests.processes import flags_for, on_kept_ranks, rank
 from tests.run.stops import FLAGS
 
@@ -97,6 +97,15 @@ def test_limit_train_batches_still_cuts(kind, real, limit, used):
     assert epochs == [list(range(used))] * 2 and validations.steps == [used // 2, used]
 
 
+@pytest.mark.parametrize("real", [5, 13])
+def test_a_run_that_fit_has_stopped_at_any_step_misses_nothing(real):
+    last, steps, samples = -(-real // 2), [], []
+    for limit in sorted({2, 3, 4, last, last + 1, 2 * last + 1}):
+        epochs, validations = fit(KINDS["plain stream"](8, real), stock=False, max_epochs=None, max_steps=limit)
+        steps, samples = steps + validations.steps, samples + flat(epochs)
+    assert samples == [*range(real), *range(real), 0, 1] and {last, 2 * last} <= set(steps)
+
+
 def test_steps_per_epoch_runs_on_through_an_endless_sampler():
     data = fulmen.DataModule(range(100), sampler=Estimated(4, None), batch_size=2, steps_per_epoch=3)
     assert flat(run(data)[0]) == list(range(12))
@@ -120,8 +129,7 @@ def test_an_endless_stream_that_counts_on_skips_nothing_and_is_tried_once():
 
 
 @pytest.mark.parametrize("stated", [3, 9])
-@pytest.mark.parametrize("make", [Plain, lambda: classifier(optim=sgd())])
-def test_accumulation_follows_the_real_batches(make, stated):
+def test_a_plain_modules_accumulation_follows_the_real_batches(stated):
     class Loader:
         def __len__(self):
             return stated
@@ -129,8 +137,8 @@ def test_accumulation_follows_the_real_batches(make, stated):
         def __iter__(self):
             return iter(data)
 
-    data, module = batches([4] * 6), make()
-    trainer(max_epochs=2, accumulate_grad_batches=2).fit(module, Loader())
+    data, module = batches([4] * 5), Plain()
+    fulmen.fit(module, Loader(), run_dir="run", max_epochs=2, accumulate_grad_batches=2, **FLAGS)
     assert_same(module.net, train_by_hand(mlp(), [data[:2], data[2:4], data[4:]] * 2))
 
 

@@ -94,6 +94,12 @@ def test_the_users_worker_init_fn_has_the_last_word_and_is_put_back():
     assert flat(run(loader, epochs=1)[0]) == list(range(8)) and loader.worker_init_fn is start
 
 
+def test_a_stream_leaves_a_generator_that_others_draw_from_as_it_was():
+    frames = Frames()
+    first, second = map(flat, samples_of(fulmen.DataModule(frames, batch_size=2, seed=0)))
+    assert first != second and frames.order.random() == np.random.default_rng(0).random()
+
+
 def test_workers_do_not_matter_and_the_generator_is_left_as_it_was():
     images = Images()
     before = images.transform.py_random.getstate()

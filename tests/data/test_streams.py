@@ -5,13 +5,14 @@ import time
 
 import pytest
 import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.utils.data import DataLoader, IterableDataset
 
 import fulmen
 from tests.data.runs import check_resumes, flat, run
 from tests.data.test_coverage import seen_in
 from tests.helpers import Stream, loader, trainer
-from tests.processes import flags_for, on_kept_ranks, rank
+from tests.processes import flags_for, on_kept_ranks, on_ranks, rank
 
 
 class Drawn(IterableDataset):
@@ -35,6 +36,7 @@ PLAIN = {
     "one of two": lambda: {"a": DataLoader(range(16), 2), "b": DataLoader(Stream(range(8)), 2)},
     "sharded": lambda: DataLoader(Stream(range(rank(), 16, 2)), 2),
     "sharded, same start": lambda: DataLoader(Stream([0, 1, *range(rank(), 12, 2)]), 2),
+    "sharded by folder": lambda: DataLoader(Stream([f"part-{rank()}/{number}.jpg" for number in range(8)]), 2),
     "drawn": lambda: DataLoader(Drawn(), 2),
     "steps": lambda: range(4),
     "zeros": lambda: Batches([torch.zeros(2)] * 4),
@@ -64,6 +66,21 @@ def test_only_data_that_all_ranks_would_train_on_is_refused(name):
 
 def test_ranks_may_be_given_the_same_batches_on_purpose():
     assert on_kept_ranks(steps_or_error, "stream", False) == [4, 4]
+
+
+def split_by_tensors():
+    strategy = ModelParallelStrategy(1, tensor_parallel_size=2, save_distributed_checkpoint=False)
+    module = fulmen.Module(
+        forward=lambda self, batch, stage: {"loss": self.net.weight.sum()},
+        net=torch.nn.Linear(1, 1),
+        parallelize=lambda module, mesh: None,
+    )
+    (stock := trainer(max_epochs=1, devices=2, strategy=strategy)).fit(module, PLAIN["stream"]())
+    return stock.global_step
+
+
+def test_ranks_under_tensor_parallelism_need_the_same_batches():
+    assert on_ranks(split_by_tensors) == [4, 4]
 
 
 def shuffled(numbers, seed=None):

@@ -28,6 +28,7 @@ class OwnGenerators:
 
     def __init__(self, *holders: object) -> None:
         self._generators = [one for one in generators_in(*holders) if not isinstance(one, random.SystemRandom)]
+        self._inside: list[Callable[[], object]] = []  # They restore the states that `going_on` last left.
 
     def __bool__(self) -> bool:
         return bool(self._generators)
@@ -39,13 +40,22 @@ class OwnGenerators:
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
-        """Put the generators back afterwards, since a hook or a sampler may draw from them too."""
+        """Put the generators back afterwards, since a hook, a sampler or the model may draw from them too."""
         undo = [_note_state(generator) for generator in self._generators]
         try:
             yield
         finally:
             for put_back in undo:
                 put_back()
+
+    @contextlib.contextmanager
+    def going_on(self) -> Iterator[None]:
+        """Do as `set_aside` does, but have the generators go on from where this context last left them."""
+        with self.set_aside():
+            for put_back in self._inside:
+                put_back()
+            yield
+            self._inside = [_note_state(generator) for generator in self._generators]
 
 
 def _note_state(generator: Any) -> Callable[[], object]:
@@ -59,7 +69,8 @@ def _note_state(generator: Any) -> Callable[[], object]:
 
 def loaders_to_seed(parts: Sequence[object]) -> list[DataLoader[Any]]:
     """List the plain loaders, also those inside others, whose workers would copy a generator."""
-    loaders = (one for one in contents_of(*parts) if isinstance(one, DataLoader) and one.num_workers)
+    holders = [part for part in parts if type(part) is not DataLoader or part.num_workers]
+    loaders = (one for one in contents_of(*holders) if isinstance(one, DataLoader) and one.num_workers)
     return [loader for loader in loaders if OwnGenerators(loader.dataset, loader.collate_fn)]
 
 

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
+from fulmen._support.compare import digest
 from fulmen._support.ranks import Ranks
 from fulmen.data.fingerprints import fingerprint, is_dummy
 from fulmen.data.loader import LoadedBatch, Position
@@ -24,7 +25,7 @@ def unless_duplicated(batches: Iterator[LoadedBatch], loader: ReplayedLoader, ra
         if loaded is not None:
             head.append(loaded)
             by_part = loader.by_part(loaded.data)
-            mine = {number: (fingerprint(by_part[number]), is_dummy(by_part[number])) for number in suspects}
+            mine = {number: (_hash_of(by_part[number]), is_dummy(by_part[number])) for number in suspects}
         everyones = ranks.exchange(mine)
         if all(theirs is None for theirs in everyones):
             break
@@ -41,6 +42,14 @@ def unless_duplicated(batches: Iterator[LoadedBatch], loader: ReplayedLoader, ra
             "use_distributed_sampler=False."
         )
     return itertools.chain(head, batches)
+
+
+def _hash_of(batch: object) -> str:
+    """Hash all of a batch, since the excerpts of two different ones may be alike. Some tensors allow only those."""
+    try:
+        return fingerprint(batch) + digest(batch)
+    except RuntimeError:
+        return fingerprint(batch)
 
 
 def in_step(

@@ -1,5 +1,6 @@
 """This source goes through an `IterableDataset`. Every rank reads all of it."""
 
+import contextlib
 import copy
 import dataclasses
 import itertools
@@ -12,6 +13,7 @@ from fulmen.data.batching import Batching, Place
 from fulmen.data.datasets import can_seek
 from fulmen.data.fingerprints import fingerprint
 from fulmen.data.loader import Position
+from fulmen.data.own_generators import OwnGenerators
 from fulmen.data.source import Fetcher, SharedSource
 
 _END = object()
@@ -29,7 +31,7 @@ class StreamSource(SharedSource):
         if batching.replicas > 1:  # Ranks that drew otherwise would each keep their rows of another order.
             self.batching = dataclasses.replace(batching, seed_samples=True)
         self._first: list[str] = []  # The fingerprints of the pass's first samples.
-        self._can_seek = False
+        self._can_seek, self._own = False, OwnGenerators()
         self._pass = self._count = 0  # The current pass, and how many of its samples have been taken.
         self._last_taken = 0  # How many the latest `take` gave.
         self._samples: Iterator[Any] = iter(())
@@ -39,6 +41,7 @@ class StreamSource(SharedSource):
 
     def seek(self, epoch: int, after: Position | None, is_mid_epoch: bool) -> None:
         self._can_seek = can_seek(self.stream)
+        self._own = self.batching.own_generators(None if self._can_seek else self.stream)  # A state would have them.
         self.fetcher.inspect_dataset()
         if after and (is_mid_epoch or self.batching.steps_per_epoch):
             self._pass, self._count, state = after["pass"], after["samples"], after["state"]
@@ -49,7 +52,8 @@ class StreamSource(SharedSource):
         self._samples = self._read_from(state if self._can_seek else None)
 
     def take(self, count: int) -> list[Any]:
-        taken = list(itertools.islice(self._samples, count))
+        with self._own.going_on() if self._own else contextlib.nullcontext():
+            taken = list(itertools.islice(self._samples, count))
         self._last_taken = len(taken)
         return taken
 
@@ -92,8 +96,7 @@ class StreamSource(SharedSource):
         if hasattr(self.stream, "set_epoch"):
             self.stream.set_epoch(self._pass)
         self.batching.seed_for("open", self._pass)
-        if not self._can_seek:  # Otherwise its state has its generators.
-            self.batching.own_generators(self.stream).seed(self.batching.seed, self._pass)
+        self._own.seed(self.batching.seed, self._pass)
         samples = iter(self.stream)
         for place in itertools.count(first):
             self.batching.seed_for(self._pass, place)
