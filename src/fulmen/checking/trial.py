@@ -8,6 +8,7 @@ import math
 import pickle
 import random
 import re
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -52,6 +53,7 @@ class Trial(Callback):
         self._trained: LightningModule | None = None
         self.has_optimizers = False
         self._skipped = 0
+        self._set_by_forward: set[str] = set()
         self._before_validation: dict[str, str] = {}
         self._training_modes: dict[str, bool] = {}  # By layer, as hooks and forward have left them for a step.
         self._validation_modes: dict[str, bool] = {}
@@ -81,13 +83,23 @@ class Trial(Callback):
         return module
 
     def train(self) -> Iterator[str]:
-        """Whatever a run would warn of, such as a network in eval mode or a loss that is not finite."""
+        """Yield whatever a run would refuse or advise against, such as a network in eval mode or a loss that is not finite."""
         module = self._module()
         self._own_names = set(_snapshot(module))
         with messages.captured() as warnings:
-            self._trainer().fit(module, _Repeated(self._batches().train))
+            try:
+                self._trainer().fit(module, _Repeated(self._batches().train))
+            except FloatingPointError:  # Most updates were skipped, which is said below.
+                if not loop_of(module).training.updater.guard.skipped:
+                    raise
+            except ValueError as error:
+                if not _is_a_refusal(error):
+                    raise
+                yield str(error)
+                return
         self._trained, self.has_optimizers = module, bool(module.trainer.optimizers)
         yield from (warning for warning in warnings if not re.search("is skipped|the warmup of", warning))
+        self._set_by_forward = loop_of(module).training.setup.validation_traces.of_training
         self._skipped = loop_of(module).training.updater.guard.skipped
         if self._skipped:
             yield (
@@ -172,12 +184,12 @@ class Trial(Callback):
             raise NotChecked("the module has no validation_step")
         (metrics,) = self._trainer().validate(module, _Repeated(batches.val or batches.train, once=True), verbose=False)
         _set_modes(module, self._validation_modes)  # A layer's `train` may keep the mode in an attribute too.
-        if changed := [
-            name for name, value in self._state(module).items() if value != self._before_validation.get(name)
-        ]:
+        undone = {*dict(module.named_buffers()), *self._set_by_forward}  # A run puts these back.
+        state = {name: value for name, value in self._state(module).items() if name not in undone}
+        if changed := [name for name, value in state.items() if value != self._before_validation.get(name)]:
             yield (
                 f"Validation changes {listing(changed)}, so the run depends on how often it validates. Change "
-                "weights and buffers only in training: in a forward, if stage == 'fit'."
+                "weights only in training: in a forward, if stage == 'fit'."
             )
         losses = [name for name, value in metrics.items() if "loss" in name and not math.isfinite(value)]
         if losses and not self._skipped:
@@ -186,6 +198,12 @@ class Trial(Callback):
     def _state(self, module: LightningModule) -> dict[str, str]:
         """Without attributes that forward has added, which are taken for caches."""
         return _weights(module) | {name: value for name, value in _snapshot(module).items() if name in self._own_names}
+
+
+def _is_a_refusal(error: Exception) -> bool:
+    """Say whether fulmen has raised it, and not the user's code."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return str(frame.f_globals.get("__name__")).startswith("fulmen.")
 
 
 class _Repeated:

@@ -9,18 +9,13 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 
 from fulmen._support import lightning
-from fulmen._support.ranks import Ranks
 from fulmen.data.lengths import has_exact_length, holds_iterator, most_batches, rest_after
-from fulmen.data.loader import Loader
-
-_END = object()
 
 
 class EvaluationLengths:
     """This remembers which evaluation loaders are endless, so that each is read past its `len` in vain only once."""
 
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
+    def __init__(self) -> None:
         self._is_endless: dict[int, tuple[object, bool]] = {}  # By a loader's place in the list, with that loader.
 
     def extend(self, trainer: Trainer) -> None:
@@ -45,20 +40,4 @@ class EvaluationLengths:
         else:
             rest = rest_after(length, batches, lambda: itertools.islice(loader, length, None), [loader])
             self._is_endless[number] = (loader, rest is None)
-        rest = iter(()) if rest is None else rest
-        yield from rest if isinstance(loader, Loader) else self._in_step(rest, length)
-
-    def _in_step(self, rest: Iterator[Any], length: int) -> Iterator[Any]:
-        """Give the batches past a plain loader's `len`, if all ranks have as many. They rely on their equal `len`."""
-        while True:
-            batch = next(rest, _END)
-            have_one = self._ranks.exchange(batch is not _END)
-            if not any(have_one):
-                return
-            if not all(have_one):
-                raise ValueError(
-                    f"val: the loader's len() is {length}, and rank {have_one.index(True)} has more batches than that "
-                    f"and than rank {have_one.index(False)}. Remove its __len__, so that each rank reads to its own "
-                    f"end, or pass limit_val_batches={length}."
-                )
-            yield batch
+        yield from rest or ()

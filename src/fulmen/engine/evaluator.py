@@ -13,6 +13,8 @@ from fulmen._support import lightning, rng
 from fulmen._support.batch import without_rows
 from fulmen._support.sharding import local_part
 from fulmen.data.batch_loader import BatchLoader
+from fulmen.data.evaluation_lengths import EvaluationLengths
+from fulmen.data.lengths import has_exact_length
 from fulmen.engine import unpadding
 from fulmen.engine.adapters.plain import PlainAdapter
 from fulmen.engine.batch import Batch
@@ -36,6 +38,7 @@ class Evaluator:
         self._stages: dict[str, ForwardOnly] = {}
         self._evaluation: Evaluation | None = None
         self._pass_buffers: PassBuffers | None = None
+        self._lengths = EvaluationLengths()
         self._prediction_seed = 0
         self._first_fillers: list[float] = []  # By loader, the batch that has only a sampler's padding.
         self.place = (0, 0)  # The indices of the current batch and of its loader.
@@ -58,12 +61,16 @@ class Evaluator:
             undo.enter_context(lightning.overriding(trainer.strategy, all_gather=gather))
         self._first_fillers = [unpadding.leave_out_padding(loader, undo) for loader in loaders]
         open_them()
+        self._lengths.extend(trainer)
 
     def begin(self, call_start_hooks: Callable[[], None]) -> None:
         module, trainer, ranks = self._module, self._module.trainer, self._ranks
         stage = "test" if trainer.testing else "validate"
         if ranks.size > 1:
-            mine = [isinstance(one, BatchLoader) or sized_len(one) for one in lightning.loaders_of(trainer)]
+            mine = [
+                isinstance(one, BatchLoader) or (has_exact_length(one) and sized_len(one))
+                for one in lightning.loaders_of(trainer)
+            ]
             lengths = ranks.exchange(mine)
             self._stage(stage).are_in_step = all(theirs == mine and all(theirs) for theirs in lengths)
         plan = PassPlan.of(trainer)  # A cache that grows with a rank's samples would show in the bits.

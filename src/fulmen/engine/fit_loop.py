@@ -10,7 +10,6 @@ from typing import Any
 
 from fulmen._support import lightning, rng
 from fulmen._support.config import limit
-from fulmen.data.evaluation_lengths import EvaluationLengths
 from fulmen.engine.batch import Batch
 from fulmen.engine.checkpointer import RankStatus
 from fulmen.engine.epoch_hooks import EpochHooks
@@ -40,7 +39,6 @@ class FitLoop:
         self.validation = ValidationSchedule(self.trainer, training.run.settings.validate_every)
         self.outputs: dict[str, Any] | None = None  # What forward has returned for the latest batch.
         self._in_training_step = lightning.InTrainingStep(self.trainer, as_manual=not training.adapter.is_plain)
-        self._validation_lengths = EvaluationLengths(training.ranks)
         self._statuses: list[RankStatus] = []  # What the ranks have told each other at the latest update.
 
     def run(self) -> None:
@@ -310,8 +308,7 @@ class FitLoop:
             self.state.mark_validation_start()
             training.monitors.begin_validation(counts=counts)
             training.run.until_evaluation_ends.enter_context(training.evaluation_weights.applied())
-            with lightning.after_opening_validation_loaders(self.trainer, self._validation_lengths.extend):
-                run_validation(self._end_validation)
+            run_validation(self._end_validation)
             training.flags.note()
             if counts:
                 training.report_after_window()

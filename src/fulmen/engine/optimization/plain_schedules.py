@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from lightning.pytorch.utilities.types import LRSchedulerConfig
+from torch.optim.lr_scheduler import OneCycleLR
 
 from fulmen._support import lightning, messages
 from fulmen._support.monitor import require_logged
@@ -53,5 +54,8 @@ class PlainSchedules(LRSchedules):
         self._step(config, values[name].new_tensor(monitors.ranks.mean(float(values[name]))))
 
     def _step(self, config: LRSchedulerConfig, value: object) -> None:
+        scheduler = config.scheduler
+        if isinstance(scheduler, OneCycleLR) and scheduler.last_epoch >= scheduler.total_steps:
+            return  # It would raise. The data has outrun its `len`, from which the schedule was worked out.
         with lightning.InHook(self.module, "lr_scheduler_step"):
             self.module.lr_scheduler_step(config.scheduler, value)
