@@ -45,7 +45,7 @@ def _run(environment, function, args, folder, result):
         torch.save(function(*args), result)
     except BaseException as error:
         if not isinstance(error, SystemExit):
-            Path(result).with_suffix(".error").write_text(traceback.format_exc(limit=-6))
+            Path(result).with_suffix(".error").write_text(traceback.format_exc(limit=-12))
         raise
 
 
@@ -116,7 +116,7 @@ def _serve(environment, pipe):
             with mock.patch.dict(os.environ), loader_classes_put_back():
                 answer = pickle.dumps((function(*args), None))
         except BaseException:  # noqa: BLE001
-            answer = pickle.dumps((None, traceback.format_exc(limit=-6)))
+            answer = pickle.dumps((None, traceback.format_exc(limit=-12)))
         pipe.send_bytes(answer)
 
 

@@ -47,13 +47,18 @@ def with_centre():
     return classifier(forward=careless, net=net)
 
 
+def shrinking(self, batch, stage):
+    self.net[0].bias.data.mul_(1 if stage == "fit" else 0.9)
+    return classify(self, batch, stage)
+
+
 MISTAKES = {
     "a sum": (
         lambda: with_loss(lambda x, y: F.cross_entropy(x, y, reduction="sum")),
         "not a mean over num_items.* 50.0%",
     ),
-    "class weights": (
-        lambda: with_loss(lambda x, y: F.cross_entropy(x, y, torch.tensor([1, 9, 50.0]))),
+    "a mask": (
+        lambda: with_loss(lambda x, y: (x[:, 0] * (1 + 9 * y)).sum() / (1 + 9 * y).sum()),
         "not a mean over num_items",
     ),
     "contrastive": (
@@ -84,7 +89,8 @@ MISTAKES = {
         lambda: classifier(forward=lambda s, b, stage: {"loss": s.net(b[0]).mean() / (stage == "fit")}),
         "val_loss that is not finite",
     ),
-    "validation": (with_centre, "Validation changes net.centre"),
+    "validation": (lambda: classifier(forward=shrinking), "Validation changes net.0.bias"),
+    "a refusal": (lambda: classifier(lr=0.1), "lr is only an attribute"),
     "no gradient": (lambda: classifier(idle=nn.Linear(1, 1)), "no gradient in 6 steps: idle.weight, idle.bias"),
     "eval mode": (lambda: classifier(net=nn.Sequential(nn.Dropout(), mlp()).eval()), r"Call net.train\(\)"),
     "not finite": (

@@ -228,9 +228,10 @@ class Module(ModuleBase):
         batch = run.batch if run.user_log.is_in_forward else None
         if batch and batch.is_in_passes:
             passes.check_collective(batch.passes, run.ranks, is_training=self.trainer.training)
-        everyone = run.ranks.exchange((shapes, bool(batch and batch.is_filler and any(shapes))))
-        is_evened_out = "all_gather" in vars(self.trainer.strategy)  # Its sampler's padding has been left out.
-        if any(found != (shapes, False) for found in everyone) and not is_evened_out:
+        everyone = run.ranks.exchange(
+            (shapes, bool(batch and batch.is_filler and any(shapes))), doing="calls all_gather"
+        )
+        if any(found != (shapes, False) for found in everyone) and not self._engine.evaluator.evens_out_gathers:
             raise ValueError(
                 f"self.all_gather: the ranks have shapes {[shapes for shapes, _ in everyone]}, or one has only a "
                 "filler batch, as happens at the end of the data. fulmen.callbacks.Context(self) has an all_gather "

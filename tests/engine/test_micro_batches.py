@@ -55,7 +55,7 @@ def test_recovery_in_the_middle_of_a_window_leaves_no_trace(where, said):
     run.fit(module, loader(data), loader(batches([7])))
     assert_same(module.net, train_by_hand(mlp(), [data[:2], data[2:]]))
     logged = run.callback_metrics
-    assert (logged["train_seen"], logged["fit_size"], logged["val_seen"], module.counter.seen) == (27, 27, 7, 34)
+    assert (logged["train_seen"], logged["fit_size"], logged["val_seen"], module.counter.seen) == (27, 27, 7, 27)
     assert len(module.failed) == 4  # 11 and 6 in training, 7 and 4 in validation: the size is remembered.
     assert [text.rpartition(" of ")[2] for text in said["INFO"][1:]] == ["3.", "2."]
 
@@ -77,7 +77,7 @@ def test_other_errors_are_not_swallowed():
 
     with pytest.raises(RuntimeError, match="shapes do not match"):
         trainer(max_epochs=1).fit(classifier(forward=forward, micro_batch_size="auto"), loader(batches([4])))
-    assert calls == ["fit"]
+    assert calls == ["fit"] * 2  # The test of the split, and the batch itself.
 
 
 def test_callbacks_see_one_joined_state():

@@ -78,12 +78,12 @@ def count_traffic(batch_count):
 
 
 def compare_traffic():
-    return count_traffic(8), count_traffic(20)
+    return count_traffic(8 + 128), count_traffic(20 + 128)  # In the first updates the ranks meet more often.
 
 
 def test_one_overlapped_all_reduce_and_one_small_collective_per_update():
     (_, few), (reductions, many) = on_kept_ranks(compare_traffic)[0]
-    assert reductions == [True] * 5
+    assert reductions == [True] * 37
     assert many - few == 3 * 2
 
 
@@ -457,6 +457,7 @@ def with_and_without_validation_within_windows():
         module, data = classifier(forward=forward, optim=sgd()), loader(batches([4] * 8, seed=rank()))
         module.register_buffer("centre", torch.zeros(4))
         flags = {"accumulate_grad_batches": 2, "val_check_interval": interval, **flags_for("ddp")}
+        flags["strategy"] = lightning.pytorch.strategies.DDPStrategy(broadcast_buffers=True)
         trainer(max_epochs=1, **flags).fit(module, data, data)
         found.append(module.net.state_dict())
     return found

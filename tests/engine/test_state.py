@@ -86,7 +86,7 @@ def carried_on_two_ranks(shares):
 def test_a_buffer_of_each_ranks_own(shares):
     resumed, whole, warnings = on_kept_ranks(carried_on_two_ranks, shares)[0]
     assert_same(resumed, whole, exactly=True)
-    assert ["net.hidden" in text and "broadcast_buffers=False" in text for text in warnings] == [True] * 3 * shares
+    assert warnings == []
 
 
 class SaveAfterThirdBatch(lightning.Callback):
@@ -99,6 +99,7 @@ def resumed_between_updates(persistent):
     ends = []
     for callbacks, path in (([SaveAfterThirdBatch()], None), ([], "between.ckpt")):
         module, flags = carrying(4, persistent), {"max_epochs": 1, "accumulate_grad_batches": 2, **flags_for("ddp")}
+        flags["strategy"] = DDPStrategy(broadcast_buffers=True)
         trainer(callbacks=callbacks, **flags).fit(module, loader(batches([4] * 4, rank())), ckpt_path=path)
         ends.append(module.state_dict())
     return ends
@@ -225,36 +226,29 @@ def chunked(self, batch, stage):
     return classify(self, batch, stage)
 
 
-class Misplaced(lightning.Callback):
-    def on_before_update(self, context, update):
-        pass
-
-
 def frozen_parts():
     net = nn.Sequential(nn.BatchNorm1d(4).eval(), nn.Dropout(0.1), mlp())
     return classifier(net=net, teacher=copy.deepcopy(net).eval().requires_grad_(False))
 
 
+def test_a_head_that_is_replaced_too_late_is_refused():
+    with pytest.raises(ValueError, match=r"net\.2\.weight has joined"):
+        trainer(max_epochs=1).fit(ReplacesItsHead(forward=classify, net=mlp()), loader(DATA))
+
+
+def test_manual_backward_in_forward_is_refused_only_in_a_split_update():
+    trainer(max_epochs=1).fit(classifier(forward=chunked), loader(DATA))
+    with pytest.raises(ValueError, match="manual_backward"):
+        trainer(max_epochs=1, accumulate_grad_batches=2).fit(classifier(forward=chunked), loader(DATA))
+
+
 @pytest.mark.parametrize(
-    ("make", "flags", "text"),
-    [
-        (lambda: ReplacesItsHead(forward=classify, net=mlp()), {}, "do not train: net.2.weight, net.2.bias"),
-        (classifier, {"precision": "bf16-true"}, "precision='bf16-mixed'"),
-        (classifier, {"precision": "bf16-mixed"}, None),
-        (lambda: classifier(net=nn.Sequential(nn.Dropout(0.1), mlp()).eval()), {}, "Call net.train()"),
-        (frozen_parts, {}, None),
-        (with_centre, {}, "Validation changes net.centre"),
-        (
-            lambda: classifier(forward=lambda s, b, stage: (chunked if stage == "fit" else classify)(s, b, stage)),
-            {"accumulate_grad_batches": 2},
-            "manual_backward",
-        ),
-        (classifier, {"callbacks": Misplaced()}, "subclass of fulmen.callbacks.Callback"),
-    ],
+    ("make", "precision"),
+    [(classifier, "bf16-true"), (classifier, "bf16-mixed"), (frozen_parts, 32), (with_centre, 32)],
 )
-def test_one_warning_names_the_cause(make, flags, text, said):
-    trainer(max_epochs=2, **flags).fit(make(), loader(DATA), loader(DATA))
-    assert [text in warning for warning in said["WARNING"]] == [True] * bool(text)
+def test_a_healthy_run_has_no_warning(make, precision, said):
+    trainer(max_epochs=2, precision=precision).fit(make(), loader(DATA), loader(DATA))
+    assert said["WARNING"] == []
 
 
 class Twice(fulmen.Module):

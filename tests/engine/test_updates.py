@@ -115,10 +115,11 @@ def test_the_hook_sees_averaged_unclipped_gradients_and_may_change_them():
     assert moved.norm().item() == pytest.approx(0.01, rel=1e-3)
 
 
-def test_parameters_that_nobody_gets_are_named_once(said):
+def test_parameters_that_nobody_gets_stay_as_they_are_and_check_names_them(said):
     module = classifier(optim=sgd(modules="net.0"))
     trainer(max_epochs=1).fit(module, loader(batches([4])))
-    assert len(said["WARNING"]) == 1 and "net.2.weight, net.2.bias" in said["WARNING"][0]
+    assert said["WARNING"] == []
+    assert "net.2.weight, net.2.bias" in fulmen.check(module, loader(batches([4]))).findings[0]
     assert_same(module.net[2], mlp()[2], exactly=True)
 
 
@@ -193,7 +194,7 @@ class TestNotFinite:
         assert not torch.equal(module.net[0].weight, mlp()[0].weight)
 
     def test_25_in_a_row_raise(self):
-        trainer(max_epochs=2).fit(classifier(), loader(spoiled([4] * 25, *range(24))))
+        trainer(max_epochs=2).fit(classifier(), loader(spoiled([4] * 50, *range(24))))
         with pytest.raises(FloatingPointError, match="25 in a row"):
             trainer(max_epochs=1).fit(classifier(), loader(spoiled([4] * 25, *range(25))))
 

@@ -762,20 +762,6 @@ def set_training_length(trainer: Trainer, batches: int) -> None:
         trainer.val_check_batch = max(1, int(batches * trainer.val_check_interval))
 
 
-def after_opening_validation_loaders(
-    trainer: Trainer, function: Callable[[Trainer], None]
-) -> contextlib.AbstractContextManager[None]:
-    """Call a function whenever a fit's validation loop has opened its loaders. No hook comes at that moment."""
-    loop = trainer.fit_loop.epoch_loop.val_loop
-    open_them = loop.reset
-
-    def reset() -> None:
-        open_them()
-        function(trainer)
-
-    return overriding(loop, reset=reset)
-
-
 def read_evaluation_loader_through(
     trainer: Trainer, number: int, read: Callable[[Iterator[Any], int], Iterator[Any]], most: float
 ) -> None:

@@ -83,7 +83,7 @@ class Trial(Callback):
         return module
 
     def train(self) -> Iterator[str]:
-        """Yield whatever a run would refuse or advise against, such as a network in eval mode or a loss that is not finite."""
+        """Yield whatever a run would refuse or advise against, such as a network in eval mode."""
         module = self._module()
         self._own_names = set(_snapshot(module))
         with messages.captured() as warnings:

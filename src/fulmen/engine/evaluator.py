@@ -39,6 +39,7 @@ class Evaluator:
         self._evaluation: Evaluation | None = None
         self._pass_buffers: PassBuffers | None = None
         self._lengths = EvaluationLengths()
+        self.evens_out_gathers = False  # It does while a sampler's padding is left out.
         self._prediction_seed = 0
         self._first_fillers: list[float] = []  # By loader, the batch that has only a sampler's padding.
         self.place = (0, 0)  # The indices of the current batch and of its loader.
@@ -59,6 +60,7 @@ class Evaluator:
         if any(map(unpadding.has_padding, loaders)):
             gather = functools.partial(unpadding.gather_evenly, trainer.strategy.all_gather, self._ranks)
             undo.enter_context(lightning.overriding(trainer.strategy, all_gather=gather))
+            undo.enter_context(lightning.overriding(self, evens_out_gathers=True))
         self._first_fillers = [unpadding.leave_out_padding(loader, undo) for loader in loaders]
         open_them()
         self._lengths.extend(trainer)

@@ -42,7 +42,11 @@ def has_padding(loader: Any) -> bool:
 
 def gather_evenly(all_gather: Callable[..., Tensor], ranks: Ranks, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Stand in for the strategy's `all_gather`, which needs equal shapes. A short rank repeats its last row."""
-    if tensor.ndim and (missing := max(ranks.exchange(len(tensor))) - len(tensor)) and len(tensor):
+    if (
+        tensor.ndim
+        and (missing := max(ranks.exchange(len(tensor), doing="calls all_gather")) - len(tensor))
+        and len(tensor)
+    ):
         tensor = torch.cat([tensor, tensor[-1:].expand(missing, *tensor.shape[1:])])
     return all_gather(tensor, *args, **kwargs)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fulmen._support import messages
-from fulmen._support.memory import release_memory
+from fulmen._support.memory import is_out_of_memory, release_memory
 from fulmen.engine import keeping
 from fulmen.engine.batch import Batch
 from fulmen.engine.counting import trial
@@ -64,6 +64,7 @@ class SplitCheck:
         self._training, self._module, self._ranks = training, training.module, training.ranks
         self._counter, self._splitter = training.runner.counter, training.runner.splitter
         self._phases: Sequence[str | None] = training.adapter.phases or (None,)
+        self._has_run_out = False  # Whether the latest failure was for lack of memory.
         self._setting = str(training.run.micro_batch_size)
 
     def is_due(self) -> bool:
@@ -85,9 +86,9 @@ class SplitCheck:
         rows = self._rows_in(data)
         size = min(rows, max(2, self._splitter.size or rows))
         while (whole := self._read(data, _Cut(0, 0, size) if size < rows else None)) is None:
-            if size < 4 or not self._training.runner.recovers:
+            if size < 4 or not any(self._ranks.exchange(self._has_run_out)):
                 return False
-            size //= 2  # Memory may have run out.
+            size //= 2
         for number, reading in enumerate(whole):
             if self._choose_rule(number, reading, data) and size > 1:
                 self._test(number, data, rows, size, reading)
@@ -218,7 +219,9 @@ class SplitCheck:
             with trial.trying(self._training, keeps_parameters=False):
                 trial.calm(self._module, all_layers=all_layers)
                 readings = trial.read(self._training, self._splitter.rows_of(data, _rows(cut)) if cut else data)
-        except Exception:  # noqa: BLE001  # If it is a fault in forward, the real batch raises it next.
+        except Exception as error:  # noqa: BLE001  # If it is a fault in forward, the real batch raises it next.
+            self._has_run_out = is_out_of_memory(error)
+        if readings is None:
             release_memory()
         return readings if all(self._ranks.exchange(readings is not None)) else None
 
