@@ -51,6 +51,10 @@ def whole_batch(self, batch, stage):
     return {"loss": fulmen.GlobalLoss(loss, self.net(batch[0]), batch[1], self.net[0].weight.mean())}
 
 
+def padded(self, batch, stage):
+    return {"loss": nn.functional.cross_entropy(self.net(batch[0]), batch[1], ignore_index=0, label_smoothing=0.1)}
+
+
 def probe(name):
     return cb.OnlineProbe(name, "preds", "target", nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 3)))
 
@@ -81,6 +85,7 @@ CASES = {
             "optim": {"first": {"modules": "net.1"}, "rest": {}},
         }
     },
+    "padded labels": lambda: {"module": {"forward": padded, "micro_batch_size": 2}},
     "no check": lambda: {"module": {"on_nonfinite": "ignore"}},
 }
 PER_UPDATE = {"no check": 0, "phases": 2}  # A phase is an update of its own optimizer.
@@ -94,6 +99,21 @@ def test_one_wait_per_update(case):
     callbacks = [count, *given.pop("callbacks", [])]
     fulmen.fit(module, data, run_dir="run", max_epochs=1, gradient_clip_val=1, callbacks=callbacks, **given, **FLAGS)
     assert len(count.found) == UPDATES * PER_UPDATE.get(case, 1), sorted(set(count.found))
+
+
+@pytest.mark.parametrize(("size", "micro"), [(24, None), (24, 2), (2, None)])
+def test_counts_that_stay_on_the_device_give_one_large_batch(size, micro):
+    (x, y), net = batches([24])[0], mlp()
+    module, rows = classifier(forward=padded, optim=sgd(), micro_batch_size=micro), TensorDataset(x, y)
+    data = fulmen.DataModule(rows, rows, batch_size=size, shuffle=False)
+    result = fulmen.fit(module, data, run_dir="run", max_epochs=2, accumulate_grad_batches=24 // size, **FLAGS)
+    optimizer, by_hand = torch.optim.SGD(net.parameters(), lr=0.1), classifier(net=net)
+    for _ in range(2):
+        optimizer.zero_grad()
+        padded(by_hand, (x, y), "fit")["loss"].backward()
+        optimizer.step()
+    assert_same(module.cpu().net, net)
+    assert result.metrics["val_loss"] == pytest.approx(padded(by_hand, (x, y), "fit")["loss"].item(), rel=1e-5)
 
 
 @pytest.mark.parametrize("batching", [{}, {"global_batch_size": 8}])

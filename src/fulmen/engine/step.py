@@ -115,7 +115,7 @@ class Step:
         """Try forward apart from the run, where there is still something to find out about it."""
         training, counter = self.training, self.runner.counter
         is_split = training.is_split()
-        counter.keeps_on_device = not self.keeps_batches
+        counter.keeps_on_device = not self._closure_phases
         counter.may_wait = is_split or self.updater.guard.policy != "ignore"
         if self._is_first_batch and training.setup.woken:
             find_teachers(training, batch)
@@ -269,7 +269,7 @@ class Step:
             functools.partial(self.closures.step, window) if self.learns and phase in self._closure_phases else None
         )
         # A phase that has sat the window out on every rank has no gradients to average.
-        is_idle = phase is not None and not any(self.ranks.exchange(self.accumulator.pending_items[phase]))
+        is_idle = phase is not None and not any(self.ranks.exchange(self.accumulator.may_have_items(phase)))
         stepped = updater.step(due, moment, payload, closure, is_idle=is_idle)
         self.replay.end_phase(window)
         self.cache.clear()

@@ -78,6 +78,11 @@ class Accumulator:
             if part.losses or not self.optimizers:
                 self.window_items = self.window_items + self._summable(part.weight)
 
+    def may_have_items(self, optimizer: str) -> bool:
+        """Say whether anything is behind an optimizer's gradient, without reading a count that is on the device."""
+        count: object = self.pending_items[optimizer]
+        return isinstance(count, Tensor) or bool(count)
+
     def counts_on_device(self) -> list[Tensor]:
         """Return the counts that are still tensors. `take_counts` must get their values before the update."""
         counts: list[object] = [*self.pending_items.values(), self.window_items]
