@@ -101,8 +101,9 @@ def forward(self, batch, stage):
     x, y = (torch.cat(pair) for pair in zip(*batch.values(), strict=True)) if isinstance(batch, dict) else batch
     features = (self.body(x) - self.centre) * self.spread
     if stage == "fit":
-        self.centre = 0.9 * self.centre + 0.1 * x[:, :3].mean(0)
-        self.spread = 0.9 * self.spread + 0.1 * x.abs().mean()
+        seen = torch.ones_like(x[:1]) if self.has_passes else x  # Passes may gather nothing from their samples.
+        self.centre = 0.9 * self.centre + 0.1 * seen[:, :3].mean(0)
+        self.spread = 0.9 * self.spread + 0.05 * seen.abs().mean()
     logits = self.head(features)
     loss = F.cross_entropy(logits, y) * (torch.nan if stage == "fit" and self.global_step == self.nan_at else 1)
     items = len(y) + 0.1 * int(y.sum()) * self.has_fractions
@@ -261,6 +262,7 @@ def run(config, run_dir, ranks, stop=None):
     settings = {name: config[name] for name in ("micro_batch_size", "nan_at", "has_fractions")}
     settings |= {"forward": forward, "optim": OPTIMS[config["optim"]], **ALGORITHMS.get(config["algorithm"], {})}
     module = fulmen.Module(body=body, head=nn.Linear(3, 3), metrics=metrics, **settings)
+    module.has_passes = bool(config["global_batch_size"])
     module.register_buffer("centre", torch.zeros(3), persistent=False)
     module.register_buffer("spread", torch.ones(()))
     names = config["callbacks"]
@@ -283,6 +285,8 @@ def run(config, run_dir, ranks, stop=None):
     )
     if ranks > 1:
         flags |= {"strategy": flags_for(config["strategy"])["strategy"], "devices": ranks}
+        if config["strategy"] == "ddp":
+            flags["strategy"]._ddp_kwargs["broadcast_buffers"] = True  # Rank 0's buffers are meant.
     if config["global_batch_size"]:
         flags["deterministic"] = True
     monitor = ("train_loss" if config["validation"] is None else "val_loss") if config["monitors"] else None

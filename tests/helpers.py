@@ -14,6 +14,7 @@ from lightning_utilities.core.inheritance import get_all_subclasses
 from torch import nn
 
 import fulmen
+from fulmen.engine.engine import engine_of
 
 ROOT = Path(__file__).parent.parent
 PYTHONPATH = os.pathsep.join([str(Path(fulmen.__file__).parent.parent), str(ROOT)])
@@ -43,6 +44,11 @@ def batches(sizes, seed=0, dtype=torch.float32):
         (torch.randn(size, 4, generator=generator, dtype=dtype), torch.randint(3, (size,), generator=generator))
         for size in sizes
     ]
+
+
+def is_a_trial(module):
+    """Whether forward is only being tried, as for the test of a split."""
+    return module.trainer.training and engine_of(module).run.batch is None
 
 
 def loader(items):

@@ -59,7 +59,7 @@ def test_a_subclass_needs_no_super_and_gets_all_four_stages():
     run.test(module, loader(data[:1]), verbose=False)
     run.predict(module, loader(data[:1]))
     module(data[0])
-    assert module.stages == ["fit", "fit", "validate", "test", "predict", "predict"]
+    assert module.stages == ["fit", "fit", "test", "predict", "predict"]  # A validation leaves no trace in it.
     loaded = Subclass.load_from_checkpoint("a.ckpt")
     assert loaded.optim == sgd(0.2)
     assert_same(loaded.net, train_by_hand(mlp(), [data], lr=0.2))
@@ -200,11 +200,6 @@ def test_a_training_step_of_ones_own_is_refused():
         trainer(max_steps=5).fit(Own(net=mlp()), loader(batches([4])))
 
 
-def test_a_rate_that_is_only_an_attribute_is_reported(said):
-    trainer(max_epochs=1).fit(classifier(lr=0.1), loader(batches([4])))
-    assert "lr is only an attribute" in said["WARNING"][0]
-
-
 class TestCompile:
     @pytest.fixture(autouse=True)
     def graphs(self):
@@ -264,7 +259,7 @@ def test_backward_and_transfer_hooks_are_called_and_change_no_bit():
     assert_same(*modules, exactly=True)
 
 
-def test_what_a_half_finished_port_leaves_behind_is_named(said):
+def test_what_a_half_finished_port_leaves_behind_is_named():
     class Ported(fulmen.Module):
         def validation_step(self, batch):
             pass
@@ -277,7 +272,6 @@ def test_what_a_half_finished_port_leaves_behind_is_named(said):
             self.manual_backward(batch)
 
     data = loader(batches([4]))
-    trainer(max_epochs=1).fit(Ported(forward=classify, net=mlp(), optim="AdamW"), data, data)
-    assert [warning.split()[0] for warning in said["WARNING"]] == ["configure_optimizers", "validation_step"]
+    assert "validation_step is overridden" in str(fulmen.check(Ported(forward=classify, net=mlp()), data))
     with pytest.raises(ValueError, match="does its own backward"):
         trainer().fit(Manual(net=mlp()), data)

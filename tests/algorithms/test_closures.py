@@ -25,7 +25,7 @@ from tests.algorithms.recipes import (
     windows_of,
 )
 from tests.algorithms.test_phases import Updates
-from tests.helpers import assert_same, fp16, sgd, trainer
+from tests.helpers import assert_same, fp16, is_a_trial, sgd, trainer
 
 DATA = draw_data([[5], [4], [6], [3], [5]])
 
@@ -41,7 +41,7 @@ def module_of(optim, forward=classify, **keywords):
 def test_a_closure_repeats_the_draws_and_leaves_no_trace():
     def forward(self, batch, stage):
         self.metrics[stage]["seen"].update(len(batch["x"]))
-        masks.append(F.dropout(torch.ones(20)))
+        masks.extend([] if is_a_trial(self) else [F.dropout(torch.ones(20))])
         self.norm(batch["x"])
         return classify(self, batch, stage)
 

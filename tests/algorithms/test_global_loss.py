@@ -1,4 +1,3 @@
-import collections
 import copy
 import random
 import re
@@ -35,7 +34,7 @@ from tests.algorithms.recipes import (
 )
 from tests.engine.test_micro_batches import FailInBackward
 from tests.engine.test_ranks import Traffic
-from tests.helpers import Rows, assert_same, fp16, sgd, slow, trainer
+from tests.helpers import Rows, assert_same, fp16, is_a_trial, sgd, slow, trainer
 
 DATA = draw_data([[5], [4], [6], [3], [5]])
 CLIP = RECIPES["clip"]
@@ -81,7 +80,8 @@ def test_both_passes_draw_alike_and_batch_norm_sees_each_sample_once():
     first_states = {}
 
     def forward(self, batch, stage):
-        first_states.setdefault(batch["z"].sum().item(), rng.capture())
+        if not is_a_trial(self):
+            first_states.setdefault(batch["z"].sum().item(), rng.capture())
         return noisy(self, batch, stage)
 
     found = train(module_of(forward, noisy_networks(), micro_batch_size=3), draw_data([[6]] * 6), 2)
@@ -227,9 +227,9 @@ def test_only_one_micro_batch_has_activations():
 @pytest.mark.parametrize(("size", "forwards"), [(None, 1), (2, 7)])
 def test_the_last_micro_batch_is_not_run_again(size, forwards):
     calls = []
-    module = module_of(lambda *args: calls.append(1) or noisy(*args), micro_batch_size=size)
+    module = module_of(lambda *args: calls.append(is_a_trial(args[0])) or noisy(*args), micro_batch_size=size)
     train(module, draw_data([[8]] * 3))
-    assert len(calls) == 3 * forwards
+    assert calls.count(False) == 3 * forwards
 
 
 def all_reduces(name):
@@ -361,7 +361,7 @@ def test_all_ranks_may_switch_to_one_together(strategy):
     [("fit", "ddp", 1, 1), ("fit", "fsdp", 1, 1), ("validate", "ddp", 1, 1), ("validate", "ddp", 5, 100)],
 )
 def test_a_switch_on_one_rank_alone_is_an_error_and_no_hang(stage, strategy, last, seconds):
-    with pytest.raises(AssertionError, match=r"ValueError: GlobalLoss: rank \d has its first one"):
+    with pytest.raises(AssertionError, match=r"GlobalLoss: rank \d has its first one|taken different paths: rank"):
         processes.on_ranks(run_switching, draw_data([[1, 1], [4, 1], [3, last]]), stage, strategy, seconds, timeout=60)
 
 
@@ -417,14 +417,6 @@ def test_bad_input_is_refused_before_any_weight_changes(message):
     with pytest.raises((ValueError, TypeError), match=re.escape(message)):
         train(module, DATA)
     assert_same(module.nets, networks(), exactly=True)
-
-
-def test_a_constant_that_would_be_joined_as_rows_gets_a_warning(said):
-    def forward(self, batch, stage):
-        return {"loss": GlobalLoss(lambda a, queue: (a @ queue.T).var(), self.nets.first(batch["x"]), self.nets.queue)}
-
-    train(module_of(forward), DATA, 2)
-    assert collections.Counter("argument 2 is the same in every" in text for text in said["WARNING"])[True] == 1
 
 
 @pytest.mark.parametrize("name", ["clip", slow("global phases")])

@@ -174,8 +174,8 @@ def test_phases_may_freeze_and_unfreeze_under_ddp():
     assert_same(processes.on_kept_ranks(run_toggling, data), [GAN.by_hand(windows_of(data, 1)).state_dict()] * 2)
 
 
-@pytest.mark.parametrize(("window", "size", "warnings"), [(1, None, 0), (2, None, 1), (1, 2, 1)])
-def test_a_tensor_that_is_handed_over_is_named_if_the_update_is_split(window, size, warnings, said):
+@pytest.mark.parametrize(("window", "size"), [(2, None), (1, 2)])
+def test_a_tensor_that_is_handed_over_is_refused_if_the_update_is_split(window, size):
     def first(self, batch, stage):
         self.fake = self.nets.second(batch["z"]).detach()
         return critic(self, batch, stage)
@@ -183,8 +183,9 @@ def test_a_tensor_that_is_handed_over_is_named_if_the_update_is_split(window, si
     def second(self, batch, stage):
         return {"loss": self.nets.second(self.fake).mean()}
 
-    train(gan(forward={"first": first, "second": second}, micro_batch_size=size), DATA, window)
-    assert ["Phase first sets self.fake" in text for text in said["WARNING"]] == [True] * warnings
+    train(gan(forward={"first": first, "second": second}), DATA, 1)
+    with pytest.raises(ValueError, match=r"Phase first sets self\.fake"):
+        train(gan(forward={"first": first, "second": second}, micro_batch_size=size), DATA, window)
 
 
 class Ramp(lightning.Callback):

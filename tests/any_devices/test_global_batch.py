@@ -12,7 +12,19 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.utils.data import SequentialSampler, TensorDataset
 
 import fulmen
-from tests.helpers import Plain, Stream, assert_same, batches, classifier, classify, mlp, sgd, train_by_hand, trainer
+from tests.helpers import (
+    Plain,
+    Stream,
+    assert_same,
+    batches,
+    classifier,
+    classify,
+    is_a_trial,
+    mlp,
+    sgd,
+    train_by_hand,
+    trainer,
+)
 from tests.processes import flags_for, on_kept_ranks, on_ranks, whole_weights
 from tests.run.stops import FLAGS
 
@@ -92,12 +104,12 @@ def test_batch_norm_sees_one_pass_and_keeps_the_first_ones_statistics(ranks, det
 def test_passes_draw_apart_and_by_the_runs_seed():
     def draws(seed):
         def forward(self, batch, stage):
-            seen.append(torch.rand(()).item())
+            seen.extend([] if is_a_trial(self) else [torch.rand(()).item()])
             return classify(self, batch, stage)
 
         seen = []
         fulmen.fit(classifier(forward=forward), data(seed=5), run_dir=f"{seed}", seed=seed, max_epochs=2, **FLAGS)
-        return seen[:-1]  # The last is the witness's.
+        return seen
 
     assert len({*draws(0), *draws(1)}) == 2 * 2 * 13
 
@@ -144,7 +156,7 @@ def test_changes_to_numbers_and_to_padded_rows_reach_forward():
                 row[0] = -1
 
     def forward(self, batch, stage):
-        seen.append((batch["noise"], batch["rows"][:, 0].tolist()))
+        seen.extend([] if is_a_trial(self) else [(batch["noise"], batch["rows"][:, 0].tolist())])
         return {"loss": self.net(X).mean()}
 
     def collate(samples):
@@ -155,7 +167,7 @@ def test_changes_to_numbers_and_to_padded_rows_reach_forward():
     assert seen == [(3.0, [-1] * 4)] * 5
 
 
-def test_a_layer_that_initialises_itself_from_data_is_named(said):
+def test_a_layer_that_initialises_itself_from_data_is_refused():
     class ActNorm(nn.Linear):
         def forward(self, x):
             if not self.is_ready:
@@ -164,8 +176,8 @@ def test_a_layer_that_initialises_itself_from_data_is_named(said):
             return super().forward(x)
 
     (first := ActNorm(4, 4)).register_buffer("is_ready", torch.tensor(False))
-    trainer(max_epochs=1).fit(classifier(net=nn.Sequential(first, mlp())), data())
-    assert len(said["WARNING"]) == 1 and "changes net.0.is_ready" in said["WARNING"][0]
+    with pytest.raises(ValueError, match=r"forward changes net\.0\.bias"):
+        trainer(max_epochs=1).fit(classifier(net=nn.Sequential(first, mlp())), data())
 
 
 def logged_by_a_hook():
@@ -199,7 +211,7 @@ def test_graphs_work_with_check_and_a_knn():
     assert running.callback_metrics["val_knn_acc"] > 0.3
 
 
-def test_a_buffer_that_misses_passes_is_named_and_a_cache_is_left_alone(said):
+def test_a_buffer_that_misses_passes_is_refused_and_a_cache_is_left_alone():
     class Cached(nn.Module):
         def __init__(self):
             super().__init__()
@@ -217,9 +229,8 @@ def test_a_buffer_that_misses_passes_is_named_and_a_cache_is_left_alone(said):
 
     module = classifier(forward=forward, cached=Cached())
     module.register_buffer("centre", torch.zeros(4))
-    trainer(max_epochs=1).fit(module, data())
-    assert_same(module.centre, sum(x[:4].mean(0) for x, _ in UPDATES))
-    assert len(said["WARNING"]) == 1 and "changes centre. Every" in said["WARNING"][0]
+    with pytest.raises(ValueError, match="forward changes centre, and would"):
+        trainer(max_epochs=1).fit(module, data())
 
 
 def test_a_global_loss_spans_the_update_and_as_many_samples_in_validation():
@@ -301,7 +312,7 @@ def complaints_on_two_ranks():
         "hook would never run": complaints(classifier(), {}, strategy=hooked),
         "FSDP2 adds": complaints(classifier(), {}, **flags_for("fsdp")),
         "have [3, 2] passes": complaints(classifier(forward=gathering), {}),
-        "one pass of each rank": complaints(classifier(forward=gathering), {"global_batch_size": 16}),
+        "only one of each rank's 2 passes": complaints(classifier(forward=gathering), {"global_batch_size": 16}),
     }
     torch.set_num_threads(1 + torch.distributed.get_rank())
     return found | {"thread count: 1 and 2": complaints(classifier(), {})}
@@ -352,7 +363,7 @@ def test_shards_lose_no_sample_when_the_passes_change(said):
     def forward(self, batch, stage):
         if self.global_step == 1 and not self.may_go_on:
             raise InterruptedError
-        seen.extend(batch[0][:, 0].tolist() if self.trainer.current_epoch == 0 else [])
+        seen.extend(batch[0][:, 0].tolist() if self.trainer.current_epoch == 0 and not is_a_trial(self) else [])
         return classify(self, batch, stage)
 
     def fit(size, may_go_on):

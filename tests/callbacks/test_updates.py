@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch.demos.boring_classes import BoringModel
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
 import fulmen
@@ -131,6 +132,8 @@ def with_a_skip(strategy, policy, is_skipping):
     module = classifier(net=Centred(), teacher=Centred(), optim=sgd(scheduler="ExponentialLR"), on_nonfinite=policy)
     watch = Watch(skip=[1] if is_skipping and (rank() or not strategy) else [])
     flags = flags_for(strategy) if strategy else {}
+    if strategy == "ddp":
+        flags["strategy"] = DDPStrategy(broadcast_buffers=True)
     run = trainer(max_epochs=1, accumulate_grad_batches=2, callbacks=[cb.EMA("net", "teacher", 0.5), watch], **flags)
     run.fit(module, loader(items if is_skipping else items[:2] + items[4:]))
     return whole_weights(module), module.skipped_updates, [update.status for update in watch.after]
@@ -285,7 +288,7 @@ def collectives(hook, count):
 
 
 def collectives_per_update():
-    return [(collectives(hook, 6) - collectives(hook, 2)) / 4 for hook in ("on_after_update", "on_before_update")]
+    return [(collectives(hook, 40) - collectives(hook, 36)) / 4 for hook in ("on_after_update", "on_before_update")]
 
 
 def test_only_the_right_to_skip_costs_an_exchange():

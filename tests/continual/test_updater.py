@@ -336,7 +336,7 @@ def test_bad_data_is_neither_committed_nor_remembered():
     first(classifier())
     before, bad = contents(), task(1, size=40)
     bad[0].x[:30] = torch.nan
-    with pytest.raises(FloatingPointError, match="steps were not finite"):
+    with pytest.raises(FloatingPointError, match="were not finite"):
         updater(classifier(), **SAME, memory_size=0).update(*bad)
     assert contents() == before and not list(Path("state").glob("unfinished*"))
     bad[0].x[2:] = bad[1].x[0] = 1

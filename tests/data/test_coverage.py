@@ -18,14 +18,14 @@ from torch.utils import data as td
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import fulmen
-from tests.helpers import assert_same, batches, classifier, classify, loader, sgd, slow, trainer
+from tests.helpers import assert_same, batches, classifier, classify, is_a_trial, loader, sgd, slow, trainer
 from tests.processes import flags_for, on_kept_ranks, on_ranks, rank
 from tests.run.stops import FLAGS, Augmented, SeekingStream, check_every_checkpoint_of_fit, noisy_module
 
 
 def numbers(self, batch, stage):
     values = batch["n"] if isinstance(batch, dict) else batch
-    self.notes.seen += values.tolist() if stage == "fit" else []
+    self.notes.seen += values.tolist() if stage == "fit" and not is_a_trial(self) else []
     return {"loss": self.net(values.float()[:, None]).square().mean()}
 
 

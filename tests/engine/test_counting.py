@@ -244,6 +244,40 @@ def test_dice_is_never_taken_for_a_mean_over_a_mask(precision):
         assert fit(module, parts(4, images, masks), max_epochs=1, precision=precision, run_dir=str(seed)).stop_reason
 
 
+def test_a_mask_is_noticed_under_autocast_too():
+    with pytest.raises(ValueError, match="num_items"):
+        fit(
+            module_of("plain", masked),
+            parts(8, X, torch.arange(6) < 4 + (LENGTHS[:, None] > 1)),
+            precision="bf16-mixed",
+        )
+
+
+def test_a_multiple_of_a_cross_entropy_is_counted_though_its_first_batch_has_no_padding():
+    labels, function = torch.cat([CLASSES[:4], padded()[4:]]), EXACT["scaled"][1]
+    fit(module := module_of("plain", function), parts(4, X, labels))
+    assert_same(module.net, by_hand(function, X, labels))
+
+
+def test_a_model_that_writes_to_its_config_is_split_and_resumed():
+    sizes = {
+        "vocab_size": 8,
+        "hidden_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "intermediate_size": 8,
+    }
+    for epochs in (1, 2):
+        module = module_of("plain", lambda net, x, y: net(input_ids=x, labels=y).loss)
+        module.net = transformers.BertForSequenceClassification(transformers.BertConfig(num_labels=3, **sizes))
+        assert fit(module, parts(4, CLASSES, CLASSES[:, 0]), max_epochs=epochs).trainer.global_step == epochs
+        assert module.net.config is module.net.bert.config
+
+
+def seldom_dropping(net, x, _):
+    return net(x * (torch.rand(len(x), 1, 1) > 0.1)).square().mean()
+
+
 def diffusion(net, x, _):
     noise, time = torch.randn(*x.shape[:2], 3), torch.rand(len(x), 1, 1)
     return F.mse_loss(net(x + time * F.pad(noise, (0, 1))), noise)
@@ -260,7 +294,7 @@ def connectionist(net, x, _):
 
 
 @pytest.mark.parametrize("split", SPLITS)
-@pytest.mark.parametrize("function", [diffusion, variational, connectionist])
+@pytest.mark.parametrize("function", [diffusion, seldom_dropping, variational, connectionist])
 def test_ordinary_losses_run_unedited(function, split, said):
     size, micro = SPLITS[split]
     fit(module := module_of("plain", function), parts(size, X, MASK), micro_batch_size=micro)

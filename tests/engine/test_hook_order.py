@@ -12,7 +12,7 @@ from lightning.pytorch.core.hooks import CheckpointHooks, DataHooks, ModelHooks
 
 import fulmen
 from fulmen.engine.plain_module import take_any_module
-from tests.helpers import batches, classify, loader, mlp, sgd, trainer
+from tests.helpers import batches, classify, is_a_trial, loader, mlp, sgd, trainer
 
 
 def methods_of(*classes):
@@ -112,7 +112,12 @@ class Automatic(lightning.LightningModule):
 def calls_of(base, actions=None, *, evaluates=False, make_trainer=trainer, **flags):
     journal = Journal(actions or {})
     hooks = {hook: recording(base, hook, "module", journal) for hook in MODULE_HOOKS}
-    hooks["note_forward"] = lambda self, batch: journal.note("module", "forward", {"batch": batch})
+
+    def note_forward(self, batch):
+        if not (isinstance(self, fulmen.Module) and is_a_trial(self)):
+            journal.note("module", "forward", {"batch": batch})
+
+    hooks["note_forward"] = note_forward
     keywords = {"forward": forward, "net": mlp(), "optim": sgd(0.0)} if base is fulmen.Module else {}
     journal.module = type("Recorded", (base,), hooks)(**keywords)
     hooks = {hook: recording(lightning.Callback, hook, "callback", journal) for hook in CALLBACK_HOOKS}

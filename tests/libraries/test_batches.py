@@ -13,7 +13,18 @@ from torch_geometric.loader import DataLoader
 from torch_geometric.nn import GCNConv, global_mean_pool
 
 import fulmen
-from tests.helpers import assert_same, batches, classifier, classify, loader, mlp, sgd, train_by_hand, trainer
+from tests.helpers import (
+    assert_same,
+    batches,
+    classifier,
+    classify,
+    is_a_trial,
+    loader,
+    mlp,
+    sgd,
+    train_by_hand,
+    trainer,
+)
 from tests.processes import on_ranks
 from tests.run.stops import FLAGS
 
@@ -92,7 +103,7 @@ def graphs_in_micro_batches():
     )
 
     def forward(self, batch, stage):
-        sizes.append(batch.num_graphs)
+        sizes.extend([] if is_a_trial(self) else [batch.num_graphs])
         pooled = global_mean_pool(self.net(batch.x, batch.edge_index), batch.batch)
         return {"loss": F.cross_entropy(pooled, batch.y), "pooled": pooled}
 
@@ -137,23 +148,20 @@ def on_nodes(self, batch, stage):
 
 
 @pytest.mark.parametrize(
-    ("make", "guess"),
+    ("make", "count"),
     [
-        (
-            lambda: (on_sequences, nn.GRU(4, 3), loader([time_major(sequences())] * 3)),
-            "disagree on their first axis (8, 33), and it is weighed as 8",
-        ),
-        (lambda: (on_nodes, GCNConv(4, 3), DataLoader([Data(g.x, g.edge_index) for g in graphs()], 11)), "11 graphs"),
-        (
-            lambda: (lambda s, b, _: {"loss": s.net(b.tensors).mean()}, nn.Linear(4, 1), loader([Images(4)] * 2)),
-            "has no first axis, and it is weighed as 1",
-        ),
+        (lambda: (on_sequences, nn.GRU(4, 3), loader([time_major(sequences())])), 33),
+        (lambda: (lambda s, b, _: {"loss": s.net(b.tensors).mean()}, nn.Linear(4, 1), loader([Images(4)])), 4),
     ],
 )
-def test_a_count_that_is_a_guess_is_named_once(make, guess, said):
-    forward, net, data = make()
-    trainer(max_epochs=2).fit(fulmen.Module(forward=forward, net=net), data, data)
-    assert [guess in text and "num_items" in text for text in said["WARNING"]] == [True]
+def test_a_batch_that_does_not_show_its_samples_counts_by_its_loss(make, count, said):
+    class Counts(fulmen.callbacks.Callback):
+        def on_after_update(self, context, update):
+            counts.append(update.num_items)
+
+    (forward, net, data), counts = make(), []
+    trainer(max_epochs=2, callbacks=Counts()).fit(fulmen.Module(forward=forward, net=net), data, data)
+    assert (counts, said["WARNING"]) == ([count] * 2, [])
 
 
 class Images:
@@ -188,10 +196,12 @@ def test_what_cannot_be_split_is_refused_by_name_or_named_at_the_first_batch(bat
     assert ["'auto' will not help" in text for text in said["WARNING"]] == [True]
 
 
-def test_sizes_that_agree_by_chance_are_named(said):
+def test_sizes_that_agree_by_chance_are_refused():
     batch = [torch.ones(3, 2, 2)] * 3, torch.arange(3)
-    trainer(max_epochs=1).fit(fulmen.Module(forward=counted, net=nn.Linear(4, 1), micro_batch_size=2), loader([batch]))
-    assert ["batch[0] has 3 items of 3 rows" in text for text in said["WARNING"]] == [True]
+    with pytest.raises(ValueError, match=r"batch\[0\] has 3 items of 3 rows"):
+        trainer(max_epochs=1).fit(
+            fulmen.Module(forward=counted, net=nn.Linear(4, 1), micro_batch_size=2), loader([batch])
+        )
 
 
 def test_a_count_in_the_state_comes_as_a_list_of_the_micro_batches_counts(said):
@@ -234,7 +244,7 @@ def test_a_batch_that_is_time_major_throughout(said):
     with pytest.raises(ValueError, match="would cut the sequences"):
         trainer(max_epochs=1).fit(module(counts=True, micro_batch_size=1), data)
     trainer(max_epochs=1).fit(module(counts=False), data)
-    assert ["on the second axis" in text for text in said["WARNING"]] == [True]
+    assert said["WARNING"] == []
 
 
 def test_check_on_graphs_that_forward_changes():

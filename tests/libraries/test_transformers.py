@@ -122,9 +122,9 @@ def mixture_of_experts():
     "make",
     [mixture_of_experts, lambda: fulmen.Module(forward=lambda s, b, _: {"loss": s.model(**b).loss}, model=gpt2())],
 )
-def test_a_count_that_is_not_certain_gets_one_warning(make, said):
+def test_a_loss_with_a_routers_term_or_in_a_dict_needs_no_word(make, said):
     trainer(max_epochs=2).fit(make(), fulmen.DataModule(rows(), rows(), batch_size=4))
-    assert ["Return 'num_items'" in text for text in said["WARNING"]] == [True]
+    assert said["WARNING"] == []
 
 
 @pytest.mark.parametrize("is_put_right", [False, True])
@@ -133,8 +133,10 @@ def test_a_pretrained_model_under_peft_in_eval_mode(is_put_right, said):
     (base := hf.AutoModelForCausalLM.from_pretrained("model")).gradient_checkpointing_enable()
     teacher, model = copy.deepcopy(base).requires_grad_(False), with_lora(base)
     module = fulmen.Module(forward=as_it_comes, model=model.train() if is_put_right else model, teacher=teacher)
+    modes = set()
+    base.transformer.drop.register_forward_pre_hook(lambda layer, _: modes.add((layer.training, teacher.training)))
     trainer(max_epochs=1).fit(module, fulmen.DataModule(rows(), batch_size=4))
-    assert ["Call model.train()" in text for text in said["WARNING"]] == [True] * (not is_put_right)
+    assert (modes, said["WARNING"]) == ({(True, False)}, [])
 
 
 def test_lora_with_dropout_resumes_exactly(said):

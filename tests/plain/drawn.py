@@ -82,7 +82,7 @@ class Drawn(lightning.LightningModule):
 
     def __init__(self, case, is_noisy):
         super().__init__()
-        self.case, self.seen, self.calls = case, 0, []
+        self.case, self.seen, self.calls, self.validated = case, 0, [], []
         self.net = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.3 if is_noisy else 0.0), mlp())
         self.accuracy = MulticlassAccuracy(3)
         self.automatic_optimization = not case.is_manual
@@ -162,7 +162,7 @@ class Optional:
 
     def on_validation_batch_end(self, outputs, batch, batch_idx, dataloader_idx=0):
         if not self.trainer.sanity_checking:
-            self.calls.append(("validated", batch_idx, dataloader_idx, outputs.tolist()))
+            self.validated.append((batch_idx, dataloader_idx, outputs.tolist()))
 
     def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure=None):
         optimizer.step(closure=optimizer_closure)

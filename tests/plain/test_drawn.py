@@ -24,7 +24,7 @@ def test_a_drawn_module_trains_as_under_lightnings_trainer(seed):
     ours, data = build(case)
     result = fulmen.fit(ours, *data, run_dir="run", **QUIET | {"logger": our_log} | case.flags)
 
-    assert ours.calls == theirs.calls
+    assert (ours.calls, ours.validated) == (theirs.calls, theirs.validated)
     assert_same(ending_of(ours, result.trainer), ending_of(theirs, stock))
     assert [sorted(row) for row in our_log.rows] == [sorted(row) for row in their_log.rows]
     torch.testing.assert_close(our_log.rows, their_log.rows, rtol=1e-4, atol=1e-5)

@@ -257,7 +257,7 @@ def test_the_weights_that_on_train_end_sets_are_the_final_ones():
 # The tools
 
 
-def test_check_passes_a_sound_module_and_names_a_mean_over_a_mask():
+def test_check_passes_a_sound_module_and_one_whose_labels_it_counts():
     class Uncounted(Masked):
         def training_step(self, batch, batch_idx):
             return super().training_step(batch, batch_idx)["loss"]
@@ -265,7 +265,7 @@ def test_check_passes_a_sound_module_and_names_a_mean_over_a_mask():
     data = fulmen.DataModule(dataset(48), dataset(8), batch_size=8)
     assert fulmen.check(Classifier(), data, **FLAGS).ok
     assert fulmen.check(Adversarial(), loaders()[0], **FLAGS).ok
-    assert "num_items" in str(fulmen.check(Uncounted(), data, **FLAGS))
+    assert fulmen.check(Uncounted(), data, **FLAGS).ok
 
 
 def test_find_batch_size_runs_its_step_and_changes_nothing():

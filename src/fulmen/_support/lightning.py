@@ -745,6 +745,14 @@ def set_epoch_values(trainer: Trainer, values: Mapping[str, float]) -> None:
     for key, value in values.items():
         result = trainer._results[key]  # type: ignore[index]
         result._computed = result.value.new_tensor(value)
+    if trainer.training or not values:
+        return
+    loop = _evaluation_loop_of(trainer)  # It has read each loader's values when that loader ended.
+    for number in {trainer._results[key].meta.dataloader_idx for key in values} - {None}:  # type: ignore[index]
+        with overriding(loop._results, dataloader_idx=number):
+            shown = trainer._logger_connector.update_eval_epoch_metrics()
+        if number < len(loop._logged_outputs):
+            loop._logged_outputs[number].update(shown)
 
 
 # Loaders whose length is an estimate

@@ -58,7 +58,7 @@ def to_saved(value: Any, known: Known = _NONE) -> Any:
                 return {"kind": "known", "value": name}
         return {"kind": "dataset", "value": to_saved(vars(value), known), "type": _name_of(kind)}
     if _is_record(kind) and _type_named(_name_of(kind)) is kind:
-        fields = tuple(value) if isinstance(value, tuple) else dict(fields_of(value))
+        fields = tuple(value) if isinstance(value, tuple) else dict(fields_of(value)) | getattr(value, "__dict__", {})
         return {"kind": "record", "value": to_saved(fields, known), "type": _name_of(kind)}
     if kind not in CONTAINERS:
         raise UnsavableError(kind.__name__)
@@ -97,7 +97,7 @@ def from_saved(saved: Any, live: Any, device: torch.device, known: Known = _NONE
     if kind == "known":
         return known[value]
     if kind == "record":
-        return _record_from(from_saved(value, None, device, known), saved["type"])
+        return _record_from(from_saved(value, None, device, known), saved["type"], live)
     if kind == "dataset":
         return _dataset_from(from_saved(value, None, device, known), saved["type"])
     return _container_from(saved, live, device, known)
@@ -126,12 +126,13 @@ def _type_named(name: str) -> Any:
     return vars(sys.modules[module]).get(own_name) if module in sys.modules else None
 
 
-def _record_from(fields: Any, type_name: str) -> Any:
+def _record_from(fields: Any, type_name: str, live: Any) -> Any:
     if not _is_record(kind := _type_named(type_name)):
         raise ValueError(f"The checkpoint has an object of the class {type_name}. Import that before fit.")
     if issubclass(kind, tuple):
         return tuple.__new__(kind, fields)
-    record = object.__new__(kind)
+    is_reused = type(live) is kind and not kind.__dataclass_params__.frozen  # Several layers may share a config.
+    record = live if is_reused else object.__new__(kind)
     for name, value in fields.items():
         object.__setattr__(record, name, value)
     return record

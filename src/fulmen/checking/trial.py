@@ -182,7 +182,10 @@ class Trial(Callback):
         module, batches = self._require_trained(), self._batches()
         if not is_overridden("validation_step", module):
             raise NotChecked("the module has no validation_step")
-        (metrics,) = self._trainer().validate(module, _Repeated(batches.val or batches.train, once=True), verbose=False)
+        with messages.captured() as advice:
+            data = _Repeated(batches.val or batches.train, once=True)
+            (metrics,) = self._trainer().validate(module, data, verbose=False)
+        yield from (text for text in advice if "is overridden" in text)
         _set_modes(module, self._validation_modes)  # A layer's `train` may keep the mode in an attribute too.
         undone = {*dict(module.named_buffers()), *self._set_by_forward}  # A run puts these back.
         state = {name: value for name, value in self._state(module).items() if name not in undone}

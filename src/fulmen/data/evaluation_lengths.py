@@ -40,4 +40,5 @@ class EvaluationLengths:
         else:
             rest = rest_after(length, batches, lambda: itertools.islice(loader, length, None), [loader])
             self._is_endless[number] = (loader, rest is None)
-        yield from rest or ()
+        if rest is not None:
+            yield from rest

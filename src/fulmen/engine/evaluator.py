@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -69,6 +70,8 @@ class Evaluator:
         module, trainer, ranks = self._module, self._module.trainer, self._ranks
         stage = "test" if trainer.testing else "validate"
         if ranks.size > 1:
+            self._run.until_evaluation_ends.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "It is recommended to use `self.log")  # `end_epoch` joins the ranks.
             mine = [
                 isinstance(one, BatchLoader) or (has_exact_length(one) and sized_len(one))
                 for one in lightning.loaders_of(trainer)

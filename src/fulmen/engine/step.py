@@ -14,7 +14,6 @@ from fulmen._support.memory import is_out_of_memory, release_memory
 from fulmen.engine.batch import Batch, MicroBatch, Pass
 from fulmen.engine.counting.pass_check import check_changes
 from fulmen.engine.counting.split_check import SplitCheck
-from fulmen.engine.counting.teacher_check import find_teachers
 from fulmen.engine.forward.output import StepOutput, with_result
 from fulmen.engine.forward.passes import PassOutputs, around_passes, has_reader
 from fulmen.engine.forward.phases import Handovers, merged
@@ -28,6 +27,7 @@ from fulmen.engine.optimization.update import Moment
 from fulmen.engine.optimization.updater import UpdateResult
 from fulmen.engine.parallel import passes
 from fulmen.engine.replay import Replay
+from fulmen.engine.teacher_check import find_teachers
 from fulmen.engine.training import Training
 from fulmen.engine.window import Window
 

@@ -14,7 +14,8 @@ from fulmen.engine.forward.splitter import Splitter
 
 # A loss that is itself a cross-entropy always has that call's count. A rule says what any other loss has:
 #   "rows": the batch's samples.
-#   "cross-entropies": the mean count of those that forward has taken. The loss is one of them and a small term.
+#   "cross-entropies": the mean count of those that forward has taken. The loss is a multiple of one, or has a
+#       small term beside them.
 #   "call": the count of the call whose result it is.
 #   "losses": the sum of the counts of all of torch's loss functions that forward has called.
 Rule = Literal["rows", "cross-entropies", "call", "losses"]
@@ -38,12 +39,23 @@ def rule_for(loss: Tensor, calls: Sequence[Call], *, has_doubtful_rows: bool) ->
     """Choose a rule from one forward, or return None if that cannot tell. This may wait for the device."""
     entropies = [call for call in calls if call.kind == "cross-entropy"]
     if entropies and not any(call.result is loss for call in entropies):
+        if any(_is_made_of(loss, call.result) for call in entropies):
+            return "cross-entropies"
         if not math.isfinite(value := float(loss.detach())):
             return None
         terms = [float(call.result.detach()) for call in entropies]
         if any(abs(value - term) <= _SMALL_TERM * abs(value) for term in (*terms, sum(terms))):
             return "cross-entropies"
     return "call" if has_doubtful_rows and any(call.result is loss for call in calls) else "rows"
+
+
+def _is_made_of(loss: Tensor, term: Tensor) -> bool:
+    """Say whether the loss's whole gradient goes through this term, as that of a multiple does."""
+    node: Any = loss.grad_fn
+    while node is not None and node is not term.grad_fn:
+        following = [one for one, _ in node.next_functions if one is not None]
+        node = following[0] if len(following) == 1 else None
+    return node is not None
 
 
 @dataclasses.dataclass

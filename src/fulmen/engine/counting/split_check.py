@@ -16,7 +16,7 @@ from fulmen._support.memory import is_out_of_memory, release_memory
 from fulmen.engine import keeping
 from fulmen.engine.batch import Batch
 from fulmen.engine.counting import trial
-from fulmen.engine.counting.counter import Finding, Rule, count_by, rule_for
+from fulmen.engine.counting.counter import Finding, Rule, count_by
 from fulmen.engine.counting.trial import Reading
 from fulmen.engine.pretrained import is_from_transformers
 from fulmen.engine.training import Training
@@ -24,7 +24,7 @@ from fulmen.engine.training import Training
 _BATCHES_TO_TRY = 3
 _CUTS_TO_TRY = 3  # Two halves may have the same count by chance.
 _SMALLEST_NORM = 1e-6  # A gradient below this may be all rounding.
-_ROUTERS_SHARE = 0.25  # A mixture of experts has a small term that is no mean.
+_ROUTERS_SHARE = 0.05  # A mixture of experts has a small term that is no mean.
 
 
 class Verdict(enum.Enum):
@@ -65,6 +65,7 @@ class SplitCheck:
         self._counter, self._splitter = training.runner.counter, training.runner.splitter
         self._phases: Sequence[str | None] = training.adapter.phases or (None,)
         self._has_run_out = False  # Whether the latest failure was for lack of memory.
+        self._in_32_bits = True
         self._setting = str(training.run.micro_batch_size)
 
     def is_due(self) -> bool:
@@ -77,20 +78,27 @@ class SplitCheck:
         data = trial.batch_of_first_rank(self._training, batch.passes[0].data if batch.has_samples else None)
         if data is None or any(map(nn.parameter.is_lazy, self._module.parameters())):
             return
+        has_16_bits = any(one.element_size() < 4 for one in self._module.parameters())
+        has_autocast = "mixed" in str(self._training.trainer.precision)
         with keeping.weights(self._module):
-            if self._run_on(data):
-                tests[self._setting] = _BATCHES_TO_TRY
+            self._in_32_bits = not has_16_bits  # Autocast's rounding would hide a wrong count.
+            has_served = self._run_on(data)
+            if not has_served and self._in_32_bits and has_autocast:  # Some kernels take only 16 bits.
+                self._in_32_bits = False
+                has_served = self._run_on(data)
+        if has_served:
+            tests[self._setting] = _BATCHES_TO_TRY
 
     def _run_on(self, data: Any) -> bool:
         """Test on this batch, and say whether it has served."""
         rows = self._rows_in(data)
         size = min(rows, max(2, self._splitter.size or rows))
-        while (whole := self._read(data, _Cut(0, 0, size) if size < rows else None)) is None:
+        while (whole := self._read(data, slice(size) if size < rows else None)) is None:
             if size < 4 or not any(self._ranks.exchange(self._has_run_out)):
                 return False
             size //= 2
         for number, reading in enumerate(whole):
-            if self._choose_rule(number, reading, data) and size > 1:
+            if self._choose_rule(number, reading) and size > 1:
                 self._test(number, data, rows, size, reading)
         return any(reading.losses or reading.is_counted for reading in whole)
 
@@ -106,14 +114,12 @@ class SplitCheck:
     def _finding(self, number: int) -> Finding:
         return self._counter.findings.setdefault(self._phases[number], Finding())
 
-    def _choose_rule(self, number: int, reading: Reading, data: Any) -> bool:
+    def _choose_rule(self, number: int, reading: Reading) -> bool:
         """Give a phase its rule if it has none, and say whether there is anything to test."""
         finding, losses = self._finding(number), reading.losses
         if not losses or reading.is_counted:
             return False
-        if finding.rule is None and len(losses) == 1:
-            rule = rule_for(losses[0], reading.calls, has_doubtful_rows=self._counter.has_doubtful_rows(data))
-            finding.rule = self._ranks.exchange(rule)[0]
+        finding.rule = self._ranks.exchange(finding.rule or reading.rule)[0]
         is_cross_entropy = count_by("rows", losses[0], reading.calls) is not None and len(losses) == 1
         return self._training.run.micro_batch_size is not None or not is_cross_entropy
 
@@ -123,7 +129,8 @@ class SplitCheck:
         is_cut = self._training.runner.recovers or (self._splitter.size or rows) < rows
         for cut in _cuts(rows, size):
             verdict = self._verdict(number, data, cut, whole if (cut.start, cut.stop) == (0, size) else None)
-            if verdict in (None, Verdict.NO_MEAN) and self._splitter.size and is_cut:
+            may_part_pairs = verdict is None or (verdict is Verdict.NO_MEAN and (cut.middle - cut.start) % 2)
+            if may_part_pairs and self._splitter.size and is_cut:
                 # Samples may belong together in twos, so the cut that training would make has the last word.
                 real = _Cut(0, self._splitter.size, min(rows, 2 * self._splitter.size))
                 verdict = (real != cut and self._verdict(number, data, real)) or verdict
@@ -150,7 +157,8 @@ class SplitCheck:
 
     def _report_no_mean(self, number: int, *, is_cut: bool) -> None:
         found = (
-            f"{self._subject(number)} is not a mean over samples, as with a sum, or with samples that see each other"
+            f"{self._subject(number)} is not a mean over its items (it is a sum, its terms have different counts, or "
+            "its samples see each other)"
         )
         if is_cut:
             raise ValueError(
@@ -164,7 +172,7 @@ class SplitCheck:
         self, number: int, data: Any, cut: _Cut, whole: Reading | None = None, *, all_layers: bool = False
     ) -> Verdict | None:
         """Compare these rows with their two parts. It takes up another rule if that one gives the right weights."""
-        spans = [cut, _Cut(cut.start, 0, cut.middle), _Cut(cut.middle, 0, cut.stop)]
+        spans = [_rows(cut), slice(cut.start, cut.middle), slice(cut.middle, cut.stop)]
         readings = [whole] if whole else []
         for span in spans[len(readings) :]:
             if (found := self._read(data, span, all_layers=all_layers)) is None:
@@ -200,8 +208,8 @@ class SplitCheck:
 
     def _tolerances(self, finding: Finding) -> tuple[float, float]:
         """Return how far rounding moves a gradient, and beyond what distance a loss counts as no mean."""
-        module, precision = self._module, str(self._training.trainer.precision)
-        if not precision.startswith(("32", "64")) or any(one.element_size() < 4 for one in module.parameters()):
+        module = self._module
+        if not self._in_32_bits:
             noise, tolerance = 1e-2, 0.1
         elif module.device.type == "cpu" and torch.get_float32_matmul_precision() == "highest":
             noise, tolerance = 2e-5, 1e-3
@@ -212,13 +220,14 @@ class SplitCheck:
 
     # Running forward
 
-    def _read(self, data: Any, cut: _Cut | None, *, all_layers: bool = False) -> list[Reading] | None:
+    def _read(self, data: Any, rows: slice | None, *, all_layers: bool = False) -> list[Reading] | None:
         """Return None if forward cannot run on these rows, or memory does not suffice."""
         readings = None
         try:
             with trial.trying(self._training, keeps_parameters=False):
                 trial.calm(self._module, all_layers=all_layers)
-                readings = trial.read(self._training, self._splitter.rows_of(data, _rows(cut)) if cut else data)
+                cut_out = data if rows is None else self._splitter.rows_of(data, rows)
+                readings = trial.read(self._training, cut_out, in_32_bits=self._in_32_bits)
         except Exception as error:  # noqa: BLE001  # If it is a fault in forward, the real batch raises it next.
             self._has_run_out = is_out_of_memory(error)
         if readings is None:
@@ -226,14 +235,17 @@ class SplitCheck:
         return readings if all(self._ranks.exchange(readings is not None)) else None
 
     def _draws(self, number: int, data: Any, cut: _Cut, *, all_layers: bool) -> bool:
-        """Say whether a second call on the same rows gives another result, by a draw or by a state that it keeps."""
+        """Say whether forward draws, or gives another result at a second call by a state that it keeps."""
         differs, rows = True, self._splitter.rows_of(data, _rows(cut))
         try:
             with trial.trying(self._training, keeps_parameters=False):
                 trial.calm(self._module, all_layers=all_layers)
-                first, second = (trial.read(self._training, rows, seed=seed)[number].gradient for seed in (1, 2))
-            if first is not None and second is not None:
-                differs = bool((first - second).norm() > self._tolerances(Finding())[0] * first.norm())
+                first, second = (
+                    trial.read(self._training, rows, seed=seed, in_32_bits=self._in_32_bits)[number] for seed in (1, 2)
+                )
+            if first.gradient is not None and second.gradient is not None and not first.has_drawn:
+                moved = (first.gradient - second.gradient).norm()
+                differs = bool(moved > self._tolerances(Finding())[0] * first.gradient.norm())
         except Exception:  # noqa: BLE001
             release_memory()
         return any(self._ranks.exchange(differs))

@@ -3,9 +3,11 @@
 import contextlib
 import math
 import pickle
+import random
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
@@ -17,6 +19,7 @@ from fulmen._support.batch import duplicate, size_of
 from fulmen._support.sharding import local_part
 from fulmen.engine import rehearsal
 from fulmen.engine.counting.calls import Call, CallWatcher
+from fulmen.engine.counting.counter import Rule, rule_for
 from fulmen.engine.forward.output import StepOutput
 from fulmen.engine.training import Training
 
@@ -31,6 +34,8 @@ class Reading(NamedTuple):
     is_counted: bool  # Whether forward has returned `num_items` or a `GlobalLoss`.
     rows: float
     calls: Sequence[Call]
+    rule: Rule | None  # The one that this forward suggests.
+    has_drawn: bool  # Whether it has used one of the global generators.
     gradient: Tensor | None  # A sample of this rank's part of it.
 
 
@@ -64,39 +69,47 @@ def calm(module: nn.Module, *, all_layers: bool) -> None:
             layer.training = layer.training and isinstance(layer, nn.RNNBase) and module.device.type == "cuda"
 
 
-def outputs(
-    training: Training, data: Any, seed: int = 0, watchers: list[CallWatcher] | None = None
-) -> Iterator[StepOutput]:
-    """Run each phase on a copy of the data. With `watchers`, each phase has one, which is added to that list."""
-    adapter, runner = training.adapter, training.runner
-    for phase in adapter.phases or (None,):
-        rng.seed_on(training.module.device, rng.derive_seed("trial", seed))
-        with runner.in_phase(phase), runner.as_in_forward(), CallWatcher() as watcher:
-            returned = adapter.call("fit", duplicate(data))
-        if watchers is not None:
-            watchers.append(watcher)
-        yield adapter.read(returned, "fit", size_of(data), None)
+def outputs(training: Training, data: Any) -> Iterator[StepOutput]:
+    """Run each phase on a copy of the data."""
+    for phase in training.adapter.phases or (None,):
+        with training.runner.as_in_forward():
+            output = _forward(training, data, phase, seed=0)
+        yield output
 
 
-def read(training: Training, data: Any, seed: int = 0) -> list[Reading]:
-    """Return each phase's losses, calls and gradient, without their graph."""
-    readings, watchers = [], list[CallWatcher]()
-    for output in outputs(training, data, seed, watchers):
-        losses = [loss for loss in output.losses.values() if loss.requires_grad]
-        gradient = torch.cat([_sample_of_gradient(training, loss) for loss in losses]) if losses else None
-        calls = watchers.pop().calls
-        plain = {id(one): one.detach() for one in (*output.losses.values(), *(call.result for call in calls))}
-        is_counted = output.state.get("num_items") is not None or output.global_loss is not None
-        readings.append(
-            Reading(
-                [plain[id(loss)] for loss in output.losses.values()],
-                is_counted,
-                output.num_items,
-                [call._replace(result=plain[id(call.result)]) for call in calls],
-                gradient,
-            )
+def read(training: Training, data: Any, *, seed: int = 0, in_32_bits: bool) -> list[Reading]:
+    """Return each phase's losses, calls and gradient, without their graph. `in_32_bits` leaves autocast off."""
+    readings, device = [], training.module.device
+    has_doubtful_rows = training.runner.counter.has_doubtful_rows(data)
+    for phase in training.adapter.phases or (None,):
+        with contextlib.nullcontext() if in_32_bits else training.runner.as_in_forward(), CallWatcher() as watcher:
+            output = _forward(training, data, phase, seed)
+        after = _next_draws(device)
+        losses, calls = list(output.losses.values()), watcher.calls
+        samples = [_sample_of_gradient(training, loss) for loss in losses if loss.requires_grad]
+        plain = {id(one): one.detach() for one in (*losses, *(call.result for call in calls))}
+        rng.seed_on(device, rng.derive_seed("trial", seed))
+        reading = Reading(
+            losses=[plain[id(loss)] for loss in losses],
+            is_counted=output.state.get("num_items") is not None or output.global_loss is not None,
+            rows=output.num_items,
+            calls=[call._replace(result=plain[id(call.result)]) for call in calls],
+            rule=rule_for(losses[0], calls, has_doubtful_rows=has_doubtful_rows) if len(losses) == 1 else None,
+            has_drawn=after != _next_draws(device),
+            gradient=torch.cat(samples) if samples else None,
         )
+        readings.append(reading)
     return readings
+
+
+def _forward(training: Training, data: Any, phase: str | None, seed: int) -> StepOutput:
+    rng.seed_on(training.module.device, rng.derive_seed("trial", seed))
+    with training.runner.in_phase(phase):
+        return training.adapter.read(training.adapter.call("fit", duplicate(data)), "fit", size_of(data), None)
+
+
+def _next_draws(device: torch.device) -> tuple[float, ...]:
+    return float(torch.rand(())), float(torch.rand((), device=device)), random.random(), np.random.random()
 
 
 def _sample_of_gradient(training: Training, loss: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch.utilities import move_data_to_device
-from torch import nn
+from torch import Tensor, nn
 
-from fulmen._support.compare import digest
+from fulmen._support.compare import digest, is_large
 from fulmen._support.ranks import Ranks
 from fulmen.engine.forward.snapshot import Snapshot, layers_of
 
@@ -88,8 +88,13 @@ class PassBuffers:
     def noting_changes(self) -> Iterator[dict[str, Any]]:
         """Yield a dict, which afterwards has the new values of what was changed inside, but for harmless buffers."""
         changed, versions = dict[str, Any](), self._versions()
+        small = {
+            name: one for name, one in self.network.named_parameters() if type(one.data) is Tensor and not is_large(one)
+        }
+        before = {name: digest(one) for name, one in small.items()}  # A write through `.data` leaves the version.
         self._start.take()
         yield changed
+        changed |= {name: one for name, one in small.items() if digest(one) != before[name]}
         live = self._start.live() | self._start.changed_numbers() | dict(self.network.named_parameters())
         changed |= {name: live.get(name) for name in self._changes_since(versions)}
 
