@@ -48,7 +48,9 @@ def batches(sizes, seed=0, dtype=torch.float32):
 
 def is_a_trial(module):
     """Whether forward is only being tried, as for the test of a split."""
-    return module.trainer.training and engine_of(module).run.batch is None
+    with contextlib.suppress(RuntimeError, ValueError):  # It may have no Trainer, or Lightning's own.
+        return module.trainer.training and engine_of(module).run.batch is None
+    return False
 
 
 def loader(items):

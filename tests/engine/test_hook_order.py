@@ -114,7 +114,7 @@ def calls_of(base, actions=None, *, evaluates=False, make_trainer=trainer, **fla
     hooks = {hook: recording(base, hook, "module", journal) for hook in MODULE_HOOKS}
 
     def note_forward(self, batch):
-        if not (isinstance(self, fulmen.Module) and is_a_trial(self)):
+        if not is_a_trial(self):
             journal.note("module", "forward", {"batch": batch})
 
     hooks["note_forward"] = note_forward

@@ -121,7 +121,7 @@ class Step:
             find_teachers(training, batch)
         if is_split and self._split_check.is_due() and self.learns:
             self._split_check.run(batch)
-        if self.buffers and self.buffers.has_suspects():
+        if self.buffers and self.buffers.has_suspects(is_new_run=self._is_first_batch and not self._window.step):
             check_changes(training, self.buffers, batch)
         self._is_first_batch = False
 

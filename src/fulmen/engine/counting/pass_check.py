@@ -25,7 +25,10 @@ def check_changes(training: Training, buffers: PassBuffers, batch: Batch) -> Non
     gathered: list[str] = []
     data = training.runner.splitter.first_rows_of(data)
     with contextlib.suppress(Exception):
-        once, twice = _left_by(training, buffers, data), _left_by(training, buffers, data, data)
+        once = _left_by(training, buffers, data)
+        if not any(training.ranks.exchange(bool(once))):
+            return
+        twice = _left_by(training, buffers, data, data)
         by_half = dict.fromkeys(once, "")
         with contextlib.suppress(ValueError):
             size = training.runner.splitter.splittable_size(data)

@@ -76,8 +76,10 @@ class PassBuffers:
     def _versions(self) -> dict[str, int]:
         return {name: parameter._version for name, parameter in self.network.named_parameters()}
 
-    def has_suspects(self) -> bool:
-        """Say whether forward has made changes that nobody has looked into. All ranks must call this."""
+    def has_suspects(self, *, is_new_run: bool) -> bool:
+        """Say whether forward may make changes that nobody has looked into. All ranks must call this."""
+        if self._is_watching and is_new_run:  # A layer may initialize itself, and never change again.
+            return True
         if not self._is_watching or self._updates.bit_count() > 1:
             return False
         new = set().union(*self.ranks.exchange(self._suspects)) - self._reported
