@@ -95,7 +95,8 @@ def test_mixed_precision_gives_the_update_of_a_whole_batch(precision):
     data, seen = draw_data([[8]] * 2, torch.float32), set()
 
     def forward(self, batch, stage):
-        seen.add(self.nets.first(batch["x"]).dtype)
+        if not is_a_trial(self):
+            seen.add(self.nets.first(batch["x"]).dtype)
         return {"loss": clip(self.nets, batch, 0, GlobalLoss)}
 
     flags = {"plugins": fp16(init_scale=1024)} if precision == "fp16" else {"precision": precision}

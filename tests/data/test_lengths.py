@@ -188,12 +188,9 @@ def test_ranks_share_a_stream_up_to_its_real_end():
 
 
 def validated_on_two_ranks(sizes):
-    try:
-        return fit(DataLoader(range(2)), KINDS["plain stream"](8, sizes[rank()]), **flags_for("ddp"))[1].samples[0]
-    except ValueError as error:
-        return str(error)
+    return fit(DataLoader(range(2)), KINDS["plain stream"](8, sizes[rank()]), **flags_for("ddp"))[1].samples[0]
 
 
-def test_ranks_validate_past_the_length_only_together():
-    assert on_kept_ranks(validated_on_two_ranks, (11, 12)) == [list(range(11)), list(range(12))]
-    assert all("Remove its __len__" in text for text in on_kept_ranks(validated_on_two_ranks, (8, 12)))
+@pytest.mark.parametrize("sizes", [(11, 12), (8, 12)])
+def test_each_rank_validates_to_the_real_end_of_its_stream(sizes):
+    assert on_kept_ranks(validated_on_two_ranks, sizes) == [list(range(size)) for size in sizes]
