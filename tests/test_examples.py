@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from loguru import logger
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import fulmen
@@ -24,12 +25,15 @@ EXAMPLES = ROOT / "examples"
 
 
 def output_of(name, *arguments):
-    """In a process of its own."""
+    """In a process of its own. A healthy run gives no warning."""
+    warnings = []
+    logger.add(lambda message: warnings.append(message.record["message"]), level="WARNING")
     sys.path.insert(0, str(EXAMPLES))
     sys.argv = [str(EXAMPLES / name), *map(str, arguments)]
     with Path(f"printed{processes.rank()}").open("w+") as sys.stdout:
         runpy.run_path(sys.argv[0], run_name="__main__")
     sys.stdout = sys.__stdout__
+    assert len(warnings) == (name == "bad_images.py"), warnings
     return Path(f"printed{processes.rank()}").read_text()
 
 
@@ -96,6 +100,11 @@ def test_fashion_mnist_prints_one_hash_on_any_ranks(clothes):
 @pytest.mark.slow
 def test_the_sweep_has_a_folder_for_each_run():
     assert figures("sweep.py")[-1] > 0.9 and len(list(Path("runs/sweep").iterdir())) == 6
+
+
+@pytest.mark.slow
+def test_the_corrupted_images_are_found(clothes):
+    assert figures("bad_images.py", *clothes) == [123, 456, 789]
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from tests.helpers import ROOT
 
 SOURCE = ROOT / "src/fulmen"
 LAYERS = ["_support", "optim", "data", "checkpoint", "run_folder", "engine", "module", "callbacks", "run"]
-LAYERS += ["checking", "continual", "browsing", "__main__"]
+LAYERS += ["checking", "explaining", "continual", "browsing", "__main__"]
 METHODS = {
     "Module": ["compile", "load_from_checkpoint", "on_history_load", "on_update_start", "on_update_end"],
     "ModelUpdater": ["update"],
@@ -28,6 +28,7 @@ METHODS = {
         "flush_log",
         "all_gather",
         "grad_norm",
+        "recompute_loss",
         "read_monitor",
         "request_checkpoint",
         "during_evaluation",

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fulmen.data.shards import Shards
     from fulmen.data.token_batches import TokenBatches
     from fulmen.engine.global_loss.loss import GlobalLoss
+    from fulmen.explaining.explain import explain
     from fulmen.module import Module
     from fulmen.run.ending import Result
     from fulmen.run.fit import fit
@@ -36,6 +37,7 @@ __all__ = [
     "callbacks",
     "check",
     "create_trainer",
+    "explain",
     "find_batch_size",
     "find_num_workers",
     "fit",
@@ -57,6 +59,7 @@ _HOMES = {
     "TokenBatches": "data.token_batches",
     "check": "checking.check",
     "create_trainer": "run.trainer",
+    "explain": "explaining.explain",
     "find_batch_size": "run.tuning",
     "find_num_workers": "run.tuning",
     "fit": "run.fit",

@@ -196,6 +196,7 @@ class Script:
 def save_pretrained_models():
     settings = transformers.BertConfig(
         vocab_size=100,
+        initializer_range=0.3,  # With logits near 0, no edit of the loss would change it by more than rounding.
         hidden_size=16,
         num_hidden_layers=1,
         num_attention_heads=2,

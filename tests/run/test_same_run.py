@@ -105,11 +105,11 @@ def refusals(kind, ranks, setting, edits):
 @pytest.mark.parametrize(("kind", "ranks", "setting"), KINDS)
 def test_a_harmful_edit_is_refused_and_nothing_is_written(kind, ranks, setting, state):
     edits = [edit for edit in HARMFUL if edit not in NOT_FOR.get(kind, set()) | NOT_FOR.get(state, set())]
-    if kind == "manual" and state == "killed":
-        edits.remove("detach")  # Only a rehearsal knows the gradients of manual optimization.
     on_all_ranks(begin, kind, ranks, setting, state, ranks=ranks)
     before = contents(Path("run"))
     for found in on_all_ranks(refusals, kind, ranks, setting, edits, ranks=ranks):
+        if ranks > 1:  # No run could begin with this.
+            assert "the ranks hold different samples" in found.pop("unseeded split")
         assert {edit: text for edit, text in found.items() if not re.search(HARMFUL[edit], text)} == {}
         assert all("on_change" in text and "branch_from" in text for text in found.values())
     assert contents(Path("run")) == before

@@ -22,12 +22,14 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.strategies import DDPStrategy, Strategy
-from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
+from lightning.pytorch.trainer.connectors.data_connector import _get_distributed_sampler, _parse_num_batches
 from lightning.pytorch.trainer.connectors.logger_connector.fx_validator import _FxValidator
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import AttributeDict, CombinedLoader
+from lightning.pytorch.utilities.data import _update_dataloader
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch.utils.data import DataLoader
 from torchmetrics import Metric
 
 CURRENT_HOOK = "_current_fx_name"  # Set dozens of times a step, where `nn.Module.__setattr__` is too slow.
@@ -761,6 +763,12 @@ def set_epoch_values(trainer: Trainer, values: Mapping[str, float]) -> None:
 def shares_out_loaders(trainer: Trainer) -> bool:
     """Return the Trainer's `use_distributed_sampler`."""
     return trainer._accelerator_connector.use_distributed_sampler
+
+
+def loader_of_rank(loader: DataLoader[Any], rank: int, ranks: int) -> DataLoader[Any]:
+    """Return the training loader that Lightning makes of this one on a rank. It offers that only to the rank itself."""
+    sampler = _get_distributed_sampler(loader, True, 0, RunningStage.TRAINING, num_replicas=ranks, rank=rank)
+    return _update_dataloader(loader, sampler, RunningStage.TRAINING)
 
 
 def set_training_length(trainer: Trainer, batches: int) -> None:

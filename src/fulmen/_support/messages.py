@@ -56,11 +56,13 @@ def warn_from_this_rank(text: str) -> None:
     _logger.warning(text)
 
 
-def warn_once(text: str, *, topic: str | None = None) -> None:
-    """Warn once in a run: once for this text, or once for all texts with this `topic`."""
-    if (topic or text) not in _warned:
-        _warned.add(topic or text)
-        warn(text)
+def warn_once(text: str, *, topic: str | None = None) -> bool:
+    """Warn once in a run: once for this text, or once for all texts with this `topic`. It says whether it has."""
+    if (topic or text) in _warned:
+        return False
+    _warned.add(topic or text)
+    warn(text)
+    return True
 
 
 def begin_run() -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from fulmen._support.text import printable
 from fulmen.browsing import table
 from fulmen.browsing.comparing import find_runs
+from fulmen.run_folder.storage import Storage
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -27,12 +28,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
     plotting.add_argument("folders", nargs="+", metavar="RUN", help="a run, a folder with runs under it, or a URL")
     plotting.add_argument("--output", type=Path, required=True, metavar="FILE", help="a .png, .svg or .pdf")
     plotting.add_argument("--values", metavar="REGEX", help="draw only the values whose names have a match")
+    comparing = commands.add_parser("diff", help="how two runs differ, and the first update at which they part")
+    comparing.add_argument("folders", nargs=2, metavar="RUN", help="a run's folder, or a URL")
+    comparing.add_argument("--json", action="store_true", help="all values, in full")
     args = parser.parse_args(arguments)
     try:
         if args.command == "ls":
             print(_listing(args), flush=True)
+        elif args.command == "diff":
+            from fulmen.browsing import diff  # NumPy is slow to import.
+
+            comparison = diff.compare(*map(Storage, args.folders))
+            print(diff.as_json(comparison) if args.json else diff.as_table(comparison), flush=True)
         else:
-            from fulmen.browsing.plot import draw  # NumPy is slow to import.
+            from fulmen.browsing.plot import draw
 
             draw(find_runs(args.folders), args.output, args.values and re.compile(args.values))
     except BrokenPipeError:  # As after `| head`.

@@ -67,7 +67,7 @@ def _has_lost_its_config(storage: Storage, entries: Mapping[str, bool]) -> bool:
 def differing_settings(statuses: Sequence[Status | None]) -> dict[str, list[Any]]:
     """By the shortest name that is clear: each run's value. That an older run lacks a section is no difference."""
     sections = [{**status.recipe, **status.settings} if status else {} for status in statuses]
-    tables = [dict(_flattened(one, "")) for one in sections]
+    tables = [dict(flattened(one, "")) for one in sections]
     columns: dict[str, list[Any]] = {}
     seen = set()
     for name in sorted({name: None for table in tables for name in table}, key=_rank):
@@ -91,9 +91,9 @@ def _rank(name: str) -> int:
     return _SECTIONS.index(section) if section in _SECTIONS else len(_SECTIONS)
 
 
-def _flattened(settings: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def flattened(settings: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in settings.items():
-        yield from _flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
+        yield from flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
 
 
 def _short(name: str, among: Iterable[str]) -> str:

@@ -13,9 +13,11 @@ from fulmen._support.names import listing
 from fulmen._support.text import printable
 from fulmen.browsing.comparing import Found, as_text, differing_settings
 from fulmen.browsing.run import history_of
+from fulmen.run_folder import updates
 
 _MOST_POINTS = 500  # Of a curve. A longer one is drawn as the means of that many stretches, over their range.
 _MOST_PANELS = 24
+_MARKS = {"skipped update": "x", "rollback": "<", "resume": "o"}
 _STYLE = {"text.parse_math": False, "text.usetex": False, "axes.grid": True, "grid.alpha": 0.3, "font.size": 9}
 
 
@@ -23,14 +25,16 @@ def draw(runs: Sequence[Found], output: Path, values: re.Pattern[str] | None) ->
     try:
         import matplotlib
         from matplotlib.figure import Figure
+        from matplotlib.lines import Line2D
     except ImportError:
         raise ValueError("plot needs matplotlib. Install it: pip install matplotlib") from None
     runs, curves = _readable(runs)
     names = _panels({name for own in curves for name in own}, values)
+    events = [_events(run, own) for run, own in zip(runs, curves, strict=True)]
     labels, across = _labels(runs), min(len(names), 2 if len(names) == 4 else 3)
     down, legend_across = (
         math.ceil(len(names) / across),
-        max(1, min(4, len(runs), 52 * across // max(map(len, labels)))),
+        max(1, min(4, len(runs) + len(_MARKS), 52 * across // max(map(len, labels)))),
     )
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         height = 2.8 * down + 0.3 + 0.2 * math.ceil(len(runs) / legend_across)
@@ -49,9 +53,12 @@ def draw(runs: Sequence[Found], output: Path, values: re.Pattern[str] | None) ->
                     (handles[index],) = panel.plot(steps, means, color=color, linewidth=1.2, **style)  # type: ignore[arg-type]
                     # The band's edge shows a spike of a single step.
                     panel.fill_between(steps, least, most, color=color, alpha=0.2, linewidth=0.8)
+                    _mark(panel, events[index], steps, means, color)
         order = sorted(handles)
         place: dict[str, Any] = {"loc": "outside lower center", "ncols": legend_across, "frameon": False}
-        figure.legend([handles[index] for index in order], [labels[index] for index in order], **place)
+        kinds = [kind for kind in _MARKS if any(len(own[kind]) for own in events)]
+        keys = [Line2D([], [], marker=_MARKS[kind], linestyle="", color="black", fillstyle="none") for kind in kinds]
+        figure.legend([handles[index] for index in order] + keys, [labels[index] for index in order] + kinds, **place)
         figure.savefig(output)
 
 
@@ -74,6 +81,27 @@ def _readable(runs: Sequence[Found]) -> tuple[list[Found], list[dict[str, tuple[
     return drawn, curves
 
 
+def _events(run: Found, curves: dict[str, tuple[np.ndarray, ...]]) -> dict[str, np.ndarray]:
+    """Return the places on the x axis of each kind of event."""
+    rows = updates.parse(run.storage.read(updates.UPDATES))
+    counts = history_of(run.storage)["rollbacks"] if "rollbacks" in curves else []
+    return {
+        "skipped update": rows["number"][rows["flags"] & updates.SKIPPED != 0],
+        "rollback": np.array(list({count: step for step, count in reversed(counts)}.values())),
+        "resume": rows["number"][rows["flags"] & updates.RESUMED != 0],
+    }
+
+
+def _mark(panel: Any, events: dict[str, np.ndarray], steps: np.ndarray, values: np.ndarray, color: Any) -> None:
+    """Put each event on the curve."""
+    is_drawn = np.isfinite(values)
+    for kind, places in events.items():
+        if len(places) and is_drawn.any():
+            shown = places[:: math.ceil(len(places) / _MOST_POINTS)]
+            heights = np.interp(shown, steps[is_drawn], values[is_drawn])
+            panel.plot(shown, heights, _MARKS[kind], color=color, fillstyle="none", markersize=7, gid=kind)
+
+
 def _panels(known: set[str], wanted: re.Pattern[str] | None) -> list[str]:
     """Losses first. Unless they are asked for, epoch means and the rates of single groups are left out."""
     if wanted:
@@ -81,7 +109,7 @@ def _panels(known: set[str], wanted: re.Pattern[str] | None) -> list[str]:
     else:
         names = [
             n
-            for n in known - {"epoch"}
+            for n in known - {"epoch", "rollbacks"}
             if not (n.endswith("_epoch") and n[:-6] in known) and not re.match(r"lr_.*/", n)
         ]
     if not 0 < len(names) <= _MOST_PANELS:

@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fulmen._support.text import from_column_name
+from fulmen.run_folder import updates
+from fulmen.run_folder.incidents import UpdateReport, read_incidents
 from fulmen.run_folder.status import checkpoints_of, read_config, read_status
 from fulmen.run_folder.storage import Storage
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import nn
 
 M = TypeVar("M", bound="nn.Module")
@@ -62,6 +65,25 @@ class Run:
     def history(self) -> dict[str, list[tuple[int, float]]]:
         """Every logged value: `{name: [(step, value), ...]}`."""
         return history_of(self._storage)
+
+    @property
+    def updates(self) -> "np.recarray":
+        """One row for each update, with the fields `step`, `loss`, `grad_norm` and `skipped`.
+
+        Example:
+            updates = fulmen.Run("runs/a").updates
+            print(updates.step[updates.skipped], updates.grad_norm.max())
+        """
+        import numpy as np  # Slow to import.
+
+        rows = updates.parse(self._storage.read(updates.UPDATES))
+        columns = [rows["step"], rows["loss"], rows["grad_norm"], rows["flags"] & updates.SKIPPED != 0]
+        return np.rec.fromarrays(columns, names="step,loss,grad_norm,skipped")  # type: ignore[call-overload]
+
+    @property
+    def incidents(self) -> list[UpdateReport]:
+        """The reports on the first five updates that were skipped, made when they happened."""
+        return read_incidents(self._storage)
 
     @property
     def checkpoints(self) -> list[Any]:

@@ -11,6 +11,7 @@ from fulmen.callbacks.rank_me import RankMe
 from fulmen.callbacks.report_metrics import ReportMetrics
 from fulmen.callbacks.reporters import OptunaReporter, SyneTuneReporter
 from fulmen.callbacks.restore_best import RestoreBest
+from fulmen.callbacks.rollback import Rollback
 from fulmen.callbacks.skip_spikes import SkipSpikes
 from fulmen.callbacks.throughput import Throughput
 from fulmen.callbacks.unfreeze import Unfreeze
@@ -32,6 +33,7 @@ __all__ = [
     "RankMe",
     "ReportMetrics",
     "RestoreBest",
+    "Rollback",
     "SkipSpikes",
     "SyneTuneReporter",
     "Throughput",

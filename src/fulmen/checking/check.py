@@ -1,22 +1,20 @@
 """Running every probe on copies, and reporting what they found."""
 
-import contextlib
 import copy
 import functools
-import logging
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from lightning.pytorch import LightningModule
 from prettytable import PrettyTable
 
-from fulmen._support import messages, rng
+from fulmen._support import rng
 from fulmen.checking import samples, splitting
 from fulmen.checking.samples import NotChecked
 from fulmen.checking.trial import Trial
 from fulmen.engine.plain_module import as_lightning_module
+from fulmen.run import noise
 from fulmen.run.fit import data_arguments, parse_fit_options
 
 
@@ -65,7 +63,8 @@ def check(module: LightningModule, data: Any = None, **fit_options: Any) -> Repo
     table = PrettyTable(["check", "result"], align="l", max_width=80)
     for name, probe in probes.items():
         try:
-            with _quietly():
+            with rng.left_as_found(), noise.silenced():
+                rng.seed_all(0)
                 found = list(probe())
             findings.extend(found)
             table.add_row([name, "\n".join(found) or "ok"])
@@ -83,15 +82,3 @@ def _copy(module: LightningModule) -> LightningModule:
         return copy.deepcopy(module)
     except (TypeError, RuntimeError, RecursionError, copy.Error) as error:
         raise NotChecked(f"the module cannot be copied ({error})") from error
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    level = logging.root.manager.disable
-    logging.disable(logging.INFO)
-    try:
-        with rng.left_as_found(), warnings.catch_warnings(action="ignore"), messages.captured():
-            rng.seed_all(0)
-            yield
-    finally:
-        logging.disable(level)

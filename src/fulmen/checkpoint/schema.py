@@ -4,7 +4,7 @@ It is nested by owner. What all ranks share stands once, and what each has for i
 """
 
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from torch import Tensor
 
@@ -33,6 +33,7 @@ class UpdaterState(TypedDict):
     guard: GuardState
     log: LogState
     loss_scale: float | None
+    grad_norm: NotRequired[float | None]  # That of the latest update that was applied.
     is_summed: bool  # Whether pending gradients are the sum over ranks, and not their mean.
 
 

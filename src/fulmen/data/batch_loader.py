@@ -58,6 +58,15 @@ class BatchLoader(Loader):
         self._readings: weakref.WeakSet[Generator[LoadedBatch, None, None]] = weakref.WeakSet()
 
     @property
+    def whole_dataset(self) -> Any:
+        """The data as it was given. Lightning would warn of a `dataset` that is a stream with a length."""
+        return self._dataset
+
+    @property
+    def collate_fn(self) -> Callable[[list[Any]], Any] | None:
+        return self.batching.collate_fn
+
+    @property
     def batch_size(self) -> int | None:
         return None if isinstance(self.batching.collate_fn, ReadyBatch) else self.batching.batch_size
 
@@ -119,7 +128,7 @@ class BatchLoader(Loader):
                 kept.position, self._still_open = position, kept
                 if number == total:  # What reading itself has changed in the data is no reason to open it again.
                     kept.snapshot = self._snapshot()
-            yield LoadedBatch(loaded.data, loaded.is_filler, position)
+            yield LoadedBatch(loaded.data, loaded.is_filler, position, origins=loaded.origins)
 
     def __iter__(self) -> Iterator[Any]:
         """Give an epoch's batches, and leave the global generators as they were.

@@ -47,7 +47,8 @@ class IndexedSource(SharedSource):
     def take(self, count: int) -> list[Pick]:
         start = self._places.stop
         self._places = range(start, start + count if self._end is None else min(start + count, self._end))
-        return list(zip(self._order.at(self._places), self._places, strict=True))
+        self.names = self._order.at(self._places)
+        return list(zip(self.names, self._places, strict=True))
 
     def place_of(self, row: int) -> Place:
         return (self._places.start + row,)
@@ -72,7 +73,8 @@ class IndexedLane(Source):
     def take(self, count: int) -> list[Pick]:
         start, self.taken = self.taken, self.taken + count
         places = range(self.lane + start * self.lanes, self.taken * self.lanes, self.lanes)
-        return list(zip(self._order.at(places), places, strict=True))
+        self.names = self._order.at(places)
+        return list(zip(self.names, places, strict=True))
 
     def state(self) -> int:
         return self.taken

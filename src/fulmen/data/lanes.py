@@ -21,6 +21,7 @@ from fulmen.data.batching import Batching, even_share
 from fulmen.data.fingerprints import warn_of_other_samples
 from fulmen.data.loader import LoadedBatch, Position
 from fulmen.data.mixture import Mixture, MixtureLane
+from fulmen.data.origins import Origins
 from fulmen.data.passes import Passes
 from fulmen.data.processes import read_in_one_worker
 from fulmen.data.shards import Shards
@@ -39,6 +40,7 @@ class _Pass(NamedTuple):
     lane: int
     data: Any
     state: Position  # The lane's, after this pass.
+    origins: Origins
 
 
 def shards_in(dataset: object) -> dict[str, Shards]:
@@ -76,9 +78,10 @@ class _Reader(IterableDataset):
                 yield LoadedBatch(None, True, {})
                 continue
             heapq.heappush(turns, (given + 1, lane))
-            data = sources[lane].fetcher.batch(items, (self.epoch, lane, given))
+            origins = Origins(sources[lane].names)
+            data = sources[lane].fetcher.named_batch(items, (self.epoch, lane, given), origins)
             state = {"batches": given + 1, "at": sources[lane].state()}
-            yield LoadedBatch(data, False, state, is_after_other_samples=sources[lane].gave_other_samples)
+            yield LoadedBatch(data, False, state, None, sources[lane].gave_other_samples, {None: origins})
 
     def _source(self, lane: int) -> Source:
         if isinstance(self.dataset, Mixture):
@@ -93,6 +96,8 @@ def _turns(states: Sequence[Position], lanes: Sequence[int]) -> list[tuple[int, 
 
 class LaneLoader(BatchLoader):
     """In this loader each rank reads only its own lanes."""
+
+    stands_for_ranks: int | None = None  # It is set if the passes stand for the batches of that many ranks.
 
     def __init__(self, dataset: Shards | Mixture, batching: Batching) -> None:
         super().__init__(dataset, batching)
@@ -157,10 +162,11 @@ class LaneLoader(BatchLoader):
         batching = self.batching
         if after:
             lanes = len(after["lanes"])
-        elif batching.global_batch_size:
+        elif batching.global_batch_size and not self.stands_for_ranks:
             lanes = batching.passes
         else:
-            lanes = count_lanes([len(shards.items) for shards in shards_in(self._dataset).values()], batching.replicas)
+            counts = [len(shards.items) for shards in shards_in(self._dataset).values()]
+            lanes = count_lanes(counts, self.stands_for_ranks or batching.replicas)
         if batching.global_batch_size and lanes != batching.passes:
             messages.warn_once(
                 f"Shards: the run began with {lanes} lanes, and now has {batching.passes} passes. No sample is lost or "
@@ -189,7 +195,9 @@ class LaneLoader(BatchLoader):
                 short += 1
             data = Passes([one.number for one in passes], batches or filler)
             position = {"lanes": states, **settings}
-            yield LoadedBatch(data if batching.global_batch_size else data.batches[0], not passes, position)
+            is_in_passes = bool(batching.global_batch_size)
+            origins = {one.number if is_in_passes else None: one.origins for one in passes}
+            yield LoadedBatch(data if is_in_passes else data.batches[0], not passes, position, origins=origins)
         self._judge_epoch(short, total)
 
     def _judge_epoch(self, short: int, total: int) -> None:
@@ -234,7 +242,8 @@ class LaneLoader(BatchLoader):
             if not loaded.is_filler:
                 heapq.heappush(turns, (given + 1, lane))
                 number = lane if has_lane_per_pass else numbers[len(passes)]
-                passes.append(_Pass(number, lane, loaded.data, loaded.position))
+                assert loaded.origins is not None
+                passes.append(_Pass(number, lane, loaded.data, loaded.position, loaded.origins[None]))
                 latest = given
             if passes and (len(passes) == len(numbers) or not turns or (has_lane_per_pass and turns[0][0] > latest)):
                 yield passes

@@ -1,11 +1,12 @@
 """The training loop reads every kind of data through the interface in this file."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from fulmen._support import messages
 from fulmen._support.compare import digest
+from fulmen.data.origins import Origins
 
 Position = dict[str, Any]  # A place in the data. It loads with `weights_only`, and nobody changes it once it is made.
 
@@ -18,6 +19,7 @@ class LoadedBatch(NamedTuple):
     position: Position  # The place after this batch.
     digest: str | None = None  # A stream's first batch has one, so that the ranks can compare their samples.
     is_after_other_samples: bool = False  # On the way to its place, the data gave other samples than it had before.
+    origins: Mapping[int | None, Origins] | None = None  # By the number of each pass. None stands for the only one.
 
 
 class Loader(ABC):
@@ -78,6 +80,10 @@ class Loader(ABC):
     def has_moved(self, position: Position) -> bool:
         """Say whether the data's files have a checkpoint's names, in another folder."""
         return False
+
+    def read_alone(self, items: Any, row: int) -> Any:
+        """Read one sample of a batch again, and collate it alone. `items` are those of the batch's `Origins`."""
+        raise NotImplementedError
 
     def set_epoch(self, epoch: int) -> None:  # noqa: B027
         """Tell the user's loaders which epoch begins. `DataModule`'s loaders do that while they read."""

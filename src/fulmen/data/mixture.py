@@ -115,6 +115,8 @@ class MixtureLane(Source):
         counts = Counter(names)
         taken = {name: iter(source.take(counts[name])) for name, source in self._sources.items()}
         self.gave_other_samples = any(source.gave_other_samples for source in self._sources.values())
+        inner = {name: iter(source.names) for name, source in self._sources.items()}
+        self.names = [(name, *own) if type(own := next(inner[name])) is tuple else (name, own) for name in names]
         return [(name, next(taken[name])) for name in names]
 
     def _choose(self, count: int) -> Iterator[str]:
@@ -162,7 +164,7 @@ class MixtureSource(SharedSource):
             count = min(count, len(self.mixture) - start % len(self.mixture))
         self._places = range(start, start + count)
         items = self._lane.take(count)
-        self.gave_other_samples = self._lane.gave_other_samples
+        self.gave_other_samples, self.names = self._lane.gave_other_samples, self._lane.names
         return items
 
     def place_of(self, row: int) -> Place:

@@ -16,13 +16,15 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from fulmen._support import lightning, messages, rng, values
 from fulmen.data.contents import GENERATORS, generators_in
-from fulmen.data.datasets import can_seek
+from fulmen.data.datasets import can_seek, sample_at
 from fulmen.data.fingerprints import fingerprint, warn_of_other_samples
 from fulmen.data.lengths import has_exact_length, holds_iterator, is_stream
 from fulmen.data.loader import LoadedBatch, Loader, Position, is_same_position
-from fulmen.data.own_generators import loaders_to_seed, seeding_workers
+from fulmen.data.origins import DrawnIndices, Origins, note_unreadable
+from fulmen.data.own_generators import OwnGenerators, loaders_to_seed, seeding_workers
 
 _END = object()
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 def as_loader(combined: CombinedLoader, *, seed: int, rank: int, replicas: int, first_epoch: int = 0) -> Loader:
@@ -60,6 +62,8 @@ class ReplayedLoader(Loader):
             one for one in generators_in(*holders) if type(one) in GENERATORS and one not in given
         ]  # They go on too.
         self._epoch = self._orders_drawn = 0
+        self._indices: DrawnIndices | None = None  # Those of the open loader, if its sampler can be watched.
+        self._origins: Origins | None = None  # Those of the latest batch.
         for part in self.parts:
             for sampler in rng.samplers_of(part):
                 if isinstance(sampler, DistributedSamplerWrapper):
@@ -138,7 +142,21 @@ class ReplayedLoader(Loader):
             if self._goes_on or self._generators:
                 self._counts[epoch] = number
                 self._latest |= {**earlier, "epoch": epoch, "generators": self._generator_states()}
-            yield LoadedBatch(data, False, self._latest)
+            origins = self._origins or self._positions_of(number - 1)
+            yield LoadedBatch(data, False, self._latest, origins={None: origins} if origins else None)
+
+    def _positions_of(self, index: int) -> Origins | None:
+        """Name the samples of a stream's batch by their positions, if one reader has given all of them in turn."""
+        loader = self._only
+        if not (isinstance(loader, DataLoader) and self.has_stream and self._replicas == 1 and loader.num_workers <= 1):
+            return None
+        size = loader.batch_size or 1
+        return Origins(range(index * size, (index + 1) * size))
+
+    def read_alone(self, items: Any, row: int) -> Any:
+        dataset = self.parts[0].dataset
+        with OwnGenerators(dataset).set_aside():
+            return self.parts[0].collate_fn([sample_at(dataset, items[row])])
 
     def close(self) -> None:
         self._end_workers()
@@ -225,17 +243,24 @@ class ReplayedLoader(Loader):
         self._orders_drawn = 0
         self._to_seed = loaders_to_seed([part for part in self.parts if not isinstance(part, Loader)])
         rng.seed_host(self._epoch_seed())
-        with self._seeding_workers():
+        self._indices = DrawnIndices(self.parts[0]) if DrawnIndices.suits(self._only) else None
+        with self._seeding_workers(), self._indices.standing_in() if self._indices is not None else _NO_CONTEXT:
             if self._only is not None:
                 return iter(self._only)
             return (data for data, _, _ in CombinedLoader(self._iterables, self._mode))
 
     def _next(self, batches: Iterator[Any], index: int) -> Any:
         rng.seed_host(self._epoch_seed() + index + 1)
-        if not self._to_seed:
-            return next(batches, _END)
-        with self._seeding_workers():  # A loader may start its workers at any batch, as one that is cycled does.
-            return next(batches, _END)
+        try:
+            # A loader may start its workers at any batch, as one that is cycled does.
+            with self._seeding_workers() if self._to_seed else _NO_CONTEXT:
+                data = next(batches, _END)
+        except Exception as error:
+            if self._indices is not None and (origins := self._indices.take()):
+                note_unreadable(error, origins, lambda row: sample_at(self.parts[0].dataset, origins.names[row]))
+            raise
+        self._origins = None if self._indices is None else self._indices.take()
+        return data
 
     def _seeding_workers(self) -> contextlib.AbstractContextManager[None]:
         return seeding_workers(self._to_seed, self._rank, rng.derive_seed(self._seed, "streams", self._epoch))

@@ -1,7 +1,7 @@
 """This source gives indices in the order of the user's sampler or batch sampler."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
@@ -44,8 +44,11 @@ class _ListFetcher(IndexFetcher):
     """This fetcher serves a batch sampler, whose one item for a rank is a list of indices."""
 
     def batch(self, items: list[Pick], place: Place) -> Any:
+        return super().batch(self.one_by_one(items), place)
+
+    def one_by_one(self, items: Sequence[Pick]) -> list[Pick]:
         indices, first = items[0]
-        return super().batch(list(zip(indices, itertools.count(first))), place)
+        return list(zip(indices, itertools.count(first)))
 
 
 class SampledSource(SharedSource):
@@ -94,6 +97,7 @@ class SampledSource(SharedSource):
                 raise ValueError("sampler: it gives no index, or cannot be read a second time.")
             if len(taken) < count:
                 self._go_to(self._pass + 1, 0)
+        self.names = taken
         return list(zip(taken, itertools.count(self._first, self._stride)))
 
     def place_of(self, row: int) -> Place:

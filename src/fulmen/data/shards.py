@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from fulmen._support import config, messages
 from fulmen._support.batch import fields_of
 from fulmen._support.compare import digest
+from fulmen._support.text import without_credentials
 from fulmen.data import hugging_face
 from fulmen.data.datasets import ADVICE
 from fulmen.data.own_generators import OwnGenerators
@@ -70,6 +71,13 @@ class Shards(IterableDataset):
         refuse_other_workers(self)
         return (sample for item in self.items for sample in self.read(item))
 
+    def name_of(self, index: int) -> tuple[int | str, ...]:
+        """Return what the names of a shard's samples begin with: its path or number, or else its place in the list."""
+        item = self.items[index]
+        if isinstance(item, str | os.PathLike):
+            return (without_credentials(os.fspath(item)),)
+        return (item if isinstance(item, int) else index,)
+
     def open(self, index: int, number: int) -> Iterable[Any]:
         """Return the samples of one shard, for the pass with this number."""
         samples = self.read(self.items[index])
@@ -83,6 +91,9 @@ class WholeStream(Shards):
 
     def __init__(self, stream: Any) -> None:
         self.items, self.shuffle_buffer, self.identity = [stream], 0, "a stream"
+
+    def name_of(self, index: int) -> tuple[int | str, ...]:
+        return ()
 
     def open(self, index: int, number: int) -> Iterable[Any]:
         stream = copy.deepcopy(self.items[index])

@@ -24,6 +24,7 @@ class _Read(NamedTuple):
     shard: int  # Its number among the lane's shards.
     offset: int
     sample: Any
+    name: tuple[int | str, ...] = ()  # The shard's, and the sample's position in it.
 
 
 class ShardsLane(Source):
@@ -63,7 +64,9 @@ class ShardsLane(Source):
         self._samples = self._passes()
 
     def take(self, count: int) -> list[Any]:
-        return list(itertools.islice(self._samples, count))
+        taken = list(itertools.islice(self._samples, count))
+        self.names = [read.name for read in taken]
+        return [read.sample for read in taken]
 
     def state(self) -> Position:
         start = {**self._start, "first": self._firsts.get(self._start["shard"])}
@@ -77,14 +80,14 @@ class ShardsLane(Source):
         }
         return {**start, "given": self._given, "spent": spent}
 
-    def _passes(self) -> Iterator[Any]:
+    def _passes(self) -> Iterator[_Read]:
         """Give the samples of one pass, or under `steps_per_epoch` of one pass after another."""
         empty = 0
         while empty <= self.lanes:
             empty += 1
-            for sample in self._blocks():
+            for read in self._blocks():
                 empty = 0
-                yield sample
+                yield read
             if not self.batching.steps_per_epoch:
                 return
             self._firsts = {}
@@ -95,7 +98,7 @@ class ShardsLane(Source):
         self._start = {**self._start, **start, "given": 0, "spent": {}, "size": self._size}
         self._given, self._in_block = 0, Counter()
 
-    def _blocks(self) -> Iterator[Any]:
+    def _blocks(self) -> Iterator[_Read]:
         """Give a pass's samples. For each that leaves, one is read for the next block, which spreads the work."""
         source, self._upcoming = self._read(self._start), []
         while block := [*self._upcoming, *itertools.islice(source, self._start["size"] - len(self._upcoming))]:
@@ -113,7 +116,7 @@ class ShardsLane(Source):
                 if not block:
                     shard, offset = self._upcoming[0][:2] if self._upcoming else (len(self.shards.items), 0)
                     self._begin({"block": self._start["block"] + 1, "shard": shard, "offset": offset})
-                yield read.sample
+                yield read
 
     def _read(self, start: Position) -> Iterator[_Read]:
         """Read the pass from a block's start on. A spent shard gives placeholders, which keep the block's order."""
@@ -124,8 +127,9 @@ class ShardsLane(Source):
                 yield from itertools.repeat(_Read(shard, offset, None), start["spent"][str(shard)])
                 continue
             samples = self._seeded(shard, indices[shard], self.epoch + start["pass"])
+            name = self.shards.name_of(indices[shard])
             for at, sample in enumerate(itertools.islice(samples, first + offset * stride, None, stride), offset):
-                yield _Read(shard, at, sample)
+                yield _Read(shard, at, sample, (*name, first + at * stride))
 
     def _share(self, number: int) -> tuple[list[int], int, int]:
         """Return a pass's shards, and the start and step of its samples in them. Each pass takes the next lane's."""
@@ -145,14 +149,17 @@ class ShardsLane(Source):
         source = None
         for chunk in itertools.count():
             self.batching.seed_for("shard", number, index, chunk)
+            found: list[Any] = []
             try:
                 with self._own.set_aside() if self._own else contextlib.nullcontext():
                     self._own.seed(self.batching.seed, number, index, chunk)
                     source = iter(self.shards.open(index, number)) if source is None else source
-                    found = list(itertools.islice(source, _SAMPLES_PER_SEED))
+                    found.extend(itertools.islice(source, _SAMPLES_PER_SEED))
             except Exception as error:
                 item = self.shards.items[index]
-                raise RuntimeError(f"Reading shard {item!r:.300} failed: {type(error).__name__}: {error}") from error
+                failure = RuntimeError(f"Reading shard {item!r:.300} failed: {type(error).__name__}: {error}")
+                failure.add_note(f"This came from reading its sample {chunk * _SAMPLES_PER_SEED + len(found)}.")
+                raise failure from error
             if not chunk and self.batching.is_training and self.batching.seed_samples:
                 before, self._firsts[shard] = self._firsts.get(shard), fingerprint(found)
                 self.gave_other_samples |= before not in (None, self._firsts[shard])

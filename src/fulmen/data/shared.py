@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from lightning.fabric.utilities.data import sized_len
@@ -18,6 +18,7 @@ from fulmen.data.fingerprints import fingerprint
 from fulmen.data.lengths import holds_iterator, is_trusted
 from fulmen.data.loader import LoadedBatch, Position
 from fulmen.data.mixture import MixtureSource
+from fulmen.data.origins import Name, Origins
 from fulmen.data.passes import Passes
 from fulmen.data.processes import map_in_workers, read_in_one_worker
 from fulmen.data.sampled import SampledSource
@@ -33,6 +34,8 @@ class _Request(NamedTuple):
     place: Place  # That of the first of them.
     state: Position
     digest: str | None
+    names: Sequence[Name]
+    has_indices: bool  # Whether the items are only indices, by which a sample can be read again.
 
 
 def _requests(source: SharedSource, batching: Batching) -> Iterator[_Request]:
@@ -45,23 +48,26 @@ def _requests(source: SharedSource, batching: Batching) -> Iterator[_Request]:
         share = batching.share_of(len(items))
         own = items[share.start : share.stop] or [items[0], items[-1]]  # A filler has two, as BatchNorm refuses one.
         begins_pass = is_compared and source.place_of(0)[-1] == 0
-        yield _Request(
-            own, share, source.place_of(share.start), source.state(), fingerprint(items) if begins_pass else None
-        )
+        names = source.names[share.start : share.stop] or [source.names[0], source.names[-1]]
+        place, to_compare = source.place_of(share.start), fingerprint(items) if begins_pass else None
+        yield _Request(own, share, place, source.state(), to_compare, names, not source.reads_when_taking)
 
 
 def _load(fetcher: Fetcher, request: _Request) -> LoadedBatch:
     """Fetch and collate a request's items: as one batch, or under `global_batch_size` pass by pass."""
-    batching, (items, share, place, state, to_compare) = fetcher.batching, request
+    batching, (items, share, place, state, to_compare, names, has_indices) = fetcher.batching, request
     if not batching.global_batch_size:
-        return LoadedBatch(fetcher.batch(items, place), not share, state, to_compare)
-    numbers, batches = [], []
+        own = Origins(names, items if has_indices else None)
+        return LoadedBatch(fetcher.named_batch(items, place, own), not share, state, to_compare, False, {None: own})
+    numbers, batches, origins = [], [], dict[int | None, Origins]()
     for start in range(0, len(share), batching.batch_size):
-        numbers.append(share[start] // batching.batch_size)
-        batches.append(fetcher.batch(items[start : start + batching.batch_size], (*place[:-1], place[-1] + start)))
+        number, rows = share[start] // batching.batch_size, slice(start, start + batching.batch_size)
+        origins[number] = Origins(names[rows], items[rows] if has_indices else None)
+        numbers.append(number)
+        batches.append(fetcher.named_batch(items[rows], (*place[:-1], place[-1] + start), origins[number]))
     if not share:
         batches.append(fetcher.batch(items, place))
-    return LoadedBatch(Passes(numbers, batches), not share, state, to_compare)
+    return LoadedBatch(Passes(numbers, batches), not share, state, to_compare, origins=origins)
 
 
 @dataclasses.dataclass
@@ -86,7 +92,7 @@ class SharedLoader(BatchLoader):
 
     def __init__(self, dataset: Any, batching: Batching, source: SharedSource) -> None:
         super().__init__(dataset, batching)
-        self.source = source
+        self.source = self._opened = source  # The second is the copy that was last read.
         self.kind, self.unit = source.kind, source.unit
         if not isinstance(source, MixtureSource):  # Lightning would warn about an iterable dataset with a length.
             self.dataset = dataset
@@ -124,6 +130,10 @@ class SharedLoader(BatchLoader):
             self.seeks_by_sample = position["sample_count"] == self.sample_count
         return super().changes_since(position)
 
+    def read_alone(self, items: Any, row: int) -> Any:
+        fetcher = self._opened.fetcher
+        return self.batching.collate(fetcher.samples([fetcher.one_by_one(items)[row]]), (0,))
+
     def _batches_behind_at_new_size(self, position: Position) -> int:
         left = self.source.left_after(position)
         if left is not None:
@@ -153,5 +163,6 @@ class SharedLoader(BatchLoader):
         if source.reads_when_taking:
             return read_in_one_worker(_Reader(source, batching, epoch, after, is_mid_epoch), batching, place)
         source.seek(epoch, after, is_mid_epoch)
+        self._opened = source
         requests = itertools.islice(_requests(source, batching), count)
         return map_in_workers(functools.partial(_load, source.fetcher), requests, batching, place)

@@ -5,10 +5,12 @@ taking it costs nothing: a rank can pass over the other ranks' items, and worker
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 from fulmen.data.batching import Batching, Place
 from fulmen.data.loader import Position
+from fulmen.data.origins import Name, Origins, note_unreadable
 
 Item = Any
 
@@ -37,11 +39,24 @@ class Fetcher:
             self._of_collate.seed(self.batching.seed, "collate", *place)
             return self.batching.collate(samples, place)
 
+    def one_by_one(self, items: Sequence[Item]) -> Sequence[Item]:
+        """Return an item for each sample of a batch."""
+        return items
+
+    def named_batch(self, items: list[Item], place: Place, origins: Origins) -> Any:
+        """Make a batch as `batch` does, and name its samples in any error."""
+        try:
+            return self.batch(items, place)
+        except Exception as error:
+            note_unreadable(error, origins, lambda row: self.samples([self.one_by_one(items)[row]]))
+            raise
+
 
 class Source(ABC):
     """A source is a sequence of items that can say where it stands."""
 
     fetcher: Fetcher
+    names: Sequence[Name] = ()  # Those of the items that the latest `take` gave.
     gave_other_samples = False  # Whether going to a position has met other samples than the first reading did.
 
     @abstractmethod

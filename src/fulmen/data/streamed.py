@@ -34,6 +34,7 @@ class StreamSource(SharedSource):
         self._can_seek, self._own = False, OwnGenerators()
         self._pass = self._count = 0  # The current pass, and how many of its samples have been taken.
         self._last_taken = 0  # How many the latest `take` gave.
+        self._positions: list[int] = []  # In their passes, of the samples that have been read and not yet taken.
         self._samples: Iterator[Any] = iter(())
 
     def length(self) -> int | None:
@@ -49,12 +50,14 @@ class StreamSource(SharedSource):
         else:
             self._pass, self._count, self._first = epoch, 0, []
             state = after["state"] if after and after["pass"] < epoch else None
+        self._positions = []
         self._samples = self._read_from(state if self._can_seek else None)
 
     def take(self, count: int) -> list[Any]:
         with self._own.going_on() if self._own else contextlib.nullcontext():
             taken = list(itertools.islice(self._samples, count))
         self._last_taken = len(taken)
+        self.names, self._positions = self._positions[: len(taken)], self._positions[len(taken) :]
         return taken
 
     def place_of(self, row: int) -> Place:
@@ -88,7 +91,7 @@ class StreamSource(SharedSource):
         head = list(itertools.islice(samples, needed))
         if len(head) == needed:
             return itertools.chain(head, samples)
-        self._count = 0
+        self._count, self._positions = 0, []
         return self._read_pass(first=0)
 
     def _read_pass(self, first: int) -> Iterator[Any]:
@@ -100,13 +103,18 @@ class StreamSource(SharedSource):
         samples = iter(self.stream)
         for place in itertools.count(first):
             self.batching.seed_for(self._pass, place)
-            sample = next(samples, _END)
+            try:
+                sample = next(samples, _END)
+            except Exception as error:
+                error.add_note(f"This came from reading sample {place} of the stream.")
+                raise
             if sample is _END:
                 return
             if place < _SAMPLES_TO_COMPARE and not self._can_seek:
                 self._compare(place, sample)
             if place >= self._count:
                 self._count = place + 1
+                self._positions.append(place)
                 yield sample
 
     def _compare(self, place: int, sample: Any) -> None:

@@ -1,5 +1,6 @@
 """Workers must outlast a signal to the whole job, because the run needs its batches until it has saved."""
 
+import faulthandler
 import functools
 import multiprocessing
 import os
@@ -13,6 +14,7 @@ from typing import Any
 
 _SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP}
 _SECONDS_OF_GRACE = 3
+SHOW_STACK = signal.SIGURG  # It makes a worker print its stack to stderr. Any other process ignores it.
 
 
 def outlast_signals(worker: int, then: Callable[[int], None] | None = None) -> None:
@@ -22,6 +24,7 @@ def outlast_signals(worker: int, then: Callable[[int], None] | None = None) -> N
         DataLoader(dataset, num_workers=2, worker_init_fn=outlast_signals)
     """
     os.setpgid(0, 0)
+    faulthandler.register(SHOW_STACK, file=2, all_threads=True)
     if sys.platform == "linux":  # Elsewhere Python cannot tell who sent a signal.
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         threading.Thread(target=_obey_only_the_parent, daemon=True).start()

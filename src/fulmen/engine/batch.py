@@ -4,11 +4,13 @@ A `Batch` is what the loader gives and what hooks see. It is one `Pass`, or seve
 is one `MicroBatch`, or several under `micro_batch_size`. A micro-batch is one call of forward.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from fulmen._support import rng
 from fulmen._support.batch import size_of
+from fulmen.data.origins import Origins
 
 
 @dataclass(eq=False)
@@ -19,6 +21,7 @@ class Pass:
     data: Any
     seed: int
     is_filler: bool = False  # It only keeps this rank in step with the others, and counts for nothing.
+    origins: Origins | None = None  # Which samples it has, if the loader can tell.
     kept: Any = None  # A copy of `data` that forward has not written to, if the window may run again.
     state: dict[str, Any] = field(default_factory=dict)  # What forward has returned for it, over all phases.
 
@@ -63,6 +66,7 @@ class Batch:
     ends_epoch: bool = False
     ends_window: bool = False
     position: dict[str, Any] | None = None  # The loader's, after it.
+    origins: Mapping[int | None, Origins] | None = None  # As the loader gave them.
 
     @property
     def has_samples(self) -> bool:

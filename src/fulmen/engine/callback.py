@@ -146,6 +146,19 @@ class Context:
         values = local_gradients(given)
         return setup_of(self.module).reducer.norm(given, values) if values else torch.zeros(())
 
+    def recompute_loss(self) -> float | None:
+        """Return the loss of the update's last batch with the weights as they are now. It leaves no trace.
+
+        All ranks must call it, in `on_after_update`. Several losses are added up. It is None if there is no loss.
+
+        Example:
+            ```python
+            def on_after_update(self, context, update):
+                print("This update has gained", update.loss - context.recompute_loss())
+            ```
+        """
+        return loop_of(self.module).incidents.recompute_loss()
+
     def read_monitor(self, name: str) -> float | None:
         """Return a logged value if it is new, else None. Call it in `on_validation_end` and `on_train_epoch_end`.
 

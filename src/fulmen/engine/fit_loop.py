@@ -12,6 +12,7 @@ from fulmen._support import lightning, rng
 from fulmen._support.config import limit
 from fulmen.engine.batch import Batch
 from fulmen.engine.checkpointer import RankStatus
+from fulmen.engine.diagnosis.incidents import Incidents
 from fulmen.engine.epoch_hooks import EpochHooks
 from fulmen.engine.forward.delivery import passes_of
 from fulmen.engine.logging import epoch_values
@@ -34,10 +35,13 @@ class FitLoop:
         self.progress, self.data, self.checkpointer = training.progress, training.data, training.checkpointer
         self.examiner = training.examiner
         self.step = ManualStep(training) if training.adapter.is_manual else Step(training)
+        self.incidents = Incidents(training)
+        training.updater.guard.examine = self.incidents.examine
         self.epoch_hooks = EpochHooks(training)
         self.state = State(training, self.epoch_hooks, checkpoint)
         self.validation = ValidationSchedule(self.trainer, training.run.settings.validate_every)
         self.outputs: dict[str, Any] | None = None  # What forward has returned for the latest batch.
+        self.has_updated = self.has_validated = False  # In this process.
         self._in_training_step = lightning.InTrainingStep(self.trainer, as_manual=not training.adapter.is_plain)
         self._statuses: list[RankStatus] = []  # What the ranks have told each other at the latest update.
 
@@ -198,6 +202,7 @@ class FitLoop:
                 return False
         batch.passes = passes_of(batch, delivery, training.run.data_rank)
         training.before_batch(batch)
+        self.incidents.hold(window, batch)
         return True
 
     def update(self, window: Window) -> Update:
@@ -209,6 +214,7 @@ class FitLoop:
             self.checkpointer.seconds_since_save,
             time.monotonic() - self.validation.last_time,
         )
+        self.incidents.before_update()
         result = self.step.finish(window, training.moment, mine)
         if self.examiner.is_watching:
             self.examiner.see_update(result.update, self.step.losses if isinstance(self.step, ManualStep) else ())
@@ -246,6 +252,8 @@ class FitLoop:
 
     def end_update(self) -> None:
         self.step.end_update()
+        self.incidents.release()
+        self.has_updated = True
         if not self.validation.is_pending(self.progress):
             self.training.report_after_window()
 
@@ -272,6 +280,7 @@ class FitLoop:
             self.step.take_outputs(None)
         else:
             self.state.end_window()
+            self.incidents.release()
             progress.pass_over(window.length, window.position)
             progress.epoch_stage = "trained"
             lightning.write_logger_step(self.trainer, progress.logger_step - 1)
@@ -284,7 +293,7 @@ class FitLoop:
 
     def _moment(self, window: Window, *, is_update: bool) -> Moment:
         is_logging_step = is_update and lightning.logs_at(self.trainer, self.progress.logger_step + 1)
-        return Moment(window.step, window.seed, window.ends_epoch, is_logging_step)
+        return Moment(window.step, window.seed, window.ends_epoch, is_logging_step, self.progress.logger_step)
 
     # Validation
 
@@ -321,7 +330,7 @@ class FitLoop:
         training, place = self.training, (self.training.seed, self.progress.step)
         training.run.end_evaluation()
         self.state.end_window()
-        self.progress.is_validated = True
+        self.progress.is_validated = self.has_validated = True
         logged_so_far = training.monitors.note_validation_values()
         training.report_to_plateaus(lambda monitor: monitor in logged_so_far)
 

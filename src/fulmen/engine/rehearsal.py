@@ -80,9 +80,22 @@ def in_training_step(training: Training) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def without_stepping(training: Training, backward: Callable[..., None]) -> Iterator[None]:
+    """Inside, a step's own `manual_backward` goes to `backward`, and its optimizers only call their closures."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(lightning.overriding(training.module, manual_backward=backward))
+        stack.enter_context(lightning.overriding(training.trainer.strategy, optimizer_step=_only_call_closure))
+        for managed in training.optimizers if training.adapter.is_manual else ():
+            stack.enter_context(
+                lightning.overriding(managed.optimizer, step=lambda closure=None: closure and closure())
+            )
+        yield
+
+
 def training_step(training: Training, data: Any) -> tuple[list[float], list[float]]:
     """Return each loss of a training step, and the norm of its gradient."""
-    adapter, module, trainer = training.adapter, training.module, training.trainer
+    adapter, module = training.adapter, training.module
     losses: list[float] = []
     norms: list[float] = []
 
@@ -91,14 +104,7 @@ def training_step(training: Training, data: Any) -> tuple[list[float], list[floa
         with contextlib.suppress(RuntimeError), torch.autocast(module.device.type, enabled=False):
             norms.append(_gradient_norm(training, loss))  # Reentrant checkpointing allows none.
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(in_training_step(training))
-        stack.enter_context(lightning.overriding(module, manual_backward=measure))
-        stack.enter_context(lightning.overriding(trainer.strategy, optimizer_step=_only_call_closure))
-        for managed in training.optimizers if adapter.is_manual else ():
-            stack.enter_context(
-                lightning.overriding(managed.optimizer, step=lambda closure=None: closure and closure())
-            )
+    with in_training_step(training), without_stepping(training, measure):
         for phase in adapter.phases or (None,):
             with training.runner.in_phase(phase), training.runner.as_in_forward():
                 batch = _seeded_batch(training, data)

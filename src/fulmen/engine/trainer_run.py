@@ -15,6 +15,7 @@ from fulmen.engine.batch import Batch
 from fulmen.engine.checkpointer import Checkpointer, Requests, StockCheckpointer
 from fulmen.engine.examiner import Examiner
 from fulmen.engine.forward.runner import ForwardRunner
+from fulmen.engine.journal import Journal
 from fulmen.engine.logging.callback_log import CallbackLog
 from fulmen.engine.logging.user_log import UserLog
 from fulmen.engine.parallel.base import Reducer, has_collective_layers
@@ -40,6 +41,7 @@ class RunSettings:
     micro_batch_size: int | str | None = None  # These two serve where the module has none of its own.
     on_nonfinite: str | None = None
     frozen: FrozenParameters | None = None  # save_frozen=False
+    has_all_ranks_batches: bool = False  # The loader gives each rank's batch of another run as one pass.
 
 
 class TrainerRun:
@@ -53,6 +55,7 @@ class TrainerRun:
         self.requests = Requests(ranks)
         self.checkpointer: Checkpointer = StockCheckpointer(self.module, self.requests)
         self.examiner = Examiner()
+        self.journal = Journal()
         self.batch: Batch | None = None  # The one whose step or hooks are running.
         self.until_evaluation_ends = contextlib.ExitStack()
         self.wide_buffers = WideBuffers()

@@ -16,10 +16,12 @@ from fulmen.engine.examiner import Examiner
 from fulmen.engine.flags import Flags
 from fulmen.engine.forward.pass_buffers import PassBuffers
 from fulmen.engine.inspection import Inspector
+from fulmen.engine.journal import Journal
 from fulmen.engine.logging.carried_sums import CarriedSums
 from fulmen.engine.logging.monitor import MonitorTracker
 from fulmen.engine.logging.shown_values import ShownValues
 from fulmen.engine.logging.train_log import TrainLog
+from fulmen.engine.logging.update_log import UpdateLog
 from fulmen.engine.model_setup import ModelSetup
 from fulmen.engine.optimization import table
 from fulmen.engine.optimization.accumulator import Accumulator
@@ -55,6 +57,7 @@ class Training:
         self.optimizers = [copy.copy(managed) for managed in setup.optimizers] if is_trial else setup.optimizers
         self.checkpointer = StockCheckpointer(module, run.requests) if is_trial else run.checkpointer
         self.examiner = Examiner() if is_trial else run.examiner
+        self.journal = Journal() if is_trial else run.journal
         self.evaluation_weights = setup.evaluation_weights
         self.seed = 0  # All draws follow from it and from `progress`.
         self.progress = Progress()
@@ -84,6 +87,7 @@ class Training:
             setup.hooks,
             trainer.scaler if trainer.scaler is not None and trainer.scaler.is_enabled() else None,
             plain_hooks=OptimizerHooks(module) if adapter.is_plain else None,
+            history=UpdateLog(run.ranks, self.journal),
         )
         self.callback_networks: dict[str, CallbackNetwork] = {}
         self.optimizer_rows: list[list[str]] = []
@@ -110,7 +114,7 @@ class Training:
         self.inspector.at_start()
         if self.setup.plan:
             passes.check_conditions(self.setup.plan, self.module, self.ranks)
-        else:
+        elif not self.run.settings.has_all_ranks_batches:
             passes.refuse_loose_passes(self.data.loader)
         if self.is_trial:
             return
@@ -132,7 +136,7 @@ class Training:
         self.inspector.before_batch()
         if self.run.settings.frozen:
             self.run.settings.frozen.keep_originals()
-        if batch.is_in_passes:
+        if self.setup.plan:
             passes.refuse_accumulation(self.trainer)  # A callback may have set it since the start.
         if batch.passes and not self._has_seen_batch:
             self._has_seen_batch, loaders = True, self.data.parts

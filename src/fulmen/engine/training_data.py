@@ -154,7 +154,11 @@ class TrainingData:
     def _profiled(self, batches: Iterator[LoadedBatch]) -> Iterator[LoadedBatch]:
         while True:
             with lightning.profiler_of(self._trainer).profile("[_TrainingEpochLoop].train_dataloader_next"):
-                loaded = next(batches, None)
+                try:
+                    loaded = next(batches, None)
+                except Exception as error:
+                    error.add_note(f"The run was at step {self._progress.step}, in epoch {self._progress.epoch}.")
+                    raise
             if loaded is None:
                 return
             yield loaded
@@ -162,7 +166,7 @@ class TrainingData:
     def _as_batch(self, loaded: LoadedBatch, epoch: int, index: int, is_last: bool) -> Batch:
         seed = rng.derive_seed(self.seed, "batch", epoch, index)
         batch = Batch(index, loaded.data, seed, loaded.is_filler, ends_epoch=is_last, position=loaded.position)
-        batch.is_in_passes = type(loaded.data) is Passes
+        batch.is_in_passes, batch.origins = type(loaded.data) is Passes, loaded.origins
         if self._run.ranks.size > 1:
             self._fill_if_missing(batch)
         return batch

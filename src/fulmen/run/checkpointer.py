@@ -282,6 +282,8 @@ class RunCheckpointer(Checkpoint):
     def _save(self) -> None:
         self._examiner.confirm()
         self._note_progress()
+        self._loop.training.updater.latest_norm()  # The journal must have every update that the checkpoint has.
+        self._loop.training.journal.flush()
         self._saver.save(is_best=self._is_best)
         if self.folder.record.kept:
             self._examiner.note_save(self.folder.record.kept[-1])

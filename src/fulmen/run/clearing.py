@@ -5,10 +5,12 @@ import posixpath
 from pathlib import Path
 
 from fulmen.checkpoint import names
+from fulmen.run_folder.incidents import INCIDENTS
 from fulmen.run_folder.status import STATUS
 from fulmen.run_folder.storage import Storage
+from fulmen.run_folder.updates import UPDATES
 
-_FILES = (names.WEIGHTS, "summary.md", "metrics.csv", "config.yaml", names.WITNESSES, "best-*.ckpt")
+_FILES = (names.WEIGHTS, "summary.md", "metrics.csv", "config.yaml", names.WITNESSES, "best-*.ckpt", UPDATES, INCIDENTS)
 _IN_TENSORBOARD = ("events.out.tfevents.*", "hparams.yaml")
 
 

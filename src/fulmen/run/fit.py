@@ -48,6 +48,7 @@ def fit(
     mirror: str | Path | None = None,
     micro_batch_size: int | str | None = None,
     on_nonfinite: str | None = None,
+    stall_timeout: float | timedelta | None = None,
     **trainer_flags: Any,
 ) -> Result:
     """Train in `run_dir`. The same call again resumes exactly, or returns a finished run's result.
@@ -77,6 +78,8 @@ def fit(
         mirror: A folder or an fsspec URL. The run is copied there as it goes, and fetched from there if need be.
         micro_batch_size: Split each batch into micro-batches of this size. "auto" halves it when memory runs out.
         on_nonfinite: "skip" (the default), "raise" or "ignore" an update whose loss or gradient is NaN or infinite.
+        stall_timeout: Seconds without progress after which the log says where each rank is. Default: 5 minutes, or ten
+            times the run's longest pause so far.
         **trainer_flags: For `lightning.Trainer`.
 
     Example:

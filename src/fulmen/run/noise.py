@@ -6,6 +6,8 @@ import re
 import warnings
 from collections.abc import Iterator
 
+from fulmen._support import messages
+
 _LOGGERS = ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.rank_zero")
 _LINES = re.compile(r".{0,2}Tip: For seamless cloud|TPU available: False|`Trainer.fit` stopped")
 _WARNINGS = (
@@ -32,3 +34,15 @@ def held_back() -> Iterator[None]:
             logging.getLogger(name).removeFilter(_is_worth_saying)
         with contextlib.suppress(ValueError):
             warnings.filters.remove(own)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Inside, a trial run says nothing: neither fulmen's messages, nor Lightning's, nor any warning."""
+    level = logging.root.manager.disable
+    logging.disable(logging.INFO)
+    try:
+        with warnings.catch_warnings(action="ignore"), messages.captured():
+            yield
+    finally:
+        logging.disable(level)

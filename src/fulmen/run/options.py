@@ -1,6 +1,7 @@
 """Checks the options of `fit` and `create_trainer`, before anything is written."""
 
 import inspect
+import math
 import os
 import re
 import sys
@@ -61,6 +62,7 @@ class Options:
     mirror: str | None = field(repr=False)  # It may have credentials.
     micro_batch_size: int | str | None
     on_nonfinite: str | None
+    stall_timeout: float | None
 
     @property
     def checkpoints(self) -> Path:
@@ -141,7 +143,19 @@ def parse_options(**given: Any) -> Options:
         mirror=mirror,
         micro_batch_size=None if configs.is_none(size) else configs.count_or_auto(size, "micro_batch_size"),
         on_nonfinite=None if configs.is_none(policy) else configs.choice(policy, "on_nonfinite", POLICIES),
+        stall_timeout=_parse_stall_timeout(given["stall_timeout"]),
     )
+
+
+def _parse_stall_timeout(given: Any) -> float | None:
+    if configs.is_none(given):
+        return None
+    if str(given).strip().lower() in ("inf", ".inf"):
+        return math.inf
+    seconds = configs.number(given.total_seconds() if isinstance(given, timedelta) else given, "stall_timeout")
+    if seconds <= 0 or isinstance(given, bool):
+        raise ValueError(f"stall_timeout: expected seconds above 0, got {given!r}. For no report, pass float('inf').")
+    return seconds
 
 
 def _parse_config(given: object, mirror: str | None) -> dict[str, Any]:

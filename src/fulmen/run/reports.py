@@ -17,14 +17,20 @@ from fulmen.engine.attributes import references_of
 from fulmen.engine.optimization.table import COLUMNS
 from fulmen.run.options import Options
 from fulmen.run_folder.final import Final
+from fulmen.run_folder.incidents import INCIDENTS, read_incidents
 from fulmen.run_folder.record import Record
 from fulmen.run_folder.status import FORMAT
+from fulmen.run_folder.storage import Storage
+from fulmen.run_folder.updates import UPDATES
 
 _OURS = {  # The run's own files are recognised by these patterns.
     "config.yaml": r"^fulmen:\r?\n  format: ",
     "summary.md": r"\A# Run summary",
     "metrics.csv": r"\Astep,epoch\b",
+    UPDATES: r"\Afulmen updates ",
+    INCIDENTS: r'\A\{"step": \d+, "samples": ',
 }
+_LOGS = ("metrics.csv", UPDATES, INCIDENTS)
 _REASONS = {
     "max_epochs": "it reached max_epochs",
     "max_steps": "it reached max_steps",
@@ -67,10 +73,8 @@ def _hparams_of(module: LightningModule) -> dict[str, Any]:
 
 
 def set_users_files_aside(run_dir: Path, *, is_begun: bool, names: Iterable[str] = _OURS) -> None:
-    """Rename the user's files that have the names of the run's own. Once a run has begun, metrics.csv is the run's."""
-    paths = [
-        run_dir / name for name in names if (run_dir / name).is_file() and not (is_begun and name == "metrics.csv")
-    ]
+    """Rename the user's files that have the names of the run's own. Once a run has begun, its logs are its own."""
+    paths = [run_dir / name for name in names if (run_dir / name).is_file() and not (is_begun and name in _LOGS)]
     theirs = [path for path in paths if not re.search(_OURS[path.name], path.read_text("utf-8-sig", "replace"), re.M)]
     if kept := [f"{path.name} as {files.set_aside(path, 'user').name}" for path in theirs]:
         messages.warn(f"{run_dir} has files of yours under names that the run writes. It keeps {listing(kept)}.")
@@ -102,6 +106,8 @@ def write_summary(run_dir: Path, record: Record, stop_reason: str, weights_hash:
         ["final weights", origin_of(final)],
         ["hash of the weights", f"{weights_hash} (threads per process: {threads})" if threads else weights_hash],
     ]
+    if rollbacks := record.last_metrics.get("rollbacks"):
+        facts.insert(4, ["rollbacks", round(rollbacks)])
     if final.best_path:
         facts.append(["best checkpoint", final.best_path.name])
     if record.parent:
@@ -116,6 +122,8 @@ def write_summary(run_dir: Path, record: Record, stop_reason: str, weights_hash:
         "## Metrics": markdown_table(values, ["metric", *moments]),
         "## Optimizers": markdown_table(record.optimizer_rows, COLUMNS),
     }
+    if incidents := [[one.step, one.summary] for one in read_incidents(Storage(run_dir))]:
+        sections["## Incidents"] = markdown_table(incidents, ["step", "why its update was skipped"])
     files.write_text(run_dir / "summary.md", "\n".join(f"{title}\n\n{table}\n" for title, table in sections.items()))
 
 

@@ -18,10 +18,12 @@ from fulmen.run.checkpointer import RunCheckpointer
 from fulmen.run.description import note_end_of_run
 from fulmen.run.evidence.examiner import RunExaminer
 from fulmen.run.folder import RunFolder
+from fulmen.run.journal import RunJournal
 from fulmen.run.loggers import discard_events, rewind_loggers
 from fulmen.run.own_optimizers import NewSettings
 from fulmen.run.provenance import provenance_of
 from fulmen.run.recipe import Recipe, recipe_of
+from fulmen.run.stalls import reporting_stalls
 from fulmen.run_folder.record import Record
 
 
@@ -60,6 +62,9 @@ class RunSetup(Callback):
                 self._recipe = folder.recipe
                 if not folder.is_trial:
                     engine.run.examiner = RunExaminer(folder, module, self._note_difference)
+                    engine.run.journal = RunJournal(folder, module)
+                    engine.until_run_ends.callback(engine.run.journal.flush)
+                    engine.until_run_ends.enter_context(reporting_stalls(engine, folder.options.stall_timeout))
             else:  # A tuner's.
                 self._recipe = recipe_of(module, trainer, *lightning.given_data(trainer), folder.options)
             engine_link.configure(trainer, module, folder, self._recipe, self._notes.append)
@@ -106,17 +111,19 @@ class RunSetup(Callback):
                 logger.log_hyperparams(config.plain(self.folder.options.config))
         if self.folder.is_trial:
             self.folder.confirm()
-        self.folder.when_confirmed(
-            functools.partial(self._begin_writing, trainer, module, trainer.global_step), first=True
-        )
+        progress = loop_of(module).progress
+        begin = functools.partial(self._begin_writing, trainer, module, progress.step, progress.logger_step)
+        self.folder.when_confirmed(begin, first=True)
 
-    def _begin_writing(self, trainer: Trainer, module: LightningModule, step: int) -> None:
+    def _begin_writing(self, trainer: Trainer, module: LightningModule, step: int, updates: int) -> None:
         folder, record = self.folder, self.folder.record
         folder.require_best()
         optim = engine_link.optim_in_use(module, self._recipe)
         in_use = self._settings_in_use(optim)
         record.begin_stretch(in_use, step, trainer.world_size)
         rewind_loggers(trainer.loggers, record)
+        if isinstance(journal := engine_of(module).run.journal, RunJournal):
+            journal.rewind(step, updates)
         if trainer.is_global_zero:
             trackers.note_runs(trainer.loggers, record)
             record.note_provenance(provenance_of(trainer), step)

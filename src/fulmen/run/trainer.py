@@ -46,6 +46,7 @@ def create_trainer(
     mirror: str | Path | None = None,
     micro_batch_size: int | str | None = None,
     on_nonfinite: str | None = None,
+    stall_timeout: float | timedelta | None = None,
     **trainer_flags: Any,
 ) -> Trainer:
     """Build the Trainer that `fit` uses, with the same options. Its next `fit` resumes from `run_dir`.
@@ -55,7 +56,7 @@ def create_trainer(
     Args:
         run_dir, seed, monitor, mode, patience, save_every, keep_last: As for `fulmen.fit`.
         resume_hparams, sharded_checkpoints, config, validate_every, on_change, branch_from: The same.
-        save_frozen, mirror, micro_batch_size, on_nonfinite, **trainer_flags: The same.
+        save_frozen, mirror, micro_batch_size, on_nonfinite, stall_timeout, **trainer_flags: The same.
 
     Example:
         trainer = fulmen.create_trainer("runs/a", max_epochs=10)
@@ -110,11 +111,7 @@ def build_run(options: Options, flags: dict[str, Any]) -> RunParts:
     described = {name: value for name, value in flags.items() if isinstance(value, int | float | str | timedelta)}
     flags = {"inference_mode": False, **flags}  # A tensor made in inference mode cannot be trained later.
     flags.setdefault("default_root_dir", options.run_dir)
-    flags |= _from_launcher(flags)
-    if (
-        options.validate_every
-    ):  # With a timed interval, `ModelCheckpoint` saves after validations and not at epochs' ends.
-        flags |= {"val_check_interval": timedelta(days=36500), "check_val_every_n_epoch": 1}
+    flags |= _from_launcher(flags) | validation_flags(options)
     callbacks, plugins = as_list(flags.pop("callbacks", None)), as_list(flags.pop("plugins", None))
     wants_bar = sys.stdout.isatty() or "ipykernel" in sys.modules or any(isinstance(c, ProgressBar) for c in callbacks)
     if flags.get("enable_progress_bar") is None and not wants_bar:
@@ -139,6 +136,11 @@ def build_run(options: Options, flags: dict[str, Any]) -> RunParts:
         vars(trainer)["save_checkpoint"] = functools.partial(_save_checkpoint, trainer, options.sharded_checkpoints)
     folder.limits, folder.is_trial = limits_of(trainer, options.patience), lightning.is_fast_dev_run(trainer)
     return RunParts(trainer, folder)
+
+
+def validation_flags(options: Options) -> dict[str, Any]:
+    """Return the flags for `validate_every`. With a timed interval, `ModelCheckpoint` saves after each validation."""
+    return {"val_check_interval": timedelta(days=36500), "check_val_every_n_epoch": 1} if options.validate_every else {}
 
 
 def _from_launcher(flags: dict[str, Any]) -> dict[str, Any]:

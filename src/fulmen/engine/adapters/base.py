@@ -70,8 +70,8 @@ class Adapter(ABC):
         """Return a function that calls `training_step` through the strategy, so under autocast and DDP."""
 
     @abstractmethod
-    def call(self, stage: str, data: Any) -> Any:
-        """Run a stage's step on a micro-batch, anywhere but in the fit loop."""
+    def call(self, stage: str, data: Any, index: int = 0) -> Any:
+        """Run a stage's step on a micro-batch of the batch with this index, anywhere but in the fit loop."""
 
     @abstractmethod
     def read(self, returned: Any, stage: str, size: int | None, optimizers: Collection[str] | None) -> StepOutput:

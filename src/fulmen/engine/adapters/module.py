@@ -83,7 +83,7 @@ class ModuleAdapter(Adapter):
 
         return checked_step
 
-    def call(self, stage: str, data: Any) -> Any:
+    def call(self, stage: str, data: Any, index: int = 0) -> Any:
         return self.module(data, stage)
 
     def read(self, returned: Any, stage: str, size: int | None, optimizers: Collection[str] | None) -> StepOutput:

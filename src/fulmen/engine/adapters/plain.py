@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -81,7 +82,7 @@ class PlainAdapter(Adapter):
         finally:
             self._evaluation_step, self._results = None, []
 
-    def call(self, stage: str, data: Any) -> Any:
+    def call(self, stage: str, data: Any, index: int = 0) -> Any:
         if self._evaluation_step:
             self._results.append(self._evaluation_step(data))
             return self._results[-1]
@@ -90,6 +91,8 @@ class PlainAdapter(Adapter):
         step = getattr(self.module, next(defined, "predict_step"))
         required = [one for one in inspect.signature(step).parameters.values() if one.default is one.empty]
         indices = [0 for one in required[1:] if one.kind is one.POSITIONAL_OR_KEYWORD]
+        if index and is_param_in_hook_signature(step, "batch_idx", min_args=2):
+            indices[:1] = [index]
         if self._is_running:
             return step(data, *indices)
         with lightning.overriding(self.module, log=_log_nothing):  # This is a trial, outside any Trainer.

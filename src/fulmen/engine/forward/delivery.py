@@ -49,12 +49,15 @@ class Delivery:
 
 def passes_of(batch: Batch, delivery: Delivery | None, rank: int) -> list[Pass]:
     """Return a batch's passes. Their seeds follow from their global numbers, or else from the rank."""
+    origins = batch.origins or {}
     if delivery:
-        numbered = delivery.unpack(batch.data).items()
-        return [Pass(number, data, rng.derive_seed(batch.seed, number), batch.is_filler) for number, data in numbered]
+        return [
+            Pass(number, data, rng.derive_seed(batch.seed, number), batch.is_filler, origins.get(number))
+            for number, data in delivery.unpack(batch.data).items()
+        ]
     if batch.data is None:
         return []
-    return [Pass(batch.index, batch.data, rng.derive_seed(batch.seed, rank), batch.is_filler)]
+    return [Pass(batch.index, batch.data, rng.derive_seed(batch.seed, rank), batch.is_filler, origins.get(None))]
 
 
 def _marks_of(value: Any) -> Iterator[object]:

@@ -68,8 +68,11 @@ class Handovers:
                 output = run()
             if output.losses:
                 self._cleared.add(phase)
-            if watcher.names:
-                name = min(watcher.names)
+            # A buffer that this phase updates as well is a running statistic, and no value that is handed over.
+            buffers = self._module._buffers
+            running = {name for name in handed.keys() & buffers.keys() if write_mark(buffers[name]) != marks[name]}
+            if names := watcher.names - running:
+                name = min(names)
                 raise ValueError(
                     f"Phase {self._writers[name]} sets self.{name}, and phase {phase} uses it. With accumulation or "
                     "micro-batches it would find only the last part's value. Compute it there again."

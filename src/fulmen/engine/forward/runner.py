@@ -119,13 +119,19 @@ class ForwardRunner:
                 if self.training_step:
                     return self.training_step(micro_batch.data, self.batch_index)
                 return self.adapter.call(self.stage, micro_batch.data)
-        except (RuntimeError, TypeError) as error:
-            if is_out_of_memory(error) or not (mend and mend()):
+        except Exception as error:
+            if not isinstance(error, RuntimeError | TypeError) or is_out_of_memory(error) or not (mend and mend()):
                 _name_moved_keywords(error, module)
+                self._name_place(error, micro_batch.source)
                 raise
         finally:
             user_log.batch_size, user_log.is_in_forward, user_log.counter = None, False, None
         return self._call_forward(micro_batch)
+
+    def _name_place(self, error: Exception, one: Pass) -> None:
+        if self.training_step:
+            batch = f"the batch of {one.origins}" if one.origins else f"batch {self.batch_index} of the epoch"
+            error.add_note(f"The run was at step {self.module.global_step}, on {batch}.")
 
     def _read(self, returned: Any, micro_batch: MicroBatch, learner: Learner | None) -> StepOutput:
         """Check what forward has returned, and count its items if forward has not."""
@@ -223,7 +229,8 @@ def gradients_apart(parameters: Sequence[Tensor]) -> Iterator[Callable[[], None]
 
 def _name_moved_keywords(error: Exception, module: LightningModule) -> None:
     """Add a note to forward's error that names the Module's keywords that have moved to the device."""
-    if module.device.type != "cpu" and not is_out_of_memory(error) and (moved := loose_attributes(module)):
+    may_be_of_devices = isinstance(error, RuntimeError | TypeError) and not is_out_of_memory(error)
+    if module.device.type != "cpu" and may_be_of_devices and (moved := loose_attributes(module)):
         error.add_note(
             f"These keywords of the Module have moved to {module.device} with it: {listing(moved)}. If forward needs "
             "one on the CPU, call .cpu() on it there, or pass it as a NumPy array."

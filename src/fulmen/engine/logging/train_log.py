@@ -42,7 +42,7 @@ class TrainLog:
         self.is_silent = False  # A plain module logs for itself. Its means then serve only the updates.
         self._loss_names = {name: means.loss_name(prefix, name) for name in (None, *optimizers)}
         self._window: Terms = {}
-        self._unread: list[Terms] = []  # This rank's terms of earlier windows, which nobody has waited for.
+        self.unread: list[Terms] = []  # This rank's terms of earlier windows, which nobody has waited for.
         self._row: dict[str, Total] = {}
         self._epoch: dict[str, Total] = {}
 
@@ -104,12 +104,12 @@ class TrainLog:
 
     def add_unread_window(self, terms: Terms) -> None:
         """Keep this rank's terms on the device until someone needs a mean. The sums do not depend on when that is."""
-        self._unread.append(terms)
+        self.unread.append(terms)
 
     def _read_windows(self) -> None:
         """Fetch the terms that are still on the device, and add those of all ranks. All ranks must call this."""
-        if self._unread:
-            windows, self._unread = self._unread, []
+        if self.unread:
+            windows, self.unread = self.unread, []
             means.fetch(windows)
             for per_rank in zip(*self.ranks.all_gather(windows), strict=True):
                 self.add_window(means.joined(per_rank))

@@ -1,11 +1,14 @@
 """What happens when an update is dropped: because it is not finite, or because a callback asks."""
 
+from collections.abc import Callable
+
 from torch import Tensor, nn
 
 from fulmen._support import messages
 from fulmen.checkpoint.schema import GuardState
 from fulmen.checkpoint.weights import is_callback_owned
 from fulmen.engine.forward.snapshot import Snapshot
+from fulmen.engine.optimization.update import Update
 
 POLICIES = ("skip", "raise", "ignore")
 MOST_SKIPS_IN_A_ROW = 25
@@ -18,6 +21,7 @@ class NonFiniteGuard:
     def __init__(self, policy: str, network: nn.Module) -> None:
         self.policy = policy
         self.skipped = 0
+        self.examine: Callable[[Update, str], str] | None = None  # It says what is behind a dropped update.
         self._not_finite = self._in_a_row = 0
         self._buffers = Snapshot(network, with_callbacks=False, spares_constants=True)
         self._buffers.take()
@@ -25,33 +29,41 @@ class NonFiniteGuard:
 
     def begin_window(self, *, may_be_skipped: bool) -> None:
         """Copy the buffers if the update may be dropped. `may_be_skipped` says that a callback can drop it."""
-        if may_be_skipped or self.policy == "skip":
+        if may_be_skipped or self.policy != "ignore":
             self._buffers.take()
 
     def accept(self) -> None:
         """Note that an update was applied, which ends a series of skips."""
         self._in_a_row = 0
 
-    def skip(self, step: int, problem: str) -> None:
+    def skip(self, update: Update, problem: str) -> None:
         """Put the buffers back, count the dropped update, and warn. `problem` completes "The update ..."."""
-        self._buffers.restore()
         self.skipped += 1
-        text = f"The update at step {step} {problem}, so it is skipped. The value skipped_updates counts any further."
-        messages.warn_once(text, topic="finite" if "finite" in problem else "turned down")
+        found, topic = self._look_into(update, problem), "finite" if "finite" in problem else "turned down"
+        text = f"The update at step {update.step} {problem}, so it is skipped.{found}"
+        if not messages.warn_once(f"{text} The value skipped_updates counts any further.", topic=topic) and found:
+            messages.info(text)
 
-    def reject(self, step: int, what: str) -> None:
+    def _look_into(self, update: Update, problem: str) -> str:
+        """Put the buffers back, and return what is behind the update, after a space."""
+        self._buffers.restore()
+        found = self.examine(update, problem) if self.examine else ""
+        return found and f" {found}"
+
+    def reject(self, update: Update, what: str) -> None:
         """Skip the update or raise, as the policy says. `what` is not finite: the "loss" or the "gradient"."""
-        problem = f"has a {what} that is not finite"
+        step, problem = update.step, f"has a {what} that is not finite"
         if self.policy == "raise":
+            found = self._look_into(update, problem)
             raise FloatingPointError(
-                f"The update at step {step} {problem}. With on_nonfinite='skip', such updates are dropped."
+                f"The update at step {step} {problem}.{found} With on_nonfinite='skip', such updates are dropped."
             )
-        self.skip(step, problem)
+        self.skip(update, problem)
         self._in_a_row, self._not_finite = self._in_a_row + 1, self._not_finite + 1
         if self._in_a_row >= MOST_SKIPS_IN_A_ROW:
             raise FloatingPointError(
                 f"The update at step {step} {problem}, and that makes {self._in_a_row} in a row. Look at the data "
-                "and the learning rate; Trainer(detect_anomaly=True) finds the operation."
+                "and the learning rate. The warning of the first such update names its sample and layer."
             )
         if self._not_finite >= 2 * MOST_SKIPS_IN_A_ROW:
             self.require_most_applied(step + 1)
@@ -91,7 +103,7 @@ class CallbackGuard(NonFiniteGuard):
         super().__init__("skip", network)
         self._warning = f"{name} skips updates of its own whose loss or gradient is not finite."
 
-    def reject(self, step: int, what: str) -> None:
+    def reject(self, update: Update, what: str) -> None:
         self._buffers.restore()
         messages.warn_once(self._warning)
 

@@ -16,6 +16,7 @@ class Moment(NamedTuple):
     seed: int  # For its optimizers and hooks. It is the same on all ranks.
     ends_epoch: bool
     is_logging_step: bool
+    number: int = 0  # The updates before it.
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from fulmen.engine.hooks import Hooks
 from fulmen.engine.logging import means
 from fulmen.engine.logging.means import Term, Terms
 from fulmen.engine.logging.train_log import TrainLog
+from fulmen.engine.logging.update_log import UpdateLog
 from fulmen.engine.optimization import gradients
 from fulmen.engine.optimization.accumulator import Accumulator
 from fulmen.engine.optimization.guard import NonFiniteGuard
@@ -37,6 +38,7 @@ class UpdateResult(NamedTuple):
     items: Sequence[float]  # Behind each due optimizer, over all ranks.
     scale: Tensor | None  # fp16's, if there was a gradient to unscale.
     steps: int = 1  # By how much `global_step` rises. Only manual optimization has another number.
+    is_read: bool = False  # Whether the update's values are on the host, and cover all ranks.
 
 
 class _Report(NamedTuple):
@@ -72,6 +74,7 @@ class Updater:
     # The device itself then skips a step that is not finite, and the host never waits. The schedule moves on anyway.
     skips_on_device: bool = False
     plain_hooks: OptimizerHooks | None = None  # Those of a module that is no `fulmen.Module`.
+    history: UpdateLog | None = None  # Only the model's updates are kept.
     is_watched: bool = False  # Whether the next update's loss and norms will be read, though no hook listens.
     loss_scale: float | None = None  # At the latest update.
 
@@ -129,7 +132,8 @@ class Updater:
         is_checked = bool(self.optimizers) and (is_guarded or bool(self.scaler)) and not self.skips_on_device
         is_read = bool(closure) or self._has_listener("on_before_update") or self._has_listener("on_after_update")
         is_read |= self.is_watched
-        norms = self._norms(due) if is_checked or is_read else {}
+        is_kept = self.history is not None and self.history.wants(moment)
+        norms = self._norms(due) if is_checked or is_read or is_kept else {}
         counts = [] if self.skips_on_device else accumulator.counts_on_device()
         waits = is_checked or (is_read and ranks.size > 1) or bool(counts)
         norms_on_host = self._fetch_to_host(norms, scale, terms, counts) if waits else {}
@@ -170,11 +174,11 @@ class Updater:
             optimizers=tuple(one.managed.name for one in ready),
             num_items=sum(report.window_items for report in reports[:: ranks.copies]),
             ends_epoch=moment.ends_epoch,
-            _losses=self.log.losses_in(terms) if is_read else {},
+            _losses=self.log.losses_in(terms),
             _norms={
                 one.managed.name: (norms_on_host.get(one.managed, one.norm), 1 / one.factor)
                 for one in ready
-                if is_read and one.norm is not None
+                if one.norm is not None
             },
         )
 
@@ -194,7 +198,7 @@ class Updater:
         else:
             accumulator.clear(due)
         accumulator.begin_window(())
-        return UpdateResult(update, [report.payload for report in reports], items, scale)
+        return UpdateResult(update, [report.payload for report in reports], items, scale, 1, waits)
 
     def end_update(self, phases: Sequence[UpdateResult], moment: Moment) -> UpdateResult:
         """Do what happens once for an update, however many phases have stepped."""
@@ -202,7 +206,10 @@ class Updater:
         if len(phases) > 1:
             scale = next((phase.scale for phase in phases if phase.scale is not None), None)
             items = [count for phase in phases for count in phase.items]
-            result = phases[-1]._replace(update=joined([phase.update for phase in phases]), items=items, scale=scale)
+            update, is_read = joined([phase.update for phase in phases]), all(phase.is_read for phase in phases)
+            result = phases[-1]._replace(update=update, items=items, scale=scale, is_read=is_read)
+        if self.history:
+            self.history.add(result.update, moment, is_read=result.is_read)
         if result.update.stepped and result.update.status == "applied":
             self.guard.accept()
         if self.scaler is not None and (scale := result.scale) is not None:
@@ -275,7 +282,7 @@ class Updater:
             if not (closure and managed.takes_closure):
                 self.step_optimizer(managed, None)
             elif problem := closure(managed, _loss_of(update, managed)):
-                self.guard.reject(update.step, problem)
+                self.guard.reject(update, problem)
                 return dataclasses.replace(update, status="skipped")
             managed.steps_completed += 1
             self.schedules.after_step(managed)
@@ -291,9 +298,10 @@ class Updater:
 
     def _ask_hooks(self, hooks: Hooks, update: Update, stepping: list[ManagedOptimizer], moment: Moment) -> Update:
         """Call the two hooks that come before a step. They may change the gradients, or turn the update down."""
+        is_read = hooks.has_listener("on_before_update") or hooks.has_listener("on_after_update") or self.is_watched
         for managed in stepping:
             hooks.call("on_before_optimizer_step", (moment.seed, managed.name), managed.optimizer)
-        if update._norms and hooks.has_listener("on_before_optimizer_step"):
+        if is_read and hooks.has_listener("on_before_optimizer_step"):
             norms = {managed.name: (norm, 1) for managed, norm in self._norms(stepping).items()}
             update = dataclasses.replace(update, _norms=norms)
         if not hooks.has_listener("on_before_update"):
@@ -305,7 +313,7 @@ class Updater:
             return update
         # A slower optimizer has the same batches in its pending gradient.
         self.accumulator.clear(one for one in self.optimizers if None in update._losses or one.name in update._losses)
-        self.guard.skip(update.step, f"was turned down by a callback ({'; '.join(dict.fromkeys(reasons))})")
+        self.guard.skip(update, f"was turned down by a callback ({'; '.join(dict.fromkeys(reasons))})")
         return dataclasses.replace(update, status="skipped")
 
     def _apply_unless_nonfinite(self, update: Update, ready: list[_Ready], moment: Moment, terms: Terms) -> Update:
@@ -352,17 +360,26 @@ class Updater:
         is_overflow = loss_is_finite and self.loss_scale is not None and self.loss_scale > 1
         if is_overflow or self.guard.policy == "ignore":
             return dataclasses.replace(update, status="overflow")
-        self.guard.reject(update.step, "gradient" if loss_is_finite else "loss")
+        self.guard.reject(update, "gradient" if loss_is_finite else "loss")
         return dataclasses.replace(update, status="skipped")
 
     def gauges(self) -> dict[str, float]:
-        """Return what is logged as it stands, and not as a mean."""
+        """Return what is logged as it stands, and not as a mean. All ranks must call this."""
         values = {name: lr for managed in self.optimizers for name, lr in managed.named_lrs().items()}
+        if (norm := self.latest_norm()) is not None:
+            values["grad_norm"] = norm
         if self.loss_scale is not None:
             values["loss_scale"] = self.loss_scale
         if self.guard.skipped:
             values["skipped_updates"] = self.guard.skipped
         return values
+
+    def latest_norm(self) -> float | None:
+        """Return the gradient norm of the latest update that was applied. All ranks must call this."""
+        if self.history is None:
+            return None
+        self.history.read(also=self.log.unread)
+        return self.history.grad_norm
 
     def state_dict(self) -> UpdaterState:
         """Return what all ranks share between two updates, without torch's own states. All ranks must call this."""
@@ -370,6 +387,7 @@ class Updater:
             "optimizers": [one.state_dict() | {"schedule": self.schedules.state_of(one)} for one in self.optimizers],
             "schedules": self.schedules.state_dict(),
             "guard": self.guard.state_dict(),
+            "grad_norm": self.latest_norm(),
             "log": self.log.state_dict(),
             "loss_scale": self.loss_scale,
             "is_summed": self.reducer.has_fixed_order,
@@ -386,6 +404,8 @@ class Updater:
         self.guard.load_state_dict(state["guard"])
         self.log.load_state_dict(state["log"])
         self.loss_scale = state["loss_scale"]
+        if self.history:
+            self.history.grad_norm = state.get("grad_norm")
         return changes
 
 

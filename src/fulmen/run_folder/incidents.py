@@ -1,0 +1,96 @@
+"""Defines the report on one update, and reads those that a run has kept in incidents.jsonl."""
+
+import contextlib
+import dataclasses
+import json
+import statistics
+import textwrap
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from fulmen._support.text import printable
+from fulmen.run_folder.storage import Storage
+
+INCIDENTS = "incidents.jsonl"
+Cause = Literal["input", "forward", "backward"]
+_SAMPLES_TO_SHOW = 8
+_WIDTH = 80
+
+
+@dataclass(frozen=True)
+class UpdateReport:
+    """Says what happened in one update. `fulmen.explain` returns one, and `Run.incidents` lists a run's own.
+
+    Example:
+        report = fulmen.Run("runs/a").incidents[0]
+        print(report.step, report.blamed, report.layer)
+    """
+
+    step: int
+    """`global_step` before the update."""
+    samples: dict[Any, float]
+    """Each sample's loss when it runs alone, worst first. The keys are indices, or a stream's positions."""
+    cause: Cause | None
+    """Where the first value arose that is not finite. None if all are finite."""
+    layer: str | None
+    """The layer in which that value arose, or else the one with the largest share of the gradient."""
+    is_exact: bool
+    """Whether the update gave the run's own values again, to the bit."""
+    blamed: list[Any]
+    """The samples that cause the trouble. It is empty if none does."""
+    loss: float
+    grad_norm: float
+    summary: str
+    """The findings, in a few sentences."""
+    remark: str = ""
+    """How far the report can be trusted, and what became of the update."""
+
+    def __str__(self) -> str:
+        from prettytable import PrettyTable  # Slow to import.
+
+        facts = PrettyTable(header=False, align="l")
+        rows = {
+            "update": f"step {self.step}, with a loss of {self.loss:.6g} and a gradient norm of {self.grad_norm:.6g}",
+            "what was found": self.summary,
+            "about this report": self.remark,
+        }
+        facts.add_rows([[name, textwrap.fill(printable(text), _WIDTH)] for name, text in rows.items() if text])
+        samples = PrettyTable(["sample, worst first", "its loss alone", ""], align="l")
+        for name, loss in list(self.samples.items())[:_SAMPLES_TO_SHOW]:
+            samples.add_row([printable(shown_name(name)), f"{loss:.6g}", "to blame" if name in self.blamed else ""])
+        if rest := list(self.samples.values())[_SAMPLES_TO_SHOW:]:
+            samples.add_row([f"{len(rest)} more, with a median of", f"{statistics.median(rest):.6g}", ""])
+        return f"{facts}\n{samples}" if self.samples else str(facts)
+
+    def to_json(self) -> str:
+        """Return one line. JSON has only texts as keys, so the samples become pairs."""
+        return json.dumps({**vars(self), "samples": list(self.samples.items())}, default=str)
+
+    @classmethod
+    def from_json(cls, line: str) -> "UpdateReport":
+        found = json.loads(line)
+        found["samples"] = {_with_tuples(name): loss for name, loss in found["samples"]}
+        found["blamed"] = list(map(_with_tuples, found["blamed"]))
+        return cls(**{field.name: found[field.name] for field in dataclasses.fields(cls)})
+
+
+def shown_name(name: Any) -> str:
+    """Return a sample's name for a message: "17", or for one from a shard or a source "17 of a.tar"."""
+    if isinstance(name, tuple) and len(name) > 1 and isinstance(name[0], str):
+        return " of ".join(map(str, reversed(name)))
+    return str(name)
+
+
+def _with_tuples(name: Any) -> Any:
+    if isinstance(name, dict):
+        return str(name)
+    return tuple(map(_with_tuples, name)) if isinstance(name, list) else name
+
+
+def read_incidents(storage: Storage) -> list[UpdateReport]:
+    """Return a run's reports, oldest first. A line that a kill has cut is left out."""
+    reports = []
+    for line in storage.text(INCIDENTS).splitlines():
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            reports.append(UpdateReport.from_json(line))
+    return reports
