@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -22,6 +23,21 @@ def test_the_code_of_a_page_runs_from_top_to_bottom(page, monkeypatch):
     for block in blocks_of(page):
         exec(compile(block, page.name, "exec"), names)
     assert "fulmen" in names or "ModelParallelStrategy" in names
+
+
+@pytest.mark.slow
+def test_a_notebooks_cell_finds_its_run_again():
+    imports, cell = blocks_of(ROOT / "docs/guides/hydra-and-notebooks.md")[1:]
+    cells = [imports.partition("def train")[0], cell, cell, cell.replace("0.01", "0.02"), cell]
+    script = f"""
+from IPython.core.interactiveshell import InteractiveShell
+shell = InteractiveShell()
+for cell in {cells!r}:
+    shell.run_cell(cell).raise_error()
+    print("folder", getattr(getattr(shell.user_ns.get("result"), "run_dir", None), "name", ""))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True, env={**os.environ, "IPYTHONDIR": "."})
+    assert re.findall(r"folder (\S+)", printed) == ["interactive", "interactive", "interactive-2", "interactive"]
 
 
 def test_the_first_example_prints_little_and_silences_nothing_else():

@@ -103,6 +103,23 @@ def test_the_sweep_has_a_folder_for_each_run():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("name", "arguments", "step"), [("ppo", (), 1500), ("grpo", ("--quick",), 150)])
+def test_reinforcement_learning_learns_and_ends_with_the_same_bits_after_a_kill(name, arguments, step, tmp_path):
+    def ending():
+        return figures(f"{name}.py", *arguments), next(Path("runs").glob("*/model.safetensors")).read_bytes()
+
+    whole = ending()
+    Path("runs").rename("whole")
+    (process,) = processes.start(output_of, f"{name}.py", *arguments, ranks=1, folder=tmp_path)
+    while process.is_alive() and not list(Path("runs").glob(f"*/checkpoints/*step={step}.ckpt")):
+        time.sleep(0.01)
+    process.kill()
+    assert processes.wait([process], tmp_path) == [-9]
+    assert ending() == whole
+    assert whole[0][0] >= 475 if name == "ppo" else whole[0][1] > 2 * whole[0][0]
+
+
+@pytest.mark.slow
 def test_the_corrupted_images_are_found(clothes):
     assert figures("bad_images.py", *clothes) == [123, 456, 789]
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fulmen.continual.updater import ModelUpdater
     from fulmen.data.datamodule import DataModule
     from fulmen.data.mixture import Mixture
+    from fulmen.data.rollouts import Rollouts
     from fulmen.data.shards import Shards
     from fulmen.data.token_batches import TokenBatches
     from fulmen.engine.global_loss.loss import GlobalLoss
@@ -31,6 +32,7 @@ __all__ = [
     "ModelUpdater",
     "Module",
     "Result",
+    "Rollouts",
     "Run",
     "Shards",
     "TokenBatches",
@@ -54,6 +56,7 @@ _HOMES = {
     "ModelUpdater": "continual.updater",
     "Module": "module",
     "Result": "run.ending",
+    "Rollouts": "data.rollouts",
     "Run": "browsing.run",
     "Shards": "data.shards",
     "TokenBatches": "data.token_batches",

@@ -143,7 +143,7 @@ def test_gradient_norm_logs_the_first_evaluation():
     classification(nets := networks(), DATA[0][0], 0).backward()
     norm = nn.utils.get_total_norm([p.grad for p in nets.parameters() if p.grad is not None]).item()
     found = [value for name, value in module.trainer.callback_metrics.items() if name.startswith("grad_norm")]
-    assert found == pytest.approx([norm, norm])
+    assert found == pytest.approx([norm] * 3)
 
 
 def drawing(self, batch, stage, generator=torch.Generator()):  # noqa: B008

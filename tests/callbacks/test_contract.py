@@ -36,6 +36,7 @@ STEERERS = {
     "Unfreeze": lambda: [cb.Unfreeze("backbone", step=1), cb.Unfreeze(r"backbone\.1", epoch=1)],
     "WeightDecaySchedule": lambda: [cb.WeightDecaySchedule(0, 1, optimizer=name) for name in ("head", "rest")],
     "SkipSpikes": lambda: [cb.SkipSpikes(4, sigma=0), cb.SkipSpikes(6, sigma=0.5)],
+    "Rollback": lambda: [cb.Rollback(every=2)],
     "RestoreBest": lambda: [cb.RestoreBest("train_loss"), cb.RestoreBest("val_loss", "max")],
 }
 CASES = WATCHERS | STEERERS

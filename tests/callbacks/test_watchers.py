@@ -149,7 +149,9 @@ def test_gradient_norms_are_true_ones(strategy):
     parts = {"grad_norm_default": module, "grad_norm/head": module.head, "grad_norm/backbone": module.backbone}
     expected = {name: nn.utils.clip_grad_norm_(part.parameters(), 9).item() for name, part in parts.items()}
     found = on_kept_ranks(gradient_norms, strategy)[1] if strategy else gradient_norms()
-    assert found == pytest.approx({**expected, "grad_norm_default_clipped": 0.01}, rel=5e-3)
+    assert found == pytest.approx(
+        {**expected, "grad_norm": expected["grad_norm_default"], "grad_norm_default_clipped": 0.01}, rel=5e-3
+    )
 
 
 def test_parameters_without_a_gradient_are_named_once(said):
@@ -267,7 +269,7 @@ def test_a_callback_that_leaves_a_run_takes_its_metrics_along():
         **FLAGS,
     )
     found = fulmen.fit(model(), data(), run_dir="run", max_epochs=2, seed=0, **FLAGS).metrics
-    assert set(found) == {"train_loss", "train_loss_epoch", "val_loss", "lr_default"}
+    assert set(found) == {"train_loss", "train_loss_epoch", "val_loss", "lr_default", "grad_norm"}
 
 
 def write_texts(ranks):

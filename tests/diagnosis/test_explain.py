@@ -98,8 +98,8 @@ def test_other_data_is_said_to_be_another_update():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"step": 7}, "only as far as step 6"),
-        ({"step": 6}, "has ended before step 6"),
+        ({"step": 6}, "last update is at step 5"),
+        ({"step": 4, "limit_train_batches": 2}, "has ended before step 4"),
         ({"step": -1}, "step: "),
         ({"step": 1, "run_dir": "nowhere"}, "nowhere is no run"),
         ({"step": 1, "max_epoch": 3}, "max_epoch: unknown option"),
@@ -109,6 +109,28 @@ def test_bad_arguments_are_named(options, message):
     fit(own(), in_order(table()))
     with pytest.raises(ValueError, match=message):
         fulmen.explain(own(), in_order(table()), **{"run_dir": "run", **options})
+
+
+@pytest.mark.parametrize("step", [2, 0])
+def test_a_nan_from_other_data_is_not_exact(step):
+    fit(own(), in_order(table(value=math.nan, at=8 * step + 5)))
+    report = fulmen.explain(own(), in_order(table(value=math.nan, at=8 * step + 1)), run_dir="run", step=step)
+    assert not report.is_exact and "not about its update" in report.remark
+
+
+def test_hooks_find_a_log_dir_and_a_saver_and_frozen_layers_keep_their_mode():
+    class Writing(Plain):
+        def __init__(self):
+            super().__init__(network(nn.Dropout(0.5).eval(), nn.Dropout(0.1)))
+
+        def on_train_epoch_start(self):
+            Path(self.trainer.log_dir).mkdir(exist_ok=True)
+            Path(self.trainer.log_dir, "best.txt").write_text(self.trainer.checkpoint_callback.best_model_path)
+
+    fit(module := Writing(), in_order(table()), max_epochs=2)
+    before = contents(Path())
+    assert fulmen.explain(module.eval(), in_order(table()), run_dir="run", step=9).is_exact
+    assert contents(Path()) == before
 
 
 def test_a_branch_is_explained_from_its_parents_checkpoint():

@@ -88,6 +88,36 @@ def by_label(samples):
     return default_collate(sorted(samples, key=lambda sample: int(sample[1])))
 
 
+class Noisy(Dataset):
+    def __len__(self):
+        return 48
+
+    def __getitem__(self, index):
+        x, y = nan_table()[index]
+        return x + torch.randn(4) / 9, y
+
+
+def time_major(samples):
+    x, y = default_collate(samples)
+    return x.T, y
+
+
+def of_columns(self, batch, stage):
+    return classify(self, (batch[0].T, batch[1]), stage)
+
+
+class Annealing:
+    calls = 0
+
+    def __call__(self):
+        self.calls += 1
+        return min(1, self.calls / 20)
+
+
+def annealed(self, batch, stage):
+    return {"loss": self.weight() * classify(self, batch, stage)["loss"]}
+
+
 def with_gaps():
     return [None if index % 8 == 1 else sample for index, sample in enumerate(nan_table())]
 
@@ -165,6 +195,11 @@ FAULTS = {
     ),
     "sorting collate": Fault(lambda: (own(), in_order(nan_table(), collate_fn=by_label))),
     "dropping collate": Fault(lambda: (Plain(), DataLoader(with_gaps(), 8, collate_fn=without_gaps))),
+    "sorting after a random transform": Fault(lambda: (Plain(), DataLoader(Noisy(), 8, collate_fn=by_label))),
+    "square and time-major": Fault(
+        lambda: (own(forward=of_columns), in_order(nan_table(), batch_size=4, collate_fn=time_major)), step=5
+    ),
+    "a helper that counts its calls": Fault(lambda: (own(forward=annealed, weight=Annealing()), in_order(nan_table()))),
     "accumulation": Fault(lambda: (own(), in_order(nan_table(), batch_size=4), {"accumulate_grad_batches": 4}), step=1),
     "micro-batches": Fault(lambda: (Plain(), in_order(nan_table()), {"micro_batch_size": 3})),
     "passes": Fault(lambda: (own(), in_order(nan_table(), batch_size=2, global_batch_size=8), {"deterministic": True})),
@@ -202,7 +237,7 @@ FAULTS = {
     ),
     "transformers": Fault(language_model, cause="forward", layer="lm.transformer.h.0.attn.c_attn"),
     "wrong label": Fault(lambda: spike(own(), label=0), 604, None, "net.3", 75),
-    "outlier": Fault(lambda: spike(Plain(), value=-40), 604, None, "net.3", 75),
+    "outlier": Fault(lambda: spike(Plain(), value=-40), 604, None, "net.1", 75),
     "NaN in a weight": Fault(with_bad_weight, None, "forward", "net.3", 0),
     "huge weights": Fault(with_huge_weights, None, "forward", "net.3", 0),
 }
@@ -268,6 +303,24 @@ def test_a_forward_that_takes_only_whole_batches_is_still_skipped():
 
     run = fit(own(forward=forward), in_order(nan_table()))
     assert run.incidents[0].blamed == [BAD] and len(run.updates) == 6
+
+
+def test_a_step_that_reads_an_iterator_is_not_run_again():
+    def forward(self, batch, stage):
+        return {"loss": next(self.weights) * classify(self, batch, stage)["loss"]}
+
+    run = fit(own(forward=forward, weights=iter([1.0] * 6)), in_order(nan_table()))
+    assert run.incidents[0].blamed == [BAD] and len(run.updates) == 6
+
+
+def test_explain_finds_the_sample_and_the_layer_that_raise_early_in_a_window():
+    def job():
+        return own(network(first=nn.Embedding(48, 4))), in_order([(99 * (at == 9), 0) for at in range(48)])
+
+    with pytest.raises(IndexError):
+        fit(*job(), accumulate_grad_batches=3)
+    report = fulmen.explain(*job(), run_dir="run", step=0)
+    assert (report.blamed, report.layer) == ([9], "net.0")
 
 
 def test_a_gradient_that_a_hook_has_spoilt_is_blamed_on_no_sample():

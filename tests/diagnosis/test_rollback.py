@@ -8,6 +8,7 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
+from torch.nn.utils import prune
 from torch.utils.data import TensorDataset
 
 import fulmen
@@ -15,7 +16,7 @@ from fulmen.browsing.command import main
 from fulmen.callbacks import EMA, Callback, Rollback
 from fulmen.checkpoint.names import oldest_first
 from tests.diagnosis.divergences import DIVERGING, HEALTHY, Fault, final_loss, healthy_run
-from tests.diagnosis.jobs import KINDS, classify, fit, in_order, own, table
+from tests.diagnosis.jobs import KINDS, classify, fit, in_order, network, own, table
 from tests.helpers import assert_same, fp16, slow
 from tests.processes import flags_for, on_kept_ranks, whole_weights
 
@@ -66,14 +67,14 @@ class States(Callback):
 @pytest.mark.parametrize("change", [-1000, math.nan])
 def test_it_puts_back_weights_averages_moments_and_the_scale_and_the_schedule_goes_on(change, said):
     callbacks = [Wrecking(change), Rollback(every=15), EMA("net", decay=0.9), states := States()]
-    options = {"callbacks": callbacks, "plugins": fp16(init_scale=1024, growth_interval=7), "max_steps": 60}
+    options = {"callbacks": callbacks, "plugins": fp16(init_scale=1024, growth_interval=7), "max_steps": 72}
     run = fit(own(optim=ADAM), in_order(table(), shuffle=True), **options)
     (text,) = [text for text in said["WARNING"] if text.startswith("Rollback")]
     now, target = int(text.split()[3]), int(text.split()[-1][:-1])
-    assert 25 <= target <= 40 < now <= 50 and run.history["rollbacks"][0] == (now - 1, 1)
+    assert 25 <= target <= 40 < now <= 60 and run.history["rollbacks"][0] == (now - 1, 1)
     assert_same(states.by_step[now][0], states.by_step[target][0], exactly=True)
     assert states.by_step[now][1] <= states.by_step[40][1] < states.by_step[target][1] or target == 40
-    assert run.updates.step.tolist() == list(range(60)) and run.updates.loss[-5:].mean() < 0.1
+    assert run.updates.step.tolist() == list(range(72)) and run.updates.loss[-5:].mean() < 0.1
     main(["plot", "run", "--output", "curves.svg"])
     assert 'id="rollback"' in Path("curves.svg").read_text() and "rollbacks" in Path("run/summary.md").read_text()
 
@@ -98,9 +99,29 @@ def test_a_stretch_of_bad_samples_that_harms_no_weight_is_no_reason():
     assert run.updates.skipped.sum() == 15 and "rollbacks" not in run.history
 
 
+def test_a_mask_that_a_hook_sets_is_not_taken_back():
+    class Pruning(lightning.Callback):
+        def on_train_batch_start(self, trainer, module, *_):
+            if trainer.global_step == 40:
+                module.net[1].weight_mask.zero_()
+
+    prune.identity((module := own(optim=ADAM)).net[1], "weight")
+    run = fit(module, in_order(table()), callbacks=[Pruning(), Rollback(every=15)], max_steps=90)
+    assert "rollbacks" not in run.history and not module.net[1].weight_mask.any()
+
+
+def test_an_explosion_in_the_first_updates_is_healed():
+    def forward(self, batch, stage):
+        return {"loss": self.net(batch[0]).square().mean()}
+
+    module = own(network(), forward, optim={"optimizer": {"type": "Adam", "lr": 0.003}, "scheduler": None})
+    run = fit(module, in_order(table()), callbacks=[Wrecking(1000, 5), Rollback()], max_steps=40)
+    assert run.history["rollbacks"][-1][1] == 1 and run.updates.loss[-1] < run.updates.loss[0]
+
+
 def recovering(run_dir, strategy=None, **options):
     flags = {**flags_for(strategy), "use_distributed_sampler": True} if strategy else {}
-    module, callbacks = own(optim=ADAM), [Wrecking(-1000, 40, 52), Rollback(every=15), EMA("net")]
+    module, callbacks = own(optim=ADAM), [Wrecking(-1000, 40, 60), Rollback(every=15), EMA("net")]
     data = in_order(table(), shuffle=True, batch_size=4 if strategy else 8)
     options = {"max_steps": 96, "save_every": 6, "keep_last": None, **options}
     run = fit(module, data, run_dir, callbacks=callbacks, **flags, **options)
@@ -117,7 +138,7 @@ def test_a_run_that_is_killed_during_a_recovery_ends_the_same(strategy, options)
 
     weights, updates, rollbacks = run("whole")
     assert rollbacks[-1][1] == 2
-    for step in (42, 48, 60, 72):
+    for step in (42, 54, 60, 72):
         folder = Path(shutil.copytree("whole", f"from {step}"))
         for path in oldest_first(folder / "checkpoints"):
             if int(path.stem.rpartition("=")[2]) > step:
@@ -144,6 +165,6 @@ def test_recompute_loss_gives_the_latest_batchs_loss_with_the_new_weights():
 
 def test_explain_goes_through_a_rollback():
     recovering("run", keep_last=1)
-    callbacks = [Wrecking(-1000, 40, 52), Rollback(every=15), EMA("net")]
+    callbacks = [Wrecking(-1000, 40, 60), Rollback(every=15), EMA("net")]
     data = in_order(table(), shuffle=True)
-    assert fulmen.explain(own(optim=ADAM), data, run_dir="run", step=75, callbacks=callbacks).is_exact
+    assert fulmen.explain(own(optim=ADAM), data, run_dir="run", step=85, callbacks=callbacks).is_exact

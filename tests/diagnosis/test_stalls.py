@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 import fulmen
 from tests.diagnosis.jobs import Plain, classify, fit, in_order, own, table
 from tests.helpers import slow
-from tests.processes import flags_for, on_kept_ranks, on_ranks, rank
+from tests.processes import flags_for, on_kept_ranks, on_ranks
 
 TIMEOUT, PAUSE = 0.4, 2
 

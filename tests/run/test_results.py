@@ -91,7 +91,7 @@ def test_every_value_of_the_result_is_from_the_final_weights_moment(best):
 
     module = classifier(forward=forward, optim=sgd(1.0, scheduler="ExponentialLR"))
     metrics = fit(module, max_epochs=3, monitor="val_loss", val_check_interval=5)[1].metrics
-    expected = {"val_loss": 0, "train_loss": 1, "lr_default": 0.9 ** (best - 1)} | (
+    expected = {"val_loss": 0, "train_loss": 1, "grad_norm": 0, "lr_default": 0.9 ** (best - 1)} | (
         {"train_loss_epoch": 1} if best == 20 else {}
     )
     assert metrics == pytest.approx(expected)

@@ -11,7 +11,7 @@ from loguru import logger
 
 _warned: set[str] = set()
 _captured: list[list[str]] = []
-_LIBRARIES = ("fulmen", "lightning", "lightning_utilities", "torch", "loguru", "contextlib", "functools")
+_LIBRARIES = ("fulmen", "lightning", "lightning_utilities", "torch", "loguru", "contextlib", "functools", "threading")
 
 
 def _point_at_the_caller(record: Any) -> None:

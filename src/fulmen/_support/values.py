@@ -28,6 +28,9 @@ CONTAINERS = frozenset(_CONTAINERS.values())
 _FACTORIES = {kind.__name__: kind for kind in (int, float, *CONTAINERS)}  # Those of a `defaultdict`.
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _MOST_BYTES_TO_HASH = 2**24
+_MOST_BYTES_INLINE = (
+    1024  # A replay buffer has many small arrays, and each tensor is a file of its own in a checkpoint.
+)
 
 Known = Mapping[str, object]  # Datasets that every start of the program builds alike. Only their names are saved.
 _NONE: Known = {}
@@ -45,7 +48,9 @@ def to_saved(value: Any, known: Known = _NONE) -> Any:
     if kind is Tensor:
         return {"kind": "tensor", "value": value.detach(), "is_on_cpu": value.is_cpu}
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject and value.dtype.names is None:
-        content = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+        content: Any = value.tobytes()
+        if not 0 < len(content) <= _MOST_BYTES_INLINE:
+            content = torch.from_numpy(np.frombuffer(content, np.uint8).copy())
         name = "array" if isinstance(value, np.ndarray) else "scalar"
         return {"kind": name, "value": content, "dtype": value.dtype.str, "shape": value.shape}
     if kind is range:
@@ -83,7 +88,8 @@ def from_saved(saved: Any, live: Any, device: torch.device, known: Known = _NONE
     if kind == "tensor":
         return _tensor_from(value, live, "cpu" if saved["is_on_cpu"] else device)
     if kind in ("array", "scalar"):
-        array = np.frombuffer(value.numpy().tobytes(), saved["dtype"]).reshape(saved["shape"]).copy()
+        content = value if isinstance(value, bytes) else value.numpy().tobytes()
+        array = np.frombuffer(content, saved["dtype"]).reshape(saved["shape"]).copy()
         if kind == "scalar":
             return array[()]
         if type(live) is np.ndarray and (live.shape, live.dtype) == (array.shape, array.dtype) and live.flags.writeable:

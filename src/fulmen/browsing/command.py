@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fulmen._support.text import printable
-from fulmen.browsing import table
+from fulmen.browsing import seeds, table
 from fulmen.browsing.comparing import find_runs
 from fulmen.run_folder.storage import Storage
 
@@ -28,6 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     plotting.add_argument("folders", nargs="+", metavar="RUN", help="a run, a folder with runs under it, or a URL")
     plotting.add_argument("--output", type=Path, required=True, metavar="FILE", help="a .png, .svg or .pdf")
     plotting.add_argument("--values", metavar="REGEX", help="draw only the values whose names have a match")
+    for command in (listing, plotting):
+        command.add_argument("--average-seeds", action="store_true", help="join runs that differ only in their seed")
     comparing = commands.add_parser("diff", help="how two runs differ, and the first update at which they part")
     comparing.add_argument("folders", nargs=2, metavar="RUN", help="a run's folder, or a URL")
     comparing.add_argument("--json", action="store_true", help="all values, in full")
@@ -43,7 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         else:
             from fulmen.browsing.plot import draw
 
-            draw(find_runs(args.folders), args.output, args.values and re.compile(args.values))
+            values = args.values and re.compile(args.values)
+            draw(find_runs(args.folders), args.output, values, averages_seeds=args.average_seeds)
     except BrokenPipeError:  # As after `| head`.
         os._exit(128 + signal.SIGPIPE)
     except (ValueError, OSError, re.error) as error:
@@ -53,8 +56,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _listing(args: argparse.Namespace) -> str:
     runs = find_runs(args.folders)
-    columns = table.columns_of(runs, also=[re.sub("^(best|last) ", "", args.sort)])
+    also, groups = [re.sub("^(best|last) ", "", args.sort)], seeds.groups_of(runs) if args.average_seeds else None
+    if groups:
+        runs = [seeds.without_seeds(group[0]) for group in groups]
+    columns = table.columns_of_groups(groups, also) if groups else table.columns_of(runs, also)
     order = table.order_by(columns, args.sort, reverse=args.reverse)
     is_bounded = sys.stdout.isatty() or "COLUMNS" in os.environ
     width = shutil.get_terminal_size().columns if is_bounded else math.inf
-    return table.as_json(runs, order) if args.json else table.as_table(runs, columns, order, width)
+    return table.as_json(runs, order, groups) if args.json else table.as_table(runs, columns, order, width)

@@ -11,7 +11,7 @@ from fulmen.run_folder.status import Status, is_run, read_status
 from fulmen.run_folder.storage import Storage
 
 # What people set comes first, and stands for any later setting that only repeats it.
-_SECTIONS = ("config", "hparams", "optim", "module", "seed", "data", "trainer")
+_SECTIONS = ("config", "hparams", "models", "optim", "module", "seed", "data", "trainer")
 _HASHED = ("networks", "shapes", "forward")  # Hard to read, so they are left out where another setting explains them.
 _IGNORED = ("trainer.enable_", "Trainer.", "scale.")  # The second repeats "trainer", with the defaults.
 

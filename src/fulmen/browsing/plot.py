@@ -13,6 +13,7 @@ from fulmen._support.names import listing
 from fulmen._support.text import printable
 from fulmen.browsing.comparing import Found, as_text, differing_settings
 from fulmen.browsing.run import history_of
+from fulmen.browsing.seeds import groups_of, without_seeds
 from fulmen.run_folder import updates
 
 _MOST_POINTS = 500  # Of a curve. A longer one is drawn as the means of that many stretches, over their range.
@@ -21,7 +22,7 @@ _MARKS = {"skipped update": "x", "rollback": "<", "resume": "o"}
 _STYLE = {"text.parse_math": False, "text.usetex": False, "axes.grid": True, "grid.alpha": 0.3, "font.size": 9}
 
 
-def draw(runs: Sequence[Found], output: Path, values: re.Pattern[str] | None) -> None:
+def draw(runs: Sequence[Found], output: Path, values: re.Pattern[str] | None, *, averages_seeds: bool = False) -> None:
     try:
         import matplotlib
         from matplotlib.figure import Figure
@@ -31,10 +32,19 @@ def draw(runs: Sequence[Found], output: Path, values: re.Pattern[str] | None) ->
     runs, curves = _readable(runs)
     names = _panels({name for own in curves for name in own}, values)
     events = [_events(run, own) for run, own in zip(runs, curves, strict=True)]
-    labels, across = _labels(runs), min(len(names), 2 if len(names) == 4 else 3)
+    labels = _labels(runs)
+    if averages_seeds:
+        groups = groups_of(runs)
+        curves = [_averaged(list(map(_values_of, group))) for group in groups]
+        runs, events = [without_seeds(group[0]) for group in groups], [{} for _ in groups]
+        labels = [
+            f"{label} ({len(group)} seeds)" if group[1:] else label
+            for label, group in zip(_labels(runs), groups, strict=True)
+        ]
+    across = min(len(names), 2 if len(names) == 4 else 3)
     down, legend_across = (
         math.ceil(len(names) / across),
-        max(1, min(4, len(runs) + len(_MARKS), 52 * across // max(map(len, labels)))),
+        max(1, min(4, len(runs) + len(_MARKS), 52 * across // max(22, *map(len, labels)))),
     )
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         height = 2.8 * down + 0.3 + 0.2 * math.ceil(len(runs) / legend_across)
@@ -56,7 +66,7 @@ def draw(runs: Sequence[Found], output: Path, values: re.Pattern[str] | None) ->
                     _mark(panel, events[index], steps, means, color)
         order = sorted(handles)
         place: dict[str, Any] = {"loc": "outside lower center", "ncols": legend_across, "frameon": False}
-        kinds = [kind for kind in _MARKS if any(len(own[kind]) for own in events)]
+        kinds = [kind for kind in _MARKS if any(len(own.get(kind, ())) for own in events)]
         keys = [Line2D([], [], marker=_MARKS[kind], linestyle="", color="black", fillstyle="none") for kind in kinds]
         figure.legend([handles[index] for index in order] + keys, [labels[index] for index in order] + kinds, **place)
         figure.savefig(output)
@@ -70,7 +80,7 @@ def _readable(runs: Sequence[Found]) -> tuple[list[Found], list[dict[str, tuple[
             problems.append(f"{run.storage}: {run.problem}")
             continue
         try:
-            curves.append({name: _thinned(points) for name, points in history_of(run.storage).items()})
+            curves.append({name: _thinned(points) for name, points in _values_of(run).items()})
             drawn.append(run)
         except ValueError as error:
             problems.append(str(error))
@@ -79,6 +89,17 @@ def _readable(runs: Sequence[Found]) -> tuple[list[Found], list[dict[str, tuple[
     for problem in problems:
         print(f"fulmen: left out {printable(problem)}", file=sys.stderr)
     return drawn, curves
+
+
+def _values_of(run: Found) -> dict[str, Any]:
+    """Return the logged values, with every update's gradient norm, and with its loss if none is logged."""
+    found: dict[str, Any] = history_of(run.storage)
+    rows = updates.parse(run.storage.read(updates.UPDATES))
+    has_loss = any("loss" in name and not name.startswith(("val", "test")) for name in found)
+    for name in ["grad_norm"] if has_loss else ["grad_norm", "loss"]:
+        if (is_drawn := np.isfinite(rows[name]) & (rows["grad_norm"] > 0)).any():
+            found[name] = np.stack([rows["number"][is_drawn], rows[name][is_drawn]], 1)
+    return found
 
 
 def _events(run: Found, curves: dict[str, tuple[np.ndarray, ...]]) -> dict[str, np.ndarray]:
@@ -118,14 +139,31 @@ def _panels(known: set[str], wanted: re.Pattern[str] | None) -> list[str]:
     return sorted(names, key=lambda name: (name.startswith("lr_"), "loss" not in name, name))
 
 
-def _thinned(points: list[tuple[int, float]]) -> tuple[np.ndarray, ...]:
+def _thinned(points: list[tuple[int, float]] | np.ndarray) -> tuple[np.ndarray, ...]:
     """Steps, and the mean, least and greatest value near each."""
-    steps, values = np.fromiter(points, np.dtype((float, 2)), len(points)).T
+    table = points if isinstance(points, np.ndarray) else np.fromiter(points, np.dtype((float, 2)), len(points))
+    steps, values = table.T
     values = np.where(np.isfinite(values), values, np.nan)
     starts = np.unique(np.linspace(0, len(steps), _MOST_POINTS, endpoint=False).astype(int))
     counts = np.diff(starts, append=len(steps))
     means = [np.add.reduceat(column, starts) / counts for column in (steps, values)]
     return *means, np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
+
+
+def _averaged(histories: Sequence[dict[str, list[tuple[int, float]]]]) -> dict[str, tuple[np.ndarray, ...]]:
+    """Return each value's mean over some runs, on a band of one standard deviation, where all of them have it.
+
+    The runs may have logged it at other steps, so each is interpolated.
+    """
+    curves: dict[str, tuple[np.ndarray, ...]] = {}
+    for name in {name for history in histories for name in history}:
+        own = [_thinned(history[name]) for history in histories if name in history]
+        first, last = max(steps[0] for steps, *_ in own), min(steps[-1] for steps, *_ in own)
+        shared = np.unique(np.concatenate([steps[(first <= steps) & (steps <= last)] for steps, *_ in own]))
+        table = np.array([np.interp(shared, steps, means) for steps, means, *_ in own])
+        mean, spread = table.mean(0), table.std(0, ddof=1) if len(own) > 1 else 0
+        curves[name] = (shared, mean, mean - spread, mean + spread)
+    return curves
 
 
 def _labels(runs: Sequence[Found]) -> list[str]:

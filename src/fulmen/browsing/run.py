@@ -51,15 +51,18 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """What was logged for the final weights; before the run's end, for those that would be final now."""
+        """What was logged for the final weights; before the run's end, for those that would be final now.
+
+        The scores of `result.trainer.test` are among them.
+        """
         status = read_status(self._storage)
         if status.final is not None:
-            return status.final
+            return status.final | status.test
         if status.mirror is not None or not checkpoints_of(self._storage, status):
-            return status.best or status.last
+            return (status.best or status.last) | status.test
         from fulmen.run_folder.final import read_final
 
-        return read_final(self._storage).metrics
+        return read_final(self._storage).metrics | status.test
 
     @property
     def history(self) -> dict[str, list[tuple[int, float]]]:
@@ -96,8 +99,10 @@ class Run:
         """Load the final weights, and return the module. One error names all that are missing or do not fit.
 
         Args:
-            module: Any torch module with the networks under the run's keywords. It may lack some of them.
-            only: A regex that chooses submodules by name, as `modules` does in `optim`.
+            module: Any torch module with the networks under the run's keywords. It may lack some of them. Or a bare
+                network, which gets the weights of the one in the run that has the same names.
+            only: A regex that chooses submodules by name, as `modules` does in `optim`. For a bare network it says
+                which of the run's is meant, if several fit.
 
         Example:
             fulmen.Run("runs/a").load_into(module, only="backbone")

@@ -1,5 +1,6 @@
 """Builds the output of `fulmen ls`, which has one row for each run."""
 
+import itertools
 import json
 from collections.abc import Sequence
 from datetime import timedelta
@@ -11,6 +12,7 @@ from wcwidth import wcswidth
 from fulmen._support.names import unknown
 from fulmen._support.text import printable
 from fulmen.browsing.comparing import Found, as_text, differing_settings, sort_key
+from fulmen.browsing.seeds import Spread, without_seeds
 
 _NARROWEST = 8
 _GAP = 2  # Spaces between two columns.
@@ -30,8 +32,30 @@ def columns_of(runs: Sequence[Found], also: Sequence[str] = ()) -> dict[str, lis
             values = [status and getattr(status, moment).get(name) for status in statuses]
             if any(value is not None for value in values):
                 columns[f"{moment} {name}"] = values
+    tests = dict.fromkeys(name for status in statuses if status for name in status.test)
+    columns |= {
+        name: [status and status.test.get(name) for status in statuses] for name in tests if name not in columns
+    }
     columns["time"] = [status and status.seconds for status in statuses]
     return columns | differing_settings(statuses)
+
+
+def columns_of_groups(groups: Sequence[Sequence[Found]], also: Sequence[str] = ()) -> dict[str, list[Any]]:
+    """Return the columns with one row for each group of seeds. Its logged values are spreads."""
+    single = columns_of([run for group in groups for run in group], also)
+    ends = list(itertools.accumulate(map(len, groups)))
+    columns: dict[str, list[Any]] = {}
+    for name in list(single)[: list(single).index("time") + 1]:
+        parts = [single[name][end - len(group) : end] for group, end in zip(groups, ends, strict=True)]
+        if name in ("run", "status"):
+            columns[name] = [part[0] for part in parts]
+        elif name in ("step", "time"):
+            columns[name] = [spread and round(spread.mean) for spread in map(Spread.of, parts)]
+        else:
+            columns[name] = list(map(Spread.of, parts))
+        if name == "status":
+            columns["seeds"] = list(map(len, groups))
+    return columns | differing_settings([without_seeds(group[0]).status for group in groups])
 
 
 def order_by(columns: dict[str, list[Any]], name: str, *, reverse: bool) -> list[int]:
@@ -42,25 +66,34 @@ def order_by(columns: dict[str, list[Any]], name: str, *, reverse: bool) -> list
     fitting = [name, f"best {name}", f"last {name}", *(one for one in columns if one.startswith(f"{name} "))]
     if (key := next((one for one in fitting if one in columns), None)) is None:
         raise unknown(f"--sort {name}", "column", name, columns)
-    values = columns[key]
+    values = [value.mean if isinstance(value, Spread) else value for value in columns[key]]
     known = [index for index, value in enumerate(values) if value is not None and value == value]
     return sorted(known, key=lambda index: sort_key(values[index]), reverse=reverse) + sorted(
         {*range(len(values))} - {*known}
     )
 
 
-def as_json(runs: Sequence[Found], order: Sequence[int]) -> str:
+def as_json(runs: Sequence[Found], order: Sequence[int], groups: Sequence[Sequence[Found]] | None = None) -> str:
     settings, rows = differing_settings([run.status for run in runs]), []
     for index in order:
         storage, status, problem = runs[index]
         row: dict[str, Any] = {"run": storage.shown, "status": "damaged", "problem": problem}
         if status:
             row = {"run": storage.shown, "status": status.state, "step": status.step, "seconds": status.seconds}
-            row |= {"monitor": status.monitor, "best": status.best, "last": status.last}
+            row |= {"monitor": status.monitor, "best": status.best, "last": status.last, "test": status.test}
+            if groups:
+                statuses = [run.status for run in groups[index]]
+                row |= {"runs": [run.storage.shown for run in groups[index]], "seeds": len(statuses)}
+                row |= {kind: _spreads([getattr(one, kind) for one in statuses]) for kind in ("best", "last", "test")}
             row["settings"] = {name: values[index] for name, values in settings.items()}
         rows.append(row)
     finite = json.loads(json.dumps(rows, default=str), parse_constant=lambda _: None)  # JSON has no NaN.
     return json.dumps(finite, indent=1)
+
+
+def _spreads(by_run: Sequence[dict[str, float]]) -> dict[str, Any]:
+    found = {name: Spread.of([own.get(name) for own in by_run]) for own in by_run for name in own}
+    return {name: spread._asdict() for name, spread in found.items() if spread}
 
 
 def as_table(runs: Sequence[Found], columns: dict[str, list[Any]], order: Sequence[int], width: float) -> str:
@@ -85,9 +118,11 @@ def as_table(runs: Sequence[Found], columns: dict[str, list[Any]], order: Sequen
 def _cell(name: str, value: Any) -> str:
     if name == "time" and value is not None:
         return str(timedelta(seconds=round(value)))
+    if isinstance(value, Spread):
+        return f"{value.mean:.4g}" if value.std is None else f"{value.mean:.4g} ± {value.std:.2g}"
     return (
         f"{value:.4g}"
-        if isinstance(value, float) and name.startswith(("best ", "last "))
+        if isinstance(value, float) and name.startswith(("best ", "last ", "test"))
         else printable(as_text(value))
     )
 

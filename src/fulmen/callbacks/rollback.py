@@ -32,6 +32,7 @@ class _Watch:
     since_snapshot: int = 0  # The healthy updates since the latest snapshot or rollback.
     unsettled: int = 0  # For this many more healthy updates the level stands still, and no snapshot is taken.
     blamed_on_data: int = 0  # Tests in a row.
+    has_doubt: bool = False  # Whether the latest test has found a mild divergence, which a second must confirm.
     tries: int = 0  # Rollbacks without a healthy stretch between them.
     rollbacks: int = 0
 
@@ -80,6 +81,8 @@ class Rollback(Callback):
         watch, loss = self._watch, _total(update.loss)
         if loss is None:
             return
+        if self._snapshots and update.status == "applied":
+            next(reversed(self._snapshots.values())).note_next_update(context)
         norms = update.grad_norms.values() if update.status != "overflow" else ()
         is_finite = all(map(math.isfinite, (loss, *norms)))
         level, margin = self._level(has_rivals=len(context.optimizers) > 1 and _has_own_losses(context, update))
@@ -104,8 +107,8 @@ class Rollback(Callback):
         That is more than its scatter, a good part of its size, and a good part of all that training has gained.
         """
         losses, first = self._watch.losses, self._watch.first_level
-        if first is None or len(losses) < _LOSSES_TO_JUDGE:
-            return 0, math.inf
+        if first is None or len(losses) < _LOSSES_TO_JUDGE:  # So far only an explosion can be told.
+            return (losses[0], _SHOCK * max(1, abs(losses[0]))) if losses else (0, math.inf)
         level = statistics.median(losses[-2 * _LOSSES_TO_JUDGE :])
         scatter = math.dist(losses[1:], losses[:-1]) / math.sqrt(2 * len(losses))  # A steady fall is no scatter.
         return level, max(4 * scatter, abs(level) / 4, (first - level) / 4) * (_ROOM_FOR_RIVALS if has_rivals else 1)
@@ -121,7 +124,7 @@ class Rollback(Callback):
             watch.first_level = statistics.median(watch.losses)
         if not is_applied or any(watch.recent[-3:]):
             return
-        watch.blamed_on_data = 0
+        watch.blamed_on_data, watch.has_doubt = 0, False
         # At first the loss falls fast, and only a recent snapshot is near its level.
         if watch.since_snapshot >= min(self.every, watch.updates / 2):
             self._snapshots[context.trainer.global_step] = SavedMoment.of(context)
@@ -131,6 +134,10 @@ class Rollback(Callback):
     def _heal(self, context: Context, loss: float, level: float, margin: float, *, is_finite: bool) -> None:
         watch, now = self._watch, context.trainer.global_step
         steps = self._sound_snapshots(context, level, margin, is_finite=is_finite)
+        is_mild = is_finite and loss < level + _SHOCK * margin and not watch.tries
+        watch.has_doubt = bool(steps) and is_mild and not watch.has_doubt
+        if watch.has_doubt:  # After a change in the data the live weights soon catch up.
+            return
         if not steps:
             watch.blamed_on_data += 1
             if is_finite and watch.blamed_on_data >= _TESTS_TO_ACCEPT:
@@ -155,7 +162,9 @@ class Rollback(Callback):
     def _sound_snapshots(self, context: Context, level: float, margin: float, *, is_finite: bool) -> list[int]:
         """Return the steps, newest first, of the snapshots that do well on a batch on which the live weights do not."""
         live_loss = context.recompute_loss()
-        if live_loss is None or (is_finite and live_loss <= level + margin / 2):
+        if live_loss is None:
+            return [] if is_finite else list(reversed(self._snapshots))
+        if is_finite and live_loss <= level + margin / 2:
             return []
         excess = live_loss - level if is_finite and math.isfinite(live_loss) else math.inf
         limit = level + (min(excess / 2, max(margin, excess / 10)) if excess < math.inf else math.inf)
@@ -164,7 +173,7 @@ class Rollback(Callback):
             snapshot.restore_weights(context)
             if (loss := context.recompute_loss()) is not None and -math.inf < loss < limit:
                 steps.append(step)
-        live.restore_weights(context, with_scalars=True)
+        live.restore_weights(context, in_full=True)
         return steps
 
 

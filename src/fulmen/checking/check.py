@@ -42,7 +42,7 @@ def check(module: LightningModule, data: Any = None, **fit_options: Any) -> Repo
     data_arguments(module, data, None)
     _, flags = parse_fit_options(fit_options.pop("run_dir", "."), fit_options)
     data = module if data is None else data
-    batches = functools.cache(functools.partial(samples.first_batches, data))
+    batches = functools.cache(functools.partial(samples.first_batches, data, functools.partial(_copy, module)))
     trial = Trial(functools.partial(_copy, module), batches, flags)
 
     def halves() -> Iterable[str]:

@@ -1,22 +1,26 @@
 """These functions read a few batches of the user's data, without moving it on."""
 
 import copy
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import IterableDataset
 
-from fulmen._support import rng
+from fulmen._support import lightning, rng
 from fulmen._support.compare import digest
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import can_seek, datasets_in
 from fulmen.data.loader import Loader
 from fulmen.data.mixture import Mixture
+from fulmen.data.rollouts import Rollouts
+from fulmen.data.rounds import Round, RoundLoader
 from fulmen.data.shards import Shards
 
 _BATCHES = 3
@@ -33,9 +37,19 @@ class Batches(NamedTuple):
     datamodule: LightningDataModule | None  # A copy.
 
 
-def first_batches(data: Any) -> Batches:
+def first_batches(data: Any, copy_module: Callable[[], LightningModule]) -> Batches:
     train, val, own = _loaders(data)
+    if isinstance(train, RoundLoader):
+        train.collect = functools.partial(_collect, train.rollouts, copy_module())
     return Batches(_read(train, "max_size_cycle"), [] if val is None else _read(val, "sequential"), own)
+
+
+def _collect(rollouts: Rollouts, module: LightningModule, number: int) -> Round:
+    with torch.no_grad(), lightning.overriding(module, log=lambda *_, **__: None):
+        samples = rollouts.samples_in(rollouts.collect(module, number), number)
+    if not len(samples):
+        raise ValueError(f"Rollouts: collect returned no sample in round {number}.")
+    return Round(number, samples, [len(samples)])
 
 
 def _loaders(data: Any) -> tuple[Any, Any, LightningDataModule | None]:

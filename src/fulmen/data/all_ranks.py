@@ -14,12 +14,15 @@ from fulmen.data.loader import LoadedBatch, Loader, Position
 from fulmen.data.loaders import loader_for
 from fulmen.data.passes import Passes
 from fulmen.data.replayed import ReplayedLoader
+from fulmen.data.rounds import RoundLoader
 
 
 def for_all_ranks(loader: Any, ranks: int, seed: int) -> Loader:
     """Return a loader that gives what this training loader gave on that many ranks, in the run with this seed."""
     if isinstance(loader, _PlainLoaders) or (isinstance(loader, BatchLoader) and loader.batching.global_batch_size):
         return loader
+    if isinstance(loader, RoundLoader):
+        raise ValueError(f"explain: each of the run's {ranks} ranks had its own Rollouts, and one process has one.")
     if isinstance(loader, BatchLoader):
         batching = dataclasses.replace(loader.batching, global_batch_size=ranks * loader.batching.batch_size)
         sampler = getattr(getattr(loader, "source", None), "passes", None)

@@ -128,7 +128,7 @@ class BatchLoader(Loader):
                 kept.position, self._still_open = position, kept
                 if number == total:  # What reading itself has changed in the data is no reason to open it again.
                     kept.snapshot = self._snapshot()
-            yield LoadedBatch(loaded.data, loaded.is_filler, position, origins=loaded.origins)
+            yield LoadedBatch(loaded.data, loaded.is_filler, position, None, False, loaded.origins, loaded.ends_window)
 
     def __iter__(self) -> Iterator[Any]:
         """Give an epoch's batches, and leave the global generators as they were.

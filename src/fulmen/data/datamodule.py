@@ -20,6 +20,7 @@ from fulmen.data.datasets import check_dataset, datasets_in, several
 from fulmen.data.loaders import has_one_reader, loader_for
 from fulmen.data.mixture import Mixture
 from fulmen.data.passes import check_sizes
+from fulmen.data.rollouts import Rollouts
 from fulmen.data.sampled import check_samplers
 from fulmen.data.sampler_passes import SamplerPasses
 from fulmen.data.workers import time_workers
@@ -81,6 +82,8 @@ class DataModule(LightningDataModule):
                 check_dataset(dataset, f"{split}.{key}" if isinstance(key, str) else split)
                 if isinstance(dataset, Mixture) and split != "train":
                     raise ValueError(f"{split}: a Mixture repeats and omits samples. Pass its sources as a dict.")
+                if isinstance(dataset, Rollouts) and split != "train":
+                    raise ValueError(f"{split}: Rollouts are only for training. To score the model, give it prompts.")
         if several(train):
             raise ValueError("train: expected one dataset. Join several with torch.utils.data.ConcatDataset.")
         self.batch_size: Any = None if config.is_none(batch_size) else config.count_or_auto(batch_size, "batch_size")
@@ -97,6 +100,12 @@ class DataModule(LightningDataModule):
         check_samplers(train, sampler, batch_sampler, self.batch_size)
         self.global_batch_size = config.optional_count(global_batch_size, "global_batch_size")
         check_sizes(self.global_batch_size, self.batch_size, batch_sampler)
+        if isinstance(train, Rollouts) and (self.global_batch_size or self.batch_size == "auto"):
+            name = "global_batch_size" if self.global_batch_size else "batch_size='auto'"
+            raise ValueError(
+                f"{name}: it cannot go with Rollouts, whose samples each rank makes for itself during the run. Give "
+                "batch_size a number, and use accumulate_grad_batches or micro_batch_size."
+            )
         if isinstance(train, Mixture) and not (self.steps_per_epoch or sized_len(train)):
             raise ValueError("steps_per_epoch: a Mixture with a stream or Shards never ends, so it needs one.")
         if isinstance(self.batch_size, int) and self.batch_size > (self.max_batch_size or self.batch_size):
@@ -221,7 +230,8 @@ class DataModule(LightningDataModule):
         )
 
     def _loader_of(self, dataset: Any, batching: Batching, split: str) -> BatchLoader:
-        if has_one_reader(dataset) and self.num_workers > 1 and not self._current_epoch():
+        is_stream = has_one_reader(dataset) and not isinstance(dataset, Rollouts)
+        if is_stream and self.num_workers > 1 and not self._current_epoch():
             messages.info("A stream has one order, so one worker reads it, whatever num_workers is. See fulmen.Shards.")
         loader = loader_for(dataset, batching, self._passes_of_sampler(batching.seed) if split == "train" else None)
         loader.has_module = self._has_module

@@ -20,6 +20,7 @@ class LoadedBatch(NamedTuple):
     digest: str | None = None  # A stream's first batch has one, so that the ranks can compare their samples.
     is_after_other_samples: bool = False  # On the way to its place, the data gave other samples than it had before.
     origins: Mapping[int | None, Origins] | None = None  # By the number of each pass. None stands for the only one.
+    ends_window: bool | None = None  # Whether no update may span it and the next. None if the data has no such ends.
 
 
 class Loader(ABC):
@@ -36,6 +37,7 @@ class Loader(ABC):
     unit = "samples"  # What `sample_count` counts.
     seeks_by_sample = False  # Whether a position means the same sample on other ranks and at another batch size.
     may_misstate_length = False  # Whether the data may end before or after `len` batches.
+    never_ends = False  # Whether it is known to go on for ever, so that nobody need read ahead to find its end.
     name: str | None = None  # The name of a validation or test set.
 
     @abstractmethod
@@ -80,6 +82,10 @@ class Loader(ABC):
     def has_moved(self, position: Position) -> bool:
         """Say whether the data's files have a checkpoint's names, in another folder."""
         return False
+
+    def to_save(self, position: Position | None) -> Position | None:
+        """Return a position as a checkpoint is to hold it."""
+        return position
 
     def read_alone(self, items: Any, row: int) -> Any:
         """Read one sample of a batch again, and collate it alone. `items` are those of the batch's `Origins`."""

@@ -10,6 +10,8 @@ from fulmen.data.batching import Batching
 from fulmen.data.indexed import IndexedSource
 from fulmen.data.lanes import LaneLoader, shards_in
 from fulmen.data.mixture import Mixture, MixtureSource
+from fulmen.data.rollouts import Rollouts
+from fulmen.data.rounds import RoundLoader
 from fulmen.data.sampled import SampledSource
 from fulmen.data.sampler_passes import SamplerPasses
 from fulmen.data.shared import SharedLoader
@@ -17,7 +19,9 @@ from fulmen.data.streamed import StreamSource
 
 
 def loader_for(dataset: Any, batching: Batching, sampler: SamplerPasses | None = None) -> BatchLoader:
-    """Return a loader by lanes if the dataset has `Shards`, and otherwise a shared one."""
+    """Return a loader by rounds for `Rollouts`, one by lanes if the dataset has `Shards`, or else a shared one."""
+    if isinstance(dataset, Rollouts):
+        return RoundLoader(dataset, batching)
     if shards_in(dataset):
         return LaneLoader(dataset, batching)
     if isinstance(dataset, Mixture):

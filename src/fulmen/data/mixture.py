@@ -16,6 +16,7 @@ from fulmen.data.batching import Batching, Place
 from fulmen.data.datasets import check_dataset
 from fulmen.data.indexed import IndexedLane
 from fulmen.data.loader import Position
+from fulmen.data.rollouts import Rollouts
 from fulmen.data.shards import Shards, WholeStream, refuse_other_workers
 from fulmen.data.shards_lane import ShardsLane, has_no_sample
 from fulmen.data.source import Fetcher, Item, SharedSource, Source, samples_before
@@ -46,6 +47,10 @@ class Mixture(IterableDataset):
         for name, source in self.sources.items():
             if isinstance(source, Mixture):
                 raise ValueError(f"Mixture.{name}: is a Mixture too. List its sources here, with their weights.")
+            if isinstance(source, Rollouts):
+                raise ValueError(
+                    f"Mixture.{name}: Rollouts cannot be mixed. Have collect return the other samples too."
+                )
             check_dataset(source, f"Mixture.{name}")
         numbers = {name: config.number(given[name], f"Mixture.weights.{name}", minimum=0) for name in self.sources}
         if not 0 < (total := math.fsum(numbers.values())) < math.inf:

@@ -65,6 +65,8 @@ class Batch:
     is_in_passes: bool = False  # Whether it is this rank's share of a `global_batch_size`.
     ends_epoch: bool = False
     ends_window: bool = False
+    is_window_bound: bool | None = None  # Whether the data wants the window to end here. None if it never does.
+    count: int = 0  # The epoch's batches up to this one, as they count for accumulation. A short window counts as full.
     position: dict[str, Any] | None = None  # The loader's, after it.
     origins: Mapping[int | None, Origins] | None = None  # As the loader gave them.
 

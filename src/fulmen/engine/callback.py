@@ -149,7 +149,8 @@ class Context:
     def recompute_loss(self) -> float | None:
         """Return the loss of the update's last batch with the weights as they are now. It leaves no trace.
 
-        All ranks must call it, in `on_after_update`. Several losses are added up. It is None if there is no loss.
+        All ranks must call it, in `on_after_update`. Several losses are added up. It is None if there is no loss, or
+        if the module holds an iterator, which the step might move.
 
         Example:
             ```python

@@ -86,7 +86,7 @@ class CallbackLoop:
                 updater.record(without_graph(output))
         # The end of each window is checked and logged, also where the optimizer's frequency makes it wait.
         schedule = UpdateSchedule.of(training.trainer, updater.optimizers)._replace(always_updates=True)
-        if (due := schedule.due(batch.index + 1, batch.ends_epoch)) is not None:
+        if (due := schedule.due(batch.count, batch.ends_epoch)) is not None:
             stepped = updater.step([updater.optimizers[index] for index in due], training.moment)
             updater.end_update([stepped], training.moment)
         if batch.ends_epoch:

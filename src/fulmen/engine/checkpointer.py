@@ -35,6 +35,9 @@ class Checkpointer(Protocol):
 
     def after_epoch(self) -> None: ...
 
+    def before_failure(self) -> None:
+        """Called when all ranks are about to raise, and the run's state is still whole."""
+
 
 class Requests:
     """Callbacks' requests for a checkpoint. One rank's request holds for all."""
@@ -83,6 +86,9 @@ class StockCheckpointer:
     def after_epoch(self) -> None:
         self._save_if_requested()
         self._leave_if_told()
+
+    def before_failure(self) -> None:
+        """Do nothing, as nobody has asked for a checkpoint."""
 
     def _leave_if_told(self) -> None:
         if self._must_leave or self._module.trainer.received_sigterm:

@@ -14,8 +14,8 @@ Read = Callable[[Position | None, int], Iterator[LoadedBatch]]  # It is given a 
 class EpochEnd:
     """This reads no batch ahead of training until the expected end is near. It notes in `Progress` what it finds."""
 
-    def __init__(self, progress: Progress, read: Read, loaders: Sequence[object]) -> None:
-        self._progress, self._read, self._loaders = progress, read, loaders
+    def __init__(self, progress: Progress, read: Read, loaders: Sequence[object], *, never_ends: bool) -> None:
+        self._progress, self._read, self._loaders, self._never_ends = progress, read, loaders, never_ends
 
     def mark(self, expected: float, most: float) -> Iterator[tuple[LoadedBatch, bool]]:
         """Yield the rest of the epoch, and say with each batch whether it is known to be the last.
@@ -33,9 +33,12 @@ class EpochEnd:
         loaded = next(batches, None)
         while loaded is not None:
             count += 1
+            if progress.data_reads_model:  # It must see every update, so its `len` has to be believed.
+                most = min(most, expected)
             if expected <= count < most and progress.data_end == "unknown":
                 batches = self._read_on(batches, loaded.position, count)
-            looks_ahead = count < most and (count >= expected or math.isinf(expected))
+            may_look = not (self._never_ends or progress.data_reads_model)
+            looks_ahead = may_look and count < most and (count >= expected or math.isinf(expected))
             following = next(batches, None) if looks_ahead else None
             if following is not None and math.isfinite(expected):
                 progress.has_other_length = True

@@ -12,6 +12,7 @@ from fulmen._support import lightning, rng
 from fulmen._support.config import limit
 from fulmen.engine.batch import Batch
 from fulmen.engine.checkpointer import RankStatus
+from fulmen.engine.collecting import Collecting
 from fulmen.engine.diagnosis.incidents import Incidents
 from fulmen.engine.epoch_hooks import EpochHooks
 from fulmen.engine.forward.delivery import passes_of
@@ -39,6 +40,7 @@ class FitLoop:
         training.updater.guard.examine = self.incidents.examine
         self.epoch_hooks = EpochHooks(training)
         self.state = State(training, self.epoch_hooks, checkpoint)
+        self.collecting = Collecting(training, self.mark_window_start_in_full)
         self.validation = ValidationSchedule(self.trainer, training.run.settings.validate_every)
         self.outputs: dict[str, Any] | None = None  # What forward has returned for the latest batch.
         self.has_updated = self.has_validated = False  # In this process.
@@ -72,6 +74,9 @@ class FitLoop:
             lightning.set_up_validation_data(self.trainer)
         self.examiner.see_data()
         self.state.restore()
+        if has_work and self.data.has_batches():
+            self.data.refuse_inexact_resume()
+            self.collecting.serve(self.data.loader)
         self.examiner.see_restored()
         return has_work
 
@@ -131,11 +136,16 @@ class FitLoop:
     def windows(self) -> Iterator[Window]:
         """Yield the epoch's windows from the current position on, until the data ends or the run stops."""
         training, progress = self.training, self.progress
+        self.collecting.serve(self.data.loader)
         with contextlib.closing(self.data.batches()) as batches:
             while progress.epoch_stage == "training" and not self.is_stopping():
                 schedule = UpdateSchedule.of(self.trainer, training.optimizers)
                 self.state.mark_window_start(schedule)
-                yield Window(progress.step, rng.derive_seed(training.seed, "step", progress.step), batches, schedule)
+                seed = rng.derive_seed(training.seed, "step", progress.step)
+                yield Window(progress.step, seed, batches, schedule, progress.logger_step)
+
+    def mark_window_start_in_full(self) -> None:
+        self.state.mark_window_start(UpdateSchedule.of(self.trainer, self.training.optimizers), in_full=True)
 
     def end_epoch(self) -> None:
         """End the epoch. If the run stops within it, the hooks are called all the same, and `progress` stays there."""

@@ -25,6 +25,7 @@ class Progress:
     has_other_length: bool = False  # This epoch's data has ended before the expected batch, or has gone past it.
     data_end: Literal["unknown", "exists", "never"] = "unknown"  # What reading past the loader's `len` has shown.
     real_length: list[int] | None = None  # A `len` that was wrong, and the batches of the latest epoch with it.
+    data_reads_model: bool = False  # Whether reading the data has called the model, in a stream that is no `Rollouts`.
     data: dict[str, Any] | None = None  # This rank's place in its data, as the loader gave it.
 
     @classmethod

@@ -13,6 +13,7 @@ from fulmen._support import lightning, rng
 from fulmen._support.batch import duplicate, size_of
 from fulmen._support.sharding import is_sharded
 from fulmen.engine import keeping
+from fulmen.engine.attribute_copy import Attributes, helpers_of
 from fulmen.engine.forward.runner import gradients_apart
 from fulmen.engine.forward.snapshot import Snapshot, metrics_in_use
 from fulmen.engine.global_loss.arguments import loss_with_graph
@@ -35,6 +36,7 @@ def rehearsing(training: Training, *, keeps_parameters: bool = True) -> Iterator
         undo.enter_context(torch.compiler.set_stance("force_eager"))  # Other shapes would compile it again.
         undo.enter_context(keeping.logs(training))
         undo.enter_context(keeping.weights(module, with_parameters=keeps_parameters))
+        undo.callback(Attributes(helpers_of(module)).put_back)
         undo.enter_context(keeping.objects(training.setup.unsaved_state.objects()))
         undo.enter_context(training.setup.unsaved_state.kept(removes_new=True))
         undo.callback(metrics.restore_metrics)

@@ -103,7 +103,7 @@ class State:
         objects = {name: one.state_dict() for name, one in unsaved.objects().items()}
         is_mid_epoch = progress.epoch_stage != "new"
         mine: RankState = {
-            "data": progress.data,
+            "data": training.data.loader.to_save(progress.data) if training.data.has_batches() else progress.data,
             "data_changes": training.data.changes.state_dict(),
             "model": self._without_copies_of_rank_0(moving.model, training.updater),
             "callbacks": moving.callbacks,
@@ -269,12 +269,12 @@ class State:
         self._tensors = Snapshot(self._module, spares_constants=True)
         self._training.setup.unsaved_state.find_layers()
 
-    def mark_window_start(self, schedule: UpdateSchedule) -> None:
+    def mark_window_start(self, schedule: UpdateSchedule, *, in_full: bool = False) -> None:
         """Remember what the window will move. The user's `state_dict`s may be slow, so one batch does not ask them."""
         training = self._training
         self._tensors.take()
         moving = self._capture()
-        if schedule.window > 1 or schedule.may_pass_over_windows:
+        if in_full or schedule.window > 1 or schedule.may_pass_over_windows:
             moving = self._with_users_state(moving, _BATCH_HOOKS)
         if schedule.may_pass_over_windows:
             for name, (network, updater) in training.callback_networks.items():

@@ -31,6 +31,7 @@ class RunSettings:
     run_dir: Path | None = None
     seed: int | None = None  # None: a checkpoint's, or else torch's current one.
     is_branch: bool = False  # The checkpoint is another run's.
+    goes_on_anyway: bool = False  # on_change="warn"
     keep_config: bool = False  # resume_hparams="config"
     report_change: Callable[[str], None] = messages.warn  # It is told what differs from the checkpoint's run.
     edit_checkpoint: Callable[[dict[str, Any]], None] | None = None  # It is called before a checkpoint is loaded.

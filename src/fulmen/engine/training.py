@@ -121,8 +121,14 @@ class Training:
         if not lightning.is_fast_dev_run(self.trainer):
             self.updater.schedules.warn_of_endless_warmups()
         self.optimizer_rows = table.describe(self.optimizers, self.trainer)
-        if self.optimizers:
-            messages.info("Optimizers\n" + table.render(self.optimizer_rows))
+        sizes = [
+            (one.numel(), one.requires_grad)
+            for name, one in self.module.named_parameters()
+            if not (is_callback_owned(name) or nn.parameter.is_lazy(one))
+        ]
+        counts = f"{sum(size for size, is_trained in sizes if is_trained):,} of {sum(size for size, _ in sizes):,}"
+        optimizers = f" Optimizers\n{table.render(self.optimizer_rows)}" if self.optimizers else ""
+        messages.info(f"{counts} parameters are trainable.{optimizers}")
 
     def follow_data(self) -> None:
         """Take up what hooks have changed in the data. A schedule that ends with the run follows the new length."""

@@ -7,10 +7,13 @@ from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import IterableDataset
 
 from fulmen._support import lightning, messages, rng
+from fulmen.data.batch_loader import BatchLoader
 from fulmen.data.changes import DataChanges
-from fulmen.data.lengths import most_batches
+from fulmen.data.datasets import can_seek
+from fulmen.data.lengths import is_stream, most_batches
 from fulmen.data.loader import LoadedBatch, Loader, Position
 from fulmen.data.passes import Passes
 from fulmen.data.plain_ranks import in_step, unless_duplicated
@@ -18,6 +21,7 @@ from fulmen.data.replayed import ReplayedLoader, as_loader
 from fulmen.engine.batch import Batch
 from fulmen.engine.epoch_end import EpochEnd
 from fulmen.engine.forward.delivery import Delivery
+from fulmen.engine.model_readers import POINTER, watching_for_reads
 from fulmen.engine.progress import Progress
 from fulmen.engine.trainer_run import TrainerRun
 
@@ -120,14 +124,17 @@ class TrainingData:
         """Yield the rest of the epoch. A loader of unknown length is read one batch ahead, to know the last one."""
         progress, expected = self._progress, self._trainer.num_training_batches
         most = self._most_batches() if self.loader.may_misstate_length else expected
-        epoch, marked = progress.epoch, EpochEnd(progress, self._read, self.parts).mark(expected, most)
+        epoch, marked = (
+            progress.epoch,
+            EpochEnd(progress, self._read, self.parts, never_ends=self.loader.never_ends).mark(expected, most),
+        )
         for index, (loaded, is_last) in enumerate(marked, progress.batches_done):
             yield self._as_batch(loaded, epoch, index, is_last)
 
     def _read(self, after: Position | None, done: int) -> Iterator[LoadedBatch]:
         """Give the epoch's batches that follow the first `done`, which end at `after`. All ranks must call this."""
         loader, ranks, expected = self.loader, self._run.ranks, self._trainer.num_training_batches
-        batches = self._profiled(self._open(after, done))
+        batches = self._profiled(self._watched(self._open(after, done)))
         if not isinstance(loader, ReplayedLoader) or ranks.size == ranks.copies:
             return batches
         if not self._are_ranks_compared and lightning.shares_out_loaders(self._trainer):
@@ -136,6 +143,33 @@ class TrainingData:
             return batches
         first = 0 if loader.has_stream or self._progress.real_length else int(expected) - 1
         return in_step(batches, ranks, done=done, first_to_compare=first, position=after or loader.start())
+
+    def _streams(self) -> list[Any]:
+        """Return what the data has of the user's streams. `Rollouts` are none, as fulmen decides when they are read."""
+        ours = [part.whole_dataset for part in self.parts if isinstance(part, BatchLoader) and not part.never_ends]
+        plain = [part for part in self.parts if not isinstance(part, Loader) and is_stream(part)]
+        return [one for one in ours if isinstance(one, IterableDataset)] + plain
+
+    def _watched(self, batches: Iterator[LoadedBatch]) -> Iterator[LoadedBatch]:
+        if self._progress.data_reads_model or not self._streams():
+            return batches
+        return watching_for_reads(batches, self._run.module, self._note_model_read)
+
+    def _note_model_read(self) -> None:
+        self._progress.data_reads_model = True
+        if not all(map(can_seek, self._streams())):
+            messages.info(f"train: the stream calls the model, and so cannot be read again for a resume. {POINTER}")
+
+    def refuse_inexact_resume(self) -> None:
+        """Refuse to go on with a stream that has called the model, unless it has saved its own state."""
+        settings = self._run.settings
+        if not self._progress.data_reads_model or all(map(can_seek, self._streams())):
+            return
+        problem = "train: the stream calls the model, so what it gave before the checkpoint cannot be read again."
+        if not (settings.is_branch or settings.goes_on_anyway):
+            raise ValueError(f"{problem} {POINTER} To go on with other samples, call fit with on_change='warn'.")
+        if settings.goes_on_anyway:
+            settings.report_change(f"{problem} The run will not match an unbroken one.")
 
     def _open(self, after: Position | None, done: int) -> Iterator[LoadedBatch]:
         progress = self._progress
@@ -166,6 +200,7 @@ class TrainingData:
     def _as_batch(self, loaded: LoadedBatch, epoch: int, index: int, is_last: bool) -> Batch:
         seed = rng.derive_seed(self.seed, "batch", epoch, index)
         batch = Batch(index, loaded.data, seed, loaded.is_filler, ends_epoch=is_last, position=loaded.position)
+        batch.is_window_bound = loaded.ends_window
         batch.is_in_passes, batch.origins = type(loaded.data) is Passes, loaded.origins
         if self._run.ranks.size > 1:
             self._fill_if_missing(batch)

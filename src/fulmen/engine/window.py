@@ -10,7 +10,8 @@ from fulmen.engine.optimization.timing import UpdateSchedule
 class Window:
     """Iterating a window reads batches until an optimizer is due. `Replay` runs the kept ones again."""
 
-    def __init__(self, step: int, seed: int, source: Iterator[Batch], schedule: UpdateSchedule) -> None:
+    def __init__(self, step: int, seed: int, source: Iterator[Batch], schedule: UpdateSchedule, number: int) -> None:
+        self.number = number  # The updates before it.
         self.step = step  # `global_step` before its update.
         self.seed = seed  # Alike on all ranks.
         self.due: Sequence[int] | None = None  # The optimizers that step, once its last batch has been read.
@@ -25,7 +26,11 @@ class Window:
     def __iter__(self) -> Iterator[Batch]:
         for batch in self._source:
             self.length, self.position, self.ends_epoch = self.length + 1, batch.position, batch.ends_epoch
-            self.due = self._schedule.due(batch.index + 1, batch.ends_epoch)
+            batch.count = batch.index + 1
+            if batch.is_window_bound is not None:
+                size = self._schedule.window
+                batch.count = self.number * size + (size if batch.is_window_bound else self.length)
+            self.due = self._schedule.due(batch.count, batch.ends_epoch)
             batch.ends_window = self.due is not None
             yield batch
             if batch.ends_window:

@@ -1,7 +1,6 @@
 """Defines `explain`, which runs one update of a run again and reports on it."""
 
 import contextlib
-import math
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,32 +9,28 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins import Precision
 
 from fulmen._support import config, lightning, messages, rng
-from fulmen.engine.diagnosis.incidents import is_same_number
-from fulmen.engine.diagnosis.verdict import report_on
 from fulmen.engine.engine import engine_for
-from fulmen.engine.logging.update_log import total_loss
 from fulmen.engine.plain_module import as_lightning_module, take_any_module
-from fulmen.explaining.replay import LEFT_OUT, Reached, ReadOnly, Replay
-from fulmen.explaining.start import InitialWeights, cannot_reach, find_start
+from fulmen.explaining.comparing import report_of
+from fulmen.explaining.replay import LEFT_OUT, NoLogger, NoSaver, Reached, ReadOnly, Replay
+from fulmen.explaining.start import InitialWeights, cannot_reach, find_start, set_modes
 from fulmen.run import noise
 from fulmen.run.evidence.undoing import Undo
 from fulmen.run.fit import data_arguments, parse_fit_options
 from fulmen.run.folder import RunFolder
 from fulmen.run.trainer import as_list, validation_flags
 from fulmen.run_folder import updates
-from fulmen.run_folder.incidents import UpdateReport
-from fulmen.run_folder.status import read_config, read_status
+from fulmen.run_folder.incidents import UpdateReport, read_incidents
+from fulmen.run_folder.status import Status, read_config, read_status
 from fulmen.run_folder.storage import Storage
 
 _FROM_THE_RUN = ("validate_every", "save_frozen", "micro_batch_size", "on_nonfinite")
 _OF_ONE_PROCESS: dict[str, Any] = {"devices": 1, "num_nodes": 1, "strategy": "auto", "sync_batchnorm": False}
 _QUIET: dict[str, Any] = {"max_time": None, "profiler": None, "num_sanity_val_steps": 0}
 _QUIET |= dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-_ROUNDING = 1e-3
 
 
 def explain(
@@ -62,7 +57,7 @@ def explain(
     module, path = as_lightning_module(module), config.folder(run_dir, "run_dir")
     arguments, storage = data_arguments(module, data, val), Storage(path)
     described, rows = read_config(storage)["fulmen"], updates.parse(storage.read(updates.UPDATES))
-    step = _checked_step(step, rows, read_status(storage).step)
+    step = _checked_step(step, rows, read_status(storage))
     options, flags = parse_fit_options(path, _options_of_run(described, fit_options) | fit_options)
     start = find_start(path, step, described)
     folder = RunFolder(options)
@@ -83,6 +78,7 @@ def explain(
     ):
         trainer = _trainer(replay, flags | validation_flags(options), root)
         with _left_as_found(trainer, module, [data, val]):
+            set_modes(module, start.record)
             try:
                 trainer.fit(module, ckpt_path=start.checkpoint, **arguments)
             except Reached:
@@ -90,18 +86,21 @@ def explain(
             except Exception:  # The run itself may have ended with this error.
                 if not (replay.findings and (replay.row or replay.findings.worst.error)):
                     raise
-    report = _report(replay, step, rows[rows["step"] == step][-1:])
+    report = report_of(replay, step, rows, read_incidents(storage))
     print(report)
     return report
 
 
-def _checked_step(given: Any, rows: np.ndarray, steps_saved: int) -> int:
+def _checked_step(given: Any, rows: np.ndarray, status: Status) -> int:
     """Return the step at which the update begins. One that has failed follows the last that the run has recorded."""
     step = config.whole_number(given.item() if isinstance(given, np.generic) else given, "step", minimum=0)
     if not len(rows):
         return step
     stride = rows["step"][-1] - rows["step"][-2] if len(rows) > 1 else 1
-    if step > (last := max(rows["step"][-1] + stride, steps_saved)):
+    last = max(rows["step"][-1] + stride, status.step)
+    if step >= last and status.state == "finished":
+        raise ValueError(f"step: the run's last update is at step {rows['step'][-1]}, so it has none at step {step}.")
+    if step > last:
         raise ValueError(f"step: the run has come only as far as step {last}, and so has no update at step {step}.")
     is_within = rows["step"][0] <= step < last  # Under manual optimization, an update may take several steps.
     return int(rows["step"][rows["step"] <= step][-1]) if is_within else step
@@ -120,9 +119,14 @@ def _options_of_run(described: dict[str, Any], given: dict[str, Any]) -> dict[st
 
 def _trainer(replay: Replay, flags: dict[str, Any], root: str) -> Trainer:
     own: dict[str, Any] = {
-        "callbacks": [replay, *(one for one in as_list(flags.get("callbacks")) if not isinstance(one, LEFT_OUT))],
+        "enable_checkpointing": True,
+        "callbacks": [
+            replay,
+            NoSaver(root),
+            *(one for one in as_list(flags.get("callbacks")) if not isinstance(one, LEFT_OUT)),
+        ],
         "plugins": [ReadOnly(), *(one for one in as_list(flags.get("plugins")) if isinstance(one, Precision))],
-        "logger": DummyLogger(),
+        "logger": NoLogger(root),
         "default_root_dir": root,
     }
     trainer = Trainer(**{"inference_mode": False, **flags, **_OF_ONE_PROCESS, **_QUIET, **own})
@@ -152,8 +156,6 @@ def _left_as_found(trainer: Trainer, module: LightningModule, data: list[Any]) -
     engine = engine_for(module, trainer)
     parts = [(one, dict(vars(one))) for one in (engine, engine.adapter)]
     module.zero_grad()
-    if not module.training:  # It has been used since the run.
-        module.train()
     try:
         yield
     finally:
@@ -164,31 +166,3 @@ def _left_as_found(trainer: Trainer, module: LightningModule, data: list[Any]) -
             parameter.grad = gradient
         for part, attributes in parts:
             vars(part).update(attributes)
-
-
-def _report(replay: Replay, step: int, recorded: np.ndarray) -> UpdateReport:
-    if (findings := replay.findings) is None:
-        raise ValueError(
-            f"step: training has ended before step {step}. Give explain the run's data and callbacks, and check that "
-            "the run has come that far."
-        )
-    row = replay.row
-    loss, norm = (row.loss, row.grad_norm) if row else (total_loss(findings.losses), findings.worst.grad_norm)
-    pairs = [(loss, float(one["loss"])) for one in recorded] + [(norm, float(one["grad_norm"])) for one in recorded]
-    is_exact = bool(pairs) and all(is_same_number(*pair) for pair in pairs)
-    if is_exact:
-        remark = "Run again, the update gave the run's own loss and gradient norm, to the bit."
-    elif not pairs:
-        remark = "The run has no record of this update to compare with."
-    elif all(is_same_number(*pair) or math.isclose(*pair, rel_tol=_ROUNDING) for pair in pairs):
-        remark = "Run again, the update gave the run's own loss and gradient norm, but for rounding."
-    else:
-        remark = (
-            f"The run itself had a loss of {pairs[0][1]:.6g} and a gradient norm of {pairs[1][1]:.6g} here. Another "
-            "kind of device draws other random numbers. Otherwise the module, the data or the callbacks differ from "
-            "the run's, and this report is not about its update."
-        )
-    if row and row.is_skipped:
-        remark += " The update was skipped, so it changed no weight."
-    has_bad_loss = bool(findings.losses) and not math.isfinite(loss)
-    return report_on(findings, step, loss, norm, has_bad_loss=has_bad_loss, is_exact=is_exact, remark=remark)

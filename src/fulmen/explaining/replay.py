@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer, seed_everything
-from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar, Timer
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint, ProgressBar, Timer
+from lightning.pytorch.loggers.logger import DummyLogger
 
 from fulmen import callbacks
 from fulmen._support import lightning
@@ -20,6 +21,7 @@ from fulmen.engine.batch import Batch
 from fulmen.engine.callback import Callback, Context, Update
 from fulmen.engine.diagnosis.examination import Findings, examine
 from fulmen.engine.diagnosis.incidents import Incidents
+from fulmen.engine.diagnosis.probe import probing
 from fulmen.engine.engine import engine_of, loop_of
 from fulmen.engine.forward.snapshot import Snapshot
 from fulmen.engine.journal import Journal
@@ -55,14 +57,35 @@ class ReadOnly(CheckpointWriter):
         """Do nothing."""
 
 
+class NoSaver(ModelCheckpoint):
+    """Is there for hooks that ask the Trainer for its `checkpoint_callback`."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__(folder, save_top_k=0)
+
+
+class NoLogger(DummyLogger):
+    """Takes any call, and gives hooks a temporary `log_dir` to write to."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__()
+        self._folder = folder
+
+    @property
+    def save_dir(self) -> str:
+        return self._folder
+
+    log_dir = save_dir
+
+
 class _Rows(Journal):
     keeps_updates = True
 
     def __init__(self) -> None:
-        self.latest: UpdateRow | None = None
+        self.all: list[UpdateRow] = []
 
     def add_updates(self, rows: Sequence[UpdateRow]) -> None:
-        self.latest = rows[-1]
+        self.all += rows
 
 
 class _OneWindow(Incidents):
@@ -81,8 +104,12 @@ class _OneWindow(Incidents):
         self._start = self._start or self._snapshot()
         passes = [dataclasses.replace(one, data=duplicate(one.data)) for one in batch.passes]
         self._kept.append(dataclasses.replace(batch, passes=passes))
-        if batch.ends_window:  # A manual step has no later moment.
+        if batch.ends_window or self._raises_on(batch):  # After either there may be no later moment.
             self.before_update()
+
+    def _raises_on(self, batch: Batch) -> bool:
+        with probing(self._training) as probe:
+            return any(probe.run(one, batch.index).error for one in batch.passes)
 
     def before_update(self) -> None:
         if self._start and not self.findings:
@@ -115,13 +142,20 @@ class Replay(Callback):
         return self._window.findings if self._window else None
 
     @property
+    def rows(self) -> list[UpdateRow]:
+        """The values of all updates that have been made again."""
+        return self._rows.all
+
+    @property
     def row(self) -> UpdateRow | None:
         """The update's values, if it has been made."""
-        return self._rows.latest if self._rows.latest and self._rows.latest.step == self._step else None
+        return self.rows[-1] if self.rows and self.rows[-1].step == self._step else None
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         engine, folder = engine_of(module), self._folder
-        kept = [one for one in lightning.callbacks_of(trainer) if not isinstance(one, LEFT_OUT)]
+        kept = [
+            one for one in lightning.callbacks_of(trainer) if isinstance(one, NoSaver) or not isinstance(one, LEFT_OUT)
+        ]
         lightning.set_callbacks(trainer, kept)  # The module's `configure_callbacks` may have added such ones.
         seed_everything(folder.record.seed, verbose=False)
         engine_link.pass_on_step_options(engine, folder.options)
@@ -156,7 +190,7 @@ class Replay(Callback):
 
     def on_after_update(self, context: Context, update: Update) -> None:
         loop_of(context.module).training.updater.latest_norm()  # The update's row may still be on the device.
-        if (row := self._rows.latest) and not row.number and self.initial_weights and self._first:
-            self.initial_weights.see_first_update(self._first, (row.loss, row.grad_norm))
+        if len(self.rows) == 1 and self.initial_weights and self._first:
+            self.initial_weights.see_first_update(self._first, (self.rows[0].loss, self.rows[0].grad_norm))
         if update.step >= self._step:
             raise Reached

@@ -43,6 +43,14 @@ def find_start(run_dir: Path, step: int, described: dict[str, Any]) -> Start:
     return Start(Path(parent["checkpoint"]), parent["step"], record, is_parents=True)
 
 
+def set_modes(module: LightningModule, record: Record) -> None:
+    """Give a module that has been put in eval mode since the run the modes that it was built with."""
+    if not module.training:
+        in_eval_mode = json.loads(record.evidence).get("in_eval_mode", ()) if record.evidence else ()
+        for name, layer in module.named_modules():
+            layer.training = name not in in_eval_mode
+
+
 def cannot_reach(run_dir: Path, step: int, reason: str) -> ValueError:
     saved = names.oldest_first(run_dir / "checkpoints")
     earliest = f"The earliest step that can be explained is {names.order_of(saved[0].name)[0]}. " if saved else ""

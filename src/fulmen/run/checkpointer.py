@@ -154,6 +154,11 @@ class RunCheckpointer(Checkpoint):
         if reason:
             self._examiner.note_end()
 
+    def before_failure(self) -> None:
+        if self._loop.progress.step > self.folder.record.steps_completed and not self.folder.is_unconfirmed:
+            self._save()
+            self._saver.flush()
+
     def _update_status(self) -> None:
         record, status, loop = self.folder.record, self.folder.status, self._loop
         if record.first_loss is None:

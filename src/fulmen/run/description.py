@@ -11,10 +11,13 @@ from fulmen._support import config, secrets
 from fulmen._support.compare import digest
 from fulmen._support.host_keys import drop_host_specific_keys
 from fulmen._support.names import uncompiled
+from fulmen._support.text import without_credentials
 from fulmen.checkpoint.weights import CALLBACK_OWNED
 from fulmen.engine.attributes import keywords_of
 from fulmen.module import Module
 
+_OF_A_LORA = {"r": "lora_r", "lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout", "use_dora": "lora_dora"}
+_OF_A_LORA |= {"use_rslora": "lora_rslora", "target_modules": "lora_targets"}
 # For a module that a run has changed (unfrozen, counted in): how it was left, and how it came.
 _after_runs: weakref.WeakKeyDictionary[LightningModule, tuple[dict[str, Any], dict[str, Any]]] = (
     weakref.WeakKeyDictionary()
@@ -58,6 +61,22 @@ def _describe(module: LightningModule) -> dict[str, Any]:
             "shapes": {name: digest(found)[:6] for name, found in shapes.items() if found},
         }
     )
+
+
+def pretrained_models(module: LightningModule) -> dict[str, Any]:
+    """Describe each transformers model by its name and any LoRA's settings, for `fulmen ls`. They are not compared."""
+    found: dict[str, dict[str, Any]] = {}
+    for prefix, layer in module.named_modules():
+        own = found.setdefault(uncompiled(prefix).partition(".")[0], {})
+        if name := vars(layer).get("name_or_path"):
+            own.setdefault("model", without_credentials(str(name)))
+        adapters = vars(layer).get("peft_config")
+        for settings in adapters.values() if isinstance(adapters, Mapping) else ():
+            for key, shown in _OF_A_LORA.items():
+                value = getattr(settings, key, None)
+                if value is not None:
+                    own.setdefault(shown, ",".join(sorted(value)) if isinstance(value, set | list) else value)
+    return {name: own for name, own in found.items() if own}
 
 
 def _sized_parameters(network: nn.Module) -> list[tuple[str, nn.Parameter]]:

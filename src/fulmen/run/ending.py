@@ -19,6 +19,7 @@ from fulmen.engine.engine import Engine, engine_for
 from fulmen.engine.progress import Progress
 from fulmen.engine.state import saved_training
 from fulmen.run import changes, end_hooks, reports, status_file
+from fulmen.run.evidence.weights import sketch_of
 from fulmen.run.parts import RunParts
 from fulmen.run_folder.final import Final, choose
 
@@ -91,6 +92,7 @@ def finish(parts: RunParts, module: LightningModule, finished_by: str | None) ->
     if left_by_hooks:
         final = final._replace(weights={name: one for name, one in left_by_hooks.items() if name not in final.frozen})
     weights = _load(engine_for(module, trainer), final, is_repeated=is_repeated)
+    parts.folder.final_sketch = sketch_of(module)
     if trainer.is_global_zero:
         reports.set_users_files_aside(options.run_dir, is_begun=True, names=["summary.md"])
         weights_hash = export.export(weights, options.run_dir / WEIGHTS, final.frozen, by_hooks=bool(left_by_hooks))

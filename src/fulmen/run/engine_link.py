@@ -11,8 +11,10 @@ from torch.utils.data import DataLoader
 from fulmen._support import lightning
 from fulmen.checkpoint.folder import read_outline
 from fulmen.checkpoint.frozen import FrozenParameters, fingerprints_in
+from fulmen.data.lengths import is_stream
 from fulmen.data.worker_signals import outlast_signals
 from fulmen.engine.engine import Engine, engine_of, setup_of
+from fulmen.engine.model_readers import refuse_in_worker, trainable_layers
 from fulmen.optim.settings import settings_of
 from fulmen.run import branching
 from fulmen.run.folder import RunFolder
@@ -27,6 +29,7 @@ def configure(
     engine, options = engine_of(module), folder.options
     settings = engine.run.settings
     settings.keep_config = options.resume_hparams == "config" or folder.is_branching
+    settings.goes_on_anyway = options.on_change == "warn"
     settings.is_branch = folder.is_branching
     settings.report_change = report_change
     settings.edit_checkpoint = functools.partial(_before_load, module, folder, recipe)
@@ -59,6 +62,12 @@ def _before_load(module: LightningModule, folder: RunFolder, recipe: Recipe, che
 def _prepare_loaders(trainer: Trainer, loaders: list[Any]) -> None:
     if any(sized_len(loader) == 0 for loader in loaders):
         raise ValueError("train: the loader has no batch. Check the data, and batch_size if drop_last is set.")
+    undo, layers = engine_of(trainer.lightning_module).until_run_ends, trainable_layers(trainer.lightning_module)
+    for loader in loaders:
+        is_guarded = getattr(getattr(loader, "worker_init_fn", None), "func", None) is outlast_signals
+        if isinstance(loader, DataLoader) and loader.num_workers and is_stream(loader) and not is_guarded:
+            refusing = functools.partial(refuse_in_worker, layers, loader.worker_init_fn)
+            undo.enter_context(lightning.overriding(loader, worker_init_fn=refusing))
     _guard_workers(trainer, loaders)
 
 

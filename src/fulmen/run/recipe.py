@@ -20,6 +20,7 @@ from fulmen.data import hugging_face
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import datasets_in, is_array
 from fulmen.data.mixture import Mixture
+from fulmen.data.rollouts import Rollouts
 from fulmen.data.shards import Shards
 from fulmen.engine.attributes import references_of
 from fulmen.engine.base import WORKING_DIR
@@ -42,6 +43,7 @@ _STEERING = {  # Our callbacks that change the weights, and the attributes that 
     callbacks.Unfreeze: ("_patterns", "epoch", "step"),
     callbacks.WeightDecaySchedule: ("_ramp", "optimizer"),
     callbacks.SkipSpikes: ("window", "sigma"),
+    callbacks.Rollback: ("every", "keep"),
     callbacks.RestoreBest: ("monitor", "mode"),
     callbacks.Listeners: ("state_key",),
 }
@@ -170,6 +172,8 @@ def _sources(dataset: object) -> object:
     if isinstance(dataset, Mixture):
         sources = dataset.sources.items()
         return {name: [dataset.weights[name], _sources(one) or sized_len(one)] for name, one in sources}
+    if isinstance(dataset, Rollouts):
+        return dataset.describe()
     if hugging_face.is_stream(dataset):
         return f"a stream of files with hash {digest([Path(name).name for name in hugging_face.files_of(dataset)])[:8]}"
     return f"{dataset.identity}, buffer {dataset.shuffle_buffer}" if isinstance(dataset, Shards) else None

@@ -19,7 +19,7 @@ from fulmen.run.options import Options
 from fulmen.run_folder.final import Final
 from fulmen.run_folder.incidents import INCIDENTS, read_incidents
 from fulmen.run_folder.record import Record
-from fulmen.run_folder.status import FORMAT
+from fulmen.run_folder.status import FORMAT, written_status
 from fulmen.run_folder.storage import Storage
 from fulmen.run_folder.updates import UPDATES
 
@@ -31,6 +31,7 @@ _OURS = {  # The run's own files are recognised by these patterns.
     INCIDENTS: r'\A\{"step": \d+, "samples": ',
 }
 _LOGS = ("metrics.csv", UPDATES, INCIDENTS)
+_TEST = "\n## Test\n\n"
 _REASONS = {
     "max_epochs": "it reached max_epochs",
     "max_steps": "it reached max_steps",
@@ -124,7 +125,20 @@ def write_summary(run_dir: Path, record: Record, stop_reason: str, weights_hash:
     }
     if incidents := [[one.step, one.summary] for one in read_incidents(Storage(run_dir))]:
         sections["## Incidents"] = markdown_table(incidents, ["step", "why its update was skipped"])
-    files.write_text(run_dir / "summary.md", "\n".join(f"{title}\n\n{table}\n" for title, table in sections.items()))
+    text = "\n".join(f"{title}\n\n{table}\n" for title, table in sections.items())
+    status = written_status(Storage(run_dir))
+    files.write_text(run_dir / "summary.md", text + _test_section(status.test if status else {}))
+
+
+def add_test_scores(run_dir: Path, scores: dict[str, float]) -> None:
+    """Replace the summary's last section, which has these, if the run has a summary."""
+    if text := Storage(run_dir).text("summary.md"):
+        files.write_text(run_dir / "summary.md", text.partition(_TEST)[0] + _test_section(scores))
+
+
+def _test_section(scores: dict[str, float]) -> str:
+    rows = [[name, f"{value:.6g}"] for name, value in sorted(scores.items())]
+    return f"{_TEST}{markdown_table(rows, ['metric', 'final weights'])}\n" if rows else ""
 
 
 def markdown_table(rows: Iterable[Sequence[object]], headers: Sequence[str]) -> str:

@@ -15,7 +15,7 @@ from fulmen.checkpoint.snapshot import loadable_settings
 from fulmen.engine.engine import engine_of, loop_of
 from fulmen.run import changes, engine_link, reports, trackers
 from fulmen.run.checkpointer import RunCheckpointer
-from fulmen.run.description import note_end_of_run
+from fulmen.run.description import note_end_of_run, pretrained_models
 from fulmen.run.evidence.examiner import RunExaminer
 from fulmen.run.folder import RunFolder
 from fulmen.run.journal import RunJournal
@@ -129,7 +129,8 @@ class RunSetup(Callback):
             record.note_provenance(provenance_of(trainer), step)
             reports.write_config(folder.options, record, module, self.described_flags, optim)
             flags, paths = config.plain(self.described_flags), self._recipe.paths
-            folder.begin_status(in_use, {"seed": record.seed, "mode": record.mode, "trainer": flags, "paths": paths})
+            settings = {"seed": record.seed, "mode": record.mode, "trainer": flags, "paths": paths}
+            folder.begin_status(in_use, settings | {"models": config.plain(pretrained_models(module))})
 
     def _warn_of_changes(self) -> None:
         """Give one warning for all that differs from the run that is resumed."""

@@ -135,8 +135,6 @@ def describe(everyones: Sequence[Whereabouts | None], seconds: float) -> str:
         verdict += f" It waits in a collective that {_ranks(sorted({*by_progress} - {*behind}))} left out."
     lines = [f"No progress for {seconds:.4g} seconds. {verdict}".strip()]
     lines += [f"  {_ranks(ranks)}: {text}" for text, ranks in groups.items()]
-    if any(place and place.doing == READING for place in everyones):
-        lines.append("A loader's workers print their own stacks to stderr.")
     return "\n".join([*lines, "The run keeps waiting. stall_timeout sets when this is reported."])
 
 

@@ -16,7 +16,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from fulmen._support import files, lightning
 from fulmen.checkpoint.writer import CheckpointWriter
 from fulmen.engine.plain_module import as_lightning_module, take_any_module
-from fulmen.run import attempts, noise
+from fulmen.run import attempts, noise, scores
 from fulmen.run.checkpointer import RunCheckpointer
 from fulmen.run.folder import RunFolder
 from fulmen.run.limits import limits_of
@@ -135,7 +135,9 @@ def build_run(options: Options, flags: dict[str, Any]) -> RunParts:
     if isinstance(strategy, ModelParallelStrategy):
         vars(trainer)["save_checkpoint"] = functools.partial(_save_checkpoint, trainer, options.sharded_checkpoints)
     folder.limits, folder.is_trial = limits_of(trainer, options.patience), lightning.is_fast_dev_run(trainer)
-    return RunParts(trainer, folder)
+    parts = RunParts(trainer, folder)
+    vars(trainer)["test"] = functools.partial(scores.test_and_store, parts)
+    return parts
 
 
 def validation_flags(options: Options) -> dict[str, Any]:

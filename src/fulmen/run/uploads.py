@@ -53,6 +53,7 @@ class Uploader:
         state = (
             own.state,
             own.final,
+            own.test,
             [(path.name, _mark(path)) for path in [*saved[-1:], *self.run_dir.glob(names.WITNESSES)]],
         )
         is_survey_due = is_last or self._last_survey is None or time.monotonic() - self._last_survey >= HEARTBEAT

@@ -1,11 +1,11 @@
 """Tells from another thread where a rank's training stands, by its counters and its stack."""
 
 import sys
-import sysconfig
 import traceback
 from types import FrameType
 from typing import NamedTuple
 
+from fulmen.engine.attribute_copy import INSTALLED
 from fulmen.engine.engine import Engine
 from fulmen.engine.fit_loop import FitLoop
 from fulmen.engine.manual_step import ManualStep
@@ -30,7 +30,6 @@ _STAGES = {  # In the order in which they follow the start of a batch.
 _BY_CODE = {function.__code__: (order, doing) for order, (function, doing) in enumerate(_STAGES.items())}
 _COMPILERS = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx")
 _COLLECTIVES = ("torch.distributed.", "torch.nn.parallel.", "fulmen._support.ranks")
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 class Whereabouts(NamedTuple):
@@ -82,7 +81,7 @@ def _line_of(stack: list[tuple[FrameType, int]]) -> str:
         if frame.f_code is FitLoop.run.__code__:
             break
         if not (
-            frame.f_code.co_filename.startswith((*_INSTALLED, "<frozen")) or _module_of(frame).startswith("fulmen.")
+            frame.f_code.co_filename.startswith((*INSTALLED, "<frozen")) or _module_of(frame).startswith("fulmen.")
         ):
             own = (frame, line)
             break

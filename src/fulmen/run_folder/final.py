@@ -3,8 +3,8 @@
 import json
 import math
 import tempfile
-from collections import OrderedDict
-from collections.abc import Mapping
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -120,6 +120,13 @@ def _read_here(run_dir: Path, storage: Storage, exported_metrics: dict[str, floa
 def load_into(module: nn.Module, final: Final, only: Patterns = ()) -> None:
     """Load the weights, or those that `only` chooses. Nothing changes unless all of them are there and fit."""
     live = {uncompiled(name): value for name, value in module.state_dict().items() if not is_callback_owned(name)}
+    if not live.keys() & {*final.weights, *final.frozen} and (prefix := _prefix_of(live.keys(), final, only)):
+        only = () if match_module(only, f"{prefix}weight") else only
+        weights, marks = (
+            {name.removeprefix(prefix): one for name, one in table.items() if name.startswith(prefix)}
+            for table in (final.weights, final.frozen)
+        )
+        final = final._replace(weights=weights, frozen=marks)
     wanted = [name for name in live if not only or match_module(only, name)]
     if only and not wanted:
         known = listing(name for name, _ in module.named_modules() if name and not is_callback_owned(name))
@@ -144,6 +151,21 @@ def load_into(module: nn.Module, final: Final, only: Patterns = ()) -> None:
     load_weights(module, chosen, strict=False)
     if unused := sorted(chosen.keys() - set(map(uncompiled, module.state_dict()))):
         messages.info(f"The module has no place for {len(unused)} of the run's weights: {listing(unused)}.")
+
+
+def _prefix_of(names: Collection[str], final: Final, only: Patterns) -> str | None:
+    """Return the place in the run's module of the network that a bare one stands for, such as "lm."."""
+    saved = [name for name in (*final.weights, *final.frozen) if not is_callback_owned(name)]
+    endings = ((name[: at + 1], name[at + 1 :]) for name in saved for at, letter in enumerate(name) if letter == ".")
+    counts = Counter(prefix for prefix, rest in endings if rest in names)
+    chosen = [prefix for prefix in counts if match_module(only, f"{prefix}weight")] or list(counts)
+    best = [prefix for prefix in chosen if counts[prefix] == max(counts[other] for other in chosen)]
+    if len(best) > 1:
+        raise ValueError(
+            f"The run has several networks that fit this one: {listing(prefix[:-1] for prefix in best)}. Choose one, "
+            f"as in only={best[0][:-1]!r}."
+        )
+    return best[0] if best else None
 
 
 def as_checkpoint(source: object) -> dict[str, Any] | None:

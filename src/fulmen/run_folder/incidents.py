@@ -55,9 +55,10 @@ class UpdateReport:
             "about this report": self.remark,
         }
         facts.add_rows([[name, textwrap.fill(printable(text), _WIDTH)] for name, text in rows.items() if text])
-        samples = PrettyTable(["sample, worst first", "its loss alone", ""], align="l")
+        samples = PrettyTable(["sample, worst first", "its loss alone, in eval mode", ""], align="l")
+        mark = "to blame" if self.cause else "stands out"
         for name, loss in list(self.samples.items())[:_SAMPLES_TO_SHOW]:
-            samples.add_row([printable(shown_name(name)), f"{loss:.6g}", "to blame" if name in self.blamed else ""])
+            samples.add_row([printable(shown_name(name)), f"{loss:.6g}", mark if name in self.blamed else ""])
         if rest := list(self.samples.values())[_SAMPLES_TO_SHOW:]:
             samples.add_row([f"{len(rest)} more, with a median of", f"{statistics.median(rest):.6g}", ""])
         return f"{facts}\n{samples}" if self.samples else str(facts)

@@ -38,6 +38,7 @@ class Status:
     best: dict[str, float] = field(default_factory=dict)
     last: dict[str, float] = field(default_factory=dict)
     final: dict[str, float] | None = None  # Of the weights in model.safetensors, if those are the run's final ones.
+    test: dict[str, float] = field(default_factory=dict)  # What `trainer.test` has found for the final weights.
     recipe: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)  # Those beside the recipe: the seed, limits and so on.
     passed_over: dict[str, Any] = field(default_factory=dict)  # The record's, for choosing among siblings.
@@ -81,7 +82,7 @@ def _odd_field(status: Status) -> str | None:
         "state": status.state in ("running", "stopped", "finished"),
         **{name: isinstance(getattr(status, name), str | None) for name in ("id", "monitor")},
         **{name: _is_amount(getattr(status, name)) for name in ("step", "epochs", "seconds")},
-        **{name: _are_metrics(getattr(status, name)) for name in ("best", "last")},
+        **{name: _are_metrics(getattr(status, name)) for name in ("best", "last", "test")},
         "final": status.final is None or _are_metrics(status.final),
         **{name: isinstance(getattr(status, name), dict) for name in ("recipe", "settings", "passed_over")},
         "mirror": status.mirror is None or _is_mirror(status.mirror),

@@ -7,6 +7,7 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
+from fulmen._support.compare import is_same
 from fulmen._support.names import uncompiled
 from fulmen._support.sharding import is_sharded, local_part, sharded_like
 from fulmen.engine.callback import Context
@@ -31,13 +32,22 @@ class SavedMoment:
         live = {"weights": _tensors_of(context.module), "optimizers": optimizers}
         return cls(_copied(live) | {"scaler": scaler.state_dict() if scaler and with_optimizers else {}})
 
-    def restore_weights(self, context: Context, *, with_scalars: bool = False) -> None:
-        """A scalar buffer is as a rule a count or a schedule, so it goes on unless it is no longer finite."""
+    def note_next_update(self, context: Context) -> None:
+        """See which buffers stand still in the first update after this moment. A hook sets those, as it does a mask."""
+        if "still" not in self._state:
+            buffers = {uncompiled(name): one for name, one in context.module.named_buffers() if not is_sharded(one)}
+            saved = self._state["weights"]
+            moved = {name for name, one in buffers.items() if name not in saved or not is_same(one.cpu(), saved[name])}
+            self._state["still"] = sorted(buffers.keys() - set().union(*context.all_gather(moved)))
+
+    def restore_weights(self, context: Context, *, in_full: bool = False) -> None:
+        """Buffers that training does not move go on unless they are no longer finite. So do scalars, such as counts."""
         for name, live in _tensors_of(context.module).items():
             saved, own = self._state["weights"].get(name), local_part(live).detach()
             if saved is None or saved.shape != live.shape:
                 continue
-            if with_scalars or live.ndim or isinstance(live, nn.Parameter) or not own.isfinite():
+            goes_on = not isinstance(live, nn.Parameter) and (not live.ndim or name in self._state.get("still", ()))
+            if in_full or not goes_on or not own.isfinite().all():
                 values = saved.local if isinstance(saved, _Shard) else local_part(sharded_like(live, saved))
                 if not torch.equal(own, values.to(own.device, own.dtype)):  # A constant may be a view of one element.
                     own.data.copy_(values)

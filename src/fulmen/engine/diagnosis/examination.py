@@ -53,7 +53,7 @@ class Findings:
     has_bad_input: bool = False  # Whether the worst pass fails only because of values in its data.
     overflowing_scale: float | None = None  # fp16's loss scale, if the worst pass fails only because of that.
     scores: list[Score] = dataclasses.field(default_factory=list)
-    is_complete: bool = True  # Whether there was time for all samples.
+    is_complete: bool = True  # Whether every sample has a score.
 
 
 class _Parcel(NamedTuple):
@@ -94,22 +94,40 @@ def examine(training: Training, batches: Sequence[Batch], seconds: float) -> Fin
             if together.is_late:
                 break
             if not (parcel := together.fetch(rank, lambda number=number: own[number])):  # type: ignore[misc]
+                findings.is_complete = False
                 continue
             if not place and outcome.has_failed:
                 findings.has_bad_input, findings.worst = together.without_bad_input(parcel, outcome)
                 findings.overflowing_scale = together.without_loss_scale(parcel, outcome)
             findings.scores += together.score(parcel, outcome)
-        findings.is_complete = not together.is_late
+        findings.is_complete &= not together.is_late
     return findings
 
 
-def _badness(outcome: Outcome, one: Pass) -> tuple[bool, ...] | tuple[float, ...]:
-    """Return a key that is greatest for the pass in which the trouble began. Layers may spread it to other ranks."""
+def look_at_data(training: Training, batches: Sequence[Batch]) -> list[Name]:
+    """Name the samples that have values which are not finite, without running any. All ranks must call this."""
+    passes = [(batch, one) for batch in batches for one in batch.passes if not one.is_filler and nonfinite_in(one.data)]
+    mine = [name for batch, one in passes for name, data, _ in samples_of(training, batch, one) if nonfinite_in(data)]
+    return [name for theirs in training.ranks.all_gather(mine) for name in theirs]
+
+
+class _Badness(NamedTuple):
+    """Sorts highest for the pass in which the trouble began. Layers may spread it to other ranks' passes."""
+
+    has_failed: bool
+    has_bad_input: bool
+    began_in_some_rows: bool
+    has_bad_loss: bool
+    was_traced: bool
+    loss: float
+
+
+def _badness(outcome: Outcome, one: Pass) -> _Badness:
     spot = outcome.in_forward or outcome.in_backward
     has_own_rows = bool(spot and 0 < len(spot.rows) < one.size)
     has_bad_input = outcome.has_failed and bool(nonfinite_in(one.data))
     loss = outcome.loss if math.isfinite(outcome.loss) else -math.inf
-    return outcome.has_failed, has_bad_input, has_own_rows, outcome.has_bad_loss, bool(spot), loss
+    return _Badness(outcome.has_failed, has_bad_input, has_own_rows, outcome.has_bad_loss, bool(spot), loss)
 
 
 def _bad_state(training: Training) -> dict[str, list[str]]:
@@ -169,9 +187,14 @@ class _Together:
             if tensor.is_floating_point():
                 tensor.detach().nan_to_num_(0, 0, 0)
         again = self._run(parcel, mended, is_traced=True)
-        spot = outcome.in_forward
-        is_own = bool(again.in_forward and spot and spot.layer is None and spot.rows != again.in_forward.rows)
-        return (True, outcome) if is_own or not again.has_failed else (False, again)
+        if not again.has_failed:
+            return True, outcome
+        first, then = outcome.in_forward, again.in_forward
+        if (
+            first and then and first.layer is None and first.rows != then.rows
+        ):  # The zeros have made a fault of their own.
+            return True, outcome
+        return False, again
 
     def without_loss_scale(self, parcel: _Parcel, outcome: Outcome) -> float | None:
         """Return fp16's loss scale if a pass is sound without it. The samples then run without it too."""
@@ -193,12 +216,14 @@ class _Together:
                 outcomes = self._in_pairs(parcel)
             self._training.flags.set(flags)
         spot: Spot | None = whole.in_forward or whole.in_backward
-        suspects = spot.rows if spot and len(spot.rows) < len(samples) == size_of(parcel.data) else []
-        if all(one.has_failed and (one.error or not whole.has_failed) for one in outcomes):
+        are_rows = len(samples) == size_of(parcel.data) and all(sample.is_row for sample in samples)
+        suspects = spot.rows if spot and are_rows and len(spot.rows) < len(samples) else []
+        fail_for_being_alone = all(one.has_failed and (one.error or not whole.has_failed) for one in outcomes)
+        if fail_for_being_alone:
             is_alone = len(samples) == 1
             return [
                 Score(name, whole.loss, whole.grad_norm, whole.has_failed and is_alone, row in suspects, is_alone)
-                for row, (name, _) in enumerate(samples)
+                for row, (name, *_) in enumerate(samples)
             ]
         return [
             Score(sample.name, one.loss, one.grad_norm, one.has_failed, row in suspects)

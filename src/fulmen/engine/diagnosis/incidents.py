@@ -3,16 +3,18 @@
 import collections
 import math
 
+from fulmen.engine.attribute_copy import holds_iterator
 from fulmen.engine.batch import Batch
-from fulmen.engine.diagnosis.examination import examine
+from fulmen.engine.diagnosis.examination import examine, look_at_data
 from fulmen.engine.diagnosis.probe import probing
 from fulmen.engine.diagnosis.tracing import tensors_in
-from fulmen.engine.diagnosis.verdict import report_on
+from fulmen.engine.diagnosis.verdict import report_on, report_on_data
 from fulmen.engine.logging import means
-from fulmen.engine.logging.update_log import total_loss
+from fulmen.engine.logging.update_log import has_bad_loss, total_loss
 from fulmen.engine.optimization.update import Update
 from fulmen.engine.training import Training
 from fulmen.engine.window import Window
+from fulmen.run_folder.incidents import UpdateReport
 
 _MOST_INCIDENTS = 5  # In a run, however often it resumes.
 _SECONDS_FOR_SAMPLES = 30
@@ -57,45 +59,41 @@ class Incidents:
             return ""
         assert window is not None
         training.updater.accumulator.clear(one for one in training.optimizers if one.name in update.optimizers)
+        remark = f"The update {problem}, so it was not applied."
+        if count < window.length:
+            remark += f" Only the last {count} of its {window.length} batches were at hand. fulmen.explain runs all."
         try:
-            findings = examine(training, list(self._batches)[-count:], _SECONDS_FOR_SAMPLES)
+            report = self._report(update, list(self._batches)[-count:], remark)
         except Exception as error:  # noqa: BLE001  # The run goes on without a report.
             return f"It could not be examined ({type(error).__name__}: {error})."
-        loss, again = (
-            total_loss(update._losses),
-            total_loss({key: findings.losses.get(key, []) for key in update._losses}),
-        )
-        remark = f"The update {problem}, so it was not applied. It was run again right then."
-        if count < window.length:
-            remark += (
-                f" Only the last {count} of its {window.length} batches were at hand, and fulmen.explain runs all."
-            )
-        report = report_on(
-            findings,
-            update.step,
-            loss,
-            math.hypot(*update.grad_norms.values()),
-            has_bad_loss=has_bad_loss(update),
-            is_exact=is_same_number(loss, again),
-            remark=remark,
-        )
         training.journal.add_incident(report)
         return report.summary
+
+    def _report(self, update: Update, batches: list[Batch], remark: str) -> UpdateReport:
+        loss, norm = total_loss(update._losses), math.hypot(*update.grad_norms.values())
+        if not self._can_run_again():
+            remark += (
+                " The module holds an iterator, which running it again would move, so only the data was looked at."
+            )
+            return report_on_data(look_at_data(self._training, batches), update.step, loss, norm, remark)
+        findings = examine(self._training, batches, _SECONDS_FOR_SAMPLES)
+        is_exact = is_same_number(loss, total_loss({key: findings.losses.get(key, []) for key in update._losses}))
+        is_bad, remark = has_bad_loss(update._losses), f"{remark} It was run again right then."
+        return report_on(findings, update.step, loss, norm, has_bad_loss=is_bad, is_exact=is_exact, remark=remark)
+
+    def _can_run_again(self) -> bool:
+        return not any(self._training.ranks.exchange(holds_iterator(self._training.module)))
 
     def recompute_loss(self) -> float | None:
         """Return the loss of the latest batch, with the weights as they are now. All ranks must call this."""
         ranks = self._training.ranks
-        if not all(ranks.exchange(bool(self._batches))):
+        if not (all(ranks.exchange(bool(self._batches))) and self._can_run_again()):
             return None
         with probing(self._training) as probe:
             mine = [probe.run(one, self._batches[-1].index) for one in self._batches[-1].passes]
         outcomes = [outcome for theirs in ranks.all_gather(mine) for outcome in theirs]
         losses = means.joined(outcome.losses for outcome in outcomes)  # type: ignore[misc]
         return None if not losses or any(outcome.error for outcome in outcomes) else total_loss(losses)
-
-
-def has_bad_loss(update: Update) -> bool:
-    return any(weight and not math.isfinite(value) for terms in update._losses.values() for value, weight in terms)
 
 
 def is_same_number(first: float, second: float) -> bool:

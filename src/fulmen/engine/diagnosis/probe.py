@@ -24,7 +24,7 @@ from fulmen.engine.forward.snapshot import Snapshot
 from fulmen.engine.global_loss.arguments import loss_with_graph
 from fulmen.engine.logging import means
 from fulmen.engine.logging.means import Term
-from fulmen.engine.logging.update_log import total_loss
+from fulmen.engine.logging.update_log import has_bad_loss, total_loss
 from fulmen.engine.optimization.gradients import total_norm
 from fulmen.engine.training import Training
 
@@ -38,6 +38,7 @@ class Outcome:
     in_forward: Spot | None = None
     in_backward: Spot | None = None
     error: str = ""  # What forward has raised.
+    lacks_gradient: bool = False  # Whether backward has raised, as reentrant checkpointing or a lack of memory make it.
     is_global: bool = False  # Whether its loss is a `GlobalLoss`, which was taken of this pass alone.
 
     @property
@@ -46,7 +47,7 @@ class Outcome:
 
     @property
     def has_bad_loss(self) -> bool:
-        return any(weight and not math.isfinite(value) for terms in self.losses.values() for value, weight in terms)
+        return has_bad_loss(self.losses)
 
     @property
     def has_failed(self) -> bool:
@@ -87,6 +88,7 @@ class Probe:
                     self._note_loss(name, loss, output.weight)
         except Exception as error:  # noqa: BLE001  # The user's code may raise anything, above all on a single sample.
             self._outcome.error = f"{type(error).__name__}: {error}"
+            self._outcome.in_forward = Spot(self._tracer.running_layer, []) if self._tracer else None
             for layer in self._module.modules():  # FSDP2 would still take itself to be in that forward.
                 with contextlib.suppress(AttributeError, RuntimeError):
                     layer.reset_iter_state()  # type: ignore[operator]
@@ -141,11 +143,12 @@ class Probe:
         found: Any = []
         if loss.requires_grad and parameters:
             with contextlib.ExitStack() as stack:
-                stack.enter_context(contextlib.suppress(RuntimeError))  # Reentrant checkpointing allows no gradient.
+                stack.enter_context(contextlib.suppress(RuntimeError))
                 stack.enter_context(torch.autocast(self._module.device.type, enabled=False))
                 if tracer:
                     stack.enter_context(tracer.following_backward(loss))
                 found = rehearsal.gradients_of(parameters, loss * self.loss_scale)
+            outcome.lacks_gradient |= not found
         if not weight:
             return
         pairs = zip(parameters, found, strict=False)

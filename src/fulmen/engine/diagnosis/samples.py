@@ -20,22 +20,27 @@ _ROWS_TO_TRY = 4
 class Sample(NamedTuple):
     name: Name
     data: Any  # A batch of this sample alone, or None if it cannot be had.
+    is_row: bool = True  # Otherwise it has been read again, and its place in the batch is unknown.
 
 
 def samples_of(training: Training, batch: Batch, one: Pass) -> list[Sample]:
-    """Return the pass's samples in the order of its rows. If it cannot be cut, they are read again."""
+    """Return the pass's samples in the order of its rows. If those cannot be told, they are read again."""
     names, rows = one.origins.names if one.origins else [], _rows_of(training, one)
     can_read = one.origins is not None and one.origins.items is not None
     read = functools.cache(functools.partial(_read_alone, training, one))
     if len(names) == 1 and len(rows) != 1:  # The data's item is a whole batch.
         return [Sample(names[0], _data_of(one))]
-    if not rows:
-        found = [Sample(name, read(row) if can_read else None) for row, name in enumerate(names)]
-        return found or [Sample(_place_of(training, batch), _data_of(one))]
-    if getattr(training.data.parts[0], "collate_fn", None) in (None, default_collate):
+    if getattr(training.data.parts[0], "collate_fn", None) in (None, default_collate) and rows:
         names = names[: len(rows)]  # A stream's last batch may be short.
-    elif can_read:
-        names = _in_order_of_rows(names, rows, read)
+    elif can_read and rows and (ordered := _in_order_of_rows(names, rows, read)):
+        names = ordered
+    elif can_read or not rows:
+        found = [Sample(name, read(row) if can_read else None, is_row=False) for row, name in enumerate(names)]
+        if can_read and any(sample.data is not None for sample in found):
+            return [sample for sample in found if sample.data is not None]
+        if not rows:
+            return found or [Sample(_place_of(training, batch), _data_of(one))]
+        names = []
     if len(names) != len(rows):
         names = [f"{_place_of(training, batch)}, row {row}" for row in range(len(rows))]
     return list(map(Sample, names, rows))
@@ -65,7 +70,7 @@ def _read_alone(training: Training, one: Pass, row: int) -> Any:
 
 
 def _in_order_of_rows(names: list[Name], rows: list[Any], read: Callable[[int], Any]) -> list[Name]:
-    """Follow a `collate_fn` that sorts its samples or drops some. If no row is found elsewhere, their order stands."""
+    """Follow a `collate_fn` that sorts its samples or drops some. The list is empty if too few rows can be traced."""
 
     def source_of(row: int) -> int | None:
         own_first = sorted(range(len(names)), key=lambda source: source != row)
@@ -80,7 +85,8 @@ def _in_order_of_rows(names: list[Name], rows: list[Any], read: Callable[[int], 
             break
     left = iter([name for source, name in enumerate(names) if source not in taken])
     by_row = {row: names[source] for source, row in taken.items()}
-    if len(taken) < len(rows) != len(names):
+    keeps_order = 2 * len(taken) >= len(rows) and all(source == row for source, row in taken.items())
+    if len(taken) < len(rows) and (len(rows) != len(names) or not (keeps_order or len(taken) == len(rows) - 1)):
         return []
     return [by_row[row] if row in by_row else next(left) for row in range(len(rows))]
 

@@ -70,13 +70,18 @@ class Tracer:
                 if name and not isinstance(layer, Metric | torch.jit.ScriptModule):
                     begin = functools.partial(self._begin, uncompiled(f"{name}.")[:-1])
                     hooks.enter_context(layer.register_forward_pre_hook(begin, with_kwargs=True))
-                    hooks.enter_context(layer.register_forward_hook(self._end, always_call=True))
+                    hooks.enter_context(layer.register_forward_hook(self._end))
             yield
+
+    @property
+    def running_layer(self) -> str | None:
+        """The innermost layer that has begun and not ended, which after an exception is the one that raised it."""
+        return self._running[-1][0] if self._running else None
 
     def _begin(self, name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
         if self._is_paused:
             return
-        outer = self._running[-1][0] if self._running else None
+        outer = self.running_layer
         self._claim([args, kwargs], outer)
         self._running.append((name, bool(nonfinite_in([args, kwargs]))))
         self._note(outer, nonfinite_in([args, kwargs], may_be_mask=True))

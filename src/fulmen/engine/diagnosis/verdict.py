@@ -31,12 +31,22 @@ def report_on(
         blamed, who = _blame_for_size(scores)
         sentences = [who, _share_of(layer, findings.squares), _of_state(findings)]
     if not findings.is_complete:
-        remark += f" There was time for {len(scores)} of its samples, and fulmen.explain runs all."
+        remark += f" Only {len(scores)} of its samples were run alone. fulmen.explain has time for all."
+    if worst.lacks_gradient:
+        remark += " Its gradient could not be taken again."
     samples: dict[object, float] = {}
     for score in scores:  # A sample may be drawn twice.
         samples.setdefault(_hashable(score.name), score.loss)
     names, summary = list(dict.fromkeys(map(_hashable, blamed))), " ".join(filter(None, sentences))
     return UpdateReport(step, samples, cause, layer, is_exact, names, loss, grad_norm, summary, remark.strip())
+
+
+def report_on_data(names: list[object], step: int, loss: float, grad_norm: float, remark: str) -> UpdateReport:
+    """Write the report on an update that cannot be run again. `names` are its samples that are not finite."""
+    blamed = [] if math.isfinite(loss + grad_norm) else list(dict.fromkeys(map(_hashable, names)))
+    summary = f"{_named(blamed)}: the data has NaN or an infinite value." if blamed else "No sample was found to blame."
+    samples, cause = dict.fromkeys(blamed, math.nan), "input" if blamed else None
+    return UpdateReport(step, samples, cause, None, False, blamed, loss, grad_norm, summary, remark)  # type: ignore[arg-type]
 
 
 def _order(score: Score) -> tuple[bool, bool, float]:
@@ -91,7 +101,8 @@ def _where(findings: Findings, cause: Cause) -> str:
     if cause == "input":
         return "The data itself has NaN or an infinite value, before any layer sees it."
     if worst.error:
-        return f"The forward pass raises {worst.error}"
+        layer = worst.in_forward and worst.in_forward.layer
+        return f"{f'The layer {layer}' if layer else 'The forward pass'} raises {worst.error}"
     if not (spot := worst.in_forward if cause == "forward" else worst.in_backward):
         return ""
     place = f"in the layer {spot.layer}" if spot.layer else "in the step's own code, outside its layers"

@@ -68,6 +68,11 @@ class UpdateLog:
         return row
 
 
+def has_bad_loss(losses: Mapping[Any, Sequence[Term]]) -> bool:
+    """Say whether any term that counts is not finite."""
+    return any(weight and not math.isfinite(value) for terms in losses.values() for value, weight in terms)
+
+
 def total_loss(losses: Mapping[Any, Sequence[Term]]) -> float:
     """Return the sum of each loss's mean, or NaN if there is no loss."""
     totals = [means.total_of(terms) for terms in losses.values()]

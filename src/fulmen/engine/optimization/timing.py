@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from fulmen._support import lightning
 from fulmen._support.config import limit
+from fulmen.data.rounds import RoundLoader
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
 from fulmen.engine.parallel.passes import PassPlan
 from fulmen.engine.progress import Progress
@@ -21,14 +22,18 @@ class UpdateSchedule(NamedTuple):
 
     window: int  # The batches that are accumulated: `accumulate_grad_batches`.
     frequencies: Sequence[int]  # In windows, per optimizer. Empty when nothing is trained.
-    always_updates: bool = False  # Also where no optimizer is due, as under `global_batch_size`.
+    always_updates: bool = False  # Also where no optimizer is due, as under `global_batch_size` or with `Rollouts`.
 
     @classmethod
     def of(cls, trainer: Trainer, optimizers: Sequence[ManagedOptimizer]) -> "UpdateSchedule":
         """Read the schedule from the Trainer. Do so for each use, as a callback may change the accumulation."""
         frequencies = [managed.frequency for managed in optimizers]
         is_rare = min(frequencies, default=1) > 1
-        return cls(trainer.accumulate_grad_batches, frequencies, is_rare and PassPlan.of(trainer) is not None)
+        return cls(
+            trainer.accumulate_grad_batches,
+            frequencies,
+            is_rare and (_has_rounds(trainer) or PassPlan.of(trainer) is not None),
+        )
 
     @property
     def may_pass_over_windows(self) -> bool:
@@ -82,6 +87,10 @@ class UpdateSchedule(NamedTuple):
         return bisect.bisect_left(range(steps * min(self.frequencies, default=1) + 1), steps, key=self.steps_in)
 
 
+def _has_rounds(trainer: Trainer) -> bool:
+    return isinstance(getattr(lightning.training_loaders(trainer), "iterables", None), RoundLoader)
+
+
 class RunLength:
     """Works out how long the run is. `optimizers` are the model's, whose updates `global_step` counts."""
 
@@ -92,9 +101,15 @@ class RunLength:
         self.is_manual = not trainer.lightning_module.automatic_optimization
         self.first_epoch = progress.epoch  # The one that the schedules began with.
 
+    @property
+    def _batches(self) -> float:
+        """The batches of an epoch, if its updates follow from them. The end of a round may cut a window short."""
+        is_unknown = self.trainer.accumulate_grad_batches > 1 and _has_rounds(self.trainer)
+        return math.inf if is_unknown else self.trainer.num_training_batches
+
     def total_steps(self) -> int | None:
         """Return the `global_step` at which the run will end, or None if that is unknown."""
-        batches = self.trainer.num_training_batches
+        batches = self._batches
         by_epochs = sum(epochs * schedule.steps_per_epoch(batches) for schedule, epochs in self._stretches(0))
         if self.is_manual:  # Nobody knows how often it steps in a batch.
             by_epochs = math.inf
@@ -124,7 +139,7 @@ class RunLength:
 
     def _remaining(self, frequency: int, epoch: int, batches_done: int) -> tuple[int | None, int | None]:
         """Add up `UpdateSchedule.remaining` over the stretches from this place on."""
-        batches, stretches = self.trainer.num_training_batches, self._stretches(epoch)
+        batches, stretches = self._batches, self._stretches(epoch)
         steps = max(0, limit(self.trainer.max_steps) - self.progress.step)
         if math.isinf(batches):  # Nobody can tell at which step a stretch ends.
             stretches = [(stretches[0][0], sum(epochs for _, epochs in stretches))]

@@ -15,6 +15,7 @@ from fulmen._support.values import ATOMS
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import can_seek
 from fulmen.data.fingerprints import UNREPEATABLE
+from fulmen.data.rounds import RoundLoader
 from fulmen.engine.training import Training
 from fulmen.run.evidence.samples import Source, source_of_loader, sources_of_datamodule
 from fulmen.run.evidence.sketch import Difference, are_close
@@ -40,6 +41,8 @@ class DataEvidence:
 
     def batch(self, split: str) -> Any:
         """Return a small batch that has the form of the loaders' own, or None if there is none."""
+        if split == "train" and isinstance(loader := self._training.data.loader, RoundLoader):
+            return loader.example(self._training.progress.data)
         batches = [reading and reading.batch for reading in self._readings[split]]
         if not batches or any(batch is None for batch in batches):
             return None
@@ -119,6 +122,8 @@ def _is_steady(source: Source, first: list[float]) -> bool:
 
 def _sources_of(training: Training, split: str) -> list[Source]:
     trainer = training.trainer
+    if split == "train" and (training.progress.data_reads_model or isinstance(training.data.loader, RoundLoader)):
+        return []  # These samples follow from the weights.
     given = lightning.given_data(trainer)[split == "val"]
     if isinstance(given, DataModule):
         return sources_of_datamodule(given, split)

@@ -108,6 +108,8 @@ class RunExaminer(Examiner):
             return
         if folder.undo:
             folder.undo.see_built_model()
+        in_eval_mode = [name for name, layer in module.named_modules() if not layer.training]  # `explain` reads it.
+        self._found["in_eval_mode"] = self._saved.get("in_eval_mode", in_eval_mode)
         self._found["weights"] = self._saved["weights"] if self._is_own_module and self._saved else weights.describe()
         if self._saved and not self._is_own_module and not folder.record.parent:
             is_loaded = bool(runs_behind(module)) or getattr(module, "_has_own_weights", False)

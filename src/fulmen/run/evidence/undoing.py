@@ -1,92 +1,21 @@
 """Puts the user's objects back as they were given, after a folder has turned out to hold another run."""
 
-import argparse
 import copy
-import dataclasses
-import types
-from collections import deque
-from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import CombinedLoader
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
-from torch.utils.data import DataLoader, Dataset, Sampler
 
-from fulmen._support import rng, values
-from fulmen._support.compare import is_same
-from fulmen.data.contents import GENERATORS
+from fulmen._support import rng
+from fulmen.data.datamodule import DataModule
+from fulmen.data.rollouts import Rollouts
+from fulmen.engine.attribute_copy import Attributes
 from fulmen.engine.engine import engine_for
 from fulmen.engine.flags import Flags
 from fulmen.engine.keeping import WeightCopy
 from fulmen.engine.module_state import UnsavedState, load_states
 from fulmen.engine.parallel.fsdp_checkpoints import is_sharding
-
-_ENTERED = (DataLoader, Dataset, Sampler, CombinedLoader, argparse.Namespace, types.SimpleNamespace)
-_LONGEST = 10_000  # A longer container or tensor holds data, and is left alone.
-_MOST_OBJECTS = 200_000
-
-
-class Attributes:
-    """Remembers the attributes of some objects, and the containers, generators and datasets that those lead to.
-
-    It enters no other object, since that may stand for something outside the process, such as a connection.
-    """
-
-    def __init__(self, holders: Iterable[object]) -> None:
-        self._steps: list[Callable[[], object]] = []
-        waiting, seen = deque[object](), set[int]()
-        for holder in holders:
-            waiting.append(getattr(holder, "__dict__", holder))
-            self._keep_class(holder)
-        while waiting and len(seen) < _MOST_OBJECTS:
-            if type(value := waiting.popleft()) not in values.ATOMS and id(value) not in seen:
-                seen.add(id(value))
-                waiting.extend(self._keep(value))
-
-    def _keep_class(self, holder: object) -> None:
-        """A parametrization gives its layer another class."""
-        if isinstance(holder, nn.Module):
-            kind = type(holder)
-            self._steps.append(lambda: object.__setattr__(holder, "__class__", kind))
-
-    def _keep(self, value: Any) -> Iterable[object]:
-        """Remember one value, and return those that it leads to."""
-        if type(value) in values.CONTAINERS:
-            if len(value) > _LONGEST:
-                return ()
-            if not isinstance(value, tuple | frozenset):
-                contents = copy.copy(value)
-                self._steps.append(lambda: _refill(value, contents))
-            return value.values() if isinstance(value, dict) else value
-        if type(value) in GENERATORS:
-            state = values.to_saved(value)
-            self._steps.append(lambda: values.from_saved(state, value, torch.device("cpu")))
-        elif isinstance(value, nn.Parameter):
-            hooks = dict(value._backward_hooks or {})
-            self._steps.append(lambda: _refill(value._backward_hooks or {}, hooks))
-        elif type(value) is Tensor and value.numel() <= _LONGEST and not (value.is_meta or value.requires_grad):
-            saved = value.clone()
-            self._steps.append(lambda: _refill_tensor(value, saved))
-        elif isinstance(value, _ENTERED) or dataclasses.is_dataclass(type(value)):
-            return [getattr(value, "__dict__", None)]
-        return ()
-
-    def put_back(self) -> None:
-        for step in self._steps:
-            step()
-
-
-def _refill(container: Any, contents: Any) -> None:
-    container.clear()
-    (container.extend if isinstance(container, list | deque) else container.update)(contents)
-
-
-def _refill_tensor(tensor: Tensor, saved: Tensor) -> None:
-    if not is_same(tensor, saved):
-        tensor.data = saved
 
 
 class Undo:
@@ -98,8 +27,12 @@ class Undo:
         self._generators = rng.capture(None)
         self._owned = set(self._adapter.callbacks_modules), set(self._adapter.callbacks_metrics)
         holders = [*callbacks, *(one for one in data if hasattr(one, "prepare_data"))]
+        trained_on = [one.datasets["train"] for one in data if isinstance(one, DataModule)]
+        holders += [one.collector for one in trained_on if isinstance(one, Rollouts) and one.collector is not None]
         self._states = [(one, copy.deepcopy(one.state_dict())) for one in holders]
-        networks = [value for one in holders for value in vars(one).values() if isinstance(value, nn.Module)]
+        networks = [
+            value for one in holders for value in getattr(one, "__dict__", {}).values() if isinstance(value, nn.Module)
+        ]
         self._weights = [WeightCopy(network) for network in dict.fromkeys(networks) if network is not module]
         layers = [] if self._is_sharding else [one for one in module.modules() if not isinstance(one, LazyModuleMixin)]
         self._attributes = Attributes([*layers, *callbacks, *data])

@@ -34,14 +34,15 @@ _runs: weakref.WeakKeyDictionary[LightningModule, tuple[set[str | None], list[fl
 def runs_behind(module: LightningModule) -> set[str | None]:
     """Return the ids of the runs that have made a module's weights. There are none once it has been given others."""
     runs, left = _runs.get(module, (set(), []))
-    return runs if runs and are_close(left, _sketch_of(module), 0.01) else set()
+    return runs if runs and are_close(left, sketch_of(module), 0.01) else set()
 
 
 def note_runs_behind(module: LightningModule, runs: set[str | None]) -> None:
-    _runs[module] = (runs, _sketch_of(module))
+    _runs[module] = (runs, sketch_of(module))
 
 
-def _sketch_of(module: LightningModule) -> list[float]:
+def sketch_of(module: LightningModule) -> list[float]:
+    """Return a few numbers by which these trainable weights can be told from others."""
     found = [local_part(one) for one in module.parameters() if one.requires_grad and not nn.parameter.is_lazy(one)]
     return sketch([spaced(one, 256) for one in _spaced_out(found, 8) if one.numel() and not one.is_meta])
 

@@ -9,13 +9,13 @@ from torch import Tensor
 from fulmen._support import lightning, messages
 from fulmen._support.compare import digest
 from fulmen.engine import rehearsal
+from fulmen.engine.attribute_copy import Attributes
 from fulmen.engine.batch import Batch
 from fulmen.engine.optimization.update import Update
 from fulmen.engine.training import Training
 from fulmen.run.evidence import witness
 from fulmen.run.evidence.data import DataEvidence
 from fulmen.run.evidence.sketch import Difference, are_close, glance, sketch
-from fulmen.run.evidence.undoing import Attributes
 from fulmen.run.evidence.witness import Values, WitnessFile
 from fulmen.run.folder import RunFolder
 
