@@ -1,16 +1,20 @@
 """What only a real device can show. `make gpu` runs these."""
 
+import copy
 import warnings
 from pathlib import Path
 
 import lightning
 import pytest
 import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
+from safetensors.torch import load_file
 from torch import nn
 
 import fulmen
 from tests.device.moving import TESTS, run_with
 from tests.helpers import assert_same, batches, classifier, loader, mlp, sgd, train_by_hand, trainer
+from tests.processes import on_ranks, rank
 from tests.run.stops import Augmented, fit_in
 
 pytestmark = pytest.mark.gpu
@@ -129,3 +133,75 @@ def test_a_run_with_callbacks_resumes_exactly(precision):
     for path in sorted(Path("run/checkpoints").iterdir())[3:]:
         path.unlink()
     assert_same(fit_in("run", data, callbacks=callbacks(), **options)[0], whole, exactly=True)
+
+
+def busy_then_accumulating():
+    """Its backward keeps the device busy for so long that an all-reduce which does not wait would overtake it."""
+
+    class Slow(torch.autograd.Function):
+        @staticmethod
+        def forward(_, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(_, gradient):
+            torch.cuda._sleep(10**9)
+            return gradient
+
+    def forward(self, batch, stage):
+        return {"loss": nn.functional.cross_entropy(Slow.apply(self.net(batch[0])), batch[1])}
+
+    module = classifier(forward=forward, optim=sgd(), micro_batch_size="auto")
+    flags = {"accelerator": "cuda", "devices": 2, "strategy": "ddp", "use_distributed_sampler": False}
+    trainer(max_epochs=1, accumulate_grad_batches=2, **flags).fit(module, loader(batches([8] * 6, rank())))
+    return module.net.state_dict()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_ddps_all_reduce_waits_for_accumulated_gradients():
+    first, second = batches([8] * 6, 0), batches([8] * 6, 1)
+    expected = train_by_hand(mlp(), [first[at : at + 2] + second[at : at + 2] for at in (0, 2, 4)])
+    assert_same(on_ranks(busy_then_accumulating)[0], expected, atol=1e-5, rtol=0)
+
+
+def sparse_over_nccl():
+    module = classifier(net=nn.Embedding(4, 3, sparse=True), optim=sgd())
+    with pytest.raises(ValueError, match="NCCL cannot average sparse"):
+        trainer(accelerator="cuda", devices=1, strategy="ddp", max_epochs=1).fit(module, loader(batches([2])))
+
+
+def test_sparse_gradients_are_refused_over_nccl():
+    on_ranks(sparse_over_nccl, ranks=1)
+
+
+def from_meta(strategy):
+    with torch.device("meta"):
+        net = wide()
+    flags = {"strategy": ModelParallelStrategy(1, 1), "sharded_checkpoints": True} if strategy == "fsdp" else {}
+    for epochs in (1, 2):
+        module, callbacks = classifier(net=copy.deepcopy(net), optim=sgd(1e-4)), [fulmen.callbacks.Rollback(1)]
+        options = {"seed": 0, "max_epochs": epochs, "precision": "bf16-mixed", "devices": 1, "callbacks": callbacks}
+        fulmen.fit(module, loader(batches([8] * 3)), run_dir=strategy, **options, **flags)
+    return load_file(f"{strategy}/model.safetensors")
+
+
+def test_a_model_from_meta_trains_and_resumes_in_shards_as_it_does_whole():
+    assert_same(on_ranks(from_meta, "fsdp", ranks=1)[0], from_meta("whole"), atol=1e-5, rtol=0)
+
+
+def test_a_data_set_and_a_network_may_be_on_the_device_already():
+    def forward(self, batch, stage):
+        return {"loss": nn.functional.cross_entropy(self.net(batch[0]) * self.scale, batch[1])}
+
+    module = fulmen.Module(forward=forward, net=mlp().cuda(), scale=torch.ones(3), optim=sgd())
+    data = torch.utils.data.TensorDataset(*(one.cuda() for one in batches([8])[0]))
+    on_gpu(max_epochs=1).fit(module, fulmen.DataModule(data, batch_size=8))
+    assert_same(module.net, train_by_hand(mlp(), batches([8])), atol=1e-5, rtol=0)
+
+
+def test_cuda_graphs_train_whole_batches_and_are_refused_for_split_ones():
+    (module := classifier(optim=sgd())).compile(mode="reduce-overhead")
+    with pytest.raises(ValueError, match="CUDA graphs"):
+        on_gpu(max_epochs=1, accumulate_grad_batches=2).fit(module, loader(batches([8] * 4)))
+    on_gpu(max_epochs=1).fit(module, loader(batches([8] * 4)))
+    assert_same(module.net, train_by_hand(mlp(), batches([8] * 4)), atol=1e-4, rtol=0)

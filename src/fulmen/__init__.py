@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from fulmen.run.fit import fit
     from fulmen.run.trainer import create_trainer
     from fulmen.run.tuning import find_batch_size, find_num_workers
+    from fulmen.run_folder.pretrained import load_pretrained
 
 __version__ = "0.1.0"
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "find_batch_size",
     "find_num_workers",
     "fit",
+    "load_pretrained",
     "optim",
     "register_batch_type",
 ]
@@ -66,6 +68,7 @@ _HOMES = {
     "find_batch_size": "run.tuning",
     "find_num_workers": "run.tuning",
     "fit": "run.fit",
+    "load_pretrained": "run_folder.pretrained",
     "register_batch_type": "_support.batch_types",
 }
 

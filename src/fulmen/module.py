@@ -17,6 +17,7 @@ from fulmen.checkpoint import export, reading
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint import hparams as hparam_objects
 from fulmen.checkpoint.owned import CallbackModules
+from fulmen.checkpoint.weights import load_weights
 from fulmen.engine import keywords, module_hooks
 from fulmen.engine.adapters.module import ModuleAdapter
 from fulmen.engine.base import DEFAULT_POLICY, WORKING_DIR, ModuleBase, Parallelize
@@ -318,7 +319,7 @@ class Module(ModuleBase):
             module.strict_loading = strict
         module.configure_model()
         module.on_load_checkpoint(checkpoint)
-        module.load_state_dict(checkpoint["state_dict"], strict=module.strict_loading)
+        load_weights(module, checkpoint["state_dict"], strict=module.strict_loading)
         return module.to(map_location) if isinstance(map_location, str | torch.device) else module
 
     def _check_settings(self) -> None:

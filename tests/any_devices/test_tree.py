@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import TensorDataset
 
 import fulmen
-from fulmen.engine.parallel.fixed_order import Node, Tree
+from fulmen.engine.parallel.tree import Node, Tree
 from tests.helpers import batches, classifier, trainer
 from tests.processes import on_ranks
 

@@ -53,7 +53,7 @@ def test_asking_writes_nothing_and_opens_the_file_only_to_read(monkeypatch):
         assert [mode & os.O_ACCMODE for mode in modes] == [os.O_RDONLY]
 
 
-@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, 524])
 def test_a_mount_without_locks_gets_a_warning_and_keeps_nothing_locked(code, monkeypatch, said):
     def flock(*_):
         raise OSError(code, "no locks")

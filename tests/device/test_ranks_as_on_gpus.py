@@ -2,11 +2,13 @@
 
 import os
 import signal
+from datetime import timedelta
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.distributed.fsdp import fully_shard
@@ -16,7 +18,19 @@ from torchmetrics import SumMetric
 
 import fulmen
 from fulmen._support.memory import is_out_of_memory
-from tests.helpers import assert_same, batches, classifier, classify, loader, mlp, sgd, slow, train_by_hand, trainer
+from tests.helpers import (
+    assert_same,
+    batches,
+    classifier,
+    classify,
+    is_a_trial,
+    loader,
+    mlp,
+    sgd,
+    slow,
+    train_by_hand,
+    trainer,
+)
 from tests.processes import flags_for, on_kept_ranks, on_ranks, rank, whole_weights
 from tests.run.sweeps import At, fit
 
@@ -93,6 +107,22 @@ def few_and_many():
     return broadcasts_in(2), broadcasts_in(12)
 
 
+def stopped_by_the_clock():
+    def run_out():
+        if not rank():  # Rank 0's clock decides.
+            timer.load_state_dict({"time_elapsed": {"train": 3600}})
+
+    timer = Timer(timedelta(hours=1))
+    running = trainer(max_epochs=1, callbacks=[timer, At(20, run_out)], **flags_for("ddp"))
+    with mock.patch.object(dist, "broadcast_object_list", wraps=dist.broadcast_object_list) as broadcast:
+        running.fit(classifier(), loader(batches([4] * 30)))
+    return running.global_step, broadcast.call_count < 8
+
+
+def test_a_time_limit_stops_all_ranks_without_a_broadcast_for_each_batch():
+    assert on_kept_ranks(stopped_by_the_clock) == [(21, True)] * 2
+
+
 def test_no_batch_has_a_broadcast():
     few, many = on_kept_ranks(few_and_many)[0]
     assert few == many
@@ -141,6 +171,26 @@ def test_tensor_parallelism_trains_resumes_and_counts_each_sample_once(replicas)
     assert_same(weights, net)
     assert metrics["val_loss"] == pytest.approx(torch.nn.functional.cross_entropy(net(x), y).item())
     assert metrics["val_labels"] == y.sum()
+
+
+def shards_under_tensor_parallelism(replicas):
+    def forward(self, batch, stage):
+        if stage == "fit" and not is_a_trial(self):
+            seen.extend(batch[2].tolist())
+        return classify(self, batch, stage)
+
+    ((x, y),), seen = batches([24]), []
+    shards = fulmen.Shards(list(range(4)), lambda first: ((x[n], y[n], n) for n in range(first, 24, 4)))
+    module = classifier(forward=forward, optim=sgd(), parallelize=split_layers)
+    strategy = ModelParallelStrategy(replicas, 2)
+    fit("run", module, fulmen.DataModule(shards, batch_size=3), max_epochs=1, strategy=strategy, devices=2 * replicas)
+    return seen[: 24 // replicas]  # The run ends with one more forward, for its recipe.
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_shards_under_tensor_parallelism_give_each_sample_once(replicas):
+    seen = on_ranks(shards_under_tensor_parallelism, replicas, ranks=2 * replicas)
+    assert seen[::2] == seen[1::2] and sorted(number for one in seen[::2] for number in one) == list(range(24))
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 import fulmen
 from fulmen import callbacks as cb
-from fulmen._support import messages
+from fulmen._support import files, messages
 from fulmen._support.lightning import saves_shards
 from fulmen.checkpoint import reading
 from fulmen.engine.parallel.strategies import check_strategy
@@ -397,6 +397,7 @@ def refusals():
     with messages.captured() as warned:
         fulmen.fit(classifier(), mine([2]), run_dir=f"run{rank()}", max_epochs=3, accelerator="cpu", **flags_for("ddp"))
     assert rank() or any("run_dir differs between the ranks" in text for text in warned)
+    files.SECONDS_TO_APPEAR = 0.5
     with pytest.raises(ValueError, match="not every rank sees"):  # Only rank 0 finds the checkpoints.
         fulmen.fit(classifier(), mine([2]), run_dir=f"run{rank()}", max_epochs=4, accelerator="cpu", **flags_for("ddp"))
     with mock.patch.object(Path, "exists", lambda path: not rank() and os.path.exists(path)):  # noqa: PTH110, SIM117

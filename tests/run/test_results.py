@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from lightning.pytorch.callbacks import EarlyStopping
 from omegaconf import OmegaConf
 from safetensors.torch import load_file
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -315,7 +315,7 @@ def test_tensorboard_is_the_first_logger_and_shows_each_step_once():
         fit(classifier(forward=forward), max_epochs=2, log_every_n_steps=1, callbacks=CrashAt(15))
     fit(classifier(forward=forward), max_epochs=2, log_every_n_steps=1)
     events = EventAccumulator("run/tensorboard").Reload()
-    assert [event.step for event in events.Scalars("train_loss")] == list(range(20))
+    assert [event.step for event in events.Tensors("train_loss")] == list(range(20))
 
 
 def steps_in_csv():

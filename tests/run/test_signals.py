@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -187,6 +188,19 @@ def test_a_signal_to_every_process_saves_and_requeues_once(number, is_plain):
     assert exit_codes(under_slurm, train_with_workers, number, is_plain) == [128 + number]
     assert saved() == ["epoch=0-step=2.ckpt"]
     assert [path.read_text() for path in Path().glob("called")] == ["requeue 77\n"] * (number == signal.SIGUSR1)
+
+
+def train_with_a_fork_server(is_plain):
+    multiprocessing.set_start_method("forkserver", force=True)
+    os.environ["PYTHONPATH"] = PYTHONPATH
+    train_with_workers(signal.SIGTERM, is_plain)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_plain", [True, False])
+def test_a_signal_to_every_process_saves_where_workers_would_come_from_a_fork_server(is_plain):
+    assert exit_codes(train_with_a_fork_server, is_plain) == [143]
+    assert saved() == ["epoch=0-step=2.ckpt"]
 
 
 class CrashInValidation(lightning.Callback):

@@ -1,6 +1,7 @@
 """A run that is resumed stays one run in MLflow and in W&B, and they get its checkpoints."""
 
 import os
+import signal
 import sys
 import types
 import uuid
@@ -93,3 +94,13 @@ def test_mlflow_has_one_run_with_its_checkpoints():
     assert [point.step for point in client.get_metric_history(run.info.run_id, "val_loss")] == [4, 9, 14]
     names = {one.path for one in client.list_artifacts(run.info.run_id)}
     assert (names, run.info.status) == ({"epoch=0-step=5", "epoch=1-step=10", "epoch=2-step=15"}, "FINISHED")
+
+
+def test_mlflow_shows_a_preempted_run_as_killed():
+    os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
+    with pytest.raises(SystemExit):
+        fit(
+            logger=(logger := MLFlowLogger(tracking_uri="file:killed")),
+            callbacks=At(2, lambda: signal.raise_signal(15)),
+        )
+    assert logger.experiment.get_run(logger.run_id).info.status == "KILLED"

@@ -7,6 +7,8 @@ import itertools
 import os
 import re
 import shutil
+import socket
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +19,9 @@ from fulmen._support.locks import LOCK
 
 _PARTIAL = ".partial"
 _SECONDS_TO_WAIT = 0.2  # A process that asks whether a run is live holds its lock for a moment.
+SECONDS_TO_APPEAR = 75  # An NFS client remembers for up to a minute that a file is not there.
+SECONDS_OF_LEASE = 120  # An NFS server keeps a dead node's locks for 90 seconds.
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)  # The last is the kernel's own, from Cray's DVS.
 
 
 def partial_path(target: Path) -> Path:
@@ -97,6 +102,16 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def appears(path: Path) -> bool:
+    """Wait for a file that another node has made, and say whether it has come."""
+    deadline = time.monotonic() + SECONDS_TO_APPEAR
+    while not path.exists():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True
+
+
 def _acquire(path: Path, timeout: float) -> FileLock:
     """Lock `path` with `flock`, which a kill frees and which filelock closes in forked workers.
 
@@ -104,13 +119,41 @@ def _acquire(path: Path, timeout: float) -> FileLock:
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path, thread_local=False, fallback_to_soft=False)
-    try:
-        lock.acquire(timeout, poll_interval=0.02)
-    except OSError as error:
-        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-            raise
-        messages.warn(f"The file system of {path.parent} has no locks, so a second run would go unnoticed.")
+    for tries_left in reversed(range(100)):
+        try:
+            lock.acquire(timeout, poll_interval=0.02)
+        except OSError as error:
+            if error.errno == errno.ESTALE and tries_left:  # On NFS, its last holder has just deleted the file.
+                time.sleep(0.02)
+                continue
+            if error.errno not in _NO_LOCKS:
+                raise
+            messages.warn(f"The file system of {path.parent} has no locks, so a second run would go unnoticed.")
+        break
     return lock
+
+
+def _acquire_folder(folder: Path) -> FileLock:
+    """Lock a folder, and sign the lock with this host's name.
+
+    Another host's lock may be a dead node's. That is waited for, unless the folder shows signs of life.
+    """
+    path, host, first_seen = folder / LOCK, socket.gethostname(), None
+    deadline = time.monotonic() + SECONDS_OF_LEASE
+    while True:
+        try:
+            lock = _acquire(path, _SECONDS_TO_WAIT)
+        except Timeout:
+            with contextlib.suppress(FileNotFoundError):  # Then it has just been freed.
+                holder, changed = path.read_text(), folder.stat().st_mtime_ns
+                if holder in ("", host) or first_seen not in (None, changed) or time.monotonic() > deadline:
+                    raise
+                if first_seen is None:
+                    messages.info(f"{folder} is locked by {holder}. If that node has died, its lock will soon expire.")
+                first_seen = changed
+        else:
+            path.write_text(host)
+            return lock
 
 
 def _release(lock: FileLock) -> None:
@@ -142,7 +185,7 @@ class FolderLock:
     def __init__(self, folder: Path) -> None:
         self._folder, self._is_new, self._owner = folder, not folder.exists(), os.getpid()
         try:
-            self._lock: FileLock | None = _acquire(folder / LOCK, _SECONDS_TO_WAIT)
+            self._lock: FileLock | None = _acquire_folder(folder)
         except Timeout:
             raise InUseError(f"{folder} is in use by another run. Wait for it, or choose another folder.") from None
         except OSError as error:

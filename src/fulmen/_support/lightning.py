@@ -15,7 +15,7 @@ import torch
 from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.logger import _convert_params, _flatten_dict
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
+from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint, Timer
 from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
 from lightning.pytorch.core.optimizer import _configure_optimizers
 from lightning.pytorch.loggers import Logger
@@ -178,6 +178,13 @@ def loaders_of(trainer: Trainer) -> list[Any]:
     loop: Any = loops.get(trainer.state.stage, _evaluation_loop_of(trainer))
     combined = loop and loop._combined_loader
     return [] if combined is None else combined.flattened
+
+
+def wrapping_time_check(
+    timer: Timer, wrapper: Callable[[Callable[[Trainer], None], Trainer], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Have `wrapper` called in place of the timer's check, which broadcasts. It gets that check and the Trainer."""
+    return overriding(timer, _check_time_remaining=functools.partial(wrapper, timer._check_time_remaining))
 
 
 def saves_shards(strategy: Strategy) -> bool:

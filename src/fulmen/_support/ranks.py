@@ -1,15 +1,16 @@
 """Communication between ranks.
 
-With one process, most methods return at once. `meet`, `broadcast`, `all_gather_tensor`, `all_to_all`, `copy_together`
-and `alone` need a process group.
+With one process, most methods return at once. `meet`, `broadcast`, `from_first`, `all_gather_tensor`, `all_to_all`,
+`copy_together` and `alone` need a process group.
 """
 
 import functools
 import math
+import os
 import pickle
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,10 +18,12 @@ import torch.distributed as dist
 T = TypeVar("T")
 _LENGTH_BYTES = 8
 _WARY_UPDATES = 20
+_PATIENCE = timedelta(days=7)
 _FIX = "All ranks must make such calls together, whatever their data is, and also under `if trainer.is_global_zero`."
 
 
 _host_groups: dict[dist.ProcessGroup, dist.ProcessGroup] = {}  # Of the current world alone.
+_patient_groups: dict[dist.ProcessGroup, dist.ProcessGroup] = {}  # The same.
 _capacities: dict[object, int] = {}  # By group, the bytes that each rank sends in an exchange.
 
 
@@ -28,10 +31,21 @@ def _host_group(world: dist.ProcessGroup, timeout: timedelta | None) -> dist.Pro
     """Return a gloo group for values on the host. Through NCCL, reading the answer would wait for the device."""
     if world not in _host_groups:
         _host_groups.clear()
+        _patient_groups.clear()
         _capacities.clear()
-        is_gloo = dist.get_backend(world) == "gloo"
-        _host_groups[world] = world if is_gloo else dist.new_group(backend="gloo", timeout=timeout)
+        _host_groups[world] = world if dist.get_backend(world) == "gloo" else _new_gloo_group(timeout)
     return _host_groups[world]
+
+
+def _new_gloo_group(timeout: timedelta | None) -> dist.ProcessGroup:
+    try:
+        return dist.new_group(backend="gloo", timeout=timeout)
+    except RuntimeError as error:
+        raise RuntimeError(
+            "The ranks could not connect over gloo, which carries fulmen's small messages and chooses its own network "
+            "interface. Set GLOO_SOCKET_IFNAME to one that joins the nodes, such as the one in NCCL_SOCKET_IFNAME "
+            f"(it is {os.environ.get('GLOO_SOCKET_IFNAME', 'not set')} now). gloo said: {error}"
+        ) from error
 
 
 def _unfilled(like: torch.Tensor, *shape: int) -> torch.Tensor:
@@ -153,17 +167,37 @@ class Ranks:
         dist.broadcast_object_list(values, src=source, group=self._group)
         return values[0]
 
-    def all_gather_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Return all ranks' tensors, which must have one shape, stacked on this one's device."""
-        found = _unfilled(tensor, self.size, *tensor.shape)
-        dist.all_gather(list(found), tensor, group=self._group if tensor.is_cpu else None)
+    def from_first(self, work: Callable[[], T]) -> T:
+        """Call `work` on rank 0 alone, and return its result or raise its error on all. It may take days."""
+        world: Any = dist.group.WORLD
+        if world not in _patient_groups:
+            _patient_groups[world] = _new_gloo_group(_PATIENCE)
+        outcome: list[Any] = [None, None]
+        if not self.own:
+            try:
+                outcome[0] = work()
+            except Exception as error:
+                kind = next((one for one in (ValueError, OSError) if isinstance(error, one)), RuntimeError)
+                dist.broadcast_object_list([None, kind(str(error))], src=0, group=_patient_groups[world])
+                raise
+        dist.broadcast_object_list(outcome, src=0, group=_patient_groups[world])
+        if outcome[1]:
+            raise outcome[1]
+        return outcome[0]
+
+    def all_gather_tensor(self, tensor: torch.Tensor, team: dist.ProcessGroup | None = None) -> torch.Tensor:
+        """Return the tensors of all ranks, or of a team's, stacked on this one's device. They must have one shape."""
+        found = _unfilled(tensor, team.size() if team else self.size, *tensor.shape)
+        dist.all_gather(list(found), tensor, group=team or (self._group if tensor.is_cpu else None))
         return found
 
-    def all_to_all(self, tensor: torch.Tensor, counts: list[int]) -> torch.Tensor:
+    def all_to_all(
+        self, tensor: torch.Tensor, counts: list[int], team: dist.ProcessGroup | None = None
+    ) -> torch.Tensor:
         """Send the rows `tensor[n]` to rank n, and return the rows that arrive: `counts[n]` from rank n."""
         _, count, width = tensor.shape
-        found, group = _unfilled(tensor, sum(counts), width), self._group if tensor.is_cpu else None
-        dist.all_to_all_single(found, tensor.flatten(0, 1), counts, [count] * self.size, group=group)
+        found, group = _unfilled(tensor, sum(counts), width), team or (self._group if tensor.is_cpu else None)
+        dist.all_to_all_single(found, tensor.flatten(0, 1), counts, [count] * len(counts), group=group)
         return found
 
     def copy_together(self, tensors: list[torch.Tensor], source: int) -> None:
@@ -181,13 +215,13 @@ class Ranks:
         """A group of this rank only. All ranks must ask for it."""
         return dist.new_subgroups(group_size=1, backend="gloo")[0]
 
-    def copy_from_first(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Overwrite the tensors with rank 0's, one at a time."""
+    def copy_from_first(self, tensors: Iterable[torch.Tensor], via: torch.device | None = None) -> None:
+        """Overwrite the tensors with rank 0's, one at a time. Large ones travel faster `via` a GPU than over gloo."""
         if self.size == 1:
             return
         for tensor in tensors:
-            dense = tensor.detach().contiguous()
-            dist.broadcast(dense, src=0, group=self._group if tensor.is_cpu else None)
+            dense = tensor.detach().to(via or tensor.device).contiguous()
+            dist.broadcast(dense, src=0, group=self._group if dense.is_cpu else None)
             tensor.detach().copy_(dense)
 
     def add_up(self, tensor: torch.Tensor) -> None:

@@ -17,9 +17,17 @@ def local_part(tensor: Tensor) -> Tensor:
 
 
 def sharded_like(live: Any, saved: Any) -> Any:
-    """Shard a whole `saved` tensor as `live` is sharded. Anything else is returned unchanged."""
+    """Return a copy of this rank's shard of a whole `saved` tensor, cut as `live` is. Anything else is unchanged.
+
+    `saved` may be mapped from a file. On the CPU only the shard is then read.
+    """
     if not (is_sharded(live) and type(saved) is Tensor and saved.shape == live.shape):
         return saved
     from torch.distributed.tensor import distribute_tensor  # Slow to import.
 
-    return distribute_tensor(saved.to(live.device, copy=True), live.device_mesh, live.placements, src_data_rank=None)
+    return distribute_tensor(saved, live.device_mesh, live.placements, src_data_rank=None).clone()
+
+
+def gathered(tensor: Any) -> Tensor:
+    """Return a sharded tensor whole, on the CPU. All ranks must call this."""
+    return tensor.to(tensor.device_mesh.device_type).full_tensor().cpu()

@@ -4,15 +4,14 @@ import itertools
 import json
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from fulmen._support import config, files, lightning, messages
@@ -24,6 +23,7 @@ from fulmen.engine.callback import Callback, Context
 Columns = dict[str, Any]  # Tensors, and NumPy arrays of texts.
 _PLACE = " place"  # Sorts the samples: the index in the data set where it is known, else the order of arrival.
 _MOST_ROWS_IN_A_BATCH = 2**24
+_MOST_BYTES_OF_TEXT = 90_000_000  # safetensors allows 100 MB for a file's header, where the texts are.
 _FILE = re.compile(r"predictions(-loader\d+)?-\d+\.safetensors")
 
 
@@ -37,7 +37,11 @@ class PredictionWriter(Callback):
         keys: Of the state, or of the batch. Each has one row per sample, or is a list with a text for each. Texts
             go in a file's metadata, as a JSON list.
         folder: Made if it is not there.
-        rows_per_file: Also bounds the memory that writing takes.
+        rows_per_file: Also bounds the memory that writing takes. A file has fewer if their texts exceed 90 MB.
+
+    Example:
+        writer = fulmen.callbacks.PredictionWriter("embedding", "embeddings")
+        lightning.Trainer(callbacks=[writer]).predict(module, loader, return_predictions=False)
     """
 
     def __init__(self, keys: str | Sequence[str], folder: str | Path, *, rows_per_file: int = 65536) -> None:
@@ -113,14 +117,15 @@ class PredictionWriter(Callback):
         places = torch.cat(ranks.all_gather(torch.cat([torch.empty(0, dtype=torch.long), *spill.places]))).unique()
         if not len(places):
             return
-        for number, wanted in enumerate(places.split(self.rows_per_file)):
+        numbers = itertools.count()
+        for wanted in places.split(self.rows_per_file):
             if parts := [part for theirs in ranks.gather(spill.rows_between(wanted[0], wanted[-1])) for part in theirs]:
                 columns = _joined(parts)
                 found, order = columns.pop(_PLACE).sort(stable=True)
                 rows = order[torch.searchsorted(found, wanted)]  # The first of each: a sampler may pad with repeats.
-                path = self.folder / f"{stem}-{number:05}.safetensors"
-                with files.replacing(path) as partial:
-                    _save(_picked(columns, rows), partial)
+                for fitting in _within_header_limit(_picked(columns, rows)):
+                    with files.replacing(self.folder / f"{stem}-{next(numbers):05}.safetensors") as partial:
+                        _save(fitting, partial)
 
 
 class _Spill:
@@ -143,7 +148,10 @@ class _Spill:
     def flush(self) -> None:
         if self._rows:
             columns = _joined(self._waiting)
-            _save(columns, Path(self.scratch.name, str(len(self.places))))
+            torch.save(
+                {key: one if isinstance(one, Tensor) else list(map(str, one)) for key, one in columns.items()},
+                Path(self.scratch.name, str(len(self.places))),
+            )
             self.places.append(columns[_PLACE])
         self._waiting, self._rows = [], 0
 
@@ -170,13 +178,25 @@ def _picked(columns: Columns, rows: Tensor) -> Columns:
     return {key: column[rows if isinstance(column, Tensor) else rows.numpy()] for key, column in columns.items()}
 
 
+def _texts_of(columns: Columns) -> dict[str, str]:
+    return {key: json.dumps(list(column)) for key, column in columns.items() if not isinstance(column, Tensor)}
+
+
+def _within_header_limit(columns: Columns) -> Iterator[Columns]:
+    """Yield the rows in halves of halves, until each part's texts fit into one file."""
+    count = len(next(iter(columns.values())))
+    if count == 1 or len(json.dumps(_texts_of(columns))) <= _MOST_BYTES_OF_TEXT:
+        yield columns
+        return
+    for rows in torch.arange(count).chunk(2):
+        yield from _within_header_limit(_picked(columns, rows))
+
+
 def _save(columns: Columns, path: Path) -> None:
     tensors = {key: column.contiguous() for key, column in columns.items() if isinstance(column, Tensor)}
-    texts = {key: json.dumps(list(column)) for key, column in columns.items() if key not in tensors}
-    save_file(tensors, path, metadata=texts or None)
+    save_file(tensors, path, metadata=_texts_of(columns) or None)
 
 
 def _load(path: Path) -> Columns:
-    with safe_open(path, "pt") as file:
-        texts = {key: np.array(json.loads(text), dtype=object) for key, text in (file.metadata() or {}).items()}
-    return load_file(path) | texts
+    spilled = torch.load(path, mmap=True, weights_only=True)
+    return {key: one if isinstance(one, Tensor) else np.array(one, dtype=object) for key, one in spilled.items()}

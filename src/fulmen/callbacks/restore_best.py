@@ -10,18 +10,21 @@ from fulmen._support.monitor import BestScore, parse_mode, require_mode, scalar_
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint.export import final_weights
 from fulmen.checkpoint.snapshot import on_cpu
-from fulmen.checkpoint.weights import load_weights, whole_weights
+from fulmen.checkpoint.weights import copied_weights, load_weights
 from fulmen.engine.callback import Callback, Context
 
 
 class RestoreBest(Callback):
     """However training ends, the module gets the weights and buffers of its best `monitor`. Needs no folder.
 
-    Of several, the last in the list decides.
+    The copy is in host memory, and under FSDP2 each rank has only its shards. Of several, the last in the list decides.
 
     Args:
         monitor: A logged value.
         mode: "min" or "max". None infers it for a loss or a declared metric.
+
+    Example:
+        lightning.Trainer(max_epochs=10, callbacks=[fulmen.callbacks.RestoreBest("val_loss")]).fit(module, data)
     """
 
     def __init__(self, monitor: str, mode: str | None = None) -> None:
@@ -62,7 +65,7 @@ class RestoreBest(Callback):
         score = Context(module).read_monitor(self.monitor)
         if score is not None and BestScore(self.best_score).update(score, self._mode_in_use):
             with Context(module).evaluation_weights():
-                self._best = {"score": score, "metrics": scalar_metrics(trainer), "weights": whole_weights(module)}
+                self._best = {"score": score, "metrics": scalar_metrics(trainer), "weights": copied_weights(module)}
             self._best |= {"step": trainer.global_step, "monitor": self.monitor, "mode": self._mode_in_use}
 
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -77,5 +80,5 @@ class RestoreBest(Callback):
 
     def on_exception(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
         if self._best and any(isinstance(saver, OnExceptionCheckpoint) for saver in trainer.checkpoint_callbacks):
-            self._displaced = whole_weights(module)
+            self._displaced = copied_weights(module)
         self.on_train_end(trainer, module)

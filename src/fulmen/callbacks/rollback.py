@@ -61,10 +61,9 @@ class Rollback(Callback):
         self.tries = config.whole_number(tries, "Rollback.tries")
         self._watch = _Watch()
         self._snapshots: dict[int, SavedMoment] = {}  # By `global_step`, oldest first.
-        self._is_first_rank = True
 
     def state_dict(self) -> dict[str, Any]:
-        snapshots = {step: one.state_dict(is_first_rank=self._is_first_rank) for step, one in self._snapshots.items()}
+        snapshots = {step: one.state_dict() for step, one in self._snapshots.items()}
         return {"watch": dataclasses.asdict(self._watch), "snapshots": snapshots}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -73,7 +72,6 @@ class Rollback(Callback):
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         super().setup(trainer, module, stage)
-        self._is_first_rank = trainer.is_global_zero
         if lightning.is_fresh_fit(trainer, stage):
             self._watch, self._snapshots = _Watch(), {}
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule
 from prettytable import PrettyTable
 
@@ -13,6 +14,7 @@ from fulmen._support import rng
 from fulmen.checking import samples, splitting
 from fulmen.checking.samples import NotChecked
 from fulmen.checking.trial import Trial
+from fulmen.engine.meta_weights import MetaWeights, has_meta_tensors
 from fulmen.engine.plain_module import as_lightning_module
 from fulmen.run import noise
 from fulmen.run.fit import data_arguments, parse_fit_options
@@ -79,6 +81,9 @@ def check(module: LightningModule, data: Any = None, **fit_options: Any) -> Repo
 
 def _copy(module: LightningModule) -> LightningModule:
     try:
-        return copy.deepcopy(module)
+        copied = copy.deepcopy(module)
     except (TypeError, RuntimeError, RecursionError, copy.Error) as error:
         raise NotChecked(f"the module cannot be copied ({error})") from error
+    if has_meta_tensors(copied):
+        MetaWeights(copied).materialize(torch.device("cpu"), 0, lambda *_: None)
+    return copied

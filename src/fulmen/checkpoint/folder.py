@@ -4,6 +4,7 @@ import pickle
 import re
 import zipfile
 import zlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,14 +24,16 @@ class Found(NamedTuple):
     damaged: list[str]  # The names of newer checkpoints that do not load.
 
 
-def read_if_whole(path: Path) -> dict[str, Any] | None:
-    """Read a checkpoint and verify its checksums. For a damaged one, warn and return None."""
+def is_whole(path: Path) -> bool:
+    return read_if_whole(path) is not None
+
+
+def read_if_whole(path: Path, *, verifies: bool = True) -> dict[str, Any] | None:
+    """Verify a checkpoint's checksums, and read it lazily. For a damaged one, warn and return None."""
     try:
-        if path.is_file():
-            with zipfile.ZipFile(path) as archive:
-                if part := archive.testzip():  # `torch.load` does not look at the checksums.
-                    raise ValueError(f"wrong checksum in {part}")
-        checkpoint = reading.read(path)
+        if verifies:
+            _verify(path)
+        checkpoint = reading.read_lazily(path)
         if "state_dict" not in checkpoint:
             raise ValueError("it has no weights")
     except (PermissionError, checkpoint_format.NewerFormatError):
@@ -40,6 +43,17 @@ def read_if_whole(path: Path) -> dict[str, Any] | None:
         messages.warn(f"{path} is damaged ({str(error).partition(chr(10))[0]}). It is skipped and left in place.")
         return None
     return checkpoint
+
+
+def _verify(path: Path) -> None:
+    """Raise for a wrong checksum. `torch.load` does not look at them."""
+    if path.is_dir():
+        from fulmen.checkpoint import shards  # Slow to import.
+
+        shards.verify(path)
+    with zipfile.ZipFile(path / reading.UNSHARDED if path.is_dir() else path) as archive:
+        if part := archive.testzip():
+            raise ValueError(f"wrong checksum in {part}")
 
 
 def read_outline(path: Path) -> dict[str, Any]:
@@ -59,11 +73,15 @@ def _explain_unsafe(path: Path, error: Exception) -> None:
         ) from error
 
 
-def newest_whole(folder: Path) -> Found | None:
-    """Return the newest checkpoint that loads, or None if the folder has none at all. Raise if all are damaged."""
+def newest_whole(folder: Path, known_damaged: Collection[str] | None = None) -> Found | None:
+    """Return the newest checkpoint that loads, or None if the folder has none at all. Raise if all are damaged.
+
+    If another rank has verified them, `known_damaged` has the names that it has found, and no checksum is read.
+    """
     damaged: list[str] = []
     for path in reversed(oldest_first(folder)):
-        if (checkpoint := read_if_whole(path)) is not None:
+        is_known = path.name in (known_damaged or ())
+        if not is_known and (checkpoint := read_if_whole(path, verifies=known_damaged is None)) is not None:
             return Found(path, checkpoint, damaged)
         damaged.append(path.name)
     if damaged:

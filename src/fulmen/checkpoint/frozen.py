@@ -13,7 +13,7 @@ from fulmen._support import messages
 from fulmen._support.names import listing, uncompiled
 from fulmen._support.sharding import is_sharded
 from fulmen.checkpoint import format as checkpoint_format
-from fulmen.checkpoint.owned import AVERAGE_OF
+from fulmen.checkpoint.owned import source_of
 from fulmen.checkpoint.weights import is_callback_owned
 
 Fingerprints = dict[str, str]  # By name: "dtype shape hash".
@@ -89,14 +89,8 @@ def _holders(checkpoint: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
     return [(checkpoint, "state_dict"), *((state, "weights") for state in others if state)]
 
 
-def _source_of(key: str) -> str:
-    """Return the name of the weight that a key holds an average of, or else the key itself."""
-    is_average = key.startswith("callbacks_modules.") and AVERAGE_OF in key
-    return key.rpartition(".")[2].replace("/", ".") if is_average else key
-
-
 def _is_average_of(key: str, names: Collection[str]) -> bool:
-    return _source_of(key) != key and _source_of(key) in names
+    return source_of(key) != key and source_of(key) in names
 
 
 def put_back(checkpoint: dict[str, Any], module: nn.Module) -> None:
@@ -107,7 +101,7 @@ def put_back(checkpoint: dict[str, Any], module: nn.Module) -> None:
     live, averages = _parameters(module), checkpoint_format.own_part(checkpoint)["frozen_averages"]
     for holder, key in _holders(checkpoint):
         holder[key].update({name: live[name].detach() for name in fingerprints})
-        holder[key].update({name: live[_source_of(name)].detach().to(_dtype(kind)) for name, kind in averages.items()})
+        holder[key].update({name: live[source_of(name)].detach().to(_dtype(kind)) for name, kind in averages.items()})
 
 
 class FrozenParameters:
@@ -169,5 +163,6 @@ class FrozenParameters:
         return {name: self._originals[name] for name in names if name in self._originals}
 
 
-def _copy(parameter: Any) -> Tensor:
-    return (parameter.full_tensor() if is_sharded(parameter) else parameter).detach().to("cpu", copy=True)
+def _copy(parameter: Tensor) -> Tensor:
+    """Copy a parameter to the host. Of a sharded one, each rank keeps its shard."""
+    return parameter.detach().to("cpu", copy=True)

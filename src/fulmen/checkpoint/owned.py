@@ -9,6 +9,12 @@ from torch import Tensor, nn
 AVERAGE_OF = "average_of_"  # A `Held` under such a name has stand-ins for weights, keyed by their names with "/".
 
 
+def source_of(key: str) -> str:
+    """Return the name of the weight that a state dict's key holds an average of, or else the key itself."""
+    is_average = key.startswith("callbacks_modules.") and AVERAGE_OF in key
+    return key.rpartition(".")[2].replace("/", ".") if is_average else key
+
+
 class Held(nn.Module):
     """Holds tensors of any number and shape. As buffers, DDP would send them each step and `.half()` round them."""
 

@@ -1,11 +1,10 @@
 """Reads a checkpoint, be it one file or a folder of shards."""
 
 import contextlib
+import functools
 import pickle
 import shutil
 import tempfile
-import warnings
-from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,25 +14,36 @@ import torch
 from torch import Tensor
 
 from fulmen._support.names import uncompiled
-from fulmen._support.sharding import is_sharded
-from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint import migrate, portable
+from fulmen.checkpoint.snapshot import map_leaves
+from fulmen.checkpoint.stored import Stored
 
-_META = "meta.pt"  # Lightning's name for all that is not sharded.
-_WEIGHTS = "state_dict."
-_IN_SHARDS = "in shards, laid out like "
+UNSHARDED = "meta.pt"  # Lightning's name for all that is not sharded.
 
 
 def read(path: Path, *, like: Mapping[str, Tensor] | None = None, weights_only: bool | None = True) -> dict[str, Any]:
-    """Read a checkpoint onto the CPU, in today's format. A file's tensors are mapped, and read only when used.
+    """Read a checkpoint in today's format. A file's tensors are mapped, and read only when used.
 
     A folder's tensors come whole, or as this rank's shards if `like` has a sharded module's weights.
     """
+    checkpoint = read_lazily(path, weights_only=weights_only)
+    if not path.is_dir():
+        return checkpoint
+    layouts = {uncompiled(name): tensor for name, tensor in (like or {}).items()}
+    return map_leaves(checkpoint, Stored, functools.cache(lambda one: one.read(layouts.get(one.layout))))
+
+
+def read_lazily(path: Path, *, weights_only: bool | None = True) -> dict[str, Any]:
+    """Read a checkpoint without holding its tensors in memory. A file's are mapped, and a folder's are `Stored`."""
+    is_safe = weights_only is not False
     with portable.leaving_sealed():
+        checkpoint = _load(
+            path / UNSHARDED if path.is_dir() else path, map_location="cpu", mmap=True, weights_only=is_safe
+        )
         if path.is_dir():
-            checkpoint = _read_shards(path, like, weights_only)
-        else:
-            checkpoint = _load(path, map_location="cpu", mmap=True, weights_only=weights_only is not False)
+            from fulmen.checkpoint import shards  # Slow to import.
+
+            checkpoint = shards.complete(checkpoint, path, weights_only=is_safe)
     migrate.upgrade(checkpoint)
     portable.unpack_weights(checkpoint)
     return checkpoint
@@ -67,56 +77,6 @@ def _load(source: Any, **options: Any) -> dict[str, Any]:
         return checkpoint
 
 
-def _read_shards(path: Path, like: Mapping[str, Tensor] | None, weights_only: bool | None) -> dict[str, Any]:
-    import torch.distributed.checkpoint as dcp  # Slow to import.
-
-    from fulmen.checkpoint import shards
-
-    checkpoint = torch.load(path / _META, map_location="cpu", weights_only=weights_only is not False)
-    stored: Mapping[str, Any] = shards.Reader(path).read_metadata().state_dict_metadata
-    layouts = {uncompiled(name): tensor for name, tensor in (like or {}).items() if isinstance(tensor, Tensor)}
-
-    def blank(key: str, name: str) -> Tensor | None:
-        if not hasattr(stored[key], "size"):
-            return None  # A module's extra state.
-        if name in layouts and layouts[name].shape == stored[key].size:
-            return torch.empty_like(layouts[name], dtype=stored[key].properties.dtype)
-        return torch.empty(stored[key].size, dtype=stored[key].properties.dtype)
-
-    wanted = {key: blank(key, key.removeprefix(_WEIGHTS)) for key in stored if key.startswith(_WEIGHTS)}
-    states = checkpoint_format.own_part(checkpoint).pop("optimizer_outlines", None)
-    places = {
-        f"optimizer_{index}.{parameter}.{key}": (values, key, value.removeprefix(_IN_SHARDS))
-        for index, state in enumerate(states or ())
-        for parameter, values in state["state"].items()
-        for key, value in values.items()
-        if isinstance(value, str) and value.startswith(_IN_SHARDS)
-    }
-    wanted |= {key: blank(key, name) for key, (_, _, name) in places.items()}
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="torch.distributed is disabled")
-            planner = shards.Planner(weights_only is not False)
-            dcp.load(wanted, storage_reader=shards.Reader(path), planner=planner, no_dist=like is None)
-    except dcp.CheckpointException as error:  # It is no `Exception`.
-        raise RuntimeError(f"a shard of {path.name} does not load") from error
-    for stored_key, (values, key, _) in places.items():
-        values[key] = wanted.pop(stored_key)
-    checkpoint["state_dict"] = OrderedDict((key.removeprefix(_WEIGHTS), value) for key, value in wanted.items())
-    return checkpoint if states is None else {**checkpoint, "optimizer_states": states}
-
-
 def read_without_tensors(path: Path) -> dict[str, Any]:
     """Read a checkpoint for its plain values. A file's tensors are only mapped, and a folder's shards left out."""
-    return read(path / _META if path.is_dir() else path)
-
-
-def outline(state: dict[str, Any], names: list[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Split an optimizer's state into its sharded tensors and the rest. `names` are its parameters', in order."""
-    shards: dict[str, Tensor] = {}
-    outlined = {}
-    for parameter, values in state["state"].items():
-        sharded = {key: value for key, value in values.items() if is_sharded(value)}
-        shards |= {f"{parameter}.{key}": value for key, value in sharded.items()}
-        outlined[parameter] = values | dict.fromkeys(sharded, _IN_SHARDS + names[parameter])
-    return {**state, "state": outlined}, shards
+    return read(path / UNSHARDED if path.is_dir() else path)

@@ -1,7 +1,11 @@
 """Reads a folder of shards without running code. torch unpickles its index, and all that is no tensor, unchecked."""
 
+import functools
 import io
 import pickle
+import warnings
+import zipfile
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +13,14 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 
+from fulmen._support.names import uncompiled
+from fulmen.checkpoint import outlines
+from fulmen.checkpoint.owned import source_of
+from fulmen.checkpoint.snapshot import map_leaves
+from fulmen.checkpoint.stored import Stored
+
 _INDEX = ".metadata"
+_WEIGHTS = "state_dict."
 _IN_AN_INDEX = {
     "torch.distributed.checkpoint.metadata": (
         *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
@@ -23,6 +34,49 @@ _IN_AN_INDEX = {
 }
 
 
+def complete(checkpoint: dict[str, Any], path: Path, *, weights_only: bool) -> dict[str, Any]:
+    """Add to the unsharded part of a checkpoint what its shards hold. Each tensor of theirs is `Stored`."""
+    reader = _Reader(path)
+    index: dict[str, Any] = reader.read_metadata().state_dict_metadata
+
+    @functools.cache
+    def stored(place: outlines.Place) -> Any:
+        entry = index[place.key]
+        if not hasattr(entry, "size"):  # A module's extra state.
+            return _load(reader, place.key, weights_only, None)
+        fill = functools.partial(_load, reader, place.key, weights_only)
+        return Stored(entry.size, entry.properties.dtype, place.layout, fill)
+
+    checkpoint = map_leaves(outlines.with_places(checkpoint), outlines.Place, stored)
+    names = {key: key.removeprefix(_WEIGHTS) for key in index if key.startswith(_WEIGHTS)}
+    checkpoint["state_dict"] = OrderedDict(
+        (name, stored(outlines.Place(key, source_of(uncompiled(name))))) for key, name in names.items()
+    )
+    return checkpoint
+
+
+def verify(path: Path) -> None:
+    """Raise unless every shard is there and has the right checksum. Only one tensor's shard is in memory at a time."""
+    for entry in _Reader(path).read_metadata().storage_data.values():
+        with (path / entry.relative_path).open("rb") as file:
+            file.seek(entry.offset)
+            with zipfile.ZipFile(io.BytesIO(file.read(entry.length))) as archive:
+                if archive.testzip():
+                    raise ValueError(f"wrong checksum in {entry.relative_path}")
+
+
+def _load(reader: "_Reader", key: str, weights_only: bool, into: torch.Tensor | None) -> Any:
+    """Read one entry. A rank reads its shard without the others."""
+    wanted = {key: into}
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="torch.distributed is disabled")
+            dcp.load(wanted, storage_reader=reader, planner=_Planner(weights_only), no_dist=True)
+    except dcp.CheckpointException as error:  # It is no `Exception`.
+        raise RuntimeError(f"a shard of {Path(reader.path).name} does not load") from error
+    return wanted[key]
+
+
 class _IndexUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name not in _IN_AN_INDEX.get(module, ()):
@@ -30,15 +84,19 @@ class _IndexUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-class Reader(dcp.FileSystemReader):
+class _Reader(dcp.FileSystemReader):
     def read_metadata(self, *_: Any, **__: Any) -> Metadata:
+        return self._index
+
+    @functools.cached_property
+    def _index(self) -> Metadata:
         with Path(self.path, _INDEX).open("rb") as file:
             metadata: Metadata = _IndexUnpickler(file).load()
         metadata.storage_meta = metadata.storage_meta or StorageMeta()
         return metadata
 
 
-class Planner(dcp.DefaultLoadPlanner):
+class _Planner(dcp.DefaultLoadPlanner):
     """Loads a flat dict."""
 
     def __init__(self, weights_only: bool) -> None:

@@ -1,6 +1,7 @@
 """Copies a checkpoint's tensors to the CPU, without touching the live state."""
 
 import copy
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -11,17 +12,24 @@ from torch import Tensor
 from fulmen._support import config
 
 _PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None)})
+_spare: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 def on_cpu(checkpoint: Any, *, frozen: bool = False) -> Any:
     """Return the same structure with its tensors on the CPU. `frozen` also copies those that are there already."""
-    return _map_tensors(checkpoint, _Copier(copies_cpu=frozen))
+    return map_leaves(checkpoint, Tensor, _Copier(copies_cpu=frozen))
 
 
 def snapshot_of(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], int]:
     """Return a copy on the CPU that further training cannot change, and the bytes that its tensors take."""
     copier = _Copier(copies_cpu=True)
-    return _map_tensors(checkpoint, copier), copier.size
+    return map_leaves(checkpoint, Tensor, copier), copier.size
+
+
+def mark_as_copy(tensor: Tensor) -> Tensor:
+    """Note that a CPU tensor was made for a checkpoint alone, as a gathered one is. A snapshot takes it as it is."""
+    _spare[id(tensor)] = tensor
+    return tensor
 
 
 class _Copier:
@@ -34,6 +42,9 @@ class _Copier:
 
     def __call__(self, tensor: Tensor) -> Tensor:
         if tensor.is_cpu and not self.copies_cpu:
+            return tensor
+        if _spare.get(id(tensor)) is tensor:
+            self.size += tensor.nbytes
             return tensor
         tensor = tensor.detach()
         if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_quantized or not tensor.numel():
@@ -48,18 +59,25 @@ class _Copier:
         return view.set_(self._copies[key], tensor.storage_offset(), tensor.size(), tensor.stride())
 
 
-def _map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """Rebuild nested containers with changed tensors. torch's tree walk would lose a state dict's `_metadata`."""
-    if isinstance(value, dict):
-        rebuilt = copy.copy(value)
-        for key, item in value.items():
-            if type(item) not in _PLAIN:  # Most values are plain, and a call for each would double the time.
-                rebuilt[key] = _map_tensors(item, change)
-        return rebuilt
-    if isinstance(value, list | tuple):
-        items = [item if type(item) in _PLAIN else _map_tensors(item, change) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return change(value) if isinstance(value, Tensor) else value
+def map_leaves(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Rebuild nested containers with each value of this kind changed. torch's tree walk would lose `_metadata`."""
+    untouched = _PLAIN - {kind}  # Most values are plain, and a call for each would double the time.
+
+    def walk(value: Any) -> Any:
+        if isinstance(value, kind):
+            return change(value)
+        if isinstance(value, dict):
+            rebuilt = copy.copy(value)
+            for key, item in value.items():
+                if type(item) not in untouched:
+                    rebuilt[key] = walk(item)
+            return rebuilt
+        if isinstance(value, list | tuple):
+            items = [item if type(item) in untouched else walk(item) for item in value]
+            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        return value
+
+    return walk(value)
 
 
 def loadable_settings(value: Any) -> Any:

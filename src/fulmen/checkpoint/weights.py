@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from fulmen._support.names import listing, uncompiled
-from fulmen._support.sharding import is_sharded, sharded_like
-from fulmen.checkpoint.owned import Held
+from fulmen._support.sharding import gathered, is_sharded, local_part
+from fulmen.checkpoint import deferred
+from fulmen.checkpoint.owned import Held, source_of
 from fulmen.checkpoint.snapshot import on_cpu
+from fulmen.checkpoint.stored import Stored, loaded
 
 CALLBACK_OWNED = ("callbacks_modules", "callbacks_metrics")
 
@@ -29,21 +31,50 @@ def without_compile_wrappers(weights: Mapping[str, Any]) -> OrderedDict[str, Any
     return _renamed(weights, uncompiled, uncompiled)
 
 
-def whole_weights(module: nn.Module, state: Mapping[str, Any] | None = None) -> OrderedDict[str, Any]:
-    """Copy the state dict to the CPU of every rank. All ranks must call this if the module is sharded."""
-    weights = without_compile_wrappers(state or module.state_dict())
+def copied_weights(module: nn.Module, state: Mapping[str, Any] | None = None) -> OrderedDict[str, Any]:
+    """Copy the state dict to the host. Of a sharded tensor, each rank gets its shard."""
+    return on_cpu(without_compile_wrappers(state or module.state_dict()), frozen=True)
+
+
+def made_whole(weights: Mapping[str, Any], *, keep: bool = True) -> OrderedDict[str, Any]:
+    """Return weights as whole tensors, from shards or from files. All ranks must call this if any is sharded.
+
+    A rank that does not `keep` them only sends its shards, and gets an empty result.
+    """
+    whole = OrderedDict[str, Any]()
     for name, value in weights.items():
-        if is_sharded(value):
-            weights[name] = value.to(value.device_mesh.device_type).full_tensor().cpu()
-    return on_cpu(weights, frozen=True)
+        value = gathered(value) if is_sharded(value) else value
+        if keep:
+            whole[name] = loaded(value)
+    if keep and hasattr(weights, "_metadata"):
+        whole._metadata = weights._metadata  # type: ignore[attr-defined]
+    return whole
 
 
 def load_weights(module: nn.Module, saved: Mapping[str, Any], *, strict: bool) -> None:
-    """Load whole tensors or shards into a module, be it sharded or not."""
-    weights, live = fitted_to(module, saved, strict=strict), module.state_dict()
-    for name in weights.keys() & live.keys():
-        weights[name] = sharded_like(live[name], weights[name])
+    """Load whole tensors, shards or `Stored` ones into a module.
+
+    A sharded module takes them one at a time. One on the meta device takes them when a run gives it memory.
+    """
+    weights, live = fitted_to(module, saved, strict=strict), module.state_dict(keep_vars=True)
+    layouts = {uncompiled(name): tensor for name, tensor in live.items()}
+    later: dict[Tensor, Any] = {}
+    for name, value in weights.items():
+        target: Any = live.get(name)
+        fits = isinstance(target, Tensor) and isinstance(value, Tensor | Stored) and _has_shape(target, value.shape)
+        if fits and target.is_meta:
+            later[target], weights[name] = value, target.detach()
+        elif fits and is_sharded(target):
+            local_part(target).detach().copy_(local_part(loaded(value, target)))
+            weights[name] = target.detach()
+        else:
+            weights[name] = loaded(value, layouts.get(source_of(uncompiled(name))))
     module.load_state_dict(weights, strict=strict)
+    deferred.add(module, later)
+
+
+def _has_shape(tensor: Tensor, shape: torch.Size) -> bool:
+    return not nn.parameter.is_lazy(tensor) and tensor.shape == shape
 
 
 def fitted_to(module: nn.Module, saved: Mapping[str, Any], *, strict: bool) -> OrderedDict[str, Any]:
@@ -81,10 +112,10 @@ def _make_room_for_buffers(module: nn.Module, saved: Mapping[str, Any]) -> None:
     for prefix, layer in module.named_modules():
         for key, buffer in layer._buffers.items():
             value = saved.get(f"{prefix}.{key}".removeprefix("."))
-            if isinstance(value, Tensor) and (
+            if isinstance(value, Tensor | Stored) and (
                 buffer is None or (type(buffer) is Tensor and buffer.shape != value.shape)
             ):
-                layer._buffers[key] = value.to(device if buffer is None else buffer.device, copy=True)
+                layer._buffers[key] = loaded(value).to(device if buffer is None else buffer.device, copy=True)
 
 
 def _renamed(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fulmen._support import config, messages, rng
 from fulmen._support.names import listing
-from fulmen.checkpoint.weights import whole_weights
+from fulmen.checkpoint.weights import copied_weights, made_whole
 from fulmen.continual import report, witness
 from fulmen.continual.memory import Memory
 from fulmen.continual.mixing import UpdateData
@@ -48,7 +48,7 @@ class Learning:
             rng.seed_all(seed)
         module.on_update_start()
         result, notes = fit_with(parts, module, data), module.on_update_end()
-        record, weights = parts.folder.record, whole_weights(module)
+        record, weights = parts.folder.record, made_whole(copied_weights(module))
         _refuse_a_failed_run(record, result.metrics, weights)
         memory = self._without_nonfinite(memory) if record.skipped_updates else memory
         tasks = {str(task): self._evaluate(result.trainer, task, kept, data.batch_size) for task, kept in validation}

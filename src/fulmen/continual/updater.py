@@ -12,7 +12,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from fulmen._support import files, messages, rng
-from fulmen.checkpoint.weights import whole_weights
+from fulmen.checkpoint.weights import copied_weights, made_whole
 from fulmen.continual import report, witness
 from fulmen.continual import state as states
 from fulmen.continual.learning import Learning
@@ -169,7 +169,7 @@ class ModelUpdater:
             return in_output, in_output
         if self._input and not self._has_committed:
             return states.load(self._input), in_output
-        return self._state or State(whole_weights(self.module)), in_output
+        return self._state or State(made_whole(copied_weights(self.module))), in_output
 
     @contextlib.contextmanager
     def _workplace(self, update_id: str, pointer: bytes | None) -> Iterator[RunParts]:

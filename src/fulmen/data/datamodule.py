@@ -23,7 +23,7 @@ from fulmen.data.passes import check_sizes
 from fulmen.data.rollouts import Rollouts
 from fulmen.data.sampled import check_samplers
 from fulmen.data.sampler_passes import SamplerPasses
-from fulmen.data.workers import time_workers
+from fulmen.data.workers import count_ranks_on_own_cores, time_workers
 
 
 class DataModule(LightningDataModule):
@@ -188,8 +188,8 @@ class DataModule(LightningDataModule):
             self.batch_size = min(ranks.exchange(self._find_batch_size(self)))
         if self.num_workers == "auto":
             batching = dataclasses.replace(self._batching("train", workers=0), rank=0, replicas=1, pin_memory=False)
-            here = self.trainer.num_devices if self.trainer else 1
-            found = time_workers(self.first_dataset(), batching, ranks_on_this_node=here, seconds=20)
+            sharing = count_ranks_on_own_cores(ranks)
+            found = time_workers(self.first_dataset(), batching, ranks_on_these_cores=sharing, seconds=20)
             self.num_workers = max(ranks.exchange(found))
 
     def _run_seed(self) -> int:

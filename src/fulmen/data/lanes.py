@@ -103,7 +103,7 @@ class LaneLoader(BatchLoader):
         super().__init__(dataset, batching)
         self._identities = {name: shards.identity for name, shards in shards_in(dataset).items()}
         self._location = digest([shards.location for shards in shards_in(dataset).values()])
-        self._ranks = Ranks(batching.replicas)
+        self._ranks = Ranks.joined() if batching.replicas > 1 else Ranks(1)
         self.kind = "a Mixture with Shards" if isinstance(dataset, Mixture) else "Shards"
         if batching.steps_per_epoch:
             self.kind += " under steps_per_epoch"

@@ -10,9 +10,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from fulmen._support import rng
+from fulmen._support.batch import fields_of
 from fulmen.data.batching import Batching, Place
 from fulmen.data.loader import LoadedBatch
-from fulmen.data.worker_signals import outlast_signals
+from fulmen.data.worker_signals import context_for_workers, outlast_signals
 
 
 def read_in_one_worker(reader: IterableDataset, batching: Batching, place: Place) -> Iterator[LoadedBatch]:
@@ -43,8 +44,11 @@ class _Calls(Dataset):
 def _start(batches: Dataset, batching: Batching, place: Place, **options: Any) -> Iterator[LoadedBatch]:
     """Start a `DataLoader`. It seeds its workers from `place`, and does not draw on the global generator."""
     generator = torch.Generator().manual_seed(rng.derive_seed(batching.seed, batching.rank, *place))
+    if options["num_workers"]:
+        options["multiprocessing_context"] = context_for_workers(None)
+    collate = _kept_from_pinning if batching.pin_memory else _unchanged
     loader = DataLoader(
-        batches, batch_size=None, collate_fn=_unchanged, pin_memory=batching.pin_memory, generator=generator, **options
+        batches, batch_size=None, collate_fn=collate, pin_memory=batching.pin_memory, generator=generator, **options
     )
     return _ending_workers(iter(loader))
 
@@ -52,10 +56,28 @@ def _start(batches: Dataset, batching: Batching, place: Place, **options: Any) -
 def _ending_workers(batches: Iterator[LoadedBatch]) -> Iterator[LoadedBatch]:
     """End the workers as soon as reading stops or fails. Left to the garbage collector, each would take seconds."""
     try:
-        yield from batches
+        for loaded in batches:
+            yield loaded.batch if isinstance(loaded, _OnDevice) else loaded
     finally:
         if shut_down := getattr(batches, "_shutdown_workers", None):
             shut_down()
+
+
+class _OnDevice:
+    """Hides a batch from torch's pinning, which fails on a tensor that is on a device already."""
+
+    def __init__(self, batch: LoadedBatch) -> None:
+        self.batch = batch
+
+
+def _kept_from_pinning(loaded: Any) -> Any:
+    return _OnDevice(loaded) if _has_device_tensor(loaded) else loaded
+
+
+def _has_device_tensor(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return not value.is_cpu
+    return any(_has_device_tensor(field) for _, field in fields_of(value))
 
 
 def _unchanged(loaded: Any) -> Any:

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from multiprocessing.context import BaseContext
 from typing import Any
 
 _SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP}
@@ -31,6 +32,16 @@ def outlast_signals(worker: int, then: Callable[[int], None] | None = None) -> N
         _spare_child_processes()
     if then:
         then(worker)
+
+
+def context_for_workers(given: BaseContext | None) -> BaseContext | None:
+    """Return the context to start workers in: the given one, but "spawn" in place of "forkserver".
+
+    A signal to the job would end the fork server, and torch would then take its workers for dead.
+    """
+    default = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    method = given.get_start_method() if given else default
+    return multiprocessing.get_context("spawn") if method == "forkserver" else given
 
 
 def _obey_only_the_parent() -> None:

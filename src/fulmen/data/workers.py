@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import os
+import socket
 import sys
 import time
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from prettytable import PrettyTable
 
 from fulmen._support import messages, rng
+from fulmen._support.ranks import Ranks
 from fulmen.data.batch_loader import BatchLoader
 from fulmen.data.batching import Batching
 from fulmen.data.loaders import has_one_reader, loader_for
@@ -18,13 +20,22 @@ _WORTH_A_PROCESS = 1.15  # More workers must be this much faster.
 _MOST_BATCHES = 200
 
 
-def time_workers(dataset: Any, batching: Batching, *, ranks_on_this_node: int, seconds: float) -> int:
+def _own_cores() -> set[int]:
+    return os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
+
+
+def count_ranks_on_own_cores(ranks: Ranks) -> int:
+    """Count the ranks that share this one's cores. Slurm gives each its own. All ranks must call this."""
+    host, cores = socket.gethostname(), _own_cores()
+    return sum(other == host and not cores.isdisjoint(theirs) for other, theirs in ranks.all_gather((host, cores)))
+
+
+def time_workers(dataset: Any, batching: Batching, *, ranks_on_these_cores: int, seconds: float) -> int:
     """Time more and more workers, up to this rank's share of the cores, and return the best number."""
     if has_one_reader(dataset):
         messages.info("num_workers: a stream is not timed, since reading it may use it up. Using 0.")
         return 0
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    most = max(1, cores // ranks_on_this_node)
+    most = max(1, len(_own_cores()) // ranks_on_these_cores)
     candidates = sorted({0, most, *(2**power for power in range(most.bit_length()))})
     table = PrettyTable(["workers", "samples a second"], align="r")
     best, best_speed, deadline = 0, 0.0, time.monotonic() + seconds

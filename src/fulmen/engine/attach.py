@@ -17,7 +17,7 @@ from fulmen.checkpoint import writer
 from fulmen.data import datamodule
 from fulmen.data.datamodule import DataModule
 from fulmen.data.loader import Loader
-from fulmen.engine import lr_finder
+from fulmen.engine import lr_finder, meta_weights
 from fulmen.engine.base import ModuleBase
 from fulmen.engine.batch_size import search_batch_size
 from fulmen.engine.callback import Callback, Context
@@ -133,6 +133,7 @@ class _Attachment(LightningCallback):
 
     def on_exception(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
         engine = self.engine
+        meta_weights.spare_from_teardown(engine.module)
         engine.run.end_evaluation()
         engine.transfer.take_delivery()
         if engine.setup:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
@@ -59,11 +60,13 @@ class ModuleBase(LightningModule):
             found |= {f"{name}.{key}": member for key, member in fields_of(value) if isinstance(member, nn.Module)}
         return {name: value for name, value in found.items() if isinstance(value, Tensor | nn.Module)}
 
-    def _move_keywords(self, device: torch.device) -> None:
+    def _move_keywords(self, target_for: Callable[[torch.device], torch.device]) -> None:
+        """Move each keyword from where it is, which need not be where the networks are."""
         for name, value in self._loose_attributes().items():
-            moved = value.to(device)
             if isinstance(value, Tensor):
-                vars(self)[name] = moved
+                vars(self)[name] = value.to(target_for(value.device))
+            elif (first := next(itertools.chain(value.parameters(), value.buffers()), None)) is not None:
+                value.to(target_for(first.device))
 
     def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Move keywords and metrics along with the module. Keywords keep their dtype, and metrics at least 32 bits."""
@@ -75,8 +78,7 @@ class ModuleBase(LightningModule):
                 move = functools.partial(type(metric)._apply, metric, lambda tensor: tensor.to(probe.device))
                 stack.enter_context(lightning.overriding(metric, _apply=lambda *_, move=move: move()))
             super()._apply(change, recurse)
-        if probe.device != here:
-            self._move_keywords(probe.device)
+        self._move_keywords(lambda device: change(torch.empty(0, device=device)).device)
         return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:

@@ -49,9 +49,10 @@ class CallbackLoop:
                 f"{entry.optimizer.path}: a callback's optimizer cannot take a closure, or have train() and eval(), "
                 f"as {type(managed.optimizer).__name__} here does. Use one such as AdamW or SGD."
             )
+        reducer = with_fixed_order(Reducer(network, ranks), optimizers, plan, training.trainer)
         self._updater = Updater(
             training.trainer,
-            Accumulator(optimizers, with_fixed_order(Reducer(network, ranks), optimizers, plan), normalizes=False),
+            Accumulator(optimizers, reducer, normalizes=False),
             CallbackGuard(entry.name, network),
             LRSchedules(module, optimizers, training.run_length, lambda: configs),
             TrainLog(training.trainer, ranks, metrics, prefix=f"train_{entry.name}"),

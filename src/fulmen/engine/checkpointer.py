@@ -18,6 +18,7 @@ class RankStatus(NamedTuple):
     stop_signal: int  # 0 if none has come.
     seconds_since_save: float
     seconds_since_validation: float
+    is_time_up: bool  # By `max_time`.
 
 
 class Checkpointer(Protocol):

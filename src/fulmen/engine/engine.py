@@ -19,6 +19,7 @@ from fulmen.engine.fit_loop import FitLoop
 from fulmen.engine.hooks import Hooks
 from fulmen.engine.keeping import WeightCopy
 from fulmen.engine.logging import epoch_values
+from fulmen.engine.meta_weights import MetaWeights, has_meta_tensors
 from fulmen.engine.model_setup import ModelSetup
 from fulmen.engine.optimization.optimizer_states import match_states
 from fulmen.engine.parallel import fsdp, fsdp_checkpoints
@@ -40,6 +41,7 @@ class Engine:
         self.transfer = Transfer(self.module)
         self.until_run_ends = contextlib.ExitStack()  # It undoes what was set on the user's objects.
         self._is_sharded = False
+        self.meta_weights = MetaWeights(self.module)
         self.begin_run(TrainerRun(adapter, self.transfer, Ranks(1)), is_fit=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,9 +58,19 @@ class Engine:
             self.loop: FitLoop | None = None
 
     def shard(self) -> None:
+        self.meta_weights.count_writes()
         if fsdp_checkpoints.is_sharding(lightning.attached_trainer(self.module)) and not self._is_sharded:
             fsdp.shard(self.adapter, self.run.ranks)
             self._is_sharded = True
+
+    def materialize(self) -> None:
+        """Give values to the tensors that are on the meta device. All ranks must call this."""
+        trainer = lightning.attached_trainer(self.module)
+        if trainer is not None and has_meta_tensors(self.module):
+            seed = self.run.ranks.exchange(
+                rng.run_seed() if self.run.settings.seed is None else self.run.settings.seed
+            )[0]
+            self.meta_weights.materialize(trainer.strategy.root_device, seed, self.run.examiner.see_first_values)
 
     @torch.compiler.disable
     def log(self, lightnings_log: Callable[..., None], name: str, value: Any, *args: Any, **kwargs: Any) -> None:
@@ -105,9 +117,9 @@ class Engine:
             self._loaded_weights.put_back()
             self._loaded_weights = None
         training = Training(self.run, self.setup, is_trial=is_trial)
-        self.loop, self._checkpoint = FitLoop(training, None if is_trial else self._checkpoint), None
-        lightning.begin_fit_loop(training.trainer)
         with contextlib.ExitStack() as undo:
+            self.loop, self._checkpoint = FitLoop(training, None if is_trial else self._checkpoint, undo), None
+            lightning.begin_fit_loop(training.trainer)
             if is_trial:
                 undo.callback(setattr, self, "loop", outer)
             undo.callback(training.data.close)
@@ -139,7 +151,7 @@ class Engine:
         if trainer and fsdp_checkpoints.is_sharding(trainer):
             if self.setup:
                 _clear_unstepped(self.setup)
-            fsdp_checkpoints.finish_saving(trainer, checkpoint)
+            fsdp_checkpoints.save_optimizers(trainer, checkpoint)
 
     def load_from(self, checkpoint: dict[str, Any]) -> None:
         """Prepare a checkpoint for Lightning, which loads the weights and optimizers. The rest waits for the loop."""

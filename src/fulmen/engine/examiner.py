@@ -19,6 +19,12 @@ class Examiner:
     def see_weights(self, *, is_last_look: bool) -> None:
         """Called before and after `configure_model`, so before anything is loaded."""
 
+    def see_first_values(self, name: str, values: Tensor, seed: int | None) -> None:
+        """Called for each tensor that leaves the meta device. `seed` is None if its values come from a file."""
+
+    def see_placed_model(self) -> None:
+        """Called when the model is sharded, if it is to be, and has all its weights."""
+
     def see_optimizers(self, optimizers: Sequence[ManagedOptimizer], returned: Any) -> None:
         """Called with new optimizers, and with what Lightning gets from `configure_optimizers`."""
 

@@ -22,6 +22,7 @@ from fulmen.engine.optimization.timing import UpdateSchedule
 from fulmen.engine.optimization.update import Moment, Update
 from fulmen.engine.state import State
 from fulmen.engine.step import Step
+from fulmen.engine.time_limit import TimeLimit
 from fulmen.engine.training import Training
 from fulmen.engine.validation_schedule import ValidationSchedule
 from fulmen.engine.window import Window
@@ -30,7 +31,8 @@ from fulmen.engine.window import Window
 class FitLoop:
     """Runs in place of Lightning's fit loop. Lightning keeps the devices, the loggers and the evaluation loops."""
 
-    def __init__(self, training: Training, checkpoint: dict[str, Any] | None) -> None:
+    def __init__(self, training: Training, checkpoint: dict[str, Any] | None, undo: contextlib.ExitStack) -> None:
+        """`undo` is closed when the loop has ended."""
         self.training = training
         self.module, self.trainer, self.hooks = training.module, training.trainer, training.hooks
         self.progress, self.data, self.checkpointer = training.progress, training.data, training.checkpointer
@@ -42,6 +44,7 @@ class FitLoop:
         self.state = State(training, self.epoch_hooks, checkpoint)
         self.collecting = Collecting(training, self.mark_window_start_in_full)
         self.validation = ValidationSchedule(self.trainer, training.run.settings.validate_every)
+        self.time_limit = TimeLimit(self.trainer, undo)
         self.outputs: dict[str, Any] | None = None  # What forward has returned for the latest batch.
         self.has_updated = self.has_validated = False  # In this process.
         self._in_training_step = lightning.InTrainingStep(self.trainer, as_manual=not training.adapter.is_plain)
@@ -223,12 +226,14 @@ class FitLoop:
             self.checkpointer.stop_signal,
             self.checkpointer.seconds_since_save,
             time.monotonic() - self.validation.last_time,
+            self.time_limit.is_up(),
         )
         self.incidents.before_update()
         result = self.step.finish(window, training.moment, mine)
         if self.examiner.is_watching:
             self.examiner.see_update(result.update, self.step.losses if isinstance(self.step, ManualStep) else ())
         self._statuses = list(result.payloads)
+        self.time_limit.is_up_on_first_rank = self._statuses[0].is_time_up
         if result.update.status == "skipped":
             self.state.forget_metrics_of_window()
         self.state.end_window()

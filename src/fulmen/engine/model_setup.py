@@ -31,7 +31,8 @@ class ModelSetup:
             check_support(run.adapter, optimizers)
         self.hooks, self.optimizers = hooks, optimizers
         self.plan = PassPlan.of(self.trainer)
-        self.reducer = run.reducer = with_fixed_order(reducer_for(hooks, run.ranks), optimizers, self.plan)
+        reducer = reducer_for(hooks, run.ranks, self.plan, undo)
+        self.reducer = run.reducer = with_fixed_order(reducer, optimizers, self.plan, self.trainer)
         self.unowned = unowned_parameters(module, optimizers)
         self.unsaved_state = UnsavedState(module)
         self.validation_traces = run.validation_traces = ValidationTraces(module, self.unsaved_state)

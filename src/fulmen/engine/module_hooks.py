@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
 from fulmen._support import config, environment, lightning, secrets
@@ -19,10 +19,11 @@ from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint import frozen, hparams, migrate, portable, weights
 from fulmen.checkpoint.snapshot import loadable_settings, on_cpu
 from fulmen.checkpoint.writer import CheckpointWriter
-from fulmen.engine import keywords
+from fulmen.engine import keywords, meta_weights
 from fulmen.engine.attach import attach
 from fulmen.engine.base import WORKING_DIR, ModuleBase
 from fulmen.engine.engine import Engine, engine_of
+from fulmen.engine.parallel import fsdp_checkpoints
 from fulmen.engine.parallel.strategies import check_strategy
 
 Own = Callable[[], Any]  # The module's own hook, with its arguments bound.
@@ -34,6 +35,7 @@ def configure_callbacks(engine: Engine, own: Own) -> Any:
         return returned
     with contextlib.ExitStack() as if_refused:
         if_refused.callback(engine.until_run_ends.close)
+        if_refused.callback(meta_weights.spare_from_teardown, module)
         check_strategy(trainer)
         keywords.check_trainer(trainer)
         for name in ("training_step", "validation_step", "test_step", "predict_step"):
@@ -47,9 +49,12 @@ def configure_callbacks(engine: Engine, own: Own) -> Any:
 
 def configure_model(engine: Engine, own: Own) -> None:
     engine.run.examiner.see_weights(is_last_look=False)
+    engine.meta_weights.count_writes()
     own()
     engine.run.examiner.see_weights(is_last_look=True)
     engine.shard()
+    engine.materialize()
+    engine.run.examiner.see_placed_model()
     if engine.run.settings.frozen and engine.setup is None and (trainer := lightning.attached_trainer(engine.module)):
         layer = nn.BatchNorm1d(1, dtype=torch.float32)  # To see what a true precision will make of parameters.
         dtype = trainer.precision_plugin.convert_module(layer).weight.dtype
@@ -71,6 +76,8 @@ def on_save_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> 
     checkpoint["state_dict"] = weights.without_compile_wrappers(checkpoint["state_dict"])
     if engine.run.settings.frozen:
         engine.run.settings.frozen.leave_out(checkpoint)
+    if trainer and fsdp_checkpoints.is_sharding(trainer):
+        fsdp_checkpoints.finish_saving(trainer, checkpoint)
     if isinstance(engine.module, ModuleBase):
         _make_hparams_plain(engine.module, checkpoint)
     for key in {"hyper_parameters", "datamodule_hyper_parameters"} & checkpoint.keys():
@@ -79,9 +86,15 @@ def on_save_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> 
         portable.pack(checkpoint, moves_weights=not (trainer and lightning.saves_shards(trainer.strategy)))
     for key in {"optimizer_states", "lr_schedulers", checkpoint_format.KEY} & checkpoint.keys():
         checkpoint[key] = loadable_settings(checkpoint[key])
-    strategy = trainer and trainer.strategy
-    if not (strategy and (lightning.saves_shards(strategy) or isinstance(strategy.checkpoint_io, CheckpointWriter))):
+    if trainer is None or _writes_as_it_is_given(trainer):
         checkpoint.update(on_cpu(checkpoint))
+
+
+def _writes_as_it_is_given(trainer: Trainer) -> bool:
+    """Say whether this rank writes the checkpoint with a writer that would leave its tensors on the device."""
+    strategy = trainer.strategy
+    has_own_way = lightning.saves_shards(strategy) or isinstance(strategy.checkpoint_io, CheckpointWriter)
+    return trainer.is_global_zero and not has_own_way
 
 
 def _make_hparams_plain(module: ModuleBase, checkpoint: dict[str, Any]) -> None:

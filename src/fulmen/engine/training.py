@@ -10,6 +10,7 @@ from torch import nn
 
 from fulmen._support import lightning, messages
 from fulmen.checkpoint.weights import is_callback_owned
+from fulmen.engine import cuda_graphs
 from fulmen.engine.batch import Batch
 from fulmen.engine.checkpointer import StockCheckpointer
 from fulmen.engine.examiner import Examiner
@@ -103,6 +104,12 @@ class Training:
         """Say whether an update may be made of several calls of forward, on this rank or on others."""
         return self._has_parts or self.trainer.accumulate_grad_batches > 1
 
+    def _has_several_forwards(self) -> bool:
+        """Say whether one rank may call forward several times before an optimizer steps."""
+        plan, slowest = self.setup.plan, max((one.frequency for one in self.optimizers), default=1)
+        has_passes = plan is not None and plan.passes > self.ranks.size
+        return has_passes or bool(self.run.micro_batch_size) or self.trainer.accumulate_grad_batches * slowest > 1
+
     def watching_attributes(self, batch: Batch) -> contextlib.AbstractContextManager[None]:
         """Return a context that notes what forward changes, at an epoch's batches 0, 1, 2, 4 and so on."""
         if batch.index.bit_count() > 1 or not self.trainer.enable_validation:
@@ -112,6 +119,8 @@ class Training:
     def announce(self) -> None:
         """Refuse or warn of what would go wrong, and show the optimizers. It comes before `on_train_start`."""
         self.inspector.at_start()
+        if self.module.device.type == "cuda" and self._has_several_forwards():
+            cuda_graphs.refuse_split(self.module)
         if self.setup.plan:
             passes.check_conditions(self.setup.plan, self.module, self.ranks)
         elif not self.run.settings.has_all_ranks_batches:

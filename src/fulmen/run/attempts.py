@@ -31,7 +31,12 @@ def in_own_folder(parts: RunParts, module: LightningModule, train: object, val: 
     runs = runs_behind(module)
     while True:
         try:
-            with parts.opened(module), _from_spawned_ranks(parts), _undone_if_other(parts, module, [train, val], runs):
+            with (
+                signals.leaving_last(trainer),
+                parts.opened(module),
+                _from_spawned_ranks(parts),
+                _undone_if_other(parts, module, [train, val], runs),
+            ):
                 return work()
         except OtherRun as other:
             differences, has_used_data = other.differences, other.has_used_data

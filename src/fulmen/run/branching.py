@@ -1,6 +1,6 @@
 """Starts a new run from another run's checkpoint, for `branch_from`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +23,23 @@ from fulmen.run_folder.storage import Storage
 _START_AFRESH = (Checkpoint, EarlyStopping, Timer, callbacks.RestoreBest, callbacks.Listeners)
 
 
-def find_parent(source: Path, seed: int, limits: Mapping[str, float]) -> tuple[Path, Record]:
-    """Return the checkpoint to branch from, and the new run's first record. `seed` serves if the parent has none."""
+def find_parent(
+    source: Path, seed: int, limits: Mapping[str, float], known_damaged: Collection[str] | None = None
+) -> tuple[Path, Record, list[str]]:
+    """Return the checkpoint to branch from, the new run's first record, and the names of newer ones that are damaged.
+
+    `seed` serves if the parent has none. `known_damaged` is as for `newest_whole`.
+    """
+    found = None
     if source.is_dir() and source.suffix != ".ckpt":
         status.check_format(Storage(source))
-        found = folder.newest_whole(source / "checkpoints")
+        found = folder.newest_whole(source / "checkpoints", known_damaged)
         path, checkpoint = (found.path, found.checkpoint) if found else (source, None)
     else:
         path, checkpoint = source, None
         if source.suffix != ".safetensors":
             with messages.captured():  # The error below says more than a warning of damage.
-                checkpoint = folder.read_if_whole(source)
+                checkpoint = folder.read_if_whole(source, verifies=known_damaged is None)
     if checkpoint is None or "optimizer_states" not in checkpoint:
         raise ValueError(
             f"branch_from: {source} is neither a whole checkpoint nor a run with one. To start from weights alone, "
@@ -51,7 +57,7 @@ def find_parent(source: Path, seed: int, limits: Mapping[str, float]) -> tuple[P
             f"branch_from: {name} is {limits[name]}, and the checkpoint has done {record.steps_completed} steps and "
             f"{epochs} epochs. Limits count from the parent's start, so raise it."
         )
-    return path, record
+    return path, record, found.damaged if found else []
 
 
 def _epochs_completed(checkpoint: Mapping[str, Any]) -> int:

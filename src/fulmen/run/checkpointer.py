@@ -16,6 +16,7 @@ from fulmen.engine.checkpointer import RankStatus
 from fulmen.engine.engine import engine_of, loop_of
 from fulmen.engine.examiner import Examiner
 from fulmen.engine.fit_loop import FitLoop
+from fulmen.engine.logging import mlflow
 from fulmen.run import final_validation, signals
 from fulmen.run.folder import RunFolder
 from fulmen.run.limits import timer_of
@@ -305,4 +306,5 @@ class RunCheckpointer(Checkpoint):
             self._save()
             self._saver.flush()
             self._examiner.note_end()
+        mlflow.end_as_killed(module.trainer)
         signals.leave(module.trainer, number, run.ranks, has_saved=saves)

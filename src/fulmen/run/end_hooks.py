@@ -14,10 +14,13 @@ from torch import Tensor
 
 from fulmen._support import lightning
 from fulmen._support.compare import is_same
+from fulmen._support.ranks import Ranks
+from fulmen._support.sharding import is_sharded, local_part
 from fulmen.checkpoint import export, reading
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint.names import WEIGHTS
-from fulmen.checkpoint.weights import is_callback_owned, whole_weights
+from fulmen.checkpoint.stored import loaded
+from fulmen.checkpoint.weights import copied_weights, is_callback_owned, without_compile_wrappers
 from fulmen.run.parts import RunParts
 from fulmen.run_folder.final import read_export
 from fulmen.run_folder.status import written_status
@@ -38,15 +41,18 @@ def weights_left(parts: RunParts, module: LightningModule, *, is_repeated: bool)
         )
     if not _has_any(parts, module):
         return None
-    last = reading.read(folder.options.checkpoints / folder.record.kept[-1])
+    last = reading.read_lazily(folder.options.checkpoints / folder.record.kept[-1])
     if "restore_best" in checkpoint_format.own_part(last):  # That callback's choice is in the checkpoint.
         return None
-    live, saved = whole_weights(module), last["state_dict"]
-    names = [
-        name for name in live.keys() & saved.keys() if isinstance(live[name], Tensor) and not is_callback_owned(name)
-    ]
-    has_changed = not all(is_same(live[name], saved[name]) for name in names)
-    return live if parts.trainer.strategy.broadcast(has_changed) else None
+    live, saved = without_compile_wrappers(module.state_dict()), last["state_dict"]
+    has_changed = any(
+        not is_same(local_part(tensor), local_part(loaded(saved[name], tensor)))
+        for name, tensor in live.items()
+        if isinstance(tensor, Tensor) and name in saved and not is_callback_owned(name)
+        if is_sharded(tensor) or parts.trainer.is_global_zero  # The checkpoint has rank 0's buffers.
+    )
+    ranks = Ranks.joined() if parts.trainer.world_size > 1 else Ranks(1)
+    return copied_weights(module) if any(ranks.exchange(has_changed)) else None
 
 
 def _has_any(parts: RunParts, module: LightningModule) -> bool:

@@ -13,12 +13,13 @@ from torch import nn
 from fulmen._support import lightning, messages
 from fulmen._support.names import listing, uncompiled
 from fulmen.checkpoint import export, frozen, portable, reading
+from fulmen.checkpoint.folder import is_whole
 from fulmen.checkpoint.names import WEIGHTS
-from fulmen.checkpoint.weights import is_callback_owned, load_weights, whole_weights
+from fulmen.checkpoint.weights import is_callback_owned, load_weights, made_whole, without_compile_wrappers
 from fulmen.engine.engine import Engine, engine_for
 from fulmen.engine.progress import Progress
 from fulmen.engine.state import saved_training
-from fulmen.run import changes, end_hooks, reports, status_file
+from fulmen.run import changes, end_hooks, first_rank, reports, status_file
 from fulmen.run.evidence.weights import sketch_of
 from fulmen.run.parts import RunParts
 from fulmen.run_folder.final import Final, choose
@@ -49,7 +50,7 @@ def take_up_finished(parts: RunParts, module: LightningModule, train: object) ->
     """Leave the Trainer and the data as a finished run left them, and say which new settings come too late."""
     trainer, folder = parts
     assert folder.recipe is not None and folder.start is not None
-    checkpoint = reading.read(folder.start)
+    checkpoint = reading.read_lazily(folder.start)
     found = changes.from_record(folder.record, folder.recipe, folder.options, folder.limits, with_optim=True)
     if not getattr(train, "global_batch_size", None):
         found += changes.of_devices(folder.record, trainer.world_size)
@@ -87,11 +88,21 @@ def finish(parts: RunParts, module: LightningModule, finished_by: str | None) ->
     trainer, options, record = parts.trainer, parts.folder.options, parts.folder.record
     stop_reason, last_path = finished_by or record.stop_reason or "callback", options.checkpoints / record.kept[-1]
     is_repeated, may_lose_best = finished_by is not None, options.on_change == "warn"
-    final = choose(options.run_dir, record, last_path, trusts_export=is_repeated, may_lose_best=may_lose_best)
+    final = choose(
+        options.run_dir,
+        record,
+        last_path,
+        trusts_export=is_repeated,
+        may_lose_best=may_lose_best,
+        is_whole=lambda path: first_rank.does(trainer, lambda: is_whole(path)),
+    )
     left_by_hooks = None if final.best_path else end_hooks.weights_left(parts, module, is_repeated=is_repeated)
     if left_by_hooks:
         final = final._replace(weights={name: one for name, one in left_by_hooks.items() if name not in final.frozen})
     weights = _load(engine_for(module, trainer), final, is_repeated=is_repeated)
+    weights = made_whole(
+        {n: one for n, one in weights.items() if not is_callback_owned(n)}, keep=trainer.is_global_zero
+    )
     parts.folder.final_sketch = sketch_of(module)
     if trainer.is_global_zero:
         reports.set_users_files_aside(options.run_dir, is_begun=True, names=["summary.md"])
@@ -133,5 +144,6 @@ def _load(engine: Engine, final: Final, *, is_repeated: bool) -> Mapping[str, An
     engine.adapter.has_trained = True
     own = {uncompiled(name) for name in nn.Module.state_dict(module) if not is_callback_owned(name)}
     if own - final.weights.keys() - final.frozen.keys():
-        return {n: v for n, v in whole_weights(module, nn.Module.state_dict(module)).items() if n not in final.frozen}
+        live = without_compile_wrappers(nn.Module.state_dict(module))
+        return {name: value for name, value in live.items() if name not in final.frozen}
     return final.weights

@@ -12,7 +12,7 @@ from fulmen._support import lightning
 from fulmen.checkpoint.folder import read_outline
 from fulmen.checkpoint.frozen import FrozenParameters, fingerprints_in
 from fulmen.data.lengths import is_stream
-from fulmen.data.worker_signals import outlast_signals
+from fulmen.data.worker_signals import context_for_workers, outlast_signals
 from fulmen.engine.engine import Engine, engine_of, setup_of
 from fulmen.engine.model_readers import refuse_in_worker, trainable_layers
 from fulmen.optim.settings import settings_of
@@ -80,6 +80,8 @@ def _guard_workers(trainer: Trainer, loaders: list[Any]) -> None:
             guarded = functools.partial(outlast_signals, then=loader.worker_init_fn)
             undo = engine_of(trainer.lightning_module).until_run_ends
             undo.enter_context(lightning.overriding(loader, worker_init_fn=guarded))
+            undo.callback(setattr, loader, "multiprocessing_context", loader.multiprocessing_context)
+            loader.multiprocessing_context = context_for_workers(loader.multiprocessing_context)
 
 
 def optim_in_use(module: LightningModule, recipe: Recipe) -> dict[str, Any]:

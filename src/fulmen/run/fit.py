@@ -19,7 +19,7 @@ from fulmen._support.monitor import scalar_metrics
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import is_array, refuse_columns, several
 from fulmen.engine.plain_module import as_lightning_module, refuse_other_package
-from fulmen.run import attempts, end_hooks, ending, noise, signals
+from fulmen.run import attempts, end_hooks, ending, first_rank, noise, signals
 from fulmen.run.ending import Result
 from fulmen.run.options import KEEP_LAST, Options, parse_options, parse_trainer_flags
 from fulmen.run.parts import RunParts
@@ -106,7 +106,7 @@ def fit_with(parts: RunParts, module: LightningModule, train: Any, val: Any = No
     data = data_arguments(module, train, val)
     with noise.held_back():
         result = attempts.in_own_folder(parts, module, train, val, lambda: _fit_in_folder(parts, module, train, data))
-    parts.trainer.strategy.barrier()
+    first_rank.wait_for(parts.trainer)
     return result
 
 
@@ -127,7 +127,7 @@ def _fit_in_folder(parts: RunParts, module: LightningModule, train: Any, data: d
         if folder.is_trial:
             return Result(scalar_metrics(trainer), None, None, "max_steps", trainer, run_dir=folder.path)
         if finished_by:
-            folder.find_start()
+            folder.find_start(known_damaged=folder.record.damaged)
         else:
             folder.reload_record()
     if finished_by:

@@ -2,9 +2,8 @@
 
 import contextlib
 import dataclasses
-import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,7 @@ from fulmen.run_folder import migrate, status
 from fulmen.run_folder.record import Record
 from fulmen.run_folder.storage import Storage
 
-_SECONDS_TO_SEE_A_FILE = 5  # A network mount may take that long to show another node's file.
+Search = Callable[[], list[str]]  # It finds where the run starts, and returns the names of damaged checkpoints.
 
 
 class RunFolder:
@@ -35,7 +34,7 @@ class RunFolder:
     sibling. Making one writes nothing.
 
     Example:
-        with folder.open(is_writer=trainer.is_global_zero):
+        with folder.open(is_writer=trainer.is_global_zero, by_first_rank=lambda search: search()):
             trainer.ckpt_path = folder.start
             ...
     """
@@ -79,29 +78,39 @@ class RunFolder:
         self._passed[self.path] = siblings.PassedOver(self.record.id, differences)
 
     @contextlib.contextmanager
-    def open(self, *, is_writer: bool) -> Iterator[None]:
+    def open(self, *, is_writer: bool, by_first_rank: Callable[[Search], list[str]]) -> Iterator[None]:
         """Choose the folder, fetch it from its mirror, lock it, and find its newest checkpoint.
 
         Every rank calls this, perhaps before there is a process group. The lock and the copying to the mirror last
         as long as the block. `is_writer` says that this process is rank 0, which alone locks and copies.
+        `by_first_rank` has one rank fetch and verify the checkpoints, and gives the others its result.
         """
         assert self.recipe is not None
         starts_again = False
         if not self.is_trial:
             self.options, starts_again = siblings.choose_folder(self.requested, self.recipe, self.limits, self._passed)
         storage = Storage(self.options.mirror) if self.options.mirror and not self.is_trial else None
-        if storage and starts_again:
-            downloads.require_same_run(storage, self.path)
-        elif storage:
-            downloads.fetch_if_newer(storage, self.path)
-        with contextlib.ExitStack() as stack:
-            self.is_open, self.is_unconfirmed, self.is_taken, self._postponed = True, True, False, []
-            stack.callback(vars(self).update, is_open=False, is_unconfirmed=False, _postponed=[])
+        has_searched = False
+
+        def search() -> list[str]:
+            nonlocal has_searched
+            has_searched = True
+            if storage and starts_again:
+                downloads.require_same_run(storage, self.path)
+            elif storage:
+                downloads.fetch_if_newer(storage, self.path)
             if is_writer:
                 self._lock(stack)
             if starts_again and is_writer:
                 clearing.clear(self.path, storage)
-            self.find_start(is_empty=starts_again)
+            return self.find_start(is_empty=starts_again)
+
+        with contextlib.ExitStack() as stack:
+            self.is_open, self.is_unconfirmed, self.is_taken, self._postponed = True, True, False, []
+            stack.callback(vars(self).update, is_open=False, is_unconfirmed=False, _postponed=[])
+            damaged = by_first_rank(search)
+            if not has_searched:
+                self.find_start(is_empty=starts_again, known_damaged=damaged)
             if storage and is_writer and not self.is_taken:
                 stack.enter_context(mirror.mirroring(storage, self.path, self._may_be_copied))
             yield
@@ -131,25 +140,26 @@ class RunFolder:
         for write in postponed:
             write()
 
-    def find_start(self, *, is_empty: bool = False) -> None:
+    def find_start(self, *, is_empty: bool = False, known_damaged: Collection[str] | None = None) -> list[str]:
         """Set `start` and `record` from the folder's newest checkpoint, or from `branch_from`.
 
-        With `is_empty`, whatever is in the folder is passed over, since rank 0 is deleting it.
+        It returns the names of newer checkpoints that are damaged. With `known_damaged` it verifies none itself. With
+        `is_empty`, whatever is in the folder is passed over, since rank 0 is deleting it.
         """
         if self.is_trial:
-            return
+            return []
         storage, options = Storage(self.path), self.options
         status.check_format(storage)
         written = None if is_empty else status.written_status(storage)
-        found = None if is_empty else newest_whole(options.checkpoints)
-        self._lost_best = None
+        found = None if is_empty else newest_whole(options.checkpoints, known_damaged)
+        self._lost_best, damaged = None, found.damaged if found else []
         if found:
             start, record = found.path, _record_of(found, storage)
             self._forget_lost_best(found, record)
         elif (self.path / WEIGHTS).exists() and not is_empty:
             raise ValueError(f"{self.path} has a finished run's {WEIGHTS} but no checkpoint. Choose another run_dir.")
         elif options.branch_from:
-            start, record = branching.find_parent(options.branch_from, self._seed, self.limits)
+            start, record, damaged = branching.find_parent(options.branch_from, self._seed, self.limits, known_damaged)
             if options.seed not in (None, record.seed):
                 raise ValueError(
                     f"seed: a branch goes on with its parent's seed, {record.seed}, and this call has {options.seed}. "
@@ -161,6 +171,7 @@ class RunFolder:
         passed_over = record.passed_over | siblings.notes_on(self._passed)
         self.record = dataclasses.replace(record, id=run_id, passed_over=passed_over)
         self.start, self.is_branching = start, found is None and start is not None
+        return damaged
 
     def _forget_lost_best(self, found: Found, record: Record) -> None:
         """Forget a best checkpoint that is gone. If newer ones are damaged, a newer best has replaced it."""
@@ -236,10 +247,7 @@ class RunFolder:
     def _require_shared(self, ranks: Ranks, resumed_from: str | Path | None) -> None:
         """Raise unless all ranks see rank 0's lock file and have found the same checkpoint."""
         starts = ranks.exchange(Path(resumed_from).name if resumed_from else None)
-        deadline = time.monotonic() + _SECONDS_TO_SEE_A_FILE
-        while not (is_visible := (self.path / LOCK).exists()) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        if not all(ranks.exchange(is_visible)) or len(set(starts)) > 1:
+        if len(set(starts)) > 1 or not all(ranks.exchange(files.appears(self.path / LOCK))):
             raise ValueError(
                 f"run_dir: not every rank sees {self.path} and its checkpoints. Put it on a file system that all nodes "
                 "share, and give every rank the same path."

@@ -96,4 +96,5 @@ def _purge(logger: TensorBoardLogger, step: int) -> None:
     """Make TensorBoard hide the events from `step` on that earlier starts of the run have written."""
     logger.finalize("restarted")
     if len(list(Path(logger.log_dir).glob("events.*"))) > 1:
-        type(logger.experiment)(logger.log_dir, purge_step=step).close()
+        for _ in range(2):  # Its reader takes the first such mark that it meets for the run's beginning.
+            type(logger.experiment)(logger.log_dir, purge_step=step).close()

@@ -4,8 +4,13 @@ A file is uploaded under a name of its writer's own. It is moved into place only
 writer. A start that takes the mirror over deletes the others' uploads, so a move that was about to happen fails.
 """
 
+import contextlib
+import copy
 import posixpath
+import threading
+import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 from fulmen._support import files
@@ -29,6 +34,7 @@ class Claim:
         self._expected: object = ...  # The writer that the mirror's status must name. It is unknown until it is read.
         self.is_abandoned = False
         self.listed: list[str] = []  # The checkpoints in the status that was last written.
+        self._written: Status | None = None  # That status.
 
     @property
     def is_made(self) -> bool:
@@ -55,7 +61,10 @@ class Claim:
     def put(self, file: Path, name: str) -> None:
         """Upload a file so that it appears whole or not at all."""
         storage, fs = self._storage, self._storage.fs
-        upload, target = storage.path(f"{_UPLOAD}{self._writer}"), storage.path(name)
+        upload, target = (
+            storage.path(f"{_UPLOAD}{self._writer}{'-status' if name == STATUS else ''}"),
+            storage.path(name),
+        )
         if not fs.async_impl:  # An object store has no folders.
             fs.makedirs(posixpath.dirname(target), exist_ok=True)
         fs.put_file(str(file), upload)
@@ -76,6 +85,25 @@ class Claim:
         self.check(self._run_id)
         self._storage.remove(name)
 
+    @contextlib.contextmanager
+    def showing_life(self, scratch: Path) -> Iterator[None]:
+        """Write the latest status again at each heartbeat, or a long upload would make the run look stopped."""
+        is_over = threading.Event()
+
+        def beat() -> None:
+            while not is_over.wait(statuses.HEARTBEAT) and self._written and self._written.mirror:
+                self._written.mirror["time"] = time.time()
+                with contextlib.suppress(Exception):  # The upload itself will meet the same problem, and report it.
+                    self.write_status(self._written, scratch)
+
+        thread = threading.Thread(target=beat, name="fulmen-heartbeat", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            thread.join()
+
     def write_status(self, status: Status, scratch: Path) -> None:
         """Write the mirror's fulmen.json. The first write makes the claim, and stops any earlier start."""
         assert status.mirror is not None
@@ -88,6 +116,7 @@ class Claim:
         finally:
             scratch.unlink()
         was_made, self._expected = self.is_made, self._writer
+        self._written = copy.deepcopy(status)
         self.listed = list(status.mirror["checkpoints"].values())
         if not was_made:
             for name in self._storage.entries():

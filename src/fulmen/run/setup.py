@@ -11,9 +11,10 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from fulmen._support import config, lightning, messages
 from fulmen._support.compare import digest
 from fulmen.checkpoint import writer
+from fulmen.checkpoint.folder import is_whole
 from fulmen.checkpoint.snapshot import loadable_settings
 from fulmen.engine.engine import engine_of, loop_of
-from fulmen.run import changes, engine_link, reports, trackers
+from fulmen.run import changes, engine_link, first_rank, reports, trackers
 from fulmen.run.checkpointer import RunCheckpointer
 from fulmen.run.description import note_end_of_run, pretrained_models
 from fulmen.run.evidence.examiner import RunExaminer
@@ -25,6 +26,12 @@ from fulmen.run.provenance import provenance_of
 from fulmen.run.recipe import Recipe, recipe_of
 from fulmen.run.stalls import reporting_stalls
 from fulmen.run_folder.record import Record
+
+
+def _require_whole(trainer: Trainer, path: Path) -> None:
+    """Verify a checkpoint for an evaluation on several ranks. On one, `create_trainer` has."""
+    if trainer.world_size > 1 and not first_rank.does(trainer, lambda: is_whole(path)):
+        raise ValueError(f"{path} is damaged. Pass an older checkpoint as ckpt_path.")
 
 
 class RunSetup(Callback):
@@ -71,6 +78,7 @@ class RunSetup(Callback):
         elif folder.start and trainer.ckpt_path == folder.start:  # An evaluation on a Trainer that is set to resume.
             engine.keeps_weights = not engine.adapter.is_fresh()
             if not engine.keeps_weights:
+                _require_whole(trainer, folder.start)
                 messages.info(
                     f"The module has neither trained nor been loaded, so it gets the weights of {folder.start}."
                 )

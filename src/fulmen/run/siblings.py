@@ -49,7 +49,7 @@ def choose_folder(
         chosen = _first_that_fits(options, changes_in)
         if changes_in(chosen) is None:  # A job that starts at the same time must find it taken.
             if options.branch_from:  # A parent that is refused must leave no folder behind.
-                branching.find_parent(options.branch_from, 0, limits)
+                branching.find_parent(options.branch_from, 0, limits, known_damaged=())
             chosen.run_dir.mkdir(exist_ok=True)
             status_file.write_claim(chosen.run_dir, recipe.settings, options.seed)
     if chosen.run_dir != options.run_dir:
@@ -159,7 +159,7 @@ def _changes_in(
         if _differs_otherwise(status, passed):
             return ["its code or its data give other values"]
         return changes.from_status(status, recipe, options, limits, with_optim=with_optim)
-    if (found := folder.newest_whole(options.checkpoints)) and not Record.of(found.checkpoint).kept:
+    if (found := folder.newest_whole(options.checkpoints, known_damaged=())) and not Record.of(found.checkpoint).kept:
         return [] if options.on_change == "error" else ["its checkpoints are no run's"]  # Opening it will say so.
     if found:
         return changes.from_record(Record.of(found.checkpoint), recipe, options, limits, with_optim=with_optim)

@@ -14,6 +14,7 @@ from torch.multiprocessing import ProcessExitedException
 
 from fulmen._support import lightning, messages
 from fulmen._support.ranks import Ranks
+from fulmen.run import first_rank
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
@@ -28,6 +29,14 @@ def handling(numbers: Iterable[int], handler: Callable[[int, object], None]) -> 
     finally:
         for number, earlier in before.items():
             signal.signal(number, earlier or signal.SIG_DFL)
+
+
+class Leaving(SystemExit):
+    """Ends a run that has had a signal. `requeues` says that this rank is to ask Slurm for another start."""
+
+    def __init__(self, code: int, *, requeues: bool) -> None:
+        super().__init__(code)
+        self.requeues = requeues
 
 
 class StopRequest:
@@ -54,14 +63,28 @@ class StopRequest:
 
 
 def leave(trainer: Trainer, number: int, ranks: Ranks, *, has_saved: bool) -> NoReturn:
-    """Exit with 128 plus the signal, and requeue the job if SLURM asked. All ranks call this after any save."""
+    """Exit with 128 plus the signal, through `leaving_last`. All ranks call this after any save."""
     done = f"saved at step {trainer.global_step}" if has_saved else "stopped before training began"
     messages.info(f"{signal.Signals(number).name}: {done}. Run it again to go on.")
-    if trainer.is_global_zero and number == _requeue_signal(trainer):
-        _requeue()
     # Where Lightning itself started this rank, any other code would have it kill rank 0 before that has exited.
     is_child = os.getppid() in ranks.exchange(os.getpid()) or has_spawned_ranks(trainer)
-    raise SystemExit(0 if is_child and trainer.local_rank > 0 else 128 + number)
+    code = 0 if is_child and trainer.local_rank > 0 else 128 + number
+    raise Leaving(code, requeues=trainer.is_global_zero and number == _requeue_signal(trainer))
+
+
+@contextlib.contextmanager
+def leaving_last(trainer: Trainer) -> Iterator[None]:
+    """Hold an exit back until the block has ended on rank 0, whose mirror then has the last checkpoint.
+
+    A requeue kills the job at once, and so does a launcher when any rank has exited.
+    """
+    try:
+        yield
+    except Leaving as leaving:
+        first_rank.wait_for(trainer)
+        if leaving.requeues:
+            _requeue()
+        raise SystemExit(leaving.code) from None
 
 
 def has_spawned_ranks(trainer: Trainer) -> bool:

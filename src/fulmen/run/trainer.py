@@ -65,7 +65,7 @@ def create_trainer(
     parts = build_run(parse_options(**locals()), parse_trainer_flags(trainer_flags))
     trainer, folder = parts
     if folder.options.on_change != "new":  # Otherwise the folder is not known until `fit` sees the module.
-        folder.find_start()
+        folder.find_start(known_damaged=() if trainer.world_size > 1 else None)  # Rank 0 verifies when it is used.
         trainer.ckpt_path = folder.start
     vars(trainer)["fit"] = functools.partial(_fit_in_own_folder, parts)
     return trainer

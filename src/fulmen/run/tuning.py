@@ -14,6 +14,7 @@ from fulmen.data.datasets import check_dataset
 from fulmen.data.workers import time_workers
 from fulmen.engine.batch_size import search_batch_size
 from fulmen.engine.engine import engine_for
+from fulmen.engine.meta_weights import has_meta_tensors
 from fulmen.engine.plain_module import as_lightning_module
 
 
@@ -36,6 +37,8 @@ def find_batch_size(
         size = fulmen.find_batch_size(module, dataset, max_batch_size=512)
     """
     engine = engine_for(as_lightning_module(module), None)
+    if has_meta_tensors(engine.module):
+        raise ValueError("module: it is on the meta device until a run begins. Give the DataModule batch_size='auto'.")
     data = DataModule(dataset, batch_size="auto", max_batch_size=max_batch_size, collate_fn=collate_fn)
     module, home = engine.module, next(module.parameters(), torch.empty(0)).device
     device = trainer.strategy.root_device if trainer else home
@@ -66,5 +69,5 @@ def find_num_workers(
     """
     check_dataset(dataset, "dataset")
     batching = Batching(config.whole_number(batch_size, "batch_size"), 0, shuffle=True, collate_fn=collate_fn)
-    found = time_workers(dataset, batching, ranks_on_this_node=ranks_per_node, seconds=seconds)
+    found = time_workers(dataset, batching, ranks_on_these_cores=ranks_per_node, seconds=seconds)
     return max(Ranks.joined().exchange(found))

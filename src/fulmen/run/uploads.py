@@ -33,11 +33,13 @@ class Uploader:
     def __init__(self, storage: Storage, run_dir: Path) -> None:
         self.storage, self.run_dir, self.claim = storage, run_dir, Claim(storage)
         self._staging = files.partial_path(run_dir / "upload")
+        self._scratch = files.partial_path(run_dir / "mirrored-status")
         self._stored: dict[str, str] = {}  # The mirror's whole checkpoints, and the names that they are stored under.
         self._sent: dict[str, list[int]] = {}  # The size and time of each file that the mirror has.
         self._first_step: str | None = None  # That of the first row in the mirror's log.
         self._copied: object = None  # The state of the run that the last round has copied.
         self._last_survey: float | None = None
+        self._newest: tuple[object, Record] | None = None  # The name and mark of the checkpoint, and its record.
 
     def bytes_to_send(self) -> int:
         with contextlib.suppress(OSError):
@@ -103,12 +105,21 @@ class Uploader:
 
     def _send_newest(self, saved: list[Path]) -> Record:
         """Send the newest checkpoint and the best one, and return the run's record as of the newest."""
+        known = (saved[-1].name, _mark(saved[-1]))
+        if self._newest and self._newest[0] == known:  # Without hard links, holding a checkpoint means copying it.
+            record = self._newest[1]
+            if all(self._has(path) for path in saved if path.name in (saved[-1].name, record.best_name)):
+                return record
         with self._held(saved[-1]) as newest, contextlib.ExitStack() as stack:
             record = Record.of(reading.read_without_tensors(newest))
-            best = [stack.enter_context(self._held(path)) for path in saved[:-1] if path.name == record.best_name]
-            for path in [newest, *best]:
+            best = [path for path in saved[:-1] if path.name == record.best_name and not self._has(path)]
+            for path in [newest, *(stack.enter_context(self._held(path)) for path in best)]:
                 self._send_checkpoint(path)
+        self._newest = (known, record)
         return record
+
+    def _has(self, checkpoint: Path) -> bool:
+        return checkpoint.name in self._stored and self._sent.get(f"checkpoints/{checkpoint.name}") == _mark(checkpoint)
 
     @contextlib.contextmanager
     def _held(self, path: Path) -> Iterator[Path]:
@@ -129,13 +140,14 @@ class Uploader:
                 self._staging.rmdir()
 
     def _send_checkpoint(self, path: Path) -> None:
-        key, mark, old = f"checkpoints/{path.name}", _mark(path), self._stored.get(path.name)
-        if old and self._sent.get(key) == mark:
+        if self._has(path):
             return
+        key, mark, old = f"checkpoints/{path.name}", _mark(path), self._stored.get(path.name)
         # A folder of shards cannot be replaced at one stroke.
         name = f"{path.name}.next" if path.is_dir() and old == path.name else path.name
-        for part in _parts_of(path):
-            self.claim.put(path / part, posixpath.normpath(f"checkpoints/{name}/{part}"))
+        with self.claim.showing_life(self._scratch):
+            for part in _parts_of(path):
+                self.claim.put(path / part, posixpath.normpath(f"checkpoints/{name}/{part}"))
         self._stored[path.name], self._sent[key] = name, mark
 
     def _send_file(self, path: Path) -> None:
@@ -176,7 +188,7 @@ class Uploader:
 
     def _write_status(self, status: Status, of_the_run: dict[str, object]) -> None:
         status.mirror = {**of_the_run, "time": time.time(), "checkpoints": self._stored, "sent": self._sent}
-        self.claim.write_status(status, files.partial_path(self.run_dir / "mirrored-status"))
+        self.claim.write_status(status, self._scratch)
 
     def _is_new(self, path: Path) -> bool:
         name = path.relative_to(self.run_dir).as_posix()

@@ -3,8 +3,8 @@
 import json
 import math
 import tempfile
-from collections import Counter, OrderedDict
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +18,8 @@ from fulmen._support.names import listing, uncompiled
 from fulmen.checkpoint import export, folder, frozen, reading
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint.names import WEIGHTS
-from fulmen.checkpoint.weights import is_callback_owned, load_weights
+from fulmen.checkpoint.stored import Stored
+from fulmen.checkpoint.weights import is_callback_owned, load_weights, made_whole
 from fulmen.optim.selector import Patterns, match_module
 from fulmen.run_folder.record import Record
 from fulmen.run_folder.status import STATUS, checkpoints_of, read_config, read_status
@@ -28,7 +29,7 @@ from fulmen.run_folder.storage import Storage
 class Final(NamedTuple):
     """Holds a run's final weights and what was logged for them."""
 
-    weights: Mapping[str, Any]
+    weights: Mapping[str, Any]  # Those of a folder of shards are `Stored`.
     frozen: frozen.Fingerprints  # They stand for the weights that `save_frozen=False` has left out.
     metrics: dict[str, float]
     best_path: Path | None = None  # It is set if a `monitor` chose the weights.
@@ -53,7 +54,13 @@ def read_export(path: Path, metrics: dict[str, float] | None = None) -> Final:
 
 
 def choose(
-    run_dir: Path, record: Record, last_path: Path, *, trusts_export: bool, may_lose_best: bool = False
+    run_dir: Path,
+    record: Record,
+    last_path: Path,
+    *,
+    trusts_export: bool,
+    may_lose_best: bool = False,
+    is_whole: Callable[[Path], bool] = folder.is_whole,
 ) -> Final:
     """Return the best weights, or else the last, and note in `record` which they are.
 
@@ -61,10 +68,10 @@ def choose(
     """
     if record.final_name() == record.kept[-1]:
         record.take_last_as_best()
-        return _final_of(reading.read(last_path), record.last_metrics, last_path, record.monitor)
+        return _final_of(reading.read_lazily(last_path), record.last_metrics, last_path, record.monitor)
     best_path = last_path.with_name(record.best_name) if record.best_name else None
-    if best_path and (best := folder.read_if_whole(best_path)):
-        return _final_of(best, record.best_metrics, best_path, record.monitor)
+    if best_path and is_whole(best_path):
+        return _final_of(reading.read_lazily(best_path), record.best_metrics, best_path, record.monitor)
     if trusts_export and record.best_metrics and (run_dir / WEIGHTS).exists():  # It is the best's only copy now.
         return read_export(run_dir / WEIGHTS, record.best_metrics)._replace(chosen_by=record.monitor)
     if best_path or record.best_metrics:
@@ -75,7 +82,7 @@ def choose(
             )
         messages.warn("The best checkpoint does not load, so the last weights are final.")
     record.forget_best()
-    return _last_or_restored(reading.read(last_path), record)
+    return _last_or_restored(reading.read_lazily(last_path), record)
 
 
 def _last_or_restored(last: Mapping[str, Any], record: Record) -> Final:
@@ -103,7 +110,8 @@ def read_final(storage: Storage) -> Final:
             with storage.explained("Could not read"):
                 for name, source in wanted.items():
                     storage.download(source, Path(copy, name))
-            return _read_here(Path(copy), storage, status.final if is_exported else None)
+            final = _read_here(Path(copy), storage, status.final if is_exported else None)
+            return final._replace(weights=made_whole(final.weights))
     return _read_here(Path(storage.root), storage, status.final if is_exported else None)
 
 
@@ -120,7 +128,7 @@ def _read_here(run_dir: Path, storage: Storage, exported_metrics: dict[str, floa
 def load_into(module: nn.Module, final: Final, only: Patterns = ()) -> None:
     """Load the weights, or those that `only` chooses. Nothing changes unless all of them are there and fit."""
     live = {uncompiled(name): value for name, value in module.state_dict().items() if not is_callback_owned(name)}
-    if not live.keys() & {*final.weights, *final.frozen} and (prefix := _prefix_of(live.keys(), final, only)):
+    if not live.keys() & {*final.weights, *final.frozen} and (prefix := _prefix_of(live, final, only)):
         only = () if match_module(only, f"{prefix}weight") else only
         weights, marks = (
             {name.removeprefix(prefix): one for name, one in table.items() if name.startswith(prefix)}
@@ -136,7 +144,7 @@ def load_into(module: nn.Module, final: Final, only: Patterns = ()) -> None:
     problems += [
         f"{name} is {list(saved.shape)} there and {list(live[name].shape)} here"
         for name in wanted
-        if isinstance(saved := final.weights.get(name), Tensor) and name not in buffers
+        if isinstance(saved := final.weights.get(name), Tensor | Stored) and name not in buffers
         if not nn.parameter.is_lazy(live[name]) and saved.shape != live[name].shape
     ]
     if problems:
@@ -153,19 +161,34 @@ def load_into(module: nn.Module, final: Final, only: Patterns = ()) -> None:
         messages.info(f"The module has no place for {len(unused)} of the run's weights: {listing(unused)}.")
 
 
-def _prefix_of(names: Collection[str], final: Final, only: Patterns) -> str | None:
+def splits_of(name: str) -> Iterator[tuple[str, str]]:
+    """Yield each way to cut a qualified name after one of its dots."""
+    return ((name[: at + 1], name[at + 1 :]) for at, letter in enumerate(name) if letter == ".")
+
+
+def _prefix_of(live: Mapping[str, Any], final: Final, only: Patterns) -> str | None:
     """Return the place in the run's module of the network that a bare one stands for, such as "lm."."""
-    saved = [name for name in (*final.weights, *final.frozen) if not is_callback_owned(name)]
-    endings = ((name[: at + 1], name[at + 1 :]) for name in saved for at, letter in enumerate(name) if letter == ".")
-    counts = Counter(prefix for prefix, rest in endings if rest in names)
-    chosen = [prefix for prefix in counts if match_module(only, f"{prefix}weight")] or list(counts)
-    best = [prefix for prefix in chosen if counts[prefix] == max(counts[other] for other in chosen)]
+    fits: Counter[str] = Counter()  # A name counts once, and once more if its shape is right too.
+    for name in (*final.weights, *final.frozen):
+        for prefix, rest in splits_of(name):
+            if rest in live and not is_callback_owned(name):
+                has_shape = name not in final.weights or _shape_of(final.weights[name]) == _shape_of(live[rest])
+                fits[prefix] += 2 if has_shape else 1
+    chosen = [prefix for prefix in fits if match_module(only, f"{prefix}weight")]
+    if only and fits and not (chosen or any(match_module(only, name) for name in live)):
+        raise ValueError(f"only: {only[0].pattern!r} matches none of the run's {listing(one[:-1] for one in fits)}.")
+    chosen = chosen or list(fits)
+    best = [prefix for prefix in chosen if fits[prefix] == max(fits[other] for other in chosen)]
     if len(best) > 1:
         raise ValueError(
             f"The run has several networks that fit this one: {listing(prefix[:-1] for prefix in best)}. Choose one, "
             f"as in only={best[0][:-1]!r}."
         )
     return best[0] if best else None
+
+
+def _shape_of(value: Any) -> object:
+    return None if nn.parameter.is_lazy(value) else getattr(value, "shape", None)
 
 
 def as_checkpoint(source: object) -> dict[str, Any] | None:
@@ -184,7 +207,7 @@ def as_checkpoint(source: object) -> dict[str, Any] | None:
             storage.download("", path)
         final = read_export(path) if is_export else read_final(storage)
     hparams = {} if is_export else read_config(storage)["fulmen"].get("hparams", {})
-    checkpoint = {"state_dict": OrderedDict(final.weights), "hyper_parameters": hparams}
+    checkpoint = {"state_dict": made_whole(final.weights), "hyper_parameters": hparams}
     checkpoint_format.part_to_fill(checkpoint).update(
         frozen=final.frozen, frozen_averages={}, from_environment=environment.references_among(hparams)
     )

@@ -87,6 +87,10 @@ class Storage:
             return self.fs.cat_file(self.path(name))
         except (FileNotFoundError, NotADirectoryError):
             return None
+        except PermissionError:  # S3 says that of a missing file, to those who may not list the whole bucket.
+            if posixpath.basename(name) in self.entries(posixpath.dirname(name)):
+                raise
+            return None
 
     def text(self, name: str) -> str:
         return (self.read(name) or b"").decode("utf-8-sig", "replace")
@@ -111,7 +115,8 @@ class Storage:
     def require_bucket(self) -> None:
         """Raise if the bucket is missing, which would otherwise look like an empty folder."""
         if self.fs.async_impl:
-            self.fs.ls(self.root.partition("/")[0])
+            with contextlib.suppress(PermissionError):  # It is there, and a policy allows only some of its prefixes.
+                self.fs.ls(self.root.partition("/")[0])
 
     def download(self, name: str, target: Path, *, may_be_empty: bool = False) -> None:
         """Copy a file or a whole folder to `target`."""

@@ -4,7 +4,6 @@ import copy
 from typing import Any
 
 import torch
-from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
 from fulmen._support.compare import is_same
@@ -17,7 +16,7 @@ _SETTINGS = ("params", "param_names", "lr", "initial_lr", "momentum", "betas", "
 
 
 class SavedMoment:
-    """Under FSDP2 each rank copies only its shards. `state_dict` gives whole tensors, so any ranks can resume."""
+    """Holds one such copy. Under FSDP2 each rank copies only its shards."""
 
     def __init__(self, state: dict[str, Any]) -> None:
         self._state = state
@@ -48,7 +47,7 @@ class SavedMoment:
                 continue
             goes_on = not isinstance(live, nn.Parameter) and (not live.ndim or name in self._state.get("still", ()))
             if in_full or not goes_on or not own.isfinite().all():
-                values = saved.local if isinstance(saved, _Shard) else local_part(sharded_like(live, saved))
+                values = local_part(sharded_like(live, saved))
                 if not torch.equal(own, values.to(own.device, own.dtype)):  # A constant may be a view of one element.
                     own.data.copy_(values)
 
@@ -66,25 +65,8 @@ class SavedMoment:
         if (scaler := context.trainer.scaler) and self._state["scaler"]:
             scaler.load_state_dict(self._state["scaler"])
 
-    def state_dict(self, *, is_first_rank: bool) -> dict[str, Any]:
-        """Return the copy with whole tensors. All ranks must call this, and only the first one's result has them."""
-        return apply_to_collection(self._state, _Shard, lambda shard: shard.whole(keeps=is_first_rank))
-
-
-class _Shard:
-    """Holds this rank's part of a sharded tensor on the host."""
-
-    def __init__(self, live: Any) -> None:
-        self.local, self.shape = local_part(live).detach().to("cpu", copy=True), live.shape
-        self._layout = {"device_mesh": live.device_mesh, "placements": live.placements, "stride": live.stride()}
-        self._type, self._device = type(live.detach()), live.device
-
-    def on_device(self) -> Any:
-        return self._type.from_local(self.local.to(self._device, copy=True), shape=self.shape, **self._layout)
-
-    def whole(self, *, keeps: bool) -> Tensor | None:
-        whole = self.on_device().full_tensor()
-        return whole.cpu() if keeps else None
+    def state_dict(self) -> dict[str, Any]:
+        return self._state
 
 
 def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
@@ -113,7 +95,7 @@ def _without_settings(group: dict[str, Any]) -> dict[str, Any]:
 
 def _copied(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return _Shard(value) if is_sharded(value) else value.detach().to("cpu", copy=True)
+        return value.detach().to("cpu", copy=True)
     if isinstance(value, dict):
         return {key: _copied(field) for key, field in value.items()}
     return type(value)(map(_copied, value)) if type(value) in (list, tuple) else copy.deepcopy(value)
@@ -121,8 +103,8 @@ def _copied(value: Any) -> Any:
 
 def _revived(saved: Any, live: Any, parameter: Tensor | None) -> Any:
     """Return a new copy of a saved value, on the device and with the sharding of the live one or of its parameter."""
-    if isinstance(saved, _Shard):
-        return saved.on_device()
+    if is_sharded(saved):
+        return saved.to(saved.device_mesh.device_type, copy=True)
     if isinstance(saved, Tensor):
         like = live if isinstance(live, Tensor) else parameter if saved.ndim and parameter is not None else saved
         return sharded_like(like, saved.to(like.device, copy=True))

@@ -1,4 +1,4 @@
-"""MLflow refuses a parameter that it has with another value, as it may after a resume."""
+"""Tells MLflow of a run that stops and resumes. It would take the stop for a failure, and refuse changed parameters."""
 
 import contextlib
 import functools
@@ -19,6 +19,18 @@ def allow_changed_parameters(trainer: Trainer, undo: contextlib.ExitStack) -> No
         if isinstance(logger, MLFlowLogger):
             log = functools.partial(_log_new, logger, logger.log_hyperparams)
             undo.enter_context(lightning.overriding(logger, log_hyperparams=log))
+
+
+def end_as_killed(trainer: Trainer) -> None:
+    """Have the loggers end their runs as "KILLED". Lightning ends them as "failed" after any exit."""
+    for logger in trainer.loggers:
+        if isinstance(logger, MLFlowLogger):
+            vars(logger)["finalize"] = functools.partial(_finalize_once, logger)
+
+
+def _finalize_once(logger: MLFlowLogger, _status: str) -> None:
+    del vars(logger)["finalize"]
+    logger.finalize("KILLED")
 
 
 def _log_new(logger: MLFlowLogger, log: Callable[[dict[str, Any]], None], params: Any) -> None:

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
+from fulmen._support import lightning
 from fulmen._support.ranks import Ranks
 from fulmen.checkpoint.weights import own_parameters
 from fulmen.engine.adapters.base import Adapter
@@ -66,6 +67,30 @@ def add_anchor(trainer: Trainer, adapter: Adapter) -> None:
 def remove_anchor(adapter: Adapter) -> None:
     if _ANCHOR in adapter.callbacks_modules:
         del adapter.callbacks_modules[_ANCHOR]
+
+
+def compiling_whole_graphs(wrapper: DistributedDataParallel) -> contextlib.AbstractContextManager[None]:
+    """Hide the wrapper from `torch.compile`. It would cut graphs at DDP's buckets, and so change dropout's draws."""
+    return lightning.overriding(wrapper, _inside_ddp_forward=contextlib.nullcontext)
+
+
+def refuse_sparse_over_nccl(wrapper: DistributedDataParallel) -> None:
+    is_sparse = any(weight.requires_grad for weight in sparse_weights(wrapper.module))
+    if is_sparse and torch.distributed.get_backend(wrapper.process_group) == "nccl":
+        raise ValueError(
+            "An embedding has sparse=True, and NCCL cannot average sparse gradients. Leave that out, or pass "
+            "strategy=DDPStrategy(process_group_backend='gloo')."
+        )
+
+
+def _wait_for_gradients(parameters: list[Tensor]) -> None:
+    """Wait for the kernels that are still adding to these gradients.
+
+    Lightning builds DDP on a side stream, where its hooks then run. Autograd makes that stream wait for the one that
+    has made a gradient, but a backward that brings no gradient gives it nothing to wait for.
+    """
+    for device in {one.device for one in parameters if one.is_cuda and one.grad is not None}:
+        torch.cuda.current_stream(device).synchronize()
 
 
 class DDPReducer(ModuleReducer):
@@ -122,7 +147,11 @@ class DDPReducer(ModuleReducer):
             for weight in self._sparse:  # The reducer takes no missing gradient for these.
                 if weight.grad is None:
                     weight.grad = _empty_sparse_gradient(weight)
-            loss = _touching([parameter for key, parameter in self._in_reducer.items() if key not in self._reached])
+            unreached: list[Tensor] = [
+                parameter for key, parameter in self._in_reducer.items() if key not in self._reached
+            ]
+            _wait_for_gradients(unreached)
+            loss = _touching(unreached)
             if not self._is_armed:
                 prepare_for_backward(self.wrapper, loss)
             loss.backward()

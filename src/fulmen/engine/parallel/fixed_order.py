@@ -1,79 +1,21 @@
 """Adding the passes' gradients in an order that does not depend on the ranks.
 
-Passes are the leaves of a binary tree. A rank adds up the subtrees that it has whole. One all-to-all gives each rank
-a slice of every such sum, with which it finishes the tree, and an all-gather shares the slices.
+Passes are the leaves of a binary tree. A rank adds up the subtrees that it has whole, and `sliced_sums.py` finishes the
+tree over the ranks.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
 
+from fulmen.engine.parallel import sliced_sums
 from fulmen.engine.parallel.base import FORWARD, Reducer
+from fulmen.engine.parallel.tree import Gradients, Node, Tree, added
 
-Gradients = list[Tensor | None]  # By parameter.
-
-
-class Node(NamedTuple):
-    """Names the sum of the `2**level` passes that begin at pass `number * 2**level`."""
-
-    source: int  # Each source of gradients has a tree of its own.
-    level: int
-    number: int
-
-    def parent(self) -> "Node":
-        return Node(self.source, self.level + 1, self.number // 2)
-
-
-def _added(first: Gradients, second: Gradients) -> Gradients:
-    """Return the sum of two lists of gradients, in their own memory. Their order does not change its bits."""
-    dense, found = [], list[Tensor | None]()
-    for one, other in zip(first, second, strict=True):
-        if one is None or other is None:
-            found.append(other if one is None else one)
-        elif one.is_sparse or other.is_sparse:
-            found.append((one + other).coalesce() if one.is_sparse and other.is_sparse else _dense_sum(one, other))
-        else:
-            found.append(one)
-            dense.append((one, other))
-    if dense:
-        torch._foreach_add_(*map(list, zip(*dense, strict=True)))
-    return found
-
-
-def _dense_sum(one: Tensor, other: Tensor) -> Tensor:
-    return one.to_dense() + other.to_dense()
-
-
-class Tree:
-    """Adds up the passes' gradients pairwise, in an order that only their numbers decide."""
-
-    def __init__(self, leaves: int) -> None:
-        self.leaves = leaves
-        self.nodes: dict[Node, Gradients] = {}
-
-    def add(self, node: Node, gradients: Gradients) -> None:
-        """Add a node's gradients. Nodes may come in any order, and siblings are summed as soon as both are there."""
-        while 2**node.level < self.leaves:
-            sibling = node._replace(number=node.number ^ 1)
-            if sibling in self.nodes:
-                gradients = _added(self.nodes.pop(sibling), gradients)
-            elif sibling.number * 2**node.level < self.leaves:
-                break
-            node = node.parent()
-        self.nodes[node] = gradients
-
-    def total(self, size: int) -> Gradients:
-        """Return the sum for `size` parameters, and empty the tree. Leaves that have not come count as nothing."""
-        while waiting := [node for node in self.nodes if 2**node.level < self.leaves]:
-            lowest = min(waiting, key=lambda node: node.level)
-            self.add(lowest.parent(), self.nodes.pop(lowest))
-        found: Gradients = [None] * size
-        for root in sorted(self.nodes):
-            found = _added(found, self.nodes.pop(root))
-        return found
+_ELEMENTS_IN_A_CHUNK = 2**24  # The exchange needs room for a few copies of this many, not of all gradients.
 
 
 class FixedOrderReducer(Reducer):
@@ -84,10 +26,14 @@ class FixedOrderReducer(Reducer):
 
     has_fixed_order = True
 
-    def __init__(self, inner: Reducer, parameters: Callable[[], list[Tensor]], passes: int) -> None:
+    def __init__(self, inner: Reducer, parameters: Callable[[], list[Tensor]], passes: int, trainer: Trainer) -> None:
         """`inner` runs the backward passes, and never gets to average."""
         self.ranks, self.has_collective_layers, self.divisor = inner.ranks, inner.has_collective_layers, 1
         self._inner, self._list_parameters, self._tree = inner, parameters, Tree(passes)
+        self._stages, self._device = (
+            sliced_sums.stages_for(self.ranks, trainer.num_devices),
+            trainer.strategy.root_device,
+        )
         self._earlier: Gradients | None = None  # From before this update, as a slower optimizer has them.
         self._leaf: Node | None = None  # The one that the parameters' gradients belong to.
 
@@ -124,7 +70,7 @@ class FixedOrderReducer(Reducer):
         self.begin_pass(None)
         assert self._earlier is not None
         total = self._tree.total(len(parameters)) if self.ranks.size == 1 else self._over_ranks(parameters)
-        for parameter, gradient in zip(parameters, _added(self._earlier, total), strict=True):
+        for parameter, gradient in zip(parameters, added(self._earlier, total), strict=True):
             parameter.grad = gradient
         self._earlier = None
         return []
@@ -142,33 +88,25 @@ class FixedOrderReducer(Reducer):
                 is_sparse = any(mask >> index & 1 for mask in sparse)
                 groups.setdefault(None if is_sparse else (parameter.dtype, parameter.device), []).append(index)
         total: Gradients = [None] * len(parameters)
-        for kind, indices in groups.items():
+        for kind, alike in groups.items():
             add_up = self._sparse_sums if kind is None else self._dense_sums
-            own = [[sums[index] for index in indices] for sums in nodes.values()]
-            for index, gradient in zip(indices, add_up([parameters[i] for i in indices], own, labels), strict=True):
-                total[index] = gradient
+            for indices in _chunks(alike, parameters):
+                own = [[sums[index] for index in indices] for sums in nodes.values()]
+                for index, gradient in zip(indices, add_up([parameters[i] for i in indices], own, labels), strict=True):
+                    total[index] = gradient
         return total
 
     def _dense_sums(self, parameters: list[Tensor], own: list[Gradients], labels: Sequence[list[Node]]) -> Gradients:
         """Sum dense gradients, each rank one slice of them. `own` has this rank's nodes, and `labels` names all."""
         ranks, first, sizes = self.ranks, parameters[0], [parameter.numel() for parameter in parameters]
-        width = -(-sum(sizes) // ranks.size)
-        padding = first.new_zeros(width * ranks.size - sum(sizes))
-
-        def sliced(sums: Gradients) -> Tensor:
-            """Flatten a node's sums into one slice per rank. A missing one is -0.0, as adding that changes no bit."""
-            pairs = zip(sums, sizes, strict=True)
-            flat = [first.new_full([size], -0.0) if one is None else one.reshape(-1) for one, size in pairs]
-            return torch.cat([*flat, padding]).view(ranks.size, 1, width)
-
-        slices = list(map(sliced, own)) or [first.new_empty(ranks.size, 0, width)]
-        received = ranks.all_to_all(slices[0] if len(slices) == 1 else torch.cat(slices, 1), list(map(len, labels)))
-        del slices
-        for node, row in zip(itertools.chain(*labels), received, strict=True):
-            self._tree.add(node, [row])
-        (finished,) = self._tree.total(1)
-        assert finished is not None
-        flat = ranks.all_gather_tensor(finished).view(-1)[: sum(sizes)].split(sizes)
+        # A missing gradient is -0.0, as adding that changes no bit.
+        rows = first.new_full([len(own), sum(sizes) + -sum(sizes) % ranks.size], -0.0)
+        for row, sums in zip(rows, own, strict=True):
+            places = zip(row[: sum(sizes)].split(sizes), sums, strict=True)
+            if pairs := [(place.view(one.shape), one) for place, one in places if one is not None]:
+                torch._foreach_copy_([place for place, _ in pairs], [one for _, one in pairs])
+        stages = self._stages if first.device == self._device else sliced_sums.in_one_stage(ranks)
+        flat = sliced_sums.add_up(rows, labels, self._tree.leaves, ranks, stages)[: sum(sizes)].split(sizes)
         # Each result gets its parameter's strides, as on one rank, since they decide the order in which a norm adds.
         spare = own[0] if own else [None] * len(parameters)
         found = [torch.empty_like(p) if one is None else one for p, one in zip(parameters, spare, strict=True)]
@@ -188,6 +126,17 @@ class FixedOrderReducer(Reducer):
 
     def close(self) -> None:
         self._inner.close()
+
+
+def _chunks(indices: list[int], parameters: Sequence[Tensor]) -> Iterator[list[int]]:
+    chunk, size = list[int](), 0
+    for index in indices:
+        if chunk and size + parameters[index].numel() > _ELEMENTS_IN_A_CHUNK:
+            yield chunk
+            chunk, size = [], 0
+        chunk.append(index)
+        size += parameters[index].numel()
+    yield chunk
 
 
 def _like(gradient: Tensor, parameter: Tensor) -> Tensor:

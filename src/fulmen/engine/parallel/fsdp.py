@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor, nn
@@ -25,6 +26,8 @@ from fulmen.engine.optimization.guard import running_statistics
 from fulmen.engine.parallel.base import ModuleReducer
 from fulmen.engine.parallel.same_path import SamePath
 
+_PRODUCTS = (nn.Linear, nn.MultiheadAttention, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
 
 def shard(adapter: Adapter, ranks: Ranks) -> None:
     """Shard the module with its `parallelize`, or else in the default way unless it has sharded itself."""
@@ -34,13 +37,13 @@ def shard(adapter: Adapter, ranks: Ranks) -> None:
         return
     # DDP starts all ranks from the first one's weights, and FSDP2 does not.
     tensors = (*module.parameters(), *module.buffers())
-    ranks.copy_from_first(tensor for tensor in tensors if not (tensor.is_meta or is_sharded(tensor)))
+    ranks.copy_from_first((one for one in tensors if not (one.is_meta or is_sharded(one))), via=strategy.root_device)
     adapter.parallelize(strategy.device_mesh)
 
 
 def shard_by_default(module: nn.Module, mesh: DeviceMesh, *, with_root: bool = True) -> None:
     """Make FSDP2 units of each top-level network's repeated blocks, then of the network, then of the root."""
-    from torch.distributed.fsdp import fully_shard  # Slow to import.
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # Slow to import.
 
     if mesh["tensor_parallel"].size() > 1:
         raise ValueError(
@@ -61,8 +64,35 @@ def shard_by_default(module: nn.Module, mesh: DeviceMesh, *, with_root: bool = T
         inside = _count_uses(unit)
         if inside and all(uses[parameter] == count for parameter, count in inside.items()):
             units.append(unit)
+    options: dict[str, Any] = {"mesh": mesh["data_parallel"], "reshard_after_forward": True, "ignored_params": whole}
+    is_mixed = module.trainer.precision == "bf16-mixed"  # type: ignore[union-attr]
+    in_bfloat16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for unit in units:
-        fully_shard(unit, mesh=mesh["data_parallel"], reshard_after_forward=True, ignored_params=whole)
+        norms = _norms_beside_products(unit, whole, uses) if is_mixed else None
+        for norm in norms or ():
+            fully_shard(norm, **options)
+        fully_shard(unit, **options, mp_policy=MixedPrecisionPolicy() if norms is None else in_bfloat16)
+
+
+def _norms_beside_products(unit: nn.Module, whole: set[nn.Parameter], uses: Counter[Tensor]) -> list[nn.Module] | None:
+    """Return a unit's normalization layers if autocast would cast all its other weights, and otherwise None.
+
+    Such a unit can gather its weights in bfloat16 with the same result, once the norms are units of their own.
+    Autocast's own copies would stay whole on every rank from forward until backward.
+    """
+    norms, has_products = [], False
+    for layer in unit.modules():
+        own = [one for one in layer.parameters(recurse=False) if not (is_sharded(one) or one in whole)]
+        if not own:
+            continue
+        is_leaf = layer is not unit and not any(layer.children()) and type(layer).forward is not nn.Module.forward
+        if isinstance(layer, _PRODUCTS) or type(layer).__module__ == "transformers.pytorch_utils":  # GPT-2's Conv1D.
+            has_products = True
+        elif is_leaf and all(one.ndim == 1 and uses[one] == 1 for one in own):
+            norms.append(layer)
+        else:
+            return None
+    return norms if has_products else None
 
 
 def _count_uses(module: nn.Module) -> Counter[Tensor]:

@@ -12,13 +12,15 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import Tensor
 from torch.optim import Optimizer
 
 from fulmen._support import lightning
 from fulmen._support.names import uncompiled
-from fulmen._support.sharding import is_sharded, sharded_like
-from fulmen.checkpoint import format as checkpoint_format
-from fulmen.checkpoint import reading
+from fulmen._support.sharding import gathered, is_sharded, local_part, sharded_like
+from fulmen.checkpoint import outlines, reading
+from fulmen.checkpoint.snapshot import map_leaves, mark_as_copy
+from fulmen.checkpoint.weights import without_compile_wrappers
 from fulmen.optim.optimizers import parameters_of
 
 
@@ -37,33 +39,51 @@ def _read(module: LightningModule, path: str | Path, weights_only: bool | None =
     return reading.read(path, like=module.state_dict(), weights_only=weights_only)
 
 
-def finish_saving(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+def save_optimizers(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     """Gather the optimizers' shards, or set them apart for the strategy to write. All ranks must call this."""
     if "optimizer_states" not in checkpoint:
         return
     # Taken again, because after the run they come in the strategy's own layout.
-    states = checkpoint["optimizer_states"] = [optimizer.state_dict() for optimizer in trainer.optimizers]
+    checkpoint["optimizer_states"] = [optimizer.state_dict() for optimizer in trainer.optimizers]
     if not lightning.saves_shards(trainer.strategy):
-        for state in states:
-            state["state"] = {
-                parameter: {key: _gathered(value, keep=trainer.is_global_zero) for key, value in values.items()}
-                for parameter, values in state["state"].items()
-            }
-    elif states:
+        _gather(trainer, [(checkpoint, "optimizer_states")])
+    else:
         names = {id(parameter): uncompiled(name) for name, parameter in trainer.lightning_module.named_parameters()}
-        parts = [
-            reading.outline(state, [names[id(parameter)] for parameter in parameters_of(optimizer)])
-            for state, optimizer in zip(states, trainer.optimizers, strict=True)
-        ]
-        checkpoint[checkpoint_format.KEY]["optimizer_outlines"] = [outline for outline, _ in parts]
-        checkpoint["optimizer_states"] = [shards for _, shards in parts]
+        by_optimizer = [[names[id(one)] for one in parameters_of(optimizer)] for optimizer in trainer.optimizers]
+        outlines.set_optimizers_apart(checkpoint, by_optimizer)
 
 
-def _gathered(value: Any, *, keep: bool) -> Any:
-    if not is_sharded(value):
-        return value
-    whole = value.full_tensor()
-    return whole.cpu() if keep else None
+def finish_saving(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """Do the same for the shards that callbacks have put in the checkpoint. All ranks must call this."""
+    weights = without_compile_wrappers(trainer.lightning_module.state_dict())
+    if lightning.saves_shards(trainer.strategy):
+        outlines.set_callbacks_apart(checkpoint, weights)
+        return
+    for name, value in checkpoint["state_dict"].items():
+        if _is_cut(weights.get(name)) and not is_sharded(value):
+            mark_as_copy(value)  # The strategy has gathered it.
+    _gather(trainer, [(checkpoint, "state_dict"), *outlines.states_of_callbacks(checkpoint)])
+
+
+def _gather(trainer: Trainer, places: Sequence[tuple[dict[str, Any], str]]) -> None:
+    """Replace the sharded tensors under these keys by whole ones on rank 0, and by None on the others."""
+
+    @functools.cache  # A tensor may stand in several places.
+    def on_first_rank(tensor: Tensor) -> Tensor | None:
+        if not is_sharded(tensor):
+            return tensor
+        whole = gathered(tensor)
+        if not trainer.is_global_zero:
+            return None
+        return mark_as_copy(whole) if _is_cut(tensor) else whole
+
+    for holder, key in places:
+        holder[key] = map_leaves(holder[key], Tensor, on_first_rank)
+
+
+def _is_cut(tensor: Any) -> bool:
+    """Say whether a rank has only a part of this tensor, so that gathering it takes new memory."""
+    return is_sharded(tensor) and local_part(tensor).shape != tensor.shape
 
 
 def load_optimizers(optimizers: Sequence[Optimizer], states: Sequence[dict[str, Any]]) -> None:

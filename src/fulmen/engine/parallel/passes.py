@@ -58,12 +58,26 @@ def arithmetic_of(device: torch.device) -> dict[str, Any]:
     """Return what decides how kernels round, besides their inputs."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     kind = f"CPU ({torch.backends.cpu.get_cpu_capability()})" if device.type == "cpu" else name
-    return {"device": kind, "thread count": torch.get_num_threads(), "torch": str(torch.__version__)}
+    found = {"device": kind, "thread count": torch.get_num_threads(), "torch": str(torch.__version__)}
+    if device.type != "cuda":
+        return found | {"float32 products": _precision(torch.backends.mkldnn.matmul)}  # type: ignore[attr-defined]
+    cudnn: Any = torch.backends.cudnn
+    return found | {
+        "float32 products": _precision(torch.backends.cuda.matmul),
+        "float32 convolutions": _precision(cudnn.conv),
+        "cuDNN": cudnn.version(),
+        "cuDNN's benchmark": cudnn.benchmark,
+    }
+
+
+def _precision(backend: Any) -> str:
+    """Return how a backend multiplies float32 numbers, such as "tf32". Unless that is set, it does so in full."""
+    return "ieee" if backend.fp32_precision == "none" else backend.fp32_precision
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """List for a message where two results of `arithmetic_of` differ. The text is empty if they do not."""
-    return "; ".join(f"{name}: {before[name]} and {now[name]}" for name in now if before[name] != now[name])
+    return "; ".join(f"{name}: {before[name]} and {one}" for name, one in now.items() if before.get(name, one) != one)
 
 
 def advice_on(found: str) -> str:
@@ -113,6 +127,10 @@ def _causes(plan: PassPlan, module: LightningModule, ranks: Ranks) -> Iterator[s
     """Yield each reason why this run's weights will depend on the number of ranks."""
     if not plan.has_fixed_order:
         yield "FSDP2 adds gradients in an order of its own. Use DDP."
+    if torch.is_deterministic_algorithms_warn_only_enabled():
+        yield "deterministic='warn' lets kernels run that are not deterministic. Pass deterministic=True."
+    if module.device.type == "cuda" and torch.backends.cudnn.benchmark:
+        yield "benchmark=True lets cuDNN choose its kernels by their speed. Leave that out."
     if any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules()):
         yield "SyncBatchNorm sees the passes that run at the same time. Use BatchNorm, which sees one."
     if any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm for layer in module.modules()):

@@ -1,6 +1,7 @@
 """Which of Lightning's strategies fulmen can make exact, and how it talks to each."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import (
@@ -15,8 +16,8 @@ from fulmen._support import lightning
 from fulmen._support.ranks import Ranks
 from fulmen.engine.hooks import Hooks
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
+from fulmen.engine.parallel import ddp
 from fulmen.engine.parallel.base import ModuleReducer, Reducer
-from fulmen.engine.parallel.ddp import DDPReducer
 from fulmen.engine.parallel.fixed_order import FixedOrderReducer
 from fulmen.engine.parallel.fsdp import FSDPReducer
 from fulmen.engine.parallel.passes import PassPlan
@@ -44,17 +45,24 @@ def check_strategy(trainer: Trainer) -> None:
                 raise ValueError(f"strategy: DDP with {name} {reason}. Leave it out.")
 
 
-def reducer_for(hooks: Hooks, ranks: Ranks) -> Reducer:
+def reducer_for(hooks: Hooks, ranks: Ranks, plan: PassPlan | None, undo: ExitStack) -> Reducer:
+    """Return the reducer for the Trainer's strategy. `undo` is closed when its run ends."""
     strategy = hooks.trainer.strategy
     if isinstance(strategy.model, DistributedDataParallel):
-        return DDPReducer(hooks, ranks, strategy.model)
+        if plan and plan.has_fixed_order:
+            undo.enter_context(ddp.compiling_whole_graphs(strategy.model))
+        else:
+            ddp.refuse_sparse_over_nccl(strategy.model)
+        return ddp.DDPReducer(hooks, ranks, strategy.model)
     if isinstance(strategy, ModelParallelStrategy):
         return FSDPReducer(hooks, ranks)
     return ModuleReducer(hooks, ranks)
 
 
-def with_fixed_order(reducer: Reducer, optimizers: Sequence[ManagedOptimizer], plan: PassPlan | None) -> Reducer:
+def with_fixed_order(
+    reducer: Reducer, optimizers: Sequence[ManagedOptimizer], plan: PassPlan | None, trainer: Trainer
+) -> Reducer:
     """Wrap the reducer in a `FixedOrderReducer` if the run wants the same bits on any number of ranks."""
     if not (plan and plan.has_fixed_order):
         return reducer
-    return FixedOrderReducer(reducer, lambda: [p for managed in optimizers for p in managed.parameters], plan.passes)
+    return FixedOrderReducer(reducer, lambda: [p for one in optimizers for p in one.parameters], plan.passes, trainer)

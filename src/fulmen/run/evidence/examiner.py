@@ -106,8 +106,6 @@ class RunExaminer(Examiner):
         weights.look_at(module)
         if not is_last_look:
             return
-        if folder.undo:
-            folder.undo.see_built_model()
         in_eval_mode = [name for name, layer in module.named_modules() if not layer.training]  # `explain` reads it.
         self._found["in_eval_mode"] = self._saved.get("in_eval_mode", in_eval_mode)
         self._found["weights"] = self._saved["weights"] if self._is_own_module and self._saved else weights.describe()
@@ -115,6 +113,19 @@ class RunExaminer(Examiner):
             is_loaded = bool(runs_behind(module)) or getattr(module, "_has_own_weights", False)
             known = {"has_own_seed": folder.options.seed is not None, "saves_frozen": folder.options.save_frozen}
             self._judge(weights.differences(self._saved["weights"], is_loaded=is_loaded, **known))
+
+    def see_first_values(self, name: str, values: Tensor, seed: int | None) -> None:
+        self._folder.initial_weights.note_first_values(name, values, seed)
+
+    def see_placed_model(self) -> None:
+        if "first_values" in self._found:
+            return
+        folder, saved = self._folder, self._saved.get("first_values", {})
+        if folder.undo:
+            folder.undo.see_placed_model()
+        self._found["first_values"] = saved or folder.initial_weights.first_values()
+        if saved and not folder.record.parent:
+            self._judge(folder.initial_weights.first_value_differences(saved))
 
     def see_optimizers(self, optimizers: Sequence[ManagedOptimizer], returned: Any) -> None:
         self._found |= rates.describe(self._module, optimizers, returned)

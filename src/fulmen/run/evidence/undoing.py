@@ -14,6 +14,7 @@ from fulmen.engine.attribute_copy import Attributes
 from fulmen.engine.engine import engine_for
 from fulmen.engine.flags import Flags
 from fulmen.engine.keeping import WeightCopy
+from fulmen.engine.meta_weights import has_meta_tensors
 from fulmen.engine.module_state import UnsavedState, load_states
 from fulmen.engine.parallel.fsdp_checkpoints import is_sharding
 
@@ -23,7 +24,8 @@ class Undo:
 
     def __init__(self, trainer: Trainer, module: LightningModule, callbacks: list[Any], data: list[Any]) -> None:
         self._module, self._adapter = module, engine_for(module, trainer).adapter
-        self._is_sharding, self._was_fresh = is_sharding(trainer), self._adapter.is_fresh()
+        self._is_placed_later = is_sharding(trainer) or has_meta_tensors(module)
+        self._was_fresh, self._has_module = self._adapter.is_fresh(), False
         self._generators = rng.capture(None)
         self._owned = set(self._adapter.callbacks_modules), set(self._adapter.callbacks_metrics)
         holders = [*callbacks, *(one for one in data if hasattr(one, "prepare_data"))]
@@ -34,18 +36,18 @@ class Undo:
             value for one in holders for value in getattr(one, "__dict__", {}).values() if isinstance(value, nn.Module)
         ]
         self._weights = [WeightCopy(network) for network in dict.fromkeys(networks) if network is not module]
-        layers = [] if self._is_sharding else [one for one in module.modules() if not isinstance(one, LazyModuleMixin)]
+        layers = [one for one in module.modules() if not (self._is_placed_later or isinstance(one, LazyModuleMixin))]
         self._attributes = Attributes([*layers, *callbacks, *data])
-        if not self._is_sharding:
+        if not self._is_placed_later:
             self._copy_module()
 
-    def see_built_model(self) -> None:
-        """Sharding cannot be undone, so a model that gets sharded goes back only to where `configure_model` left it."""
-        if self._is_sharding:
+    def see_placed_model(self) -> None:
+        """Copy a model that has been sharded or has left the meta device. Neither can be undone."""
+        if self._is_placed_later:
             self._copy_module()
 
     def _copy_module(self) -> None:
-        module = self._module
+        module, self._has_module = self._module, True
         self._weights.append(WeightCopy(module))
         self._unsaved = UnsavedState(module)
         self._values = self._unsaved.copy_values()
@@ -60,12 +62,8 @@ class Undo:
         self._attributes.put_back()
         for weights in self._weights:
             weights.put_back()
-        self._unsaved.put_back(self._values, removes_new=True)
-        load_states(self._unsaved.objects(), self._objects)
-        Flags(self._module).set(self._flags)
-        self._module.zero_grad()
-        for layer in self._lazy:
-            layer.reset_parameters()  # type: ignore[operator]
+        if self._has_module:
+            self._put_module_back()
         containers = self._adapter.callbacks_modules, self._adapter.callbacks_metrics
         for container, names in zip(containers, self._owned, strict=True):
             for name in set(container) - names:
@@ -74,3 +72,11 @@ class Undo:
         if self._was_fresh:
             self._adapter.take_as_fresh()
         rng.restore(self._generators, None)
+
+    def _put_module_back(self) -> None:
+        self._unsaved.put_back(self._values, removes_new=True)
+        load_states(self._unsaved.objects(), self._objects)
+        Flags(self._module).set(self._flags)
+        self._module.zero_grad()
+        for layer in self._lazy:
+            layer.reset_parameters()  # type: ignore[operator]

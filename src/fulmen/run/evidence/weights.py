@@ -123,6 +123,7 @@ class WeightEvidence:
         self._draws = draws
         self._seen: dict[str, _Seen] = {}
         self._keywords: dict[str, list[float]] | None = None
+        self._first_values: dict[str, tuple[list[float], int | None]] = {}  # Of tensors that were built on meta.
         self._pretrained: tuple[str, ...] = ()  # The prefixes of networks that say where they were loaded from.
 
     def look_at(self, module: LightningModule) -> None:
@@ -138,6 +139,22 @@ class WeightEvidence:
             self._keywords = {name: sketch(one) for name, one in given.items() if isinstance(one, Tensor | np.ndarray)}
         layers = module.named_modules()
         self._pretrained = tuple(f"{uncompiled(name)}." for name, layer in layers if vars(layer).get("name_or_path"))
+
+    def note_first_values(self, name: str, values: Tensor, seed: int | None) -> None:
+        """Add a tensor that has left the meta device. Only its beginning counts, as the rest may still be on disk."""
+        if values.numel():
+            self._first_values[name] = (sketch(values.flatten()[:_ELEMENTS]), seed)
+
+    def first_values(self) -> dict[str, Any]:
+        return dict(_spaced_out(list(self._first_values.items()), 2 * _MOST_TENSORS))
+
+    def first_value_differences(self, saved: Mapping[str, Any]) -> list[Difference]:
+        """Compare the tensors that have left the meta device, unless they were drawn from two different seeds."""
+        for name, (before, earlier_seed) in saved.items():
+            now, seed = self._first_values.get(name, (before, None))
+            if (seed == earlier_seed or None in (seed, earlier_seed)) and not are_close(now, before):
+                return [Difference(f"the initial weights differ ({name})", name, now)]
+        return []
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -1,0 +1,97 @@
+"""Loads weights from safetensors files, a checkpoint or a run into a network, which may be on the meta device."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from fulmen._support import messages
+from fulmen._support.names import listing, uncompiled
+from fulmen.checkpoint import export, reading
+from fulmen.checkpoint.names import WEIGHTS
+from fulmen.checkpoint.stored import Stored
+from fulmen.checkpoint.weights import is_callback_owned, load_weights
+from fulmen.run_folder import final
+from fulmen.run_folder.status import STATUS
+from fulmen.run_folder.storage import Storage
+
+M = TypeVar("M", bound=nn.Module)
+_INDEX = f"{WEIGHTS}.index.json"  # transformers' list of a large model's files.
+
+
+def load_pretrained(network: M, path: str | os.PathLike[str], *, strict: bool = True) -> M:
+    """Load saved weights into a network without ever holding all of them in memory, and return the network.
+
+    A network on the meta device gets them when a run has sharded it, one layer at a time. Names are matched up to a
+    common prefix, such as "transformer.". Load a base model before peft wraps it.
+
+    Args:
+        network: Any torch module.
+        path: A local safetensors file, a folder from `save_pretrained` or `snapshot_download`, a checkpoint, or a run's
+            folder.
+        strict: False lets the file lack some of the network's weights, such as a new head's.
+
+    Example:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+        fulmen.load_pretrained(model, folder)
+    """
+    live = {uncompiled(n): one for n, one in network.state_dict(keep_vars=True).items() if not is_callback_owned(n)}
+    saved = _renamed_for(live, _read(Path(path).expanduser()), path)
+    loaded = {id(live[name]) for name in saved}  # A tied weight is saved under one of its names.
+    missing = [name for name, one in live.items() if id(one) not in loaded]
+    misfits = [
+        f"{name} is {list(value.shape)} there and {list(live[name].shape)} here"
+        for name, value in saved.items()
+        if isinstance(value, Tensor | Stored) and value.shape != live[name].shape
+    ]
+    if misfits:
+        raise ValueError(f"The weights in {path} do not fit this network: {listing(misfits)}.")
+    if missing and strict:
+        raise ValueError(f"{path} lacks {listing(missing)}. If those are meant to be new, pass strict=False.")
+    if missing:
+        messages.info(f"{path} lacks {listing(missing)}, which start from their initial values.")
+    load_weights(network, saved, strict=False)
+    return network
+
+
+def _read(path: Path) -> Mapping[str, Any]:
+    """Return the weights by name, mapped from their files or `Stored`."""
+    if (path / STATUS).is_file():
+        return final.read_final(Storage(path)).weights
+    if path.exists() and path.suffix == ".ckpt":
+        return export.final_weights(reading.read_lazily(path)["state_dict"])
+    if (path / _INDEX).is_file():
+        paths = [path / name for name in set(json.loads((path / _INDEX).read_bytes())["weight_map"].values())]
+    else:
+        paths = [path / WEIGHTS if path.is_dir() else path]
+    try:
+        return {name: tensor for one in paths for name, tensor in load_file(one).items()}
+    except (FileNotFoundError, SafetensorError) as error:
+        raise ValueError(
+            f"path: {path} has no weights to read ({error}). Give a safetensors file, a model's folder, a .ckpt or a "
+            "run. For a model on the Hub, huggingface_hub.snapshot_download returns its folder."
+        ) from None
+
+
+def _renamed_for(names: Collection[str], saved: Mapping[str, Any], path: object) -> dict[str, Any]:
+    """Return the saved weights that the network has, under its names. Either side's may have a prefix."""
+    fits = Counter({("", ""): sum(name in names for name in saved)})  # By the prefixes to remove and to add.
+    fits.update((prefix, "") for name in saved for prefix, rest in final.splits_of(name) if rest in names)
+    fits.update(("", prefix) for name in names for prefix, rest in final.splits_of(name) if rest in saved)
+    ((removed, added), most), *others = fits.most_common()
+    if not most:
+        raise ValueError(f"{path} has none of this network's weights. It has {listing(saved)}.")
+    if (removed or added) and (rivals := ["".join(pair) for pair, count in others if count == most]):
+        raise ValueError(
+            f"{path} fits in several ways: as {listing(one[:-1] for one in [removed + added, *rivals])}. Pass the one "
+            "network that is to get the weights, or use fulmen.Run(...).load_into(network, only=...)."
+        )
+    renamed = {added + name.removeprefix(removed): value for name, value in saved.items() if name.startswith(removed)}
+    return {name: value for name, value in renamed.items() if name in names}
