@@ -33,19 +33,78 @@ _Forward = Callable[[Any, Any, str], Mapping[str, Any]]
 
 
 class Module(ModuleBase):
-    """A LightningModule made of a forward function and an optimizer config. The stock Trainer trains it exactly.
+    """A Module is a LightningModule made of a forward function and an optimizer config.
+
+    It runs under `fulmen.fit` and under Lightning's own Trainer. `module(batch)` runs the stage "predict". A module can
+    be deep-copied and pickled if its forward can.
 
     Args:
-        forward: A callable `(self, batch, stage)` that returns a dict, with "loss" in stage "fit". Or phases:
-            `{optimizer's name: callable}`, run in that order, each followed by its optimizer's step.
-        optim: An optimizer form, one entry, or `{name: entry}`. Omitted: AdamW with a cosine schedule.
-            None: nothing is trained.
-        metrics: torchmetrics by stage, updated with the "preds" and "target" that forward returns.
-        hparams: Saved with checkpoints and sent to the loggers, as plain values.
-        micro_batch_size: Split each batch into micro-batches of this size. "auto" halves it when memory runs out.
-        on_nonfinite: "skip", "raise" or "ignore" an update whose loss or gradient is NaN or infinite.
+        forward: A callable `(self, batch, stage)` that returns a dict; see below. The batch may be of any type, and the
+            stage is "fit", "validate", "test" or "predict". For optimizers that take turns, give
+            `{optimizer's name: callable}`. These phases run in order, each followed by its optimizer's step.
+        optim: The optimizers and their schedules; see `help(fulmen.optim)`. The default is AdamW with a cosine
+            schedule. With None, nothing is trained and the networks run in eval mode.
+        metrics: A dict of torchmetrics by stage: "fit" (or "train"), "validate" and "test". Each takes a metric, a
+            list, a dict or a `MetricCollection`. A metric is updated with forward's "preds" and "target", or with other
+            keys if you give it as `(metric, key, key)`. Forward finds it as `self.metrics[stage][name]`, and one that
+            forward updates is not updated again. A "predict" entry exists for that use, and is never logged. Members of
+            a collection, and a metric that is given twice, are copied. All compute in at least 32 bits.
+        hparams: Your own settings, as a dict or a `DictConfig`. They are saved and logged as plain values, with the
+            working folder as `system.working_dir`. A text from `${oc.env:NAME}` is saved as that reference, while
+            `self.hparams` has its value, also after a load.
+        micro_batch_size: Each batch goes through forward in parts of this size, in every stage; see below. "auto"
+            starts with the whole batch. When memory runs out on any rank, it undoes that batch, halves the size and
+            tries again, down to one sample. The size is remembered for each stage and rank. With accumulation, "auto"
+            holds a second set of gradients.
+        on_nonfinite: What happens to an update whose loss or gradient is NaN or infinite. "skip" drops it on all ranks,
+            and leaves schedules, averages, buffers and metrics as they were. It raises `FloatingPointError` at the 25th
+            skip in a row, and if most updates are skipped (from the 50th skip on, or from the 5th at the run's end).
+            "raise" raises at once, and "ignore" does not look. Under all three, an fp16 overflow is dropped silently
+            until the loss scale is down to 1.
         parallelize: A callable `(module, mesh)` that shards the module under `ModelParallelStrategy`.
-        **attributes: Set on the module, for forward to use: networks, loss functions, constants.
+        **attributes: These are set on the module, for forward to use: networks, loss functions, constants. A tensor, or
+            a frozen network in a plain list or dict, moves to the device with the module, and is not in the state dict.
+            Likely mistakes are refused: a name that the Module has already, a dict under a misspelt keyword, `lr` or
+            `optimizer` without `optim`, and trainable networks in a plain list or dict.
+
+    Callbacks get the dict that forward returns as `outputs`, without its graph. fulmen itself reads these keys:
+        loss: A scalar for all optimizers, `{optimizer's name: scalar}`, or a `GlobalLoss`. It is required in "fit"
+            unless `optim` is None. A loss of None, or a name that is left out, adds nothing from this batch. Named
+            losses reach only their own optimizer's parameters, and are all differentiated at the same weights. They are
+            logged as `val_loss_<optimizer>`, in place of `val_loss`.
+        num_items: How many items, such as tokens, the loss is the mean of. Batches, micro-batches and ranks are
+            weighted by it, and a batch with 0 adds nothing even if its mean is NaN.
+        preds, target: The metrics are updated with these. None passes over this batch.
+        log: `{name: scalar}`, which is recorded at far less cost than `self.log`.
+
+    Without `num_items`, fulmen counts for itself. A mean `cross_entropy` or `nll_loss` counts what that call divides
+    by. So does a multiple of one, or one with a further term of at most a quarter, such as a router's loss. Any other
+    loss counts the batch's samples. If an update is split, that count is tested before the first step, by comparing the
+    gradient of a few rows with those of their halves. The test calls forward about three to twelve more times, and
+    leaves no trace. If it shows a mean over the terms of torch's losses, such as boxes, those count from then on.
+
+    Each micro-batch gets its rows of every tensor, array, list of samples and registered type, and all of a number or a
+    text. Tuples, dataclasses and mappings are split field by field, and a list of views tensor by tensor. A field that
+    cannot be split is named in an error. Callbacks get the parts' dicts joined, so leave out large tensors that nobody
+    reads. Rows are concatenated, and floats are averaged by `num_items`. A whole number may be a count, a maximum or a
+    constant, so it becomes a list; under "log" it becomes `<name>_sum`, `<name>_min` and `<name>_max`.
+
+    With phases, `global_step` rises once for all of them. Callbacks and metrics get their dicts merged, and a later
+    phase wins a key; before an update's last batch only the first phase has run. A name that several phases log gets
+    the phase added. `on_before_update` comes once for each phase. A skip drops that phase and the later ones, while
+    earlier steps stand. Outside training, each phase runs once, and a gradient penalty needs `torch.enable_grad()`.
+
+    A subclass may define `forward`, set `self.optim` and `self.metrics`, and override any event hook without calling
+    `super()`. It may return its own optimizers from `configure_optimizers`, whose schedulers then keep Lightning's
+    defaults. One such optimizer is named "default", and several "optimizer_0", "optimizer_1" and so on. An override of
+    `training_step` must call the inherited one once and return its dict. Overrides of `optimizer_step`,
+    `optimizer_zero_grad` and `configure_gradient_clipping` are refused.
+
+    Attributes:
+        callbacks_modules, callbacks_metrics: These hold what callbacks own. The module's optimizers never take from
+            them, and `with_callbacks=False` leaves them out of `parameters` and `named_parameters`.
+        task_id, validated_task_id: Under a `ModelUpdater`, the task that is being trained, and during its report the
+            task whose data forward gets.
 
     Example:
         ```python
@@ -54,7 +113,7 @@ class Module(ModuleBase):
             return {"loss": F.cross_entropy(self.net(x), y)}
 
         module = fulmen.Module(forward=forward, net=nn.Linear(8, 2), optim={"type": "AdamW", "lr": 1e-3})
-        lightning.Trainer(max_epochs=1).fit(module, loader)
+        fulmen.fit(module, loader, max_epochs=1)
         ```
     """
 
@@ -175,6 +234,8 @@ class Module(ModuleBase):
     def on_history_load(self, history: list[dict[str, Any]]) -> None:
         """Override this to build the heads that saved weights need. A `ModelUpdater` calls it before it loads them.
 
+        It is also called after a failed update, to take the module back to the last good state.
+
         Args:
             history: One dict per update that led to them, oldest first.
         """
@@ -242,8 +303,12 @@ class Module(ModuleBase):
     def compile(self, **options: Any) -> None:
         """Compile the forward function alone. No key of the state dict changes.
 
+        A plain forward gives one graph. `self.log` breaks it, so return values under "log" instead. A pickled copy
+        compiles itself again. Checkpoints load between compiled and plain models in both directions, also where a child
+        is wrapped in `torch.compile`.
+
         Args:
-            **options: For `torch.compile`.
+            **options: These go to `torch.compile`.
 
         Example:
             ```python
@@ -286,11 +351,16 @@ class Module(ModuleBase):
     ) -> Self:
         """Build a module, and load a checkpoint's weights and hparams.
 
+        A checkpoint holds no code, so give forward and the networks again. Tied weights stay tied, and hparams that
+        were enums or dtypes come back as such. If the run was scored on the average of an `EMA(source)`, that is
+        loaded.
+
         Args:
-            checkpoint_path: A path, a URL or an open file. Or a run's folder or its model.safetensors, for the
-                final weights.
+            checkpoint_path: A path, a URL or an open file. Or a run's folder or its model.safetensors, for the final
+                weights.
             map_location: As for `torch.load`. Default: the CPU.
-            weights_only: Only with False may the file run code. Hparams that were classes or objects need that.
+            weights_only: Only with False may the file run code. Hparams that were classes or other objects need that,
+                unless you pass them again.
             hparams_file: A YAML file to take the hparams from instead.
             strict: Whether the checkpoint must have exactly this module's weights. Default: yes.
             **kwargs: For `__init__`: forward and the networks. Saved hparams fill a subclass's other arguments.

@@ -46,7 +46,11 @@ class Run:
 
     @property
     def config(self) -> dict[str, Any]:
-        """config.yaml: your `config`, and under "fulmen" the options, recipes and provenance."""
+        """The contents of config.yaml: your `config`, and under "fulmen" the options, recipes and provenance.
+
+        The provenance has the versions of Python and the main packages, the devices, and the script's git commit. Its
+        `dirty` means that a tracked file had changed, or that the script was not tracked.
+        """
         return read_config(self._storage)
 
     @property
@@ -71,7 +75,11 @@ class Run:
 
     @property
     def updates(self) -> "np.recarray":
-        """One row for each update, with the fields `step`, `loss`, `grad_norm` and `skipped`.
+        """A NumPy record array with one row for each update, and the fields `step`, `loss`, `grad_norm` and `skipped`.
+
+        A branch has its parent's rows too. Several losses are added up, and several optimizers have one norm. An fp16
+        overflow counts as skipped. Under manual optimization the losses are those given to `manual_backward`, and the
+        norm is taken after any clipping.
 
         Example:
             updates = fulmen.Run("runs/a").updates
@@ -85,7 +93,14 @@ class Run:
 
     @property
     def incidents(self) -> list[UpdateReport]:
-        """The reports on the first five updates that were skipped, made when they happened."""
+        """The reports on the first five updates that were skipped, as not finite or at a callback's word.
+
+        The run makes each when it happens. It runs the update's batches again with hooks on every layer, and then their
+        samples, for up to 30 seconds. Training goes on with the bits that it would have had anyway, but what the step
+        changes outside the module, such as a global counter, is not put back. If the module holds an iterator, nothing
+        is run again, and only the data is searched for NaN. An update holds at most 32 batches and 64 MB for this, so
+        the report on a longer one sees its last batches.
+        """
         return read_incidents(self._storage)
 
     @property

@@ -22,14 +22,28 @@ from fulmen.optim.optimizers import parameters_of
 
 
 class EMA(Callback):
-    """Follows `source` each time an optimizer of its weights steps. Floats are averaged, and other tensors copied.
+    """An EMA keeps a moving average of a network's weights. It moves each time an optimizer of those weights steps.
+
+    With `source` alone, the average is the run's result: validation, `test`, `predict` and the final weights use it.
+    Your hooks see it in an evaluation's steps and its batch and epoch hooks, and in `on_validation_start` of the module
+    and of later callbacks. Everywhere else they see the trained weights, also in `on_validation_end` and `on_metrics`.
+    A further `fit` goes on from the trained weights. To hold the average back, override `on_after_update`.
+
+    The average is kept in at least 32 bits, and a 16-bit target is rounded from that. Real and complex tensors are
+    averaged. Integers, bools, sparse buffers, floats of 8 bits, frozen quantized weights, and a mask's infinities and
+    NaNs are copied. A buffer that forward fills or resizes starts again from its new values. A spectral norm gets the
+    singular vectors of the averaged weights.
 
     Args:
         source: The name of a network on the module.
-        target: The name of another of the same shape. It is frozen, and starts as a copy. Without one, the callback
-            keeps its own average, which validation, `test`, `predict` and the final weights of `fit` use.
+        target: The name of another of the same shape, which then holds the average, as a teacher. It is frozen, and
+            starts each new run as a copy of the source.
         decay: A number, `(start, end)` for a cosine ramp over the run, or a function `(step, total_steps)`.
-        name: Makes it a further average, which is kept and saved, but not used unless you ask.
+        name: This makes it a spare average, which is kept and saved, but unused until you call `copy_to` or `applied`.
+
+    Example:
+        ema = fulmen.callbacks.EMA("net", decay=0.999)
+        fulmen.fit(module, data, max_epochs=10, callbacks=[ema])
     """
 
     def __init__(

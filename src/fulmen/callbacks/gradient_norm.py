@@ -16,13 +16,17 @@ _STEPS_TO_GET_A_GRADIENT = 100
 
 
 class GradientNorm(Callback):
-    """Logs `grad_norm_<optimizer>` and `grad_norm_<optimizer>_clipped`: unscaled, averaged, over all ranks.
+    """This callback logs `grad_norm_<optimizer>` and `grad_norm_<optimizer>_clipped`, over all ranks and unscaled.
 
     It also names, once, the trainable parameters that the first epoch or 100 steps gave no gradient.
 
     Args:
-        per_module: Also log `grad_norm/<module>`, before clipping: True for the top level, or a depth.
-        every_n_steps: Default: the Trainer's `log_every_n_steps`. An epoch's last step is always logged.
+        per_module: True also logs `grad_norm/<module>` for each network, before clipping. A number goes that many
+            levels deep.
+        every_n_steps: The default is the Trainer's `log_every_n_steps`. An epoch's last step is always logged.
+
+    Example:
+        fulmen.fit(module, data, max_epochs=10, callbacks=[fulmen.callbacks.GradientNorm(per_module=True)])
     """
 
     def __init__(self, *, per_module: bool | int = False, every_n_steps: int | None = None) -> None:

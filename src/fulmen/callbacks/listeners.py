@@ -20,7 +20,15 @@ class Vote(enum.Enum):
 
 
 class Listener:
-    """Hears the metrics after each validation (each epoch, if there is none), on every rank, and votes."""
+    """A listener hears the metrics after each validation (each epoch, if there is none), on every rank, and votes.
+
+    A subclass defines `vote`. If it remembers anything, it also needs `state_dict` and `load_state_dict`.
+
+    Example:
+        class GoodEnough(fulmen.callbacks.Listener):
+            def vote(self, trainer, metrics):
+                return self.STOP if metrics["val_loss"] < 0.01 else self.NO_DECISION
+    """
 
     STOP, DONT_STOP, NO_DECISION = Vote.STOP, Vote.DONT_STOP, Vote.NO_DECISION
 
@@ -49,13 +57,18 @@ class Listener:
 
 
 class MetricListener(Listener):
-    """Follows one metric: DONT_STOP while it has patience left, and then STOP. Without `patience` it has no say.
+    """This listener follows one metric. It says DONT_STOP while it has patience left, and then STOP.
+
+    It keeps the best value as `best_score`, and that moment's checkpoint at `best_path`.
 
     Args:
         monitor: A logged value.
         mode: "min" or "max". None infers it for a loss or a declared metric.
-        patience: How many readings without a gain it waits.
-        path: Of its best checkpoint. Default: `best-<monitor>.ckpt` in the Trainer's root or the run's folder.
+        patience: How many readings without a gain it waits. With None it has no say.
+        path: Where its best checkpoint goes. Default: `best-<monitor>.ckpt` in the Trainer's root or the run's folder.
+
+    Example:
+        stopping = fulmen.callbacks.Listeners([fulmen.callbacks.MetricListener("val_loss", patience=3)])
     """
 
     def __init__(
@@ -105,12 +118,16 @@ class MetricListener(Listener):
 
 
 class Listeners(Callback):
-    """Stops the run, on all ranks together, when one listener says STOP and none says DONT_STOP.
+    """This callback stops the run, on all ranks together, when one listener says STOP and none says DONT_STOP.
 
-    Before `min_epochs` and `min_steps` the stop waits, and a later DONT_STOP takes it back.
+    Before `min_epochs` and `min_steps` the stop waits, and a later DONT_STOP takes it back. At the end, the listeners'
+    `final_metrics` go to the loggers' hparams.
 
     Args:
         listeners: Each votes after every validation, or every epoch if there is none.
+
+    Example:
+        until_both_stall = Listeners([MetricListener(name, patience=3) for name in ("val_loss", "val_acc")])
     """
 
     def __init__(self, listeners: Sequence[Listener]) -> None:

@@ -15,18 +15,25 @@ from fulmen.engine.callback import Context
 
 
 class OnlineKNN(ScoringCallback):
-    """Logs `val_<name>_acc` unless given other metrics, which get each class's share of the votes.
+    """This callback logs `val_<name>_acc`: how often a sample has the label of its nearest training samples.
+
+    Samples with a negative label are left out. The queue of training samples is in the module's checkpoints, but not in
+    model.safetensors.
 
     Args:
-        name: Part of all that it logs.
-        input, target: Keys of features and class numbers, in the state or a mapping batch.
-        queue_length: How many training samples are kept, over all ranks.
+        name: It is part of all that the callback logs.
+        input, target: The keys of the features and the class numbers, in what forward returns or in the batch.
+        queue_length: How many of the latest training samples are kept, over all ranks.
         k: How many neighbours vote. A tie goes to the lowest class.
         distance: "cosine" or "euclidean".
-        metrics: torchmetrics in place of the accuracy.
+        metrics: torchmetrics in place of the accuracy. They get each class's share of the votes.
         num_classes: The width of the votes, for metrics that need a fixed one. Default: as in the queue.
         chunk_size: At most this many rows of the queue are compared with a batch at a time.
-        temperature: Weigh each vote by `exp(similarity / temperature)`. For "euclidean", that is minus the distance.
+        temperature: Each vote is weighed by `exp(similarity / temperature)`. For "euclidean", the similarity is minus
+            the distance. With None, all votes count alike.
+
+    Example:
+        knn = fulmen.callbacks.OnlineKNN("knn", input="features", target="label", temperature=0.07)
     """
 
     def __init__(

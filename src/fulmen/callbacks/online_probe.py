@@ -12,14 +12,23 @@ from fulmen.callbacks._shared.trainable import TrainableCallback
 
 
 class OnlineProbe(TrainableCallback):
-    """Logs `val_<name>_loss`, and `val_<name>_acc` unless given other metrics or another loss.
+    """This callback trains a head on detached features, to show how well the target can be read from them.
+
+    It logs `train_<name>_loss`, `val_<name>_loss` and `lr_<name>`, and `val_<name>_acc` unless it is given other
+    metrics or another loss. No gradient reaches the model, which may also be frozen. A NaN skips only the head's own
+    update.
 
     Args:
-        name: Part of all that it logs.
-        input, target: Keys of the state, or of a mapping batch.
-        probe: The head.
-        loss: A callable `(preds, target)`. Default: cross-entropy, for which a target of -100 is unlabelled.
+        name: It is part of all that the callback logs.
+        input, target: Keys of what forward returns, or of the batch. There must be one row of features for each target,
+            so flatten a batch of tokens.
+        probe: The head. It is trained in place, so make a new one for each run. Its weights are in the module's
+            checkpoints, but not in model.safetensors.
+        loss: A callable `(preds, target)`. The default is cross-entropy, for which a target of -100 is unlabelled.
         optim, metrics: As for `TrainableCallback`.
+
+    Example:
+        probe = fulmen.callbacks.OnlineProbe("probe", input="features", target="label", probe=nn.Linear(512, 10))
     """
 
     def __init__(

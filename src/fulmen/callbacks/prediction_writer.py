@@ -28,16 +28,21 @@ _FILE = re.compile(r"predictions(-loader\d+)?-\d+\.safetensors")
 
 
 class PredictionWriter(Callback):
-    """During `predict`, writes `folder/predictions-00000.safetensors` and so on.
+    """During `predict`, this callback writes `folder/predictions-00000.safetensors` and so on.
 
-    Those of an earlier call move to `folder/earlier-1`, and so on.
-    With several loaders the names begin with `predictions-loader<i>`.
+    Each sample is there once, in the dataset's order. The files of an earlier call move to `folder/earlier-1`, and so
+    on. With several loaders the names begin with `predictions-loader<i>`.
 
     Args:
-        keys: Of the state, or of the batch. Each has one row per sample, or is a list with a text for each. Texts
-            go in a file's metadata, as a JSON list.
-        folder: Made if it is not there.
-        rows_per_file: Also bounds the memory that writing takes.
+        keys: Keys of what forward returns, or of the batch. Each has one row per sample, all of one shape, or is a list
+            with a text for each. Texts go in a file's metadata, where
+            `json.loads(safe_open(path, "pt").metadata()[key])` reads them.
+        folder: It is made if it is not there.
+        rows_per_file: This also bounds the memory that writing takes.
+
+    Example:
+        trainer = lightning.Trainer(callbacks=[fulmen.callbacks.PredictionWriter(["features"], "features")])
+        trainer.predict(module, data, return_predictions=False)
     """
 
     def __init__(self, keys: str | Sequence[str], folder: str | Path, *, rows_per_file: int = 65536) -> None:

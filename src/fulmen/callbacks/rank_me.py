@@ -15,12 +15,17 @@ from fulmen.engine.callback import Context
 
 
 class RankMe(NamedCallback):
-    """Logs `val_<name>` and `test_<name>`, over every sample of the pass.
+    """This callback logs the effective rank of some features, which falls towards 1 if they collapse.
+
+    It logs `val_<name>` and `test_<name>`, over every sample of the evaluation.
 
     Args:
-        name: Part of what it logs.
-        input: The embeddings' key in the state or a mapping batch.
+        name: It is part of what the callback logs.
+        input: The features' key, in what forward returns or in the batch.
         queue_length: A run without validation logs `train_<name>` each epoch, over this many of the latest samples.
+
+    Example:
+        rank = fulmen.callbacks.RankMe("rank", input="features")
     """
 
     def __init__(self, name: str, input: str, *, queue_length: int = 8192) -> None:

@@ -15,13 +15,17 @@ from fulmen.engine.callback import Callback, Context
 
 
 class ReportMetrics(Callback):
-    """Calls `report(values)` on rank 0 once per validation, or per epoch if there is none.
+    """This callback calls `report(values)` on rank 0 once per validation, or per epoch if there is none.
 
     A tuner may stop or copy a trial as soon as it hears, so the call waits until that moment's checkpoint is on the
-    disk. What `report` raises is raised on every rank.
+    disk; `fit` always saves one. The sanity check is not reported. What `report` raises is raised on every rank.
 
     Args:
-        report: Takes a dict of the logged values, and of the run's time, memory and size.
+        report: It takes a dict of the logged values as floats. That also has `epoch` (from 1), `step`,
+            `total_training_time` in seconds, `peak_memory_usage` in bytes, `trainable_params` and `total_params`.
+
+    Example:
+        reporting = fulmen.callbacks.ReportMetrics(lambda values: print(values["epoch"], values["val_loss"]))
     """
 
     def __init__(self, report: Callable[[dict[str, float]], Any]) -> None:

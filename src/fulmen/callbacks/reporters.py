@@ -10,12 +10,15 @@ from fulmen._support.monitor import require_logged
 
 
 class OptunaReporter:
-    """Reports `monitor` to a trial, and raises `optuna.TrialPruned` when its pruner says so.
+    """This reporter gives `monitor` to an Optuna trial, and raises `optuna.TrialPruned` when its pruner says so.
 
     Args:
-        trial: Only rank 0 needs one.
+        trial: On several ranks, each runs the objective and only rank 0 needs a trial. `ddp_spawn` cannot carry one.
         monitor: The logged value to report.
         resource: What trials are compared at: "epoch", or "step" if an epoch has several validations.
+
+    Example:
+        reporting = fulmen.callbacks.ReportMetrics(fulmen.callbacks.OptunaReporter(trial, "val_loss"))
     """
 
     def __init__(self, trial: Any, monitor: str, *, resource: str = "epoch") -> None:
@@ -32,7 +35,11 @@ class OptunaReporter:
 
 
 class SyneTuneReporter:
-    """Reports everything to Syne Tune, which reads it from the script's output."""
+    """This reporter gives every value to Syne Tune, which reads it from the script's output. It needs `syne-tune`.
+
+    Example:
+        reporting = fulmen.callbacks.ReportMetrics(fulmen.callbacks.SyneTuneReporter())
+    """
 
     def __init__(self) -> None:
         self._report = _extra("syne_tune.report", "syne-tune").Reporter()

@@ -15,14 +15,18 @@ _ITEMS = "items"
 
 
 class SkipSpikes(Callback):
-    """Skips an update whose loss, or some optimizer's gradient norm, is far above its recent mean.
+    """This callback skips an update whose loss, or some optimizer's gradient norm, is far above its recent mean.
 
-    A value that is still that high after five skips in a row is taken as the new level, and its history starts again.
-    An update with less than half the usual number of items is noisier, and gets that much more room.
+    A lasting rise must not stop training. So a value that is still that high after five skips in a row is taken as the
+    new level, with a warning, and its history starts again. An update with less than half the usual number of items is
+    noisier, and gets that much more room.
 
     Args:
         window: How many applied updates the mean is over. It judges once it has half of them.
         sigma: How many standard deviations above the mean a spike is.
+
+    Example:
+        fulmen.fit(module, data, max_steps=10_000, callbacks=[fulmen.callbacks.SkipSpikes()])
     """
 
     def __init__(self, window: int = 128, sigma: float = 6) -> None:

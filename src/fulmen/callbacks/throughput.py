@@ -12,9 +12,13 @@ from fulmen.engine.callback import Callback, Context
 
 
 class Throughput(Callback):
-    """Logs `items_per_second` over all ranks, and the worst rank's `data_wait_share` and `peak_memory_mb`.
+    """This callback logs `items_per_second` over all ranks, and the worst `data_wait_share` and `peak_memory_mb`.
 
-    The first two cover the batches since the previous row. Validation and checkpoints are not counted.
+    The first two cover the batches since the previous row, by the host's clock. Validation and checkpoints are not
+    counted. The memory is the CUDA allocator's peak on a GPU, and otherwise the process's.
+
+    Example:
+        fulmen.fit(module, data, max_epochs=10, callbacks=[fulmen.callbacks.Throughput()])
     """
 
     priority = 1  # After the other callbacks, whose time is no waiting for data.

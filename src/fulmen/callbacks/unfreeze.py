@@ -15,13 +15,16 @@ from fulmen.optim.selector import Selector, match_module, parse_patterns
 
 
 class Unfreeze(Callback):
-    """Freezes the matching modules, BatchNorm statistics too, until `current_epoch` or `global_step` gets there.
+    """This callback freezes some layers, with their BatchNorm statistics, until an epoch or a step is reached.
 
     Parameters that you froze yourself stay frozen, unless you froze all that match.
 
     Args:
         modules: A regex or a list of them, matched as in `optim`.
-        epoch, step: When they begin to train, counted from 0. Give one of the two.
+        epoch, step: The `current_epoch` or `global_step` at which they begin to train, from 0. Give one of the two.
+
+    Example:
+        head_first = fulmen.callbacks.Unfreeze("backbone", epoch=2)
     """
 
     def __init__(self, modules: str | Sequence[str], epoch: int | None = None, step: int | None = None) -> None:

@@ -10,11 +10,14 @@ from fulmen.engine.callback import Callback, Context, Update
 
 
 class WeightDecaySchedule(Callback):
-    """A cosine from `start` to `end`, logged as `weight_decay`. Groups configured with no decay keep none.
+    """This callback moves the weight decay along a cosine, and logs it as `weight_decay`. Groups with none keep none.
 
     Args:
         start, end: The decay at the first update, and at the run's end.
         optimizer: The name of the one that it is for, which the logged name then ends with. Default: all.
+
+    Example:
+        schedule = fulmen.callbacks.WeightDecaySchedule(0.04, 0.4)
     """
 
     def __init__(self, start: float, end: float, *, optimizer: str | None = None) -> None:

@@ -33,10 +33,29 @@ class Report:
 def check(module: LightningModule, data: Any = None, **fit_options: Any) -> Report:
     """Try fulmen's promises on your own code, and print a table. It runs on copies and a few batches.
 
+    It trains six steps of one epoch, saves and resumes in memory, validates, and compares a batch's gradient with that
+    of its halves. So it finds:
+        - all that a run refuses, values that are not finite, and networks that train in eval mode;
+        - parameters that get no gradient (in a transformers model, only if that is most of them);
+        - state that training changes and no checkpoint has;
+        - a validation that changes weights, or attributes that a run would not put back;
+        - a loss that is not a mean over `num_items`;
+        - samples that see each other, through BatchNorm or in the loss, and how far a split moves the gradient;
+        - a stream or loader whose `state_dict` does not resume it.
+
+    The report has `ok`, `findings` and `not_checked`. Read the last too: a module that cannot be copied, data that
+    reading would use up, or a forward that draws noise keeps some of these from being tried. It needs memory for up to
+    three copies of the module, one with optimizer state. State outside the module is neither copied nor seen.
+
     Args:
         module: Any LightningModule. It is left as it was, as are the data, the random generators and the disk.
         data: A DataModule of any kind, or a training loader. None takes the module's own loaders.
-        **fit_options: As for `fulmen.fit`. It runs on one device of their accelerator, in their precision.
+        **fit_options: As for `fulmen.fit`, so one dict can serve both. It uses one device of their accelerator, their
+            precision and their `EMA`. Other callbacks, loggers and `prepare_data` stay out, as they may write files.
+
+    Example:
+        report = fulmen.check(module, data, precision="bf16-mixed")
+        assert report.ok, report.findings
     """
     module = as_lightning_module(module)
     data_arguments(module, data, None)

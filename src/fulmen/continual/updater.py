@@ -29,22 +29,40 @@ from fulmen.run.trainer import build_run
 
 
 class ModelUpdater:
-    """Retrains a module on new data, replaying a memory of the old. A state folder changes only on success.
+    """A ModelUpdater retrains a module on new data, and replays a memory of the old. Its state changes only on success.
+
+    Without folders, the state lives in this object over repeated calls of `update`. An epoch has the steps that the new
+    data alone would take, so methods compare at equal cost. Samples are stored untransformed and without pickle, so
+    they may nest only tuples, lists and dicts of tensors, arrays, numbers and texts. A module whose `get_extra_state`
+    gives anything but tensors is refused.
 
     Args:
         module: The `fulmen.Module` to train, in place.
-        input_state_folder: The state to start from. None for the very first update.
-        output_state_folder: Where the new state goes; it may be the same folder. None keeps it in memory.
-        memory_size: How many samples to remember. 0 is plain fine-tuning.
-        memory_fraction: Their share of a batch. None: the past data's share of all data seen, at most 0.9.
+        input_state_folder: The state to start from, or None for the very first update. One that is missing, damaged, of
+            a newer format or of another architecture is an error.
+        output_state_folder: Where the new state goes. It may be the input, but must not hold updates that the input
+            lacks. On several nodes it must be shared; without one, so must `TMPDIR`.
+        memory_size: How many samples to remember. 0 is plain fine-tuning, and keeps an earlier memory unused. Room that
+            you add is filled from the new data.
+        memory_fraction: The remembered samples' share of every batch. None takes the past data's share of all data
+            seen, up to 0.9.
         batch_size, num_workers: As for `DataModule`.
-        memory: "reservoir", "sliding_window" or "class_balanced".
-        label_of: A sample's class, for "class_balanced". Default: its second item, or its "label".
+        memory: "reservoir" keeps a uniform draw from all data so far, "sliding_window" the latest samples, and
+            "class_balanced" gives each class equal room.
+        label_of: It returns a sample's class, for "class_balanced". The default is the sample's second item, or its
+            "label", "labels" or "target".
         max_val_samples, max_val_tasks: How much validation data is kept: per task, and for how many of the latest.
-        train_transform, test_transform, memory_transform: For a sample's input. Memory defaults to training's.
+        train_transform, test_transform, memory_transform: They get the input of a sample `(input, target, ...)`, or the
+            whole of any other. The memory's defaults to training's.
         train_target_transform, test_target_transform, memory_target_transform: The same for its target.
-        train_collate_fn, test_collate_fn: Make a batch of a list of samples.
-        **fit_options: For `fulmen.fit`, such as `max_epochs`, `monitor`, `patience` and any Trainer flag.
+        train_collate_fn, test_collate_fn: They make a batch of a list of samples. The second defaults to the first.
+        **fit_options: For `fulmen.fit`, such as `max_epochs`, `monitor`, `patience` and any Trainer flag. `on_change`
+            may be "error" or "warn", and `branch_from`, `save_frozen` and `mirror` are refused. Lightning's own
+            callbacks, such as `EarlyStopping`, keep their state from one update to the next; `patience` does not.
+
+    Example:
+        updater = fulmen.ModelUpdater(module, output_state_folder="state", memory_size=1000, max_epochs=3)
+        updater.update(train, val, task_id="January")
     """
 
     def __init__(
@@ -82,16 +100,35 @@ class ModelUpdater:
 
     @property
     def history(self) -> list[dict[str, Any]]:
-        """One dict per update so far, oldest first."""
+        """A list with one dict per update so far, oldest first.
+
+        Each has `task_id`, `train_size`, `val_size`, `memory_size`, `memory_fraction`, `steps`, `seconds`,
+        `finished_at`, `stop_reason`, the run's `metrics`, the scores of all kept `tasks`, their `average`,
+        `forgetting`, and the `notes` that `on_update_end` returned.
+        """
         state = self._state or (self._input and states.load(self._input))
         return copy.deepcopy(state.history) if state else []
 
     def update(self, train_dataset: Any, val_dataset: Any = None, task_id: str | int | None = None) -> Module:
         """Train on the new data, and return the module. Calling it again after a failure resumes exactly.
 
+        It reads the data once before training, to check and fingerprint it. A call that differs from an unfinished one
+        starts from the committed state. A call that repeats a committed update does not train. If it has that update's
+        `task_id` and data but other settings, it is refused, unless `on_change` is "warn". So is a call that comes
+        while another job writes to the folder.
+
+        An update is not committed if it skipped most of its steps, left NaN in the weights, or ended with a loss above
+        both 10,000 and 10,000 times its first. If it skipped any step, samples that are not finite stay out of the
+        memory.
+
         Args:
             train_dataset, val_dataset: The new samples, in anything with a length and indices.
-            task_id: A name for them in the reports. Default: the update's number, from 0.
+            task_id: An int or a text that names them in the reports. The default is the update's number, from 0. One
+                that comes again replaces its validation samples.
+
+        Example:
+            module = updater.update(train, val, task_id="February")
+            print(updater.history[-1]["forgetting"])
         """
         with rng.left_as_found():
             return self._update(train_dataset, val_dataset, task_id)

@@ -29,20 +29,67 @@ from fulmen.data.workers import time_workers
 class DataModule(LightningDataModule):
     """A DataModule turns datasets into loaders that resume exactly and count every evaluation sample once.
 
+    Every rank must be given all the data. The order of the samples, and what each one draws, depend only on the seed,
+    the epoch and the position. So the number of workers does not matter, and 2 ranks with batches of 8 see the samples
+    that 1 rank with batches of 16 sees. Evaluation draws the same numbers every time. On a GPU, batches are pinned.
+
     Args:
-        train, val, test, predict: Datasets, each optional. The last three may be lists of datasets, and `val` and
-            `test` dicts of them by name.
-        batch_size: Per device, or "auto" for the largest that fits. None: each item is a batch already.
-        num_workers: Per device, or "auto" for the fastest.
+        train, val, test, predict: Each is optional, and is anything with a length and indices, or an `IterableDataset`.
+            The last three may be lists of datasets. `val` and `test` may be dicts of them, whose values are then logged
+            as `val_loss/<name>` and so on.
+        batch_size: The samples of a batch on each device. With None, each item is a batch already, and `collate_fn`
+            gets that one item. "auto" calls `find_batch_size`.
+        num_workers: The loading processes of each device. "auto" calls `find_num_workers`. What "auto" finds is equal
+            on all ranks, is kept at a resume, and becomes the attribute of that name.
         max_batch_size: The most that "auto" may choose.
-        steps_per_epoch: Batches in an epoch. The data then runs on from one epoch into the next, endlessly.
-        shuffle, drop_last: For the training data.
-        collate_fn: Makes a batch of a list of samples, or returns None to skip them. Default: torch's.
-        seed: For order and per-sample randomness. None takes the run's.
-        seed_samples: Seed torch, Python and NumPy for each sample. Turn it off for data with no randomness.
-        sampler, batch_sampler: One of torch's kind, over the whole training set. It replaces `shuffle`.
-        eval_batch_size, eval_collate_fn: For validation, test and predict. Default: training's.
-        global_batch_size: The samples of every update, on any number of devices, in passes of `batch_size`.
+        steps_per_epoch: The batches of an epoch. The data then runs on from one epoch into the next, endlessly.
+        shuffle, drop_last: These apply to the training data. Above 10 million samples, the shuffled order is computed
+            index by index, in constant memory.
+        collate_fn: It makes a batch of a list of samples. If it returns None, that batch adds nothing, but still counts
+            towards accumulation. It is seeded for each batch, so without a `global_batch_size` its draws depend on the
+            number of ranks.
+        seed: The order and each sample's draws follow from it. None takes the run's.
+        seed_samples: Each sample draws from torch's, Python's and NumPy's generators with a seed of its own. False is
+            faster for data with no randomness, and lets a dataset's `__getitems__` be used.
+        sampler, batch_sampler: One of torch's kind, over the whole training set and without a `DistributedSampler`. It
+            replaces `shuffle`. It is seeded alike on all ranks, and its `set_epoch` is called. Each rank gets rows of a
+            sampler's batch, or whole batches of a batch sampler. With the latter, `batch_size` is only the default for
+            evaluation, and `drop_last` drops the last batches if there is not one for every rank. A resume runs through
+            a sampler that has a length and no `set_epoch` once for each earlier epoch. An endless one needs
+            `steps_per_epoch` or a length.
+        eval_batch_size, eval_collate_fn: These serve validation, test and predict. The defaults are training's.
+        global_batch_size: The samples of every update, on any number of devices; see below. `batch_size` must be a
+            number that divides it. It is refused beside `batch_sampler`, `accumulate_grad_batches`, and a `frequency`
+            on an optimizer with a closure.
+
+    Under `global_batch_size`, an update is a fixed number of passes of `batch_size` samples, which the ranks share.
+    Each pass is collated and moved alone, has its own seed, and starts from the buffers that the update began with.
+    Afterwards the buffers, the module's tensor attributes and its layers' numbers are as the first pass left them.
+    Hooks see one batch for each update, so `batch_idx`, `val_check_interval` and `steps_per_epoch` count updates, and
+    `global_step` rises with each. They get a rank's passes joined: tensors that differ in shape become a list of rows,
+    and other objects a list with one for each pass. Validation and testing run in passes too, so their losses and the
+    metrics that keep counts or sums are the same on any ranks. `predict` takes ordinary batches.
+
+    An `IterableDataset` other than `Shards` is read whole by every rank, which keeps its own rows, and by one worker at
+    most. `shuffle` does not apply, and its `set_epoch` is called. Give a WebDataset `nodesplitter=None`. At a resume, a
+    stream with `state_dict` and `load_state_dict` goes straight to its place. Any other is read again up to there, and
+    so are a shuffled Hugging Face stream and litData's. A stream that calls the model's trainable layers is not read
+    ahead, and resumes only if it has a `state_dict`.
+
+    If a stream or a sampler gives more or fewer batches than its `len` says, an epoch goes on to the real end, and a
+    schedule with an inferred length is fitted to that. Data that goes on for more than twice `len`, and more than 100
+    batches past it, is taken to be endless, and an epoch has `len` batches. One that holds an iterator has at most as
+    many. Plain loaders are treated alike.
+
+    A hook may change a dataset or a `collate_fn` between two epochs, also its length. Workers start anew, and so see
+    the change. Under `steps_per_epoch`, a stream is opened again at its place if anything that it holds has changed.
+
+    Seeding takes time, so it is left out where it cannot change a sample. A `TensorDataset`, a Hugging Face dataset
+    without a transform, and a `Subset` of these give a whole batch at once. For others, only the generators that they
+    have been seen to use are seeded, and a batch that uses another is fetched again. Code that puts a generator back,
+    as `fork_rng` does, is noticed in the first 32 samples only. Generators that the data holds itself, as
+    albumentations' transforms do, are seeded too, whatever seed you gave them: for each sample in a dataset, for each
+    batch in a `collate_fn`, and for each reading of a stream that has no `state_dict`.
 
     Example:
         data = fulmen.DataModule(train, val, batch_size=64, num_workers=2)

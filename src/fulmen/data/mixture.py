@@ -25,9 +25,15 @@ from fulmen.data.source import Fetcher, Item, SharedSource, Source, samples_befo
 class Mixture(IterableDataset):
     """A mixture is training data for `DataModule` that draws from several sources in fixed shares.
 
+    At any point of the run, each source has given its share to within one sample, and repeats nothing until it is used
+    up. With `Shards` among the sources, that holds for each lane. An epoch has as many samples as all sources together,
+    or `steps_per_epoch` batches, which a stream or `Shards` needs.
+
     Args:
-        sources: `{name: dataset}`. Each is a dataset with indices, a stream, or `Shards`.
-        weights: `{name: number}`. They count samples, need not add up to 1, and may be 0.
+        sources: `{name: dataset}`. Each is a dataset with indices, a stream, or `Shards`. A plain stream is copied and
+            read whole by every rank or lane, and a resume reads it again up to its place.
+        weights: `{name: number}`. They count samples, need not add up to 1, and may be 0. If a run goes on with other
+            weights, they hold from there on, and each source keeps its place.
 
     Example:
         mixture = fulmen.Mixture({"web": web, "notes": notes}, weights={"web": 9, "notes": 1})

@@ -20,9 +20,26 @@ from fulmen.data.own_generators import OwnGenerators
 class Shards(IterableDataset):
     """Shards are a stream for `DataModule` whose parts ranks and workers read in parallel. They resume exactly.
 
+    The shards are dealt to lanes, anew in each epoch if the DataModule has `shuffle`. A lane reads its shards one after
+    another and makes its own batches, and the lanes take turns. A rank has up to 12 lanes, so it holds that many
+    shuffle buffers, and further workers have nothing to do. Their number is fixed when the run begins, from the numbers
+    of shards and ranks. Under `global_batch_size` there is one lane for each pass instead, and the order does not
+    depend on the ranks. With fewer shards than ranks, several lanes keep different samples of the same shard.
+
+    An epoch has every sample once. Each lane's last batch may be short, unless `drop_last`, and a rank that runs out
+    early runs filler batches. The length is unknown, so a schedule needs `max_steps`. With `steps_per_epoch`, a lane
+    that runs out goes on with the shards that the next lane had, and batches are always full.
+
+    A resume opens no shard that is used up, and reads the others from their start up to their place. On another number
+    of ranks nothing is lost or repeated, but ranks beyond the number of lanes get no data. A new `shuffle_buffer` holds
+    from each lane's next buffer on, and a new `shuffle` from the next epoch, unless there is `steps_per_epoch`.
+
     Args:
-        source: A list, of files for example, or a Hugging Face `IterableDataset`.
-        read: For a list: `read(item)` yields one item's samples, the same ones at every call.
+        source: A list, of files for example, or a Hugging Face `IterableDataset`. A changed list is refused at a
+            resume. A path counts by its last two parts, so a corpus may move. A Hugging Face stream with `skip`, `take`
+            or `interleave_datasets` counts as one shard, because its parts would give other samples.
+        read: For a list, `read(item)` yields one item's samples, the same ones at every call. It may draw from the
+            global generators or from one that it holds, since both are seeded by the place in the shard.
         shuffle_buffer: How many samples each lane shuffles at a time.
 
     Example:

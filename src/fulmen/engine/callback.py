@@ -181,7 +181,13 @@ class Context:
         return loop.training.monitors.read(name, "a callback") if loop else None
 
     def request_checkpoint(self) -> None:
-        """Ask for a checkpoint at the end of this update, validation or epoch. One rank's request holds for all."""
+        """Ask for a checkpoint at the end of this update, validation or epoch. One rank's request holds for all.
+
+        It is written after every callback has had its turn, where `trainer.save_checkpoint` would miss the later ones.
+        Under `fit` it is a point to resume from, and `keep_last` applies to it. Lightning's own Trainer writes
+        `requested.ckpt` beside its other checkpoints. On several ranks, a request in training is served one update
+        later.
+        """
         setup_of(self.module)  # Only a fit saves.
         self._engine.run.requests.wants_checkpoint = True
 
@@ -207,7 +213,13 @@ class Context:
 
 
 class Callback(LightningCallback):
-    """A Lightning callback with three more hooks. Each is called on every rank.
+    """A Callback is a Lightning callback with three more hooks. Each is called on every rank.
+
+    Callbacks are called in the order of their list, and those that save checkpoints last. The class attribute
+    `priority` moves one: lower is earlier, the default is 0, and probes have -1.
+
+    What a callback remembers goes in `state_dict`, so that it resumes. To start afresh with each new run, reset it in
+    `setup`, because a checkpoint is loaded after that.
 
     Example:
         ```python
@@ -226,7 +238,13 @@ class Callback(LightningCallback):
         engine_of(module)
 
     def on_before_update(self, context: Context, update: Update) -> None:
-        """Called before the optimizers step. The gradients are finite, the true means, and not yet clipped.
+        """Called before the optimizers step, after `on_before_optimizer_step`. It is left out if none has a gradient.
+
+        The gradients are the true means, not yet clipped, and finite unless `on_nonfinite` is "ignore". One rank's skip
+        holds for all, so a run in which any callback defines this hook has one more small exchange per update.
+
+        A skipped update still raises `global_step`, and its loss is logged. A skip is never an error, whatever
+        `on_nonfinite` says. An optimizer with a `frequency` above 1 drops a pending gradient that has the same batches.
 
         Args:
             context: The run.
@@ -234,7 +252,7 @@ class Callback(LightningCallback):
         """
 
     def on_after_update(self, context: Context, update: Update) -> None:
-        """Called after each update, applied or not, when `global_step` has risen.
+        """Called after each update, applied or not, when `global_step` has risen. `on_train_batch_end` comes next.
 
         Args:
             context: The run.
@@ -242,7 +260,9 @@ class Callback(LightningCallback):
         """
 
     def on_metrics(self, context: Context, metrics: dict[str, float]) -> None:
-        """Called after each validation that counts, or after each whole epoch in a run without validation.
+        """Called after each validation within `fit`, or after each whole epoch in a run without validation.
+
+        The sanity check does not count, nor does the extra validation of a run that ends between two.
 
         Args:
             context: The run.

@@ -39,15 +39,23 @@ def explain(
     """Run one update of a run again, in this process, and print which samples and which layer stand out in it.
 
     It trains from the nearest checkpoint before the update, or from the start if the module has the run's initial
-    weights. The folder, the module and the callbacks are left as they were.
+    weights. Otherwise an error names the earliest step that can be explained. The folder, the module and the callbacks
+    are left as they were. It returns a report, whose fields `help(report)` describes.
+
+    The update has the run's own bits if the run had one process, or `global_batch_size` and `deterministic=True`. For
+    other runs on several ranks, it has the same samples and dropout masks, and values that agree to rounding. There it
+    refuses manual optimization, `Rollouts`, and a loader that shares the data out itself. On another kind of device it
+    has the same samples, with other random numbers.
 
     Args:
         module: The run's module, as the script builds it.
-        data: The run's DataModule or training loader. None takes the module's own loaders.
+        data: The run's DataModule or training loader. None takes the module's own loaders. Keep a plain loader's
+            `num_workers`, on which its shuffled order depends.
         run_dir: The run's folder. The run may be finished, stopped or still going.
         step: `global_step` before the update, as in `Run.updates` and in the run's warnings.
         val: The run's validation loaders, if `data` is a loader and validation steers training, as by a plateau.
         **fit_options: As for `fulmen.fit`. Give the `callbacks` and `plugins`; the run's folder has the others.
+            Callbacks that only save, stop or report are left out, and your own are called.
 
     Example:
         updates = fulmen.Run("runs/a").updates

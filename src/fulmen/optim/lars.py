@@ -8,12 +8,15 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 
 class LARS(Optimizer):
-    """SGD whose step for each tensor is scaled by `eta * |w| / (|g| + weight_decay * |w| + eps)`.
+    """LARS is SGD whose step for each tensor is scaled by `eta * |w| / (|g| + weight_decay * |w| + eps)`.
 
     Args:
         params, lr, momentum, weight_decay, nesterov: As for `torch.optim.SGD`.
         eta, eps: See above. The ratio is 1 where either norm is 0.
         adapt: False turns the scaling off, for all groups or for one.
+
+    Example:
+        optim = {"type": "LARS", "lr": 0.3, "weight_decay": 1e-6, "exclude_bias_norm": True}
     """
 
     def __init__(

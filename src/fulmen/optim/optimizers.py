@@ -33,7 +33,10 @@ def create_optimizer(params: Iterable[Any], config: Any) -> Optimizer:
 
     Args:
         params: What torch takes: tensors, `(name, tensor)` pairs, or dicts of parameter groups.
-        config: A name, a dict with "type", a class or another callable.
+        config: A name, a dict with "type", a class or another callable; see `help(fulmen.optim)`.
+
+    Example:
+        optimizer = fulmen.optim.create_optimizer(net.parameters(), {"type": "AdamW", "exclude_bias_norm": True})
     """
     form = _parse(config)
     given = list(params)

@@ -39,9 +39,12 @@ def create_scheduler(optimizer: Optimizer, config: Any, total_steps: int | None 
     """Build a scheduler from any scheduler form, without a Module.
 
     Args:
-        optimizer: Whose learning rates it sets.
-        config: A name, a dict with "type" and "warmup", a class or another callable.
+        optimizer: The scheduler sets its learning rates.
+        config: A name, a dict with "type" and "warmup", a class or another callable; see `help(fulmen.optim)`.
         total_steps: The length of the run, warmup included, for a schedule that needs one.
+
+    Example:
+        scheduler = fulmen.optim.create_scheduler(optimizer, {"warmup": 10}, total_steps=100)
     """
     return _build_alone(optimizer, config, total_steps) or lrs.ConstantLR(optimizer, factor=1.0)
 

@@ -53,9 +53,15 @@ class Warmup(LRScheduler):
 
 
 class WarmupStableDecay(LRScheduler):
-    """Keeps the `optimizer`'s learning rates, then takes them linearly to 0 over the last `decay` of `total_steps`.
+    """This schedule keeps the learning rates, and then takes them linearly to 0 at the end of the run.
 
-    That is a share up to 1, or a count of steps above it.
+    Args:
+        optimizer: The schedule sets its learning rates.
+        total_steps: The step at which they reach 0. In `optim` it is inferred.
+        decay: How long they fall: a share of `total_steps` up to 1, or a count of steps above it.
+
+    Example:
+        optim = {"scheduler": {"type": "WarmupStableDecay", "warmup": 100, "decay": 0.1}}
     """
 
     def __init__(self, optimizer: Optimizer, total_steps: int, decay: float = 0.2) -> None:

@@ -53,34 +53,69 @@ def fit(
 ) -> Result:
     """Train in `run_dir`. The same call again resumes exactly, or returns a finished run's result.
 
-    The module ends with the final weights, which are also in `run_dir / "model.safetensors"`.
+    The module ends with the final weights, which are also in `run_dir / "model.safetensors"`. They are the best ones by
+    `monitor`, or else the last, and with `EMA(source)` the average of that moment. Without a `monitor`, weights that
+    `on_train_end` sets are final, as with `StochasticWeightAveraging`; those are in no checkpoint.
+
+    With `monitor` or `validate_every`, a run that ends between two validations validates once more, so that its last
+    weights can be the best. Patience, plateaus and listeners do not see that score. So a run that gets a higher limit
+    or `patience` goes on from its last weights as if it had never ended.
 
     Args:
         module: Any LightningModule, such as a `fulmen.Module`.
         train: A DataModule of any kind, or a loader. None takes the module's own `train_dataloader`.
         val: A validation loader or a list of them, if `train` is a loader.
-        run_dir: A local or mounted folder, for checkpoints, logs and the final weights. Default: runs/<the script's
-            name>, or a folder beside it for each new experiment.
-        seed: For all randomness from here on. None takes torch's current seed.
-        monitor: A logged value. The weights at its best are the final ones.
-        mode: "min" or "max". None infers it for a loss or a declared metric.
-        patience: Stop after this many checks of `monitor` without a gain.
-        save_every: Steps or a time between checkpoints, besides the one at each epoch's end. Default: 10 minutes.
-        keep_last: How many checkpoints to keep besides the best. None keeps all.
-        resume_hparams: Whose optimizer settings a resumed run takes: the "checkpoint"'s or the new "config"'s.
+        run_dir: A local or mounted folder with a path in UTF-8, for checkpoints, logs and the final weights. A folder
+            that another run is using is refused. Default: runs/<the script's name>, or a folder beside it for each new
+            experiment.
+        seed: All randomness from here on follows from it, so it does not cover networks that were built before the
+            call. None takes torch's current seed, and a resumed run keeps its own. The generators are left as they
+            were.
+        monitor: A logged value, which is read after each validation, or each epoch for a training value. The weights at
+            its best are the final ones. If their checkpoint is gone or damaged, the call is refused unless `on_change`
+            is "warn".
+        mode: "min" or "max". None minimises a loss, and follows a declared metric's `higher_is_better`.
+        patience: The run stops after this many readings of `monitor` without a gain. A score that recovers before
+            `min_epochs` or `min_steps` lets it go on.
+        save_every: Steps or a `timedelta` between checkpoints, besides those at each epoch's end and each new best.
+            Default: 10 minutes.
+        keep_last: How many checkpoints to keep besides the best. The default is 2, or what an earlier call asked for,
+            and None keeps all. The best by an earlier `monitor`, and the last before a weight became NaN, stay too.
+        resume_hparams: With "checkpoint", changed optimizer settings are another experiment, and under
+            `on_change="warn"` the saved ones hold. With "config", the run goes on with the new ones, at the rate that
+            they would give here. Moments, counters and a plateau's cuts stay. Other optimizers or parameters are
+            refused.
         sharded_checkpoints: Under FSDP2, write folders of shards in place of single files.
-        config: Any mapping that describes the run. It is saved, and sent to the loggers.
+        config: Any mapping that describes the run. It is saved, sent to the loggers, and compared at a resume. Texts
+            from `${oc.env:NAME}` stay unresolved.
         validate_every: Steps between validations, counted across epochs, in place of those at epochs' ends.
-        on_change: If the folder's run is another experiment: raise an "error" (the default with a `run_dir`), take a
-            "new" folder beside it (the default without one), "overwrite" that run, or "warn" and go on with it.
-        branch_from: A checkpoint, or a run's folder for its newest, that a new `run_dir` goes on from.
-        save_frozen: False leaves out of all files the frozen parameters that have not changed.
+        on_change: What happens if the folder's run is another experiment. "error", the default with a `run_dir`, lists
+            the differences and writes nothing. "new", the default without one, takes the folder beside it that has this
+            experiment (runs/a-2, runs/a-3, ...), or starts the first free one; each folder that it has to try calls
+            your `setup` hooks again. "overwrite" deletes fulmen's files in the folder and its mirror, and starts again.
+            "warn" goes on with that run, and lists the differences. Under "new", a higher limit is another experiment
+            if a schedule's length follows from it.
+        branch_from: A checkpoint, also one of Lightning's, or a run's folder for its newest. A new `run_dir` goes on
+            from its weights, optimizer moments, steps, seed and place in the data, so limits count from the parent's
+            first step. The optimizers' settings and schedules are this call's, as if it had had them from the start,
+            but their types must stay. The best score, patience and `max_time` start afresh. Data of another size, or
+            with other shards or another sampler, starts at its beginning. A `Mixture` keeps its place in each source
+            that stays.
+        save_frozen: False leaves out of all files the parameters that are frozen and still as the run found them. The
+            script must build them again with the same values, which fingerprints check. If one first changes while it
+            is frozen and after the best checkpoint, it cannot be put back, so `fit` writes its files and raises.
         mirror: A folder or an fsspec URL. The run is copied there as it goes, and fetched from there if need be.
-        micro_batch_size: Split each batch into micro-batches of this size. "auto" halves it when memory runs out.
-        on_nonfinite: "skip" (the default), "raise" or "ignore" an update whose loss or gradient is NaN or infinite.
-        stall_timeout: Seconds without progress after which the log says where each rank is. Default: 5 minutes, or ten
-            times the run's longest pause so far.
-        **trainer_flags: For `lightning.Trainer`.
+        micro_batch_size, on_nonfinite: As for `fulmen.Module`, but for any module. If a Module has them too, the values
+            must agree. `on_nonfinite` defaults to "skip".
+        stall_timeout: Seconds without progress after which the log says where each rank is, or infinity for never.
+            Default: 5 minutes, or ten times the run's longest pause so far. The first update and the first validation
+            batch may take ten times as long, and the time in `torch.compile` does not count.
+        **trainer_flags: These go to `lightning.Trainer`. `max_time` also takes seconds, and `inference_mode` and
+            `enable_model_summary` default to False. Under torchrun, `devices` and `num_nodes` default to the
+            launcher's. Your callbacks, plugins and loggers are added to fulmen's own, and `logger=False` turns all
+            loggers off. A `ModelCheckpoint` without `dirpath` writes to `run_dir / "more_checkpoints"`. A resumed run
+            goes on in the same W&B or MLflow run unless the logger has an id, and `log_model` uploads its checkpoints.
+            MLflow refuses a parameter with a new value, so that becomes the tag `now/<name>`.
 
     Example:
         result = fulmen.fit(module, data, run_dir="runs/a", max_epochs=10, monitor="val_loss")

@@ -27,10 +27,16 @@ def find_batch_size(
 ) -> int:
     """Find the largest per-device batch whose training step fits, less some headroom. The module is left as it was.
 
+    It runs real training steps, takes up to a quarter off for safety, and prints what it tried. An update over all
+    devices gets at most 1% of the data, and the size is at least 1. On the CPU, a size is tried only if it is expected
+    to fit in the free memory. The samples are spread evenly over the data and may miss a rare long one, so add
+    `micro_batch_size="auto"` for those. It is refused where layers talk across ranks, as under FSDP2 or SyncBatchNorm.
+
     Args:
         module: Any LightningModule. Its training step and its optimizers are tried on real batches.
         dataset, max_batch_size, collate_fn: As for `DataModule`.
-        trainer: Gives the device, precision, accumulation and number of ranks. Without one: the module's device.
+        trainer: It gives the device, precision, accumulation and number of ranks. Without one, the module's device is
+            used.
 
     Example:
         size = fulmen.find_batch_size(module, dataset, max_batch_size=512)
@@ -55,6 +61,9 @@ def find_num_workers(
     seconds: float = 20.0,
 ) -> int:
     """Find the fewest workers that load about as fast as any number.
+
+    It times more and more workers, up to this rank's share of the cores, without counting their start-up. A higher
+    number is chosen only if it is 15% faster. A stream other than `Shards` gets 0.
 
     Args:
         dataset, batch_size, collate_fn: As for `DataModule`.

@@ -19,7 +19,24 @@ _WIDTH = 80
 
 @dataclass(frozen=True)
 class UpdateReport:
-    """Says what happened in one update. `fulmen.explain` returns one, and `Run.incidents` lists a run's own.
+    """A report says what happened in one update. `fulmen.explain` returns one, and `Run.incidents` lists a run's own.
+
+    Attributes:
+        step, loss, grad_norm: These are the update's.
+        samples: `{sample's name: loss}`, worst first. Each sample runs alone, with dropout and BatchNorm in eval mode.
+            If the loss needs several, as a `GlobalLoss` does, each runs with a neighbour.
+        blamed: The samples that fail or stand far out. It is empty if none does, or if the weights were bad already.
+        cause: Where the first value arose that is not finite: "input", "forward" or "backward". None if all are finite.
+        layer: The layer in which it arose, or None for the input and the step's own code. If all is finite, it is the
+            layer with the largest share of the gradient.
+        is_exact: Whether the update gave the run's own loss and gradient norm again, to the bit. An incident compares
+            the loss alone.
+        summary, remark: The findings in a few sentences, and how far they can be trusted.
+
+    A sample's name is its index in the dataset, or its position in a stream. From `Shards` it is `(shard, position)`,
+    and from a `Mixture` `(source, index)` or `(source, shard, position)`. It is a text such as "batch 12, row 3" for
+    several loaders, for a loader that is no `DataLoader`, and for a stream that a plain loader's workers or ranks
+    share. A `collate_fn` that sorts or drops samples is followed only where the data has indices.
 
     Example:
         report = fulmen.Run("runs/a").incidents[0]

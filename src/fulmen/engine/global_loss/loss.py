@@ -7,14 +7,24 @@ from torch import nn
 
 
 class GlobalLoss:
-    """A loss over the whole batch. Return it from forward as "loss".
+    """A GlobalLoss is a loss over all samples of an update. Return it from forward as "loss".
 
-    Its gradient is that of one large batch, while only one micro-batch's activations are alive.
+    Its gradient is that of one large batch, while only one micro-batch's activations are alive. The price is a second
+    forward for every micro-batch but the last. In evaluation it spans one batch of all ranks, or `global_batch_size`
+    samples. Until its function has run, callbacks see `outputs["loss"]` as None.
+
+    A run that begins with ordinary losses must bring in its first GlobalLoss on all ranks in the same update. A rank
+    that is alone with it waits five minutes for the others, and then raises an error.
 
     Args:
-        function: Runs once per update, alike on all ranks. It returns a scalar, or `{"loss": ..., "log": ...}`.
-        *args: For the function, which gets each tensor joined along its first axis over all micro-batches, batches
-            and ranks. Lists and dicts may hold them. Scalars and constants must not differ, and are passed once.
+        function: It runs once per update, alike on all ranks, and returns a scalar or `{"loss": ..., "log": ...}`. It
+            may use the module's networks and parameters, and change its buffers, so it is the place to update a queue
+            or a centre if the stage is "fit". Under FSDP2 it may call networks, but not read their weights. It is
+            refused if it captures the batch, or a tensor that forward computed from parameters or samples.
+        *args: The function gets each tensor joined along its first axis, ordered by batch and then by rank. Lists and
+            dicts may hold them. Pass two views as two arguments, because in one tensor they would come in blocks.
+            Scalars and constants must not differ between micro-batches. They are passed once, and so is a tensor that
+            is the same one in every micro-batch, such as a queue.
 
     Example:
         ```python
