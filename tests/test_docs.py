@@ -27,8 +27,8 @@ def test_the_code_of_a_page_runs_from_top_to_bottom(page, monkeypatch):
 
 @pytest.mark.slow
 def test_a_notebooks_cell_finds_its_run_again():
-    imports, cell = blocks_of(ROOT / "docs/guides/hydra-and-notebooks.md")[1:]
-    cells = [imports.partition("def train")[0], cell, cell, cell.replace("0.01", "0.02"), cell]
+    imports, *_, cell = blocks_of(ROOT / "docs/guides/many-runs.md")
+    cells = [imports, cell, cell, cell.replace("0.01", "0.02"), cell]
     script = f"""
 from IPython.core.interactiveshell import InteractiveShell
 shell = InteractiveShell()
@@ -52,12 +52,16 @@ assert not logging.getLogger("lightning.pytorch.utilities.rank_zero").filters
     assert not re.search(r"Tip:|site-packages|Warning|fulmen\.\w|callbacks_", printed), printed
 
 
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return [re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings]
+
+
 def test_every_link_leads_somewhere():
-    for page in PAGES:
+    broken = []
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
-            assert path.exists(), f"{page.name}: {target}"
-            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else []
-            assert not anchor or anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings], (
-                anchor
-            )
+            if not path.exists() or (anchor and anchor not in anchors_of(path)):
+                broken.append(f"{page.name}: {target}#{anchor}")
+    assert broken == []

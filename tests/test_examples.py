@@ -179,7 +179,7 @@ def test_language_model_lowers_the_perplexity(mode):
     from transformers import GPT2LMHeadModel
 
     write_tiny_model()
-    before, after = figures("language_model.py", ROOT / "docs/module.md", "--model", "tiny", "--quick", *mode)
+    before, after = figures("language_model.py", ROOT / "docs/concepts.md", "--model", "tiny", "--quick", *mode)
     assert after < before
     (folder,) = Path("runs").glob("*/*/pretrained")
     trained, first = (GPT2LMHeadModel.from_pretrained(path).transformer for path in (folder, "tiny"))

@@ -59,9 +59,15 @@ def public_callables():
                 yield from ((f"{name}.{method}", getattr(value, method)) for method in METHODS.get(name, ()))
 
 
-def test_the_reference_lists_the_public_names_and_signatures():
-    listed = re.findall(r"^\| `([\w.]+\(.*?\))` \|", (ROOT / "docs/api.md").read_text(), re.M)
-    assert sorted(listed) == sorted(signature_of(*public) for public in public_callables())
+def test_the_reference_lists_the_public_names():
+    index = (ROOT / "docs/reference/index.md").read_text()
+    packages = dict(section.split("\n", 1) for section in index.split("\n## ")[1:])
+    classes = dict(re.findall(r"^- `(\w+)`:(.*(?:\n  .*)*)", packages.pop("Methods and attributes"), re.M))
+    names, members = (
+        {f"{owner}.{name}" for owner, text in owners.items() for name in re.findall(r"`(\w+)`", text)}
+        for owners in (packages, classes)
+    )
+    assert names == {name for name, _ in public_callables()} - members
 
 
 def arguments_of(signature):

@@ -31,7 +31,7 @@ EXAMPLES = {
     **dict.fromkeys(("continual", "fashion_mnist", "gan", "simclr", "optuna_search"), CLOTHES),
     **dict.fromkeys(("digits", "equation", "sweep"), ()),
     "from_yaml": (ROOT / "examples/digits.yaml",),
-    "language_model": (ROOT / "docs/module.md", "--model", "tiny", "--quick", "--lora"),
+    "language_model": (ROOT / "docs/concepts.md", "--model", "tiny", "--quick", "--lora"),
     "muon_transformer": ("--quick",),
     "pretrain": ("--quick", "--devices", "1"),
 }

@@ -1,4 +1,4 @@
-"""The recipes of docs/algorithms.md, against plain loops."""
+"""The recipes of docs/guides/algorithms.md, against plain loops."""
 
 import copy
 
@@ -17,7 +17,7 @@ from tests.test_docs import blocks_of
 
 def defined(name):
     names = {"torch": torch, "F": F, "nn": nn, "fulmen": fulmen}
-    (block,) = [block for block in blocks_of(ROOT / "docs/algorithms.md") if f"class {name}(" in block]
+    (block,) = [block for block in blocks_of(ROOT / "docs/guides/algorithms.md") if f"class {name}(" in block]
     exec(block.partition("\nfulmen.fit(")[0], names)
     return names
 
