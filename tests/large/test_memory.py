@@ -176,6 +176,7 @@ def in_mixed_precision(strategy):
         trainer(max_epochs=1, precision="bf16-mixed", **flags_for(strategy)).fit(
             module, loader(batches([4] * 2, rank()))
         )
+    assert module.net(torch.ones(2, 4)).dtype == torch.float32
     return held[-1], whole_weights(module)
 
 
@@ -183,3 +184,22 @@ def test_under_bf16_mixed_no_whole_weight_outlasts_forward_and_the_result_is_ddp
     held, weights = on_kept_ranks(in_mixed_precision, "fsdp")[0]
     assert held == 0
     assert_same(weights, on_kept_ranks(in_mixed_precision, "ddp")[0][1], atol=1e-6, rtol=0)
+
+
+class Only16Bits(nn.Module):
+    def forward(self, x):
+        assert x.dtype == torch.bfloat16
+        return x
+
+
+def with_a_kernel_of_16_bits(strategy):
+    net = nn.Sequential(nn.Linear(4, 4), Only16Bits(), deep()[0], nn.Linear(WIDTH, 3))
+    net[0].load_state_dict({"weight": torch.eye(4), "bias": torch.zeros(4)})
+    module = classifier(net=net, optim=sgd())
+    trainer(max_epochs=1, precision="bf16-mixed", **flags_for(strategy)).fit(module, loader(batches([4] * 2, rank())))
+    return whole_weights(module)
+
+
+def test_a_trial_that_fails_inside_a_unit_leaves_no_trace():
+    sharded, whole = (on_kept_ranks(with_a_kernel_of_16_bits, strategy)[0] for strategy in ("fsdp", "ddp"))
+    assert_same(sharded, whole, atol=1e-6, rtol=0)

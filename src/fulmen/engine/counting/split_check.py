@@ -18,6 +18,7 @@ from fulmen.engine.batch import Batch
 from fulmen.engine.counting import trial
 from fulmen.engine.counting.counter import Finding, Rule, count_by
 from fulmen.engine.counting.trial import Reading
+from fulmen.engine.parallel.fsdp_precision import gathers_in_16_bits
 from fulmen.engine.pretrained import is_from_transformers
 from fulmen.engine.training import Training
 
@@ -79,6 +80,7 @@ class SplitCheck:
         if data is None or any(map(nn.parameter.is_lazy, self._module.parameters())):
             return
         has_16_bits = any(one.element_size() < 4 for one in self._module.parameters())
+        has_16_bits |= gathers_in_16_bits(self._module)
         has_autocast = "mixed" in str(self._training.trainer.precision)
         with keeping.weights(self._module):
             self._in_32_bits = not has_16_bits  # Autocast's rounding would hide a wrong count.

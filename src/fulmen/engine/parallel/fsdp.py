@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor, nn
@@ -23,10 +22,9 @@ from fulmen.engine.adapters.base import Adapter
 from fulmen.engine.hooks import Hooks
 from fulmen.engine.optimization.gradients import total_norm
 from fulmen.engine.optimization.guard import running_statistics
+from fulmen.engine.parallel import fsdp_precision
 from fulmen.engine.parallel.base import ModuleReducer
 from fulmen.engine.parallel.same_path import SamePath
-
-_PRODUCTS = (nn.Linear, nn.MultiheadAttention, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def shard(adapter: Adapter, ranks: Ranks) -> None:
@@ -43,7 +41,7 @@ def shard(adapter: Adapter, ranks: Ranks) -> None:
 
 def shard_by_default(module: nn.Module, mesh: DeviceMesh, *, with_root: bool = True) -> None:
     """Make FSDP2 units of each top-level network's repeated blocks, then of the network, then of the root."""
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # Slow to import.
+    from torch.distributed.fsdp import fully_shard  # Slow to import.
 
     if mesh["tensor_parallel"].size() > 1:
         raise ValueError(
@@ -66,33 +64,10 @@ def shard_by_default(module: nn.Module, mesh: DeviceMesh, *, with_root: bool = T
             units.append(unit)
     options: dict[str, Any] = {"mesh": mesh["data_parallel"], "reshard_after_forward": True, "ignored_params": whole}
     is_mixed = module.trainer.precision == "bf16-mixed"  # type: ignore[union-attr]
-    in_bfloat16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for unit in units:
-        norms = _norms_beside_products(unit, whole, uses) if is_mixed else None
-        for norm in norms or ():
-            fully_shard(norm, **options)
-        fully_shard(unit, **options, mp_policy=MixedPrecisionPolicy() if norms is None else in_bfloat16)
-
-
-def _norms_beside_products(unit: nn.Module, whole: set[nn.Parameter], uses: Counter[Tensor]) -> list[nn.Module] | None:
-    """Return a unit's normalization layers if autocast would cast all its other weights, and otherwise None.
-
-    Such a unit can gather its weights in bfloat16 with the same result, once the norms are units of their own.
-    Autocast's own copies would stay whole on every rank from forward until backward.
-    """
-    norms, has_products = [], False
-    for layer in unit.modules():
-        own = [one for one in layer.parameters(recurse=False) if not (is_sharded(one) or one in whole)]
-        if not own:
-            continue
-        is_leaf = layer is not unit and not any(layer.children()) and type(layer).forward is not nn.Module.forward
-        if isinstance(layer, _PRODUCTS) or type(layer).__module__ == "transformers.pytorch_utils":  # GPT-2's Conv1D.
-            has_products = True
-        elif is_leaf and all(one.ndim == 1 and uses[one] == 1 for one in own):
-            norms.append(layer)
-        else:
-            return None
-    return norms if has_products else None
+        is_block = unit is not module and unit not in networks
+        if not (is_mixed and is_block and fsdp_precision.shard_in_bfloat16(unit, uses, options)):
+            fully_shard(unit, **options)
 
 
 def _count_uses(module: nn.Module) -> Counter[Tensor]:
@@ -123,6 +98,14 @@ def _blocks(network: nn.Module) -> Iterator[nn.Module]:
             yield from _blocks(child)
 
 
+def _end_failed_forwards(module: nn.Module) -> None:
+    """Have FSDP2 finish with a unit whose forward raises, as a trial's may. It would mix up the next gradients."""
+    for layer in module.modules():
+        for key, hook in layer._forward_hooks.items():
+            if getattr(hook, "__module__", "").startswith("torch.distributed.fsdp"):
+                layer._forward_hooks_always_called[key] = True
+
+
 class FSDPReducer(ModuleReducer):
     """Leaves the averaging of shards to FSDP2, and averages the parameters that are in no unit."""
 
@@ -131,6 +114,7 @@ class FSDPReducer(ModuleReducer):
         self._statistics = list(running_statistics(self.module).values())
         self._unwrapped = [parameter for parameter in self._parameters if not is_sharded(parameter)]
         self._same_path = SamePath(self.module, ranks)
+        _end_failed_forwards(self.module)
 
     def end_evaluation(self) -> None:
         self._same_path.compare(None)
