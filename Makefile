@@ -7,7 +7,7 @@ OTHERS := .venv/projects
 
 .PHONY: example test test-slow lint projects benchmark wheels gpu
 
-example: $(READY)
+example: .venv/.example
 	$(BIN)/python examples/digits.py
 
 test: $(READY)
@@ -35,10 +35,15 @@ wheels:
 gpu:
 	$(PYTHON) tools/gpu.py --device $(DEVICE)
 
+.venv/.example: pyproject.toml $(CONSTRAINTS)
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -c $(CONSTRAINTS) -e . scikit-learn
+	touch $@
+
 $(READY): pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -c $(CONSTRAINTS) -e ".[dev]"
-	touch $@
+	touch $@ .venv/.example
 
 # Public projects need an older pandas. They get an environment that sees ours, and whose packages come first.
 $(OTHERS)/.ready: $(READY)

@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 import fulmen
 from fulmen.browsing import plot
 from fulmen.browsing.command import main
-from tests.helpers import assert_same, batches, classifier, mlp, sgd
+from tests.helpers import assert_same, batches, classifier, classify, mlp, sgd
 from tests.plain.fits import fit
 from tests.stand_ins import tiny_language_model
 
@@ -121,3 +121,41 @@ def test_of_two_networks_that_fit_one_must_be_named():
         assert_same(fulmen.Run("run").load_into(mlp(2), only=name), getattr(module, name), exactly=True)
     with pytest.raises(ValueError, match=r"0.weight is \[6, 4\] there and \[5, 4\] here"):
         fulmen.Run("run").load_into(nn.Sequential(nn.Linear(4, 5)), only="net")
+
+
+def test_other_data_or_code_is_not_averaged_and_a_seed_may_be_in_a_name(capsys):
+    def doubled(self, batch, stage):
+        return {"loss": 2 * classify(self, batch, stage)["loss"]}
+
+    def seeds_in(folder, runs):
+        for forward, seed, path in runs:
+            config = {"data": path, "name": f"mlp2-s{seed}"}
+            module = classifier(forward=forward, optim=sgd())
+            fit(
+                module,
+                data(),
+                run_dir=f"{folder}/{len(list(Path(folder).glob('*')))}",
+                seed=seed,
+                config=config,
+                max_steps=1,
+            )
+        return [row["seeds"] for row in json.loads(printed(capsys, "ls", folder, "--average-seeds", "--json"))]
+
+    assert seeds_in("paths", [(classify, seed, "/easy" if seed < 2 else "/hard") for seed in range(4)]) == [2, 2]
+    assert seeds_in("code", [(one, seed, "/a") for one in (classify, doubled) for seed in (0, 1)]) == [2, 2]
+    assert seeds_in("code", [(doubled, 2, "/a")]) == [1] * 5
+
+
+def test_slightly_other_weights_leave_the_test_score_alone():
+    trainer = fit(module := classifier(optim=sgd()), data(), max_epochs=1).trainer
+    (scores,) = trainer.test(module, data(), verbose=False)
+    module.net[0].half().float()
+    assert trainer.test(module, data(), verbose=False) != [scores]
+    assert fulmen.Run("run").metrics["test_loss"] == scores["test_loss"]
+
+
+def test_a_bare_network_is_found_by_its_shapes_too():
+    fit(module := classifier(optim=sgd(), wide=nn.Linear(4, 4), narrow=nn.Linear(4, 2)), data(), max_steps=1)
+    assert_same(fulmen.Run("run").load_into(nn.Linear(4, 2)), module.narrow, exactly=True)
+    with pytest.raises(ValueError, match="'narow' matches none"):
+        fulmen.Run("run").load_into(nn.Linear(4, 2), only="narow")

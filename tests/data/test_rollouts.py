@@ -408,3 +408,99 @@ def test_a_stream_that_only_asks_the_model_for_its_dtype_or_calls_a_frozen_one_r
         module = Plain()
         module.frozen = nn.Linear(4, 4).requires_grad_(False)
         assert fit(module, DataLoader(Asking(), batch_size=None), max_steps=steps).trainer.global_step == steps
+
+
+class Agent:
+    """Its open episode is in its buffer already, and its table has a factory of its own."""
+
+    def __init__(self):
+        self.episode, self.visits = [], collections.defaultdict(lambda: 1)
+        self.buffer = collections.deque([self.episode], maxlen=3)
+
+    def __call__(self, module, number):
+        self.visits[number // 2] += 1
+        self.episode += collect(module, number)[: self.visits[number // 2]]
+        return [sample for episode in self.buffer for sample in episode]
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def in_a_lambda(module):
+    agent = Agent()
+    return lambda module, number: agent(module, number)
+
+
+def on_the_module(module):
+    module.agent = Agent()
+    return lambda module, number: module.agent(module, number)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda _: Agent(), in_a_lambda, lambda _: functools.partial(Agent.__call__, Agent()), on_the_module]
+)
+def test_a_collectors_state_is_found_and_comes_back_whole(wrap):
+    def trained(run_dir, *stops):
+        for steps in stops:
+            fit(module := own(), rollouts(wrap(module), reuse=1), run_dir=run_dir, max_steps=steps)
+        return module
+
+    assert_same(trained("resumed", 4, 14), trained("whole", 14), exactly=True)
+
+
+def test_check_finds_state_that_the_collector_does_not_save():
+    class Forgetful(Agent):
+        def state_dict(self):
+            return {}
+
+    assert "state that no checkpoint holds" in fulmen.check(own(), rollouts(Forgetful())).findings[0]
+    assert fulmen.check(own(), rollouts(Agent())).ok
+
+
+def test_a_later_sample_that_cannot_be_saved_loses_nothing():
+    def spoiling(module, number):
+        return [(*sample, object()) if number else sample for sample in collect(module, number)]
+
+    with pytest.raises(ValueError, match="a sample of round 1"):
+        fit(own(), rollouts(spoiling), max_steps=12)
+    fit(module := own(), rollouts(), max_steps=12)
+    assert oldest_first(Path("run/checkpoints"))[0].name == "epoch=0-step=8.ckpt"
+    assert_same(module.net, by_hand(12, 3))
+
+
+def test_the_module_is_not_saved_again_as_its_own_collector():
+    class Collecting(Plain):
+        def collect(self, module, number):
+            return collect(module, number)
+
+    assert fulmen.Rollouts(Collecting().collect).collector is None
+
+
+def test_a_monitor_that_nothing_would_read_is_refused_and_one_with_epochs_is_read():
+    def rewarding(module, number):
+        module.log("reward", [1, 5, 2, 0, 0][number])
+        return list(zip(*contrary(module.net, number, 3), strict=True))
+
+    options = {"max_steps": 4, "monitor": "reward", "mode": "max"}
+    with pytest.raises(ValueError, match="steps_per_epoch"):
+        fit(own(), rollouts(rewarding, reuse=1), **options)
+    assert fit(own(), rollouts(rewarding, reuse=1, steps_per_epoch=1), **options).metrics["reward"] == 5
+
+
+def test_a_stream_in_a_datamodules_worker_may_not_call_the_model_and_any_may_ask_for_its_type():
+    class Asking(IterableDataset):
+        def __init__(self, module, calls):
+            self.module, self.calls = module, calls
+
+        def __iter__(self):
+            for x, y in zip(*batches([12])[0], strict=True):
+                yield x.to(self.module.net[0].weight), self.module.net(x).argmin().detach() if self.calls else y
+
+    with pytest.raises(ValueError, match="calls the model in a worker"):
+        fit(module := own(), fulmen.DataModule(Asking(module, True), batch_size=4, num_workers=1), max_epochs=1)
+    for steps in (2, 3):
+        fit(module := own(), fulmen.DataModule(Asking(module, False), batch_size=4), run_dir="typed", max_steps=steps)
+    assert module.global_step == 3

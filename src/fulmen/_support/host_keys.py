@@ -16,7 +16,7 @@ def is_path(value: object) -> bool:
     return isinstance(value, str) and value.startswith(("/", "./", "../", "~"))
 
 
-def _is_stamped(value: object) -> bool:
+def is_stamped(value: object) -> bool:
     return isinstance(value, str) and _TIME_OF_DAY.search(value) is not None
 
 
@@ -28,6 +28,6 @@ def drop_host_specific_keys(settings: Mapping[str, Any], max_epochs: float | Non
     kept = {}
     for name, value in settings.items():
         is_limit = name in ("epochs", "num_epochs") and max_epochs in (None, value)
-        if not (is_limit or is_path(value) or _is_stamped(value) or _HOST_SPECIFIC.fullmatch(str(name))):
+        if not (is_limit or is_path(value) or is_stamped(value) or _HOST_SPECIFIC.fullmatch(str(name))):
             kept[name] = drop_host_specific_keys(value, max_epochs) if isinstance(value, dict) else value
     return kept

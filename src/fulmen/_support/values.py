@@ -34,17 +34,32 @@ _MOST_BYTES_INLINE = (
 
 Known = Mapping[str, object]  # Datasets that every start of the program builds alike. Only their names are saved.
 _NONE: Known = {}
+_Seen = dict[int, tuple[Any, dict[str, Any], int]]  # By id: an object, its description, and a number for it.
 
 
 class UnsavableError(ValueError):
     """The value is, or holds, an object of another kind."""
 
 
-def to_saved(value: Any, known: Known = _NONE) -> Any:
-    """Describe a value with tensors and plain values. The result shares its tensors with `value`."""
-    kind = type(value)
-    if kind in ATOMS:
+def to_saved(value: Any, known: Known = _NONE, seen: _Seen | None = None) -> Any:
+    """Describe a value with tensors and plain values. The result shares its tensors with `value`.
+
+    An object that it holds in several places will be one object again. `seen` has those so far, by their ids.
+    """
+    if type(value) in ATOMS:
         return value
+    seen = {} if seen is None else seen
+    if id(value) in seen:
+        _, first, number = seen[id(value)]
+        first["id"] = number
+        return {"kind": "same", "value": number}
+    saved = _describe(value, known, seen)
+    seen[id(value)] = (value, saved, len(seen))  # Holding the value keeps its id from being used again.
+    return saved
+
+
+def _describe(value: Any, known: Known, seen: _Seen) -> dict[str, Any]:
+    kind = type(value)
     if kind is Tensor:
         return {"kind": "tensor", "value": value.detach(), "is_on_cpu": value.is_cpu}
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject and value.dtype.names is None:
@@ -61,15 +76,15 @@ def to_saved(value: Any, known: Known = _NONE) -> Any:
         for name, dataset in known.items():
             if dataset is value:
                 return {"kind": "known", "value": name}
-        return {"kind": "dataset", "value": to_saved(vars(value), known), "type": _name_of(kind)}
+        return {"kind": "dataset", "value": to_saved(vars(value), known, seen), "type": _name_of(kind)}
     if _is_record(kind) and _type_named(_name_of(kind)) is kind:
         fields = tuple(value) if isinstance(value, tuple) else dict(fields_of(value)) | getattr(value, "__dict__", {})
-        return {"kind": "record", "value": to_saved(fields, known), "type": _name_of(kind)}
+        return {"kind": "record", "value": to_saved(fields, known, seen), "type": _name_of(kind)}
     if kind not in CONTAINERS:
         raise UnsavableError(kind.__name__)
     items = value.items() if kind in _MAPPINGS else value
     saved: dict[str, Any] = {"kind": kind.__name__}
-    saved["value"] = [item if type(item) in ATOMS else to_saved(item, known) for item in items]
+    saved["value"] = [item if type(item) in ATOMS else to_saved(item, known, seen) for item in items]
     if kind is deque:
         saved["maxlen"] = value.maxlen
     if kind is defaultdict:
@@ -77,13 +92,25 @@ def to_saved(value: Any, known: Known = _NONE) -> Any:
     return saved
 
 
-def from_saved(saved: Any, live: Any, device: torch.device, known: Known = _NONE) -> Any:
+def from_saved(
+    saved: Any, live: Any, device: torch.device, known: Known = _NONE, made: dict[int, Any] | None = None
+) -> Any:
     """Return the value that `to_saved` has described. If it fits into `live`, that is changed in place and returned.
 
     Something else may hold `live` too. A new tensor goes to `device`, unless it was on the CPU.
     """
     if not isinstance(saved, dict):
         return saved
+    made = {} if made is None else made
+    if saved["kind"] == "same":
+        return made[saved["value"]]
+    value = _rebuild(saved, live, device, known, made)
+    if "id" in saved:
+        made[saved["id"]] = value
+    return value
+
+
+def _rebuild(saved: dict[str, Any], live: Any, device: torch.device, known: Known, made: dict[int, Any]) -> Any:
     kind, value = saved["kind"], saved["value"]
     if kind == "tensor":
         return _tensor_from(value, live, "cpu" if saved["is_on_cpu"] else device)
@@ -103,10 +130,10 @@ def from_saved(saved: Any, live: Any, device: torch.device, known: Known = _NONE
     if kind == "known":
         return known[value]
     if kind == "record":
-        return _record_from(from_saved(value, None, device, known), saved["type"], live)
+        return _record_from(from_saved(value, None, device, known, made), saved["type"], live)
     if kind == "dataset":
-        return _dataset_from(from_saved(value, None, device, known), saved["type"])
-    return _container_from(saved, live, device, known)
+        return _dataset_from(from_saved(value, None, device, known, made), saved["type"])
+    return _container_from(saved, live, device, known, made)
 
 
 def _dataset_from(attributes: dict[str, Any], type_name: str) -> Dataset[Any]:
@@ -157,9 +184,9 @@ def _tensor_from(value: Tensor, live: Any, device: torch.device | str) -> Tensor
     return value.to(live.device, copy=True)
 
 
-def _container_from(saved: dict[str, Any], live: Any, device: torch.device, known: Known) -> Any:
+def _container_from(saved: dict[str, Any], live: Any, device: torch.device, known: Known, made: dict[int, Any]) -> Any:
     """Only the container itself is reused. Its items may have moved to other places in it."""
-    kind, items = _CONTAINERS[saved["kind"]], [from_saved(item, None, device, known) for item in saved["value"]]
+    kind, items = _CONTAINERS[saved["kind"]], [from_saved(item, None, device, known, made) for item in saved["value"]]
     if kind in (tuple, frozenset):
         return kind(items)
     if type(live) is not kind:
@@ -172,6 +199,22 @@ def _container_from(saved: dict[str, Any], live: Any, device: torch.device, know
     else:
         live.update(dict(items) if kind in _MAPPINGS else items)
     return live
+
+
+def with_factories_of(fresh: Any, restored: Any) -> Any:
+    """Give each `defaultdict` in a restored state the factory that it has in a fresh one. A function is never saved."""
+    if type(restored) is defaultdict and isinstance(fresh, defaultdict):
+        restored.default_factory = factory = fresh.default_factory
+        for item in restored.values():
+            if factory and type(item) in _MAPPINGS:
+                with_factories_of(factory(), item)
+    elif type(restored) in _MAPPINGS and isinstance(fresh, Mapping):
+        for key, item in restored.items():
+            with_factories_of(fresh.get(key), item)
+    elif type(restored) in (list, tuple) and type(fresh) is type(restored):
+        for pair in zip(fresh, restored, strict=False):
+            with_factories_of(*pair)
+    return restored
 
 
 def _state_of(generator: Any) -> Any:

@@ -78,7 +78,7 @@ def check(module: LightningModule, data: Any = None, **fit_options: Any) -> Repo
         "a checkpoint has all that training changes": trial.lost_state,
         "validation changes nothing": trial.validation_changes,
         "a batch equals its halves": halves,
-        "the data's state_dict resumes it": lambda: samples.resumes(data),
+        "the data's state_dict resumes it": lambda: samples.resumes(data, functools.partial(_copy, module)),
     }
     findings, not_checked, has_failed = list[str](), list[str](), False
     table = PrettyTable(["check", "result"], align="l", max_width=80)

@@ -105,9 +105,33 @@ def _spare(source: Any) -> Any:
         raise NotChecked(f"reading the data would use it up, and it cannot be copied ({error})") from error
 
 
-def resumes(data: Any) -> Iterator[str]:
+def collector_resumes(rollouts: Rollouts, copy_module: Callable[[], LightningModule]) -> Iterator[str]:
+    """Check that the same weights, seed and `state_dict` give the same round, whatever has been collected before."""
+
+    def collected(source: Rollouts, number: int) -> str:
+        module = copy_module()
+        rng.seed_host(number)
+        found = _collect(source, module, number)
+        return digest(found.first(len(found.samples)))
+
+    original, resumed = _spare(rollouts), _spare(rollouts)
+    collected(original, 0)
+    state = copy.deepcopy(original.collector.state_dict()) if original.collector else None
+    expected = collected(original, 1)
+    if resumed.collector:
+        resumed.collector.load_state_dict(state)
+    if collected(resumed, 1) != expected:
+        yield (
+            "Rollouts: collect has state that no checkpoint holds, so a resumed run would get other samples. Make it "
+            "an object whose state_dict has its buffer, its counters and the state of its environment."
+        )
+
+
+def resumes(data: Any, copy_module: Callable[[], LightningModule]) -> Iterator[str]:
     """Check that a copy which loads the state after some samples goes on as the original does."""
     source = data.datasets["train"] if isinstance(data, DataModule) else _loaders(data)[0]
+    if isinstance(source, Rollouts):
+        yield from collector_resumes(source, copy_module)
     if not can_seek(source) or (isinstance(data, DataModule) and not isinstance(source, IterableDataset)):
         return  # A resume reads it again from the epoch's start, or by index.
     first, second = _spare(source), _spare(source)

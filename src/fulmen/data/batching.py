@@ -29,6 +29,7 @@ class Batching:
     replicas: int = 1
     is_training: bool = False
     global_batch_size: int | None = None
+    in_new_worker: Callable[[int], None] | None = None  # It is called as a `worker_init_fn` is.
 
     @property
     def global_size(self) -> int:

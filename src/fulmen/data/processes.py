@@ -3,6 +3,7 @@
 Workers are started when a loader is opened, so they see the dataset as the epoch's hooks have left it.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -20,7 +21,7 @@ def read_in_one_worker(reader: IterableDataset, batching: Batching, place: Place
     """Iterate a reader of whole batches in one worker, or in this process if there are no workers."""
     if not (batching.num_workers or batching.pin_memory):
         return iter(reader)
-    return _start(reader, batching, place, num_workers=min(1, batching.num_workers), worker_init_fn=outlast_signals)
+    return _start(reader, batching, place, num_workers=min(1, batching.num_workers))
 
 
 def map_in_workers(
@@ -29,7 +30,7 @@ def map_in_workers(
     """Call `load` for each request, in all workers side by side. The batches come in the requests' order."""
     if not (batching.num_workers or batching.pin_memory):
         return map(load, requests)
-    options = {"num_workers": batching.num_workers, "sampler": requests, "worker_init_fn": outlast_signals}
+    options = {"num_workers": batching.num_workers, "sampler": requests}
     return _start(_Calls(load), batching, place, **options)
 
 
@@ -46,6 +47,7 @@ def _start(batches: Dataset, batching: Batching, place: Place, **options: Any) -
     generator = torch.Generator().manual_seed(rng.derive_seed(batching.seed, batching.rank, *place))
     if options["num_workers"]:
         options["multiprocessing_context"] = context_for_workers(None)
+        options["worker_init_fn"] = functools.partial(outlast_signals, then=batching.in_new_worker)
     collate = _kept_from_pinning if batching.pin_memory else _unchanged
     loader = DataLoader(
         batches, batch_size=None, collate_fn=collate, pin_memory=batching.pin_memory, generator=generator, **options

@@ -8,21 +8,30 @@ from typing import Any
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
-from fulmen._support import config, values
+from fulmen._support import config, secrets, values
+from fulmen._support.host_keys import drop_host_specific_keys
+from fulmen.data.collectors import collector_of
 from fulmen.data.columns import own_columns
 from fulmen.data.datasets import refuse_columns
+
+NEEDS_A_RUN = (
+    "Rollouts need the module that is training. Give them to fulmen.DataModule as its train, and that to fulmen.fit, "
+    "or to any Trainer with a fulmen.Module."
+)
 
 
 class Rollouts(IterableDataset):
     """Rollouts are training data for `DataModule` that the module makes with its current weights.
 
     Each round's samples are trained on `reuse` times, and only then is the next round collected. A checkpoint holds
-    the round's samples, and the collector's `state_dict` if it has one, so a run resumes exactly in mid-round.
+    the round's samples, and the collector's `state_dict` if it has one, so a run resumes exactly in mid-round. The
+    collector is the object that `collect` is or is a method of. Of a function, it is those that it uses by name. Keep
+    all that lasts from round to round in that state: `fulmen.check` tests it.
 
     Args:
         collect: A function or an object that is called with `(module, number)` for round 0, 1, 2 and so on, and returns
             a sequence of samples. It runs without gradients, on each rank, seeded from the round and the rank. It may
-            call `module.log`.
+            call `module.log`. The module is in train mode, and gets that back if `collect` calls `eval`.
         reuse: How often each sample is trained on.
 
     Example:
@@ -41,7 +50,10 @@ class Rollouts(IterableDataset):
         try:
             signature.bind(None, 0)
         except TypeError:
-            raise ValueError(f"Rollouts.collect: must take (module, number), but takes {signature}.") from None
+            raise ValueError(
+                f"Rollouts.collect: must take (module, number), but takes {signature}. For a method of the module, "
+                "pass it unbound, as in Rollouts(MyModule.collect)."
+            ) from None
         self.collect, self.reuse = collect, config.whole_number(reuse, "Rollouts.reuse")
         if self.collector is not None and not hasattr(self.collector, "load_state_dict"):
             raise ValueError(
@@ -50,16 +62,15 @@ class Rollouts(IterableDataset):
 
     @property
     def collector(self) -> Any:
-        """The object with a `state_dict` that `collect` is, or is a method of. None if there is none."""
-        function = self.collect.func if isinstance(self.collect, functools.partial) else self.collect
-        owner = getattr(function, "__self__", function)
-        return owner if hasattr(owner, "state_dict") else None
+        """The object whose `state_dict` checkpoints hold, or None."""
+        return collector_of(self.collect)
 
     def describe(self) -> str:
         """Return the settings that can be seen without collecting, for the run's recipe."""
         bound = self.collect.keywords if isinstance(self.collect, functools.partial) else {}
-        numbers = [f", {name}={value}" for name, value in bound.items() if isinstance(value, int | float)]
-        return f"Rollouts(reuse={self.reuse}{''.join(numbers)})"
+        given = {name: value for name, value in bound.items() if isinstance(value, int | float | str)}
+        settings = secrets.left_out(drop_host_specific_keys(given))
+        return f"Rollouts(reuse={self.reuse}{''.join(f', {name}={value}' for name, value in settings.items())})"
 
     def samples_in(self, returned: Any, number: int) -> Any:
         """Return what `collect` has returned as a list, unless it is a dataset of whole tensors."""
@@ -76,10 +87,7 @@ class Rollouts(IterableDataset):
         return list(returned)
 
     def __iter__(self) -> Iterator[Any]:
-        raise ValueError(
-            "Rollouts need the module that is training. Give them to fulmen.DataModule as its train, and that to "
-            "fulmen.fit, or to any Trainer with a fulmen.Module."
-        )
+        raise ValueError(NEEDS_A_RUN)
 
 
 def savable(value: Any, what: str, fix: str) -> Any:

@@ -19,7 +19,7 @@ from fulmen.data.batching import Batching, ReadyBatch
 from fulmen.data.columns import Columns
 from fulmen.data.loader import LoadedBatch, Position
 from fulmen.data.origins import Origins
-from fulmen.data.rollouts import Rollouts, savable
+from fulmen.data.rollouts import NEEDS_A_RUN, Rollouts, savable
 
 _SHARE_FOR_COPIES = 0.02  # Of the run's time, for copying the collector's state in case it fails.
 _SAMPLES_IN_AN_EXAMPLE = 8
@@ -38,7 +38,7 @@ class Round(NamedTuple):
 
 
 class RoundLoader(BatchLoader):
-    """All ranks give equally many batches. One whose samples are used up gives fillers."""
+    """Gives the batches of `Rollouts`, equally many on all ranks. One whose samples are used up gives fillers."""
 
     kind = "Rollouts"
     never_ends = True
@@ -72,12 +72,13 @@ class RoundLoader(BatchLoader):
 
     def _open(self, epoch: int, after: Position | None, is_mid_epoch: bool, count: int | None) -> Iterator[LoadedBatch]:
         if self.collect is None:
-            iter(self.rollouts)  # That says what is missing.
+            raise ValueError(NEEDS_A_RUN)
         if after is None:
             return self._batches(None, 0, 0)
         current = self._restored(after)
-        if "collector" in after and after["collector"] is not None and self.rollouts.collector is not None:
-            self.rollouts.collector.load_state_dict(values.from_saved(after["collector"], None, self.device))
+        if after.get("collector") is not None and (collector := self.rollouts.collector) is not None:
+            state = values.from_saved(after["collector"], None, self.device)
+            collector.load_state_dict(values.with_factories_of(collector.state_dict(), state))
         has_same_ranks = len(current.counts) == self.batching.replicas
         return self._batches(current, after["use"] if has_same_ranks else self.rollouts.reuse, after["taken"])
 
@@ -86,7 +87,8 @@ class RoundLoader(BatchLoader):
         for number in itertools.count(current.number if current else 0):
             if current is None or current.number != number:
                 current, use, taken = self._next_round(number), 0, 0
-            self._newest, own = current, current.counts[batching.rank] if len(current.counts) > batching.rank else 0
+            self._newest = current
+            own = current.counts[batching.rank] if len(current.counts) > batching.rank else 0
             most = max(current.counts) // size * size if batching.drop_last else max(current.counts)
             is_stacked = batching.collate_fn is None and use < self.rollouts.reuse
             self._columns = Columns.of(current.samples) if is_stacked else None
@@ -94,7 +96,8 @@ class RoundLoader(BatchLoader):
                 order = self._order(number, use, own)
                 for start in range(taken, most, size):
                     is_last = start + size >= most
-                    position = {"round": current, "use": use + is_last, "taken": 0 if is_last else start + size}
+                    after = {"use": use + 1, "taken": 0} if is_last else {"use": use, "taken": start + size}
+                    position = {"round": current, **after}
                     yield self._batch(current, order[start : start + size], (number, use, start), position, is_last)
                 use, taken = use + 1, 0
 
@@ -136,6 +139,14 @@ class RoundLoader(BatchLoader):
             self._state_before = copy.deepcopy(self.saved_state())
             self._seconds_for_copies += time.monotonic() - now
 
+    def check_savable(self, number: int, samples: Any) -> None:
+        """Raise now what the next save would, while the run can still be saved as it was before this round."""
+        self.saved_round(Round(number, samples, []))
+        if self._state_before is not None or not number:
+            started = time.monotonic()
+            self.saved_state()
+            self._seconds_for_copies += time.monotonic() - started
+
     def check_round(self, number: int, counts: list[int]) -> None:
         """Refuse a round that gives no batch."""
         if not max(counts):
@@ -158,7 +169,9 @@ class RoundLoader(BatchLoader):
         return savable(collector.state_dict(), f"{type(collector).__name__}.state_dict()", fix)
 
     def saved_round(self, current: Round) -> dict[str, Any]:
-        samples = savable(current.samples, f"a sample of round {current.number}", "Make such objects in collate_fn.")
+        samples = savable(
+            current.samples, f"a sample of round {current.number}", "Use a dict, and make such objects in collate_fn."
+        )
         return {"number": current.number, "samples": samples, "counts": current.counts}
 
     def to_save(self, position: Position | None) -> Position | None:

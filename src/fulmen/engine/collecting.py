@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.utilities import move_data_to_device
@@ -37,13 +38,8 @@ class Collecting:
 
     def __init__(self, training: Training, mark_start: Callable[[], None]) -> None:
         """`mark_start` makes the present moment the one that a save inside this window goes back to."""
-        self._training, self._module, self._ranks, self._mark_start = (
-            training,
-            training.module,
-            training.ranks,
-            mark_start,
-        )
-        self._has_checked_saving = False
+        self._training, self._module, self._ranks = training, training.module, training.ranks
+        self._mark_start = mark_start
 
     def serve(self, loader: object) -> None:
         """Give the loader its collector, if it is one of `Rollouts`."""
@@ -109,10 +105,7 @@ class Collecting:
             for layer, mode in modes.items():  # A collector may well call `eval()`, and leave it at that.
                 if layer.training != mode:
                     layer.train(mode)
-        if not self._has_checked_saving:  # Otherwise the first save would find that out, perhaps hours later.
-            self._has_checked_saving = True
-            loader.saved_round(Round(number, samples, []))
-            loader.saved_state()
+        loader.check_savable(number, samples)
         return samples
 
     def _log(self, everyones: list[dict[str, list[_Logged]]], counts: list[int]) -> None:
@@ -148,6 +141,6 @@ def _note(
     **__: Any,
 ) -> None:
     """Stand in for `module.log` while the collector runs."""
-    if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, numbers.Real)):
+    if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, numbers.Real | np.bool_)):
         raise ValueError(f"module.log({name!r}): in collect it takes one number, got {value!r:.80}.")
     logged[name].append(_Logged(float(value), batch_size, _REDUCTIONS.get(reduce_fx), prog_bar))

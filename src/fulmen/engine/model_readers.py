@@ -20,7 +20,7 @@ def watching_for_reads(batches: Iterator[T], model: nn.Module, note: Callable[[]
     """
     trainable = {name: one for name, one in model.named_parameters() if one.requires_grad}
     layers, called = trainable_layers(model), list[nn.Module]()
-    watcher: ReadWatcher | None = ReadWatcher(trainable, counts=_gives_tensor)
+    watcher: ReadWatcher | None = ReadWatcher(trainable, counts=_uses_values)
 
     def note_call(layer: nn.Module, _: object) -> None:
         if id(layer) in layers:
@@ -40,9 +40,11 @@ def watching_for_reads(batches: Iterator[T], model: nn.Module, note: Callable[[]
     yield from batches
 
 
-def _gives_tensor(result: object) -> bool:
-    """Asking a weight for its device or its shape is no use of it."""
-    return hasattr(result, "requires_grad")
+def _uses_values(function: Callable[..., object], result: object) -> bool:
+    """Asking a weight for its device, its type or its shape is no use of it, as in `x.to(weight)`."""
+    name = getattr(function, "__name__", "")
+    is_like = name in ("to", "type_as") or name.startswith("new_") or name.endswith("_like")
+    return hasattr(result, "requires_grad") and (not is_like or getattr(result, "requires_grad", False))
 
 
 def trainable_layers(model: nn.Module) -> set[int]:

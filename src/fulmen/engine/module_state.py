@@ -28,6 +28,7 @@ from fulmen.engine.forward.snapshot import Place, layers_of
 
 _SAVED_ELSEWHERE = (nn.Module, type, LightningDataModule, DataLoader, Dataset, LRScheduler)
 _HPARAMS = "hparams."
+_DESCRIBED = "fulmen.described"  # The only key of a state that needed `values.to_saved`.
 _LARGEST_COUNTER = 64  # Elements.
 
 
@@ -143,7 +144,12 @@ class UnsavedState:
             if not (hooks_decide and is_set_by_hook) and now.get(name, ...) != self._as_loaded.get(name, ()):
                 self._as_loaded[name] = values.signature(self._set(name, value, known))
         self._at_train_start = {n: one for n, one in self._at_train_start.items() if n in saved["set_at_start"]}
-        load_states(self.objects(), saved["objects"])
+        for name, one in self.objects().items():
+            if isinstance(state := saved["objects"].get(name), dict) and _DESCRIBED in state:
+                restored = values.from_saved(state[_DESCRIBED], None, self._module.device)
+                one.load_state_dict(values.with_factories_of(one.state_dict(), restored))
+            else:
+                load_states({name: one}, saved["objects"])
 
     def _set(self, name: str, saved: Any, known: values.Known) -> object:
         if (place := self._place_of(name)) is None:
@@ -242,12 +248,14 @@ def _drop_private_flags(saved: dict[str, Any], *, beside: list[str]) -> None:
 def _loadable_states(objects: Mapping[str, Any]) -> dict[str, Any]:
     states = {}
     for name, state in objects.items():
-        state = loadable_settings(state)
-        if is_loadable(state):
-            states[name] = state
-        else:
+        if is_loadable(plain := loadable_settings(state)):
+            states[name] = plain
+            continue
+        try:
+            states[name] = {_DESCRIBED: values.to_saved(state)}
+        except values.UnsavableError as kind:
             messages.warn_once(
-                f"{name}.state_dict() holds more than tensors and plain values, so no checkpoint has it, and it "
+                f"{name}.state_dict() holds a {kind}, so no checkpoint has it, and it "
                 "starts again at a resume. Save what it needs in on_save_checkpoint."
             )
     return states

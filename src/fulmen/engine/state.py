@@ -101,13 +101,15 @@ class State:
         unsaved = training.setup.unsaved_state
         unsaved.find_layers()
         objects = {name: one.state_dict() for name, one in unsaved.objects().items()}
+        if self._window_start:
+            objects |= moving.objects
         is_mid_epoch = progress.epoch_stage != "new"
         mine: RankState = {
             "data": training.data.loader.to_save(progress.data) if training.data.has_batches() else progress.data,
             "data_changes": training.data.changes.state_dict(),
             "model": self._without_copies_of_rank_0(moving.model, training.updater),
             "callbacks": moving.callbacks,
-            "module": unsaved.state_dict(moving.attributes | tensors, objects | moving.objects),
+            "module": unsaved.state_dict(moving.attributes | tensors, objects),
             "metrics": moving.metrics if is_mid_epoch else self._without_logged(moving.metrics),
             "user_log": moving.user_log if is_mid_epoch else {},
             "micro_batch_sizes": {stage: one.splitter.size for stage, one in self._runners.items() if one.recovers},

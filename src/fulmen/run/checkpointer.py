@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from fulmen._support import lightning, messages
 from fulmen._support.monitor import has_trained_minimum, require_mode
 from fulmen.data.datamodule import DataModule
+from fulmen.data.rounds import RoundLoader
 from fulmen.engine.checkpointer import RankStatus
 from fulmen.engine.engine import engine_of, loop_of
 from fulmen.engine.examiner import Examiner
@@ -113,6 +114,8 @@ class RunCheckpointer(Checkpoint):
         """Leave if a rank has had a signal, and save if that is due. Rank 0's clock decides for all."""
         loop, seconds = self._loop, statuses[0].seconds_since_save
         self._update_status()
+        if loop.progress.step == 1:
+            self._refuse_unread_monitor()
         is_wanted = loop.training.run.requests.take(statuses) or self._is_save_due(seconds)
         if self._has_just_done_min_steps():
             self._stop_if_out_of_patience()
@@ -159,6 +162,16 @@ class RunCheckpointer(Checkpoint):
         if self._loop.progress.step > self.folder.record.steps_completed and not self.folder.is_unconfirmed:
             self._save()
             self._saver.flush()
+
+    def _refuse_unread_monitor(self) -> None:
+        """Refuse a value from training as the monitor of `Rollouts` whose epoch never ends. Only that end reads it."""
+        loop, monitor = self._loop, self.folder.options.monitor
+        is_endless = isinstance(loop.data.loader, RoundLoader) and math.isinf(loop.trainer.num_training_batches)
+        if is_endless and monitor in loop.trainer.callback_metrics and not self._watches_validation():
+            raise ValueError(
+                f"monitor: {monitor!r} is read at the end of each epoch, and these Rollouts have no epochs. Pass "
+                "steps_per_epoch to the DataModule, or monitor a value that validation logs."
+            )
 
     def _update_status(self) -> None:
         record, status, loop = self.folder.record, self.folder.status, self._loop

@@ -71,7 +71,9 @@ def pretrained_models(module: LightningModule) -> dict[str, Any]:
         if name := vars(layer).get("name_or_path"):
             own.setdefault("model", without_credentials(str(name)))
         adapters = vars(layer).get("peft_config")
-        for settings in adapters.values() if isinstance(adapters, Mapping) else ():
+        if not isinstance(adapters, Mapping):
+            continue
+        for settings in adapters.values():
             for key, shown in _OF_A_LORA.items():
                 value = getattr(settings, key, None)
                 if value is not None:

@@ -19,8 +19,7 @@ from fulmen.checkpoint.weights import is_callback_owned, load_weights, made_whol
 from fulmen.engine.engine import Engine, engine_for
 from fulmen.engine.progress import Progress
 from fulmen.engine.state import saved_training
-from fulmen.run import changes, end_hooks, first_rank, reports, status_file
-from fulmen.run.evidence.weights import sketch_of
+from fulmen.run import changes, end_hooks, first_rank, reports, scores, status_file
 from fulmen.run.parts import RunParts
 from fulmen.run_folder.final import Final, choose
 
@@ -103,7 +102,7 @@ def finish(parts: RunParts, module: LightningModule, finished_by: str | None) ->
     weights = made_whole(
         {n: one for n, one in weights.items() if not is_callback_owned(n)}, keep=trainer.is_global_zero
     )
-    parts.folder.final_sketch = sketch_of(module)
+    parts.folder.final_sums = scores.sums_of(module)
     if trainer.is_global_zero:
         reports.set_users_files_aside(options.run_dir, is_begun=True, names=["summary.md"])
         weights_hash = export.export(weights, options.run_dir / WEIGHTS, final.frozen, by_hooks=bool(left_by_hooks))

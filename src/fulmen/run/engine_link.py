@@ -2,15 +2,17 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningModule, Trainer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from fulmen._support import lightning
 from fulmen.checkpoint.folder import read_outline
 from fulmen.checkpoint.frozen import FrozenParameters, fingerprints_in
+from fulmen.data.batch_loader import BatchLoader
 from fulmen.data.lengths import is_stream
 from fulmen.data.worker_signals import context_for_workers, outlast_signals
 from fulmen.engine.engine import Engine, engine_of, setup_of
@@ -68,6 +70,9 @@ def _prepare_loaders(trainer: Trainer, loaders: list[Any]) -> None:
         if isinstance(loader, DataLoader) and loader.num_workers and is_stream(loader) and not is_guarded:
             refusing = functools.partial(refuse_in_worker, layers, loader.worker_init_fn)
             undo.enter_context(lightning.overriding(loader, worker_init_fn=refusing))
+        elif isinstance(loader, BatchLoader) and isinstance(loader.whole_dataset, IterableDataset):
+            refusing = functools.partial(refuse_in_worker, layers, None)
+            undo.enter_context(lightning.overriding(loader, batching=replace(loader.batching, in_new_worker=refusing)))
     _guard_workers(trainer, loaders)
 
 

@@ -46,7 +46,7 @@ class RunFolder:
         self.record = Record(seed=self._seed)
         self.recipe: Recipe | None = None  # That of the current call.
         self.initial_weights = WeightEvidence(Draws.now())
-        self.final_sketch: list[float] | None = None  # Of the weights that `fit` has left in the module.
+        self.final_sums: list[float] | None = None  # Of the weights that `fit` has left in the module.
         self.undo: Undo | None = None  # While the run is unconfirmed, this can give the user's objects back.
         self.is_unconfirmed = False  # The folder's run may yet turn out to be another. Nothing is written so far.
         self.is_taken = False  # Another process holds the lock, so this one only looks whether the run is its own.

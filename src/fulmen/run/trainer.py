@@ -10,7 +10,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelSummary, ProgressBar
 from lightning.pytorch.plugins import CheckpointIO
-from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from fulmen._support import files, lightning
@@ -146,12 +146,16 @@ def validation_flags(options: Options) -> dict[str, Any]:
 
 
 def _from_launcher(flags: dict[str, Any]) -> dict[str, Any]:
-    """Return torchrun's devices and nodes, which change from one start of an elastic job to the next."""
+    """Return the devices and nodes that torchrun or Slurm has given the job. They may change at each start."""
     wants_all = flags.get("devices", "auto") in ("auto", -1, "-1")
-    if not (TorchElasticEnvironment.detect() and "LOCAL_WORLD_SIZE" in os.environ):
+    tasks = os.environ.get("SLURM_NTASKS_PER_NODE", "")
+    if TorchElasticEnvironment.detect() and "LOCAL_WORLD_SIZE" in os.environ:
+        here, size = int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["WORLD_SIZE"])
+    elif SLURMEnvironment.detect() and tasks.isdigit() and int(tasks) > 1:
+        here, size = int(tasks), int(os.environ["SLURM_NTASKS"])
+    else:
         return {"devices": "auto"} if wants_all else {}  # Lightning refuses -1 on the CPU.
-    here = int(os.environ["LOCAL_WORLD_SIZE"])
-    found = {"num_nodes": flags.get("num_nodes", int(os.environ["WORLD_SIZE"]) // here)}
+    found = {"num_nodes": flags.get("num_nodes", size // here)}
     if wants_all:
         found["devices"] = here
     return found
