@@ -1,6 +1,6 @@
 """Each rank's peak host memory under FSDP2, for a Llama of 1 GB that is built on the meta device.
 
-The ranks are CPU processes, so their shards count as host memory too. Plain SGD keeps no state that would hide the rest.
+The ranks are CPU processes, so their shards count as host memory too. Plain SGD adds no state to them.
 """
 
 import argparse
@@ -38,14 +38,23 @@ class Peaks(lightning.Callback):
         self.end_stage(None)
 
     def end_stage(self, name):
-        self.found[name] = megabytes("VmHWM") - self.before
+        self.found[name] = max(self.found.get(name, 0), megabytes("VmHWM") - self.before)
         Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
 
-    def on_train_start(self, *_):
-        self.end_stage("start")
+    def on_train_start(self, trainer, _):
+        def save_checkpoint(*args, **kwargs):
+            self.end_stage("training")
+            save(*args, **kwargs)
+            self.end_stage("saving")
+
+        self.end_stage("comparing")
+        save, trainer.save_checkpoint = trainer.save_checkpoint, save_checkpoint
+
+    def on_fit_start(self, *_):
+        self.end_stage("building")
 
     def on_train_end(self, *_):
-        self.end_stage("training and saving")
+        self.end_stage("comparing")
 
 
 def forward(self, batch, stage):
@@ -64,12 +73,12 @@ def on_one_rank(start):
     data = fulmen.DataModule(torch.arange(256).view(32, 8).unbind(), batch_size=1)
     options = {"strategy": ModelParallelStrategy(ranks, 1), "accelerator": "cpu", "sharded_checkpoints": True}
     fulmen.fit(module, data, run_dir=run_dir, seed=0, max_steps=steps, callbacks=[peaks], **options)
-    peaks.end_stage("end")
+    peaks.end_stage("export")
     Path(f"rank-{os.environ['RANK']}.json").write_text(json.dumps(peaks.found))
 
 
 def main(all_ranks):
-    rows, stages = [], ("start", "training and saving", "end")
+    rows, stages = [], ("building", "training", "saving", "comparing", "export")
     for ranks in all_ranks:
         with tempfile.TemporaryDirectory() as folder:
             for start in STARTS:

@@ -1,16 +1,20 @@
 """Stands for a tensor that is still in its file, so that a large model can be loaded one tensor at a time."""
 
+import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Self
 
 import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
-from fulmen._support.sharding import is_sharded, sharded_like
+from fulmen._support.sharding import is_sharded, local_part, sharded_like
 
 
 class Stored:
-    """Names one tensor in a folder of shards.
+    """Names one tensor in a folder of shards, or in a safetensors file.
 
     `layout` is the name of the module's weight that it was sharded like, and `fill` reads it into a given tensor.
     """
@@ -29,6 +33,19 @@ class Stored:
             tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         self._fill(tensor)
         return tensor
+
+
+def in_safetensors(path: Path) -> dict[str, Stored]:
+    """Return a file's tensors by name. The file is mapped anew for each, so what has been read does not add up."""
+    fill = functools.partial(_fill_from_safetensors, path.resolve())
+    return {
+        name: Stored(one.shape, one.dtype, name, functools.partial(fill, name)) for name, one in load_file(path).items()
+    }
+
+
+def _fill_from_safetensors(path: Path, name: str, into: Tensor) -> None:
+    with safe_open(path, "pt") as file:
+        local_part(into).copy_(local_part(sharded_like(into, file.get_tensor(name))))
 
 
 def loaded(value: Any, like: Any = None) -> Any:

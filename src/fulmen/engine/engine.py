@@ -164,6 +164,7 @@ class Engine:
             self._checkpoint = checkpoint
         if trainer is not None and fsdp_checkpoints.is_sharding(trainer):  # There, the optimizers exist already.
             weights.load_weights(module, checkpoint["state_dict"], strict=module.strict_loading)
+            checkpoint["state_dict"] = module.state_dict()  # That frees the loaded copy.
             if self._checkpoint:
                 self._match_optimizer_states()
                 fsdp_checkpoints.load_optimizers(trainer.optimizers, checkpoint["optimizer_states"])

@@ -8,17 +8,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fulmen._support import messages
 from fulmen._support.names import listing, uncompiled
 from fulmen.checkpoint import export, reading
 from fulmen.checkpoint.names import WEIGHTS
-from fulmen.checkpoint.stored import Stored
+from fulmen.checkpoint.stored import Stored, in_safetensors
 from fulmen.checkpoint.weights import is_callback_owned, load_weights
 from fulmen.run_folder import final
-from fulmen.run_folder.status import STATUS
+from fulmen.run_folder.status import STATUS, read_status
 from fulmen.run_folder.storage import Storage
 
 M = TypeVar("M", bound=nn.Module)
@@ -63,7 +62,7 @@ def load_pretrained(network: M, path: str | os.PathLike[str], *, strict: bool = 
 
 def _read(path: Path) -> Mapping[str, Any]:
     """Return the weights by name, mapped from their files or `Stored`."""
-    if (path / STATUS).is_file():
+    if (path / STATUS).is_file() and read_status(Storage(path)).final is None:
         return final.read_final(Storage(path)).weights
     if path.exists() and path.suffix == ".ckpt":
         return export.final_weights(reading.read_lazily(path)["state_dict"])
@@ -72,7 +71,7 @@ def _read(path: Path) -> Mapping[str, Any]:
     else:
         paths = [path / WEIGHTS if path.is_dir() else path]
     try:
-        return {name: tensor for one in paths for name, tensor in load_file(one).items()}
+        return {name: tensor for one in paths for name, tensor in in_safetensors(one).items()}
     except (FileNotFoundError, SafetensorError) as error:
         raise ValueError(
             f"path: {path} has no weights to read ({error}). Give a safetensors file, a model's folder, a .ckpt or a "
