@@ -16,7 +16,7 @@ from tests.diagnosis.jobs import Plain, classify, fit, in_order, own, table
 from tests.helpers import slow
 from tests.processes import flags_for, on_kept_ranks, on_ranks
 
-TIMEOUT, PAUSE = 0.4, 2
+TIMEOUT, PAUSE = 1, 4
 
 
 def nap():

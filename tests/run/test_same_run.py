@@ -189,7 +189,7 @@ def sweep_trial(factor, **options):
 def test_choosing_among_siblings_that_differ_only_in_their_code_reads_two_runs():
     names = [sweep_trial(factor) for factor in range(1, 9)]
     assert names == ["a", *(f"a-{number}" for number in range(2, 9))]
-    with mock.patch.object(reading, "read", wraps=reading.read) as read:
+    with mock.patch.object(reading, "read_lazily", wraps=reading.read_lazily) as read:
         assert sweep_trial(7) == "a-7"
     assert {call.args[0].parent.parent.name for call in read.call_args_list} == {"a", "a-7"}
 

@@ -63,7 +63,12 @@ class Uploader:
             return
         if is_survey_due:
             self._survey(own, saved)
-        record = self._send_newest(saved) if saved else None
+        try:
+            record = self._send_newest(saved) if saved else None
+        except FileNotFoundError:
+            if is_last or all(path.exists() for path in saved):
+                raise
+            return  # The run has replaced that checkpoint meanwhile, and the next round sends the newer one.
         for path in _files_in(self.run_dir, without="checkpoints"):
             if path.name != STATUS and self._is_new(path):
                 self._send_file(path)
