@@ -11,6 +11,8 @@ import pytest
 from fulmen._support import lightning as ours
 from tests.helpers import ROOT
 
+OURS = set(Path(ours.__file__).parent.glob("*.py"))
+
 
 def private_attributes(path):
     nodes = ast.walk(ast.parse(path.read_text()))
@@ -24,11 +26,11 @@ def defined_by_lightning():
 
 
 def test_every_private_name_is_still_there(defined_by_lightning):
-    used = private_attributes(Path(ours.__file__)) | {ours.CURRENT_HOOK}
+    used = {ours.CURRENT_HOOK}.union(*map(private_attributes, OURS))
     assert len(used) > 20
     assert used - defined_by_lightning == set()
 
 
 def test_no_other_file_imports_a_private_name():
-    for path in set((ROOT / "src").rglob("*.py")) - {Path(ours.__file__)}:
+    for path in set((ROOT / "src").rglob("*.py")) - OURS:
         assert not re.findall(r"from lightning\S* import .*\b_\w+|trainer\._\w+", path.read_text()), path

@@ -157,7 +157,10 @@ def slice_batch(batch: Any, size: int, rows: slice, layout: dict[str, bool] | No
 
 
 def _sliced(batch: Any, size: int, rows: slice, path: str, layout: dict[str, bool] | None, among_samples: bool) -> Any:
-    """`among_samples` says that a neighbouring list has samples, which settles three images of three channels."""
+    """Take some rows of a value.
+
+    `among_samples` says that a neighbouring list has samples, which settles three images of three channels.
+    """
     if isinstance(batch, _ARRAYS):
         if batch.ndim and batch.shape[0] != size:
             raise _cannot_split(f"{path} has {batch.shape[0]} rows", size)

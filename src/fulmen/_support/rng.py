@@ -15,23 +15,23 @@ from torch.utils.data import Sampler
 
 
 def derive_seed(*parts: object) -> int:
-    """A 64-bit seed that depends on the parts alone, in any process."""
+    """Return a 64-bit seed that depends on the parts alone, in any process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
 
 
 def derive_seeds(seed: int, places: Iterable[int]) -> list[int]:
-    """`derive_seed(seed, place)` for each place, in half the time."""
+    """Return `derive_seed(seed, place)` for each place, in half the time."""
     text, hashed = b"(%d, %%d)" % seed, hashlib.blake2b
     return [int.from_bytes(hashed(text % place, digest_size=8).digest()) for place in places]
 
 
 def permutation(size: int, *seed_parts: object) -> torch.Tensor:
-    """It draws on no global generator."""
+    """Return a random order that follows from the parts. It draws on no global generator."""
     return torch.randperm(size, generator=torch.Generator().manual_seed(derive_seed(*seed_parts)), device="cpu")
 
 
 def seed_host(seed: int) -> None:
-    """`torch.manual_seed` would seed every accelerator too, at a hundred times the cost."""
+    """Seed the CPU's generators. `torch.manual_seed` would seed every accelerator too, at a hundred times the cost."""
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed >> 32 ^ seed & 0xFFFFFFFF)
@@ -43,7 +43,7 @@ def seed_all(seed: int) -> None:
 
 
 def seed_on(device: torch.device, seed: int) -> None:
-    """The host's generators and this device's."""
+    """Seed the host's generators and this device's."""
     seed_host(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
@@ -57,7 +57,7 @@ def has_hidden_generator(layer: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def left_as_found() -> Iterator[None]:
-    """Around a whole run, which seeds every generator and tells Lightning its seed through the environment."""
+    """Undo a run's seeding of every generator, and of Lightning through the environment."""
     variables = {name: os.environ.get(name) for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")}
     seed, on_gpus = torch.initial_seed(), torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
     try:
@@ -88,7 +88,7 @@ def draw_seed() -> int:
 
 
 def samplers_of(loader: object) -> list[Any]:
-    """Also those inside batch samplers and inside Lightning's distributed wrapper."""
+    """Return a loader's samplers, also those inside batch samplers and inside Lightning's distributed wrapper."""
     found: dict[int, Any] = {}
     waiting = [loader]
     while waiting:
@@ -101,14 +101,14 @@ def samplers_of(loader: object) -> list[Any]:
 
 
 def generators_of(*loaders: object) -> set[torch.Generator]:
-    """Those that the user gave to these loaders or their samplers."""
+    """Return the generators that the user has given to these loaders or their samplers."""
     holders = [holder for loader in loaders for holder in (loader, *samplers_of(loader))]
     return {found for holder in holders if isinstance(found := getattr(holder, "generator", None), torch.Generator)}
 
 
 @contextlib.contextmanager
 def in_states(generators: list[torch.Generator], states: list[torch.Tensor]) -> Iterator[None]:
-    """Inside, the generators draw on from `states`, which are updated. Afterwards they have their own states back."""
+    """Let the generators draw on from `states` during the block, update those, and give them their own back."""
     own = [generator.get_state() for generator in generators]
     for generator, state in zip(generators, states, strict=True):
         generator.set_state(state)
@@ -137,7 +137,7 @@ def restore(state: dict[str, Any], device: torch.device | None = None) -> None:
 
 @contextlib.contextmanager
 def set_aside(device: torch.device | None = None) -> Iterator[None]:
-    """Whatever is drawn or seeded inside is forgotten afterwards."""
+    """Forget whatever is drawn or seeded during the block."""
     state = capture(device)
     try:
         yield

@@ -185,7 +185,7 @@ def _tensor_from(value: Tensor, live: Any, device: torch.device | str) -> Tensor
 
 
 def _container_from(saved: dict[str, Any], live: Any, device: torch.device, known: Known, made: dict[int, Any]) -> Any:
-    """Only the container itself is reused. Its items may have moved to other places in it."""
+    """Refill a container. Only the container itself is reused. Its items may have moved to other places in it."""
     kind, items = _CONTAINERS[saved["kind"]], [from_saved(item, None, device, known, made) for item in saved["value"]]
     if kind in (tuple, frozenset):
         return kind(items)

@@ -60,12 +60,15 @@ def _is_link_onwards(path: Path, above: Sequence[Path]) -> bool:
 
 
 def _has_lost_its_config(storage: Storage, entries: Mapping[str, bool]) -> bool:
-    """Lightning's own folders have such checkpoints too, beside hparams.yaml."""
+    """Say whether a folder with checkpoints is a run. Lightning's own have hparams.yaml beside theirs."""
     return "hparams.yaml" not in entries and bool(names.in_order(storage.entries("checkpoints")))
 
 
 def differing_settings(statuses: Sequence[Status | None]) -> dict[str, list[Any]]:
-    """By the shortest name that is clear: each run's value. That an older run lacks a section is no difference."""
+    """Return each run's values of the settings that differ, by their shortest clear names.
+
+    A missing section is no difference.
+    """
     sections = [{**status.recipe, **status.settings} if status else {} for status in statuses]
     tables = [dict(flattened(one, "")) for one in sections]
     columns: dict[str, list[Any]] = {}
@@ -82,7 +85,7 @@ def differing_settings(statuses: Sequence[Status | None]) -> dict[str, list[Any]
 
 
 def _follows(values: Sequence[Any], causes: Sequence[Any]) -> bool:
-    """Whether runs with the same cause always have the same value."""
+    """Say whether runs with the same cause always have the same value."""
     return len(set(zip(map(repr, causes), map(repr, values), strict=True))) == len(set(map(repr, causes))) < len(causes)
 
 

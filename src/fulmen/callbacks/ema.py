@@ -214,7 +214,7 @@ class EMA(Callback):
         self._aside = {name: (fingerprint(local_part(tensor)), live[name]) for name, tensor in tensors.items()}
 
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """One that is saved after the fit must resume from the live weights too."""
+        """Save the live weights also after the fit, when the module has the average."""
         weights, live = checkpoint["state_dict"], self._live_weights(module)
         for name, tensor in weights.items():
             if uncompiled(name) in live and not is_sharded(tensor):

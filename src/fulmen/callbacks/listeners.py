@@ -42,7 +42,7 @@ class Listener:
         raise NotImplementedError
 
     def final_metrics(self) -> dict[str, float]:
-        """For the loggers' hparams, when training ends."""
+        """Return values for the loggers' hparams, when training ends."""
         return {}
 
     def reset(self) -> None:

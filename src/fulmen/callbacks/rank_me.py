@@ -102,13 +102,13 @@ class RankMe(NamedCallback):
 
 
 def _gram(embeddings: Tensor) -> Tensor:
-    """In 64 bits, because it squares the singular values."""
+    """Compute the Gram matrix in 64 bits, because it squares the singular values."""
     wide = (embeddings.cpu() if embeddings.is_mps else embeddings).double()
     return wide.T @ wide
 
 
 def _effective_rank(gram: Tensor) -> float:
-    """The exponential of the entropy of the singular values' shares."""
+    """Return the exponential of the entropy of the singular values' shares."""
     if not gram.isfinite().all():
         return float("nan")
     singular_values = torch.linalg.eigvalsh(gram).clamp(min=0).sqrt()

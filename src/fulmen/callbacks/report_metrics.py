@@ -42,7 +42,7 @@ class ReportMetrics(Callback):
         return f"ReportMetrics({self._place})"
 
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """Not `state_dict`, with which Lightning refuses two callbacks that it cannot tell apart."""
+        """Save the state here. With a `state_dict`, Lightning would refuse two callbacks that it cannot tell apart."""
         checkpoint.get("callbacks", {})[self.state_key] = {"seconds": self._elapsed()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -84,7 +84,7 @@ class ReportMetrics(Callback):
         return self._seconds + (0 if self._started is None else time.monotonic() - self._started)
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
-        """The first hook that follows every checkpoint callback's."""
+        """Report in this hook, which is the first that follows every checkpoint callback's."""
         if self._pending is None:
             return
         failure = None

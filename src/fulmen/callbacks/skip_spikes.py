@@ -73,7 +73,7 @@ class SkipSpikes(Callback):
                 self._histories.setdefault(name, deque(maxlen=self.window)).append(value)
 
     def _noise(self, update: Update) -> float:
-        """A mean of fewer items, such as an epoch's last batch, scatters by the square root of the ratio."""
+        """Say how much more a mean of fewer items scatters, such as an epoch's last batch."""
         ratio = statistics.median(self._histories.get(_ITEMS) or [0]) / (update.num_items or 1)
         return math.sqrt(ratio) if ratio > 2 else 1
 

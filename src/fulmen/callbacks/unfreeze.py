@@ -41,7 +41,7 @@ class Unfreeze(Callback):
         self._is_holding = False
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        """After DDP has wrapped the module, so that its overlapped all-reduce has these parameters later."""
+        """Freeze only after DDP has wrapped the module, so that its all-reduce has these parameters later."""
         (matching,), _ = assign([Selector("Unfreeze", self._patterns)], list_candidates(module, skip=CALLBACK_OWNED))
         trainable = {candidate.parameter for candidate in matching if candidate.parameter.requires_grad}
         self._parameters = trainable or {candidate.parameter for candidate in matching}
@@ -67,7 +67,7 @@ class Unfreeze(Callback):
                 layer.training = False  # At every batch, since any `.train()` undoes it.
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        """The module is left as it came."""
+        """Leave the module as it came."""
         if self._is_holding and self._was_trainable:
             self._release(trainer)
         self._is_holding, self._parameters, self._norm_layers = False, set(), set()

@@ -27,7 +27,7 @@ class WeightDecaySchedule(Callback):
         self._groups: list[tuple[Optimizer, int]] = []
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        """Before a checkpoint is loaded, in which a ramp from 0 may have left no decay."""
+        """Note the decays before a checkpoint is loaded, in which a ramp from 0 may have left none."""
         optimizers = Context(module).optimizers
         if self.optimizer not in (None, *optimizers):
             raise unknown("WeightDecaySchedule.optimizer", f"optimizer {self.optimizer!r}", self.optimizer, optimizers)

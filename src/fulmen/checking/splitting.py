@@ -89,7 +89,7 @@ def _findings(adapter: Adapter, train: Sequence[Any], data: object) -> Iterator[
 
 
 def _splits(train: Sequence[Any], data: object) -> list[list[Any]]:
-    """Each is a batch and its halves."""
+    """Give the splits to try. Each is a batch and its halves."""
     try:
         if batches.is_time_major(train[0], getattr(data, "batch_size", None)):
             raise ValueError("the batch has its samples on the second axis")

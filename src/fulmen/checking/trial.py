@@ -62,7 +62,10 @@ class Trial(Callback):
         self._snapshots: list[dict[str, str]] = []  # After the first step, after the last, and after the resume.
 
     def _trainer(self) -> Trainer:
-        """The user's callbacks and loggers stay out, as they may write files. An EMA decides what is frozen."""
+        """Build the trial's Trainer.
+
+        The user's callbacks and loggers stay out, as they may write files. An EMA decides what is frozen.
+        """
         flags = self._flags
         callbacks = [copy.deepcopy(one) for one in as_list(flags.get("callbacks")) if type(one) is EMA]
         plugins = [copy.deepcopy(one) for one in as_list(flags.get("plugins")) if isinstance(one, Precision)]
@@ -129,7 +132,7 @@ class Trial(Callback):
             trainer.should_stop = True
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
-        """The module's `setup` has run again by now, which a validation within `fit` would not have it do."""
+        """Look at the module only now, since its `setup` has run again, which it would not within `fit`."""
         self._before_validation, self._validation_modes = self._state(module), _modes_of(module)
 
     def _require_trained(self) -> LightningModule:
@@ -199,7 +202,7 @@ class Trial(Callback):
             yield f"Validation gives a {losses[0]} that is not finite. Look for NaN in its data."
 
     def _state(self, module: LightningModule) -> dict[str, str]:
-        """Without attributes that forward has added, which are taken for caches."""
+        """Describe the module without the attributes that forward has added, which are taken for caches."""
         return _weights(module) | {name: value for name, value in _snapshot(module).items() if name in self._own_names}
 
 

@@ -25,7 +25,10 @@ class Place(NamedTuple):
 
 
 def set_optimizers_apart(checkpoint: dict[str, Any], names: list[list[str]]) -> None:
-    """`names` are those of each optimizer's parameters, in order."""
+    """Move the optimizers' sharded tensors out of their states.
+
+    `names` are those of each optimizer's parameters, in order.
+    """
     outlines, all_shards = [], []
     for state, own_names in zip(checkpoint["optimizer_states"], names, strict=True):
         outlined, shards = {}, dict[str, Tensor]()

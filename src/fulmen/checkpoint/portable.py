@@ -66,7 +66,7 @@ def unpack_weights(checkpoint: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def leaving_sealed() -> Iterator[None]:
-    """Inside, `torch.load(weights_only=True)` reads a sealed entry as a `Sealed`. All threads share torch's list."""
+    """Let `torch.load(weights_only=True)` read a sealed entry as a `Sealed`. All threads share torch's list."""
     with _allowing, torch.serialization.safe_globals([(Sealed, "pickle.loads"), (Sealed, "_pickle.loads")]):
         yield
 

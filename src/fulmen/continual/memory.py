@@ -27,7 +27,7 @@ class Memory:
     def after(
         self, dataset: Any, packer: Packer, *, size: int, policy: str, seed: int, label_of: Callable[[Any], Any] | None
     ) -> "Memory":
-        """The memory once it has been offered every sample of `dataset`."""
+        """Return the memory as it is once it has been offered every sample of `dataset`."""
         chance, count, by_class = random.Random(rng.derive_seed(seed, "memory", self.seen)), len(dataset), {}
         held = len(self.samples)
         if policy == "reservoir":
@@ -44,7 +44,7 @@ class Memory:
 
 
 def _uniform(held: Sequence[int], seen: int, offered: Sequence[int], size: int, chance: random.Random) -> Choice:
-    """A uniform draw from all data so far, given that `held` is one from the `seen` earlier samples."""
+    """Draw uniformly from all data so far, given that `held` is such a draw from the `seen` earlier samples."""
     size = min(size, len(held) + len(offered))
     from_old = sum(place < seen for place in chance.sample(range(seen + len(offered)), size))
     from_old = min(from_old, len(held))  # Fewer are held if the size was raised.

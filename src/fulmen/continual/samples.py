@@ -28,7 +28,7 @@ class Packer:
         self._classes: dict[str, Any] = {}
 
     def read(self, dataset: Any, indices: Iterable[int]) -> Iterator[Packed]:
-        """The same bytes each time, even if the dataset draws random numbers."""
+        """Read the same bytes each time, even if the dataset draws random numbers."""
         with rng.set_aside():
             for index in indices:
                 rng.seed_host(index)

@@ -200,7 +200,7 @@ class ModelUpdater:
         return list(given.values())
 
     def _read_states(self) -> tuple[State, State | None]:
-        """The one to start from, and the one in the output folder."""
+        """Return the state to start from, and the one in the output folder."""
         in_output = states.load(self._output) if self._output and states.has_state(self._output) else None
         if in_output and (self._has_committed or self._input == self._output):
             return in_output, in_output

@@ -10,7 +10,7 @@ from fulmen.checkpoint.weights import is_callback_owned, load_weights
 
 
 def load_all(module: nn.Module, given: Mapping[str, Any]) -> None:
-    """All of the weights or none."""
+    """Load all of the weights, or none."""
     saved, live = (
         {
             uncompiled(name): t.shape

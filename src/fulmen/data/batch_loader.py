@@ -177,12 +177,12 @@ class BatchLoader(Loader):
         return Snapshot(self._dataset, self.batching.collate_fn)
 
     def _is_unchanged(self, kept: OpenBatches) -> bool:
-        """Whether the open batches are still those that opening the data anew would give."""
+        """Say whether the open batches are still those that opening the data anew would give."""
         return kept.snapshot.is_current()
 
     @abstractmethod
     def _can_stay_open(self) -> bool:
-        """Whether what `_open` gives runs on into the next epoch."""
+        """Say whether what `_open` gives runs on into the next epoch."""
 
     @abstractmethod
     def _open(self, epoch: int, after: Position | None, is_mid_epoch: bool, count: int | None) -> Iterator[LoadedBatch]:

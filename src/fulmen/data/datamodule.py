@@ -245,7 +245,7 @@ class DataModule(LightningDataModule):
         return rng.run_seed()
 
     def _has_module(self) -> bool:
-        """Whether fulmen's engine is running on it."""
+        """Say whether fulmen's engine is running on it."""
         return self._find_batch_size is not None
 
     def _current_epoch(self) -> int | None:

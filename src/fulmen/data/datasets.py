@@ -36,7 +36,10 @@ def datasets_in(given: Any, split: str) -> dict[str | int | None, Any]:
 
 
 def _is_dict_of_datasets(given: object) -> bool:
-    """A dict from indices to samples is a dataset itself, and so is a dict with a `__getitem__` of its own."""
+    """Say whether a dict names several datasets.
+
+    One from indices to samples, or with its own `__getitem__`, is a single one.
+    """
     if not isinstance(given, dict) or (0 in given and not several([given[0]])):
         return False
     return type(given).__getitem__ is dict.__getitem__ or hugging_face.is_dict_of_splits(given)
@@ -80,7 +83,7 @@ def is_array(value: object) -> bool:
 
 
 def has_getitem(dataset: object) -> bool:
-    """Whether the dataset gives single samples. Some have only `__getitems__`."""
+    """Say whether the dataset gives single samples. Some have only `__getitems__`."""
     return getattr(type(dataset), "__getitem__", Dataset.__getitem__) is not Dataset.__getitem__
 
 

@@ -53,7 +53,7 @@ def fingerprint(value: Any) -> str:
 
 
 def is_dummy(batch: Any) -> bool:
-    """Whether a batch holds no data, as a step's number or a tensor of zeros does not."""
+    """Say whether a batch holds no data, as a step's number or a tensor of zeros does not."""
     return not any(len(np.unique(one)) > 1 if isinstance(one, np.ndarray) else one for one in excerpts_of(batch))
 
 

@@ -30,7 +30,7 @@ def is_dict_of_splits(value: object) -> bool:
 
 
 def is_alike_in_batches(dataset: Any) -> bool:
-    """Whether `dataset[indices]` has the rows that fetching them one by one gives."""
+    """Say whether `dataset[indices]` has the rows that fetching them one by one gives."""
     if type(dataset) is not getattr(sys.modules.get("datasets"), "Dataset", None):
         return False
     kind, names = dataset.format["type"], dataset.format["columns"]
@@ -44,7 +44,7 @@ def is_alike_in_batches(dataset: Any) -> bool:
 
 
 def _is_plain(feature: Any, is_in_list: bool = False) -> bool:
-    """Whether a column holds only numbers, lists of numbers, or texts."""
+    """Say whether a column holds only numbers, lists of numbers, or texts."""
     if hasattr(feature, "feature"):
         return _is_plain(feature.feature, is_in_list=True)
     is_text = "string" in str(getattr(feature, "dtype", ""))

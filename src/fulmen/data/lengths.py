@@ -23,12 +23,12 @@ _MOST_TO_KEEP = 16  # More batches than this are not held in memory, but read ag
 
 
 def is_stream(loader: object) -> bool:
-    """Whether a plain loader has no sampler that decides its batches."""
+    """Say whether a plain loader has no sampler that decides its batches."""
     return not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset)
 
 
 def has_exact_length(loader: Any) -> bool:
-    """Whether the loader is known to give just `len` batches, since none of the user's code decides their number."""
+    """Say whether the loader gives just `len` batches for sure, as none of the user's code decides their number."""
     if isinstance(loader, Loader):
         return not loader.may_misstate_length
     if isinstance(loader, DataLoader) and is_stream(loader):
@@ -37,7 +37,7 @@ def has_exact_length(loader: Any) -> bool:
 
 
 def is_trusted(iterable: object) -> bool:
-    """Whether both its length and its iteration are those of a library that keeps the two in line."""
+    """Say whether both its length and its iteration are those of a library that keeps the two in line."""
     owners = (
         next((base for base in type(iterable).__mro__ if name in vars(base)), type(iterable))
         for name in ("__len__", "__iter__")

@@ -36,6 +36,6 @@ def loader_for(dataset: Any, batching: Batching, sampler: SamplerPasses | None =
 
 
 def has_one_reader(dataset: object) -> bool:
-    """Whether the dataset is a stream that workers cannot share, or a mixture that has one and no `Shards`."""
+    """Say whether the dataset is a stream that workers cannot share, or a mixture that has one and no `Shards`."""
     has_stream = dataset.has_stream if isinstance(dataset, Mixture) else isinstance(dataset, IterableDataset)
     return has_stream and not shards_in(dataset)

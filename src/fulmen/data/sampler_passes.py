@@ -75,7 +75,7 @@ class SamplerPasses:
                 return
 
     def _is_open(self, number: int) -> bool:
-        """Whether this pass can go on. One is drawn again if a hook has changed the sampler, and that is safe."""
+        """Say whether this pass can go on. One is drawn again if a hook has changed the sampler, and that is safe."""
         if number != self._number:
             return False
         return self._snapshot is None or self._snapshot.is_current()

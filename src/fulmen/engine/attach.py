@@ -62,7 +62,7 @@ class _Attachment(LightningCallback):
         self.engine, self.hooks = engine, hooks
 
     def run_fit_loop(self) -> None:
-        """A tuner runs the loop too, with callbacks of its own in place of the Trainer's."""
+        """Run fulmen's loop. A tuner does that too, with callbacks of its own in place of the Trainer's."""
         self.engine.run_fit_loop(is_trial=self not in lightning.callbacks_of(self.hooks.trainer))
 
     def setup(self, trainer: Trainer, _: LightningModule, stage: str) -> None:

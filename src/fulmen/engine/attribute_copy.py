@@ -46,7 +46,7 @@ class Attributes:
                 waiting.extend(self._keep(value))
 
     def _keep_class(self, holder: object) -> None:
-        """A parametrization gives its layer another class."""
+        """Note an object's class, since a parametrization gives its layer another."""
         if isinstance(holder, nn.Module):
             kind = type(holder)
             self._steps.append(lambda: object.__setattr__(holder, "__class__", kind))

@@ -176,7 +176,7 @@ class Engine:
 
 
 def _clear_unstepped(setup: ModelSetup) -> None:
-    """After a run, `ModelParallelStrategy` steps an optimizer that has no state once, in order to save it."""
+    """Undo the step that `ModelParallelStrategy` gives an optimizer without state, in order to save it after a run."""
     for managed in setup.optimizers:
         if managed.starts_without_state and not managed.steps_completed:
             managed.optimizer.state.clear()

@@ -144,7 +144,7 @@ class Hooks:
 
     @contextlib.contextmanager
     def drawing_apart(self, *hooks: str) -> Iterator[None]:
-        """Inside, what callbacks draw in these hooks is forgotten. It serves where Lightning calls them in a step."""
+        """Forget what callbacks draw in these hooks during the block. Lightning calls some within a step."""
         with contextlib.ExitStack() as stack:
             for owner, _, _, hook, _, _ in self.listeners(*hooks, audience="callbacks"):
                 apart = rng.set_aside(self.module.device)(getattr(owner, hook))

@@ -25,7 +25,7 @@ _START_HOOKS = ("on_train_start", "on_train_epoch_start", "on_train_batch_start"
 
 @contextlib.contextmanager
 def rehearsing(training: Training, *, keeps_parameters: bool = True) -> Iterator[None]:
-    """Inside, steps may run and leave no trace. Lightning's counters are those of the latest checkpoint."""
+    """Let steps run during the block without a trace. Lightning's counters are those of the latest checkpoint."""
     module, trainer = training.module, training.trainer
     metrics = Snapshot(module, metrics_in_use(module, "fit").values())
     metrics.take()
@@ -84,14 +84,13 @@ def in_training_step(training: Training) -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_stepping(training: Training, backward: Callable[..., None]) -> Iterator[None]:
-    """Inside, a step's own `manual_backward` goes to `backward`, and its optimizers only call their closures."""
+    """Send a step's own `manual_backward` to `backward`, and have its optimizers only call their closures."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(lightning.overriding(training.module, manual_backward=backward))
         stack.enter_context(lightning.overriding(training.trainer.strategy, optimizer_step=_only_call_closure))
-        for managed in training.optimizers if training.adapter.is_manual else ():
-            stack.enter_context(
-                lightning.overriding(managed.optimizer, step=lambda closure=None: closure and closure())
-            )
+        if training.adapter.is_manual:
+            for optimizer in (managed.optimizer for managed in training.optimizers):
+                stack.enter_context(lightning.overriding(optimizer, step=lambda closure=None: closure and closure()))
         yield
 
 

@@ -103,7 +103,10 @@ class Replay:
 
     @contextlib.contextmanager
     def rewound(self, *, keeps_buffers: bool = False) -> Iterator[None]:
-        """Inside, the module is as the first recorded forward found it. Buffers, metrics and logs keep no trace."""
+        """Put the module back as the first recorded forward found it.
+
+        Buffers, metrics and logs keep no trace of the block.
+        """
         module = self._module
         if self._spare_snapshots:
             end = self._spare_snapshots.pop()

@@ -124,7 +124,10 @@ class State:
         }
 
     def _without_copies_of_rank_0(self, pending: PendingState, updater: Updater) -> PendingState:
-        """After an update all ranks have the same pending gradients, unless those are shards."""
+        """Leave out pending gradients that rank 0 saves.
+
+        After an update all ranks have the same, unless they are shards.
+        """
         if self._ranks.own and not any(map(is_sharded, updater.accumulator.parameters())):
             return {**pending, "gradients": None}
         return pending
@@ -213,7 +216,7 @@ class State:
 
     @contextlib.contextmanager
     def around_start_hooks(self) -> Iterator[None]:
-        """After a resume, `on_train_start` logs nothing again, and what it sets in the module is restored again."""
+        """Keep `on_train_start` from logging again after a resume, and restore what it sets in the module."""
         training = self._training
         with contextlib.ExitStack() as stack:
             if self._saved:

@@ -144,7 +144,7 @@ def _trainer(replay: Replay, flags: dict[str, Any], root: str) -> Trainer:
 
 @contextlib.contextmanager
 def _arithmetic(threads: list[int]) -> Iterator[None]:
-    """Inside, torch has the run's number of threads, on which its rounding depends. A Trainer's settings end here."""
+    """Give torch the run's number of threads during the block, and undo a Trainer's settings after it."""
     before, is_deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     warns_only = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.set_num_threads(threads[-1] if threads else before)

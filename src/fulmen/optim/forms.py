@@ -42,7 +42,10 @@ class Form:
 
 
 def parse_form(value: Any, path: str, kind: Kind, default: Callable[..., Any]) -> Form:
-    """`default` is the factory whose arguments are valid when the config names none."""
+    """Parse one optimizer or scheduler.
+
+    `default` is the factory whose arguments are valid when the config names none.
+    """
     given = dict(value) if isinstance(value, Mapping) else {"type": value}
     for switch in _HYDRA_SWITCHES:
         given.pop(switch, None)
@@ -161,7 +164,7 @@ def _import(dotted: str, path: str, known: Mapping[str, Any]) -> Any:
 
 
 def _instantiate(node: Mapping[str, Any], path: str) -> Any:
-    """A Hydra node given as an argument, such as LambdaLR's function."""
+    """Build a Hydra node that is given as an argument, such as LambdaLR's function."""
     target = _import(node["_target_"], path, {})
     kwargs = {
         key: parse_argument(item, f"{path}.{key}", None)

@@ -21,7 +21,7 @@ class Group:
 
 
 def divide(entry: Entry, candidates: Sequence[Candidate]) -> list[Group]:
-    """The groups, with the one that has the optimizer's own settings first."""
+    """Return the groups, with the one that has the optimizer's own settings first."""
     shares, _ = assign([spec.selector for spec in entry.groups], candidates, first_wins=True)
     spec_index = {id(candidate): index for index, share in enumerate(shares) for candidate in share}
     notches = _notches(entry.layer_decay, candidates) if entry.layer_decay else [0] * len(candidates)

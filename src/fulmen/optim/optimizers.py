@@ -66,7 +66,7 @@ def needs_closure(optimizer: Optimizer) -> bool:
 
 
 def has_modes(optimizer: Optimizer) -> bool:
-    """Whether it has other weights for evaluation, as schedule-free optimizers do."""
+    """Say whether an optimizer has other weights for evaluation, as schedule-free ones do."""
     return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
 
 
@@ -87,7 +87,10 @@ def _parse(form: Any) -> Form:
 
 
 def build_optimizer(entry: Entry, candidates: Sequence[Candidate], *, dense: bool = True) -> Optimizer:
-    """`dense` says that no gradient will be sparse, which fused kernels cannot take."""
+    """Build an optimizer from its form.
+
+    `dense` says that no gradient will be sparse, which fused kernels cannot take.
+    """
     groups = divide(entry, candidates)
     named = len(groups) > 1
     given = [{"params": group.parameters, **({"name": group.name} if named else {})} for group in groups]

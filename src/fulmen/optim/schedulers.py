@@ -63,7 +63,7 @@ def build_scheduler(
     module: Any = None,
     plateau_mode: str = "min",
 ) -> Built:
-    """`length` is how often the scheduler is due over the run, if that is known."""
+    """Build a scheduler from its form. `length` is how often the scheduler is due over the run, if that is known."""
     if spec is None:
         return Built(None)
     form, has_rate = spec.form, all(group.get("lr") is not None for group in optimizer.param_groups)
@@ -101,7 +101,7 @@ def is_plateau(scheduler: object) -> bool:
 
 
 def carry_plateau(scheduler: Any, saved: Mapping[str, Any], saved_base_lr: float) -> None:
-    """A plateau scheduler cannot be replayed, so what a saved one has seen and how far it has cut are carried over."""
+    """Carry over what a saved plateau scheduler has seen and how far it has cut, since it cannot be replayed."""
     saved, plateau = saved.get("after", saved), scheduler.after if isinstance(scheduler, Warmup) else scheduler
     if not carry_plateau_counts(plateau, saved):
         return

@@ -30,7 +30,7 @@ def _is_norm_layer(module: nn.Module) -> bool:
 def assign(
     selectors: Sequence[Selector], candidates: Sequence[Candidate], *, first_wins: bool = False
 ) -> tuple[list[list[Candidate]], list[Candidate]]:
-    """Each selector's parameters, and those that nobody gets. A selector that gets none is an error."""
+    """Return each selector's parameters, and those that nobody gets. A selector that gets none is an error."""
     for selector in selectors:
         _check_patterns(selector, candidates)
     shares: list[list[Candidate]] = [[] for _ in selectors]
@@ -49,7 +49,7 @@ def assign(
 
 
 def _check_patterns(selector: Selector, candidates: Sequence[Candidate]) -> None:
-    """Each regex must find something, or a typo in a list or an `exclude` would pass unseen."""
+    """Refuse a regex that finds nothing, or a typo in a list or an `exclude` would pass unseen."""
     if not (selector.modules or selector.include or selector.exclude):
         return
     names = [name for candidate in candidates for name in candidate.names]

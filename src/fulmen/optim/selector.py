@@ -33,7 +33,7 @@ class Selector:
     filter: Callable[[str, Tensor], bool] | None = None
 
     def claim(self, candidate: Candidate) -> tuple[int, ...] | None:
-        """None if it does not accept the parameter; otherwise a key by which the strongest sorts first."""
+        """Return a key by which the strongest selector sorts first, or None if this one refuses the parameter."""
         parameter, names, _ = candidate
         if any_found(self.exclude, names) or (self.include and not any_found(self.include, names)):
             return None
@@ -64,13 +64,13 @@ def any_found(patterns: Patterns, names: list[str]) -> bool:
 
 
 def modules_above(parameter_name: str) -> list[str]:
-    """The qualified names of the modules that hold a parameter, from the root ("") down."""
+    """Give the qualified names of the modules that hold a parameter, from the root ("") down."""
     parts = parameter_name.split(".")
     return [".".join(parts[:depth]) for depth in range(len(parts))]
 
 
 def match_module(patterns: Patterns, parameter_name: str) -> tuple[int, int] | None:
-    """The depth at which a match starts above this parameter, and that match's length."""
+    """Return the depth at which a match starts above this parameter, and that match's length."""
     starts = []
     for pattern in patterns:
         for depth, module_name in enumerate(modules_above(parameter_name)):

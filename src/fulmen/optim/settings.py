@@ -38,7 +38,7 @@ def differences(saved: Any, now: Any, path: str) -> Iterator[str]:
 
 
 def with_saved_timing(entry: Entry, saved: Mapping[str, Any]) -> Entry:
-    """The entry with those saved settings that are not part of the optimizer's own state."""
+    """Return the entry with those saved settings that are not part of the optimizer's own state."""
     scheduler, path = entry.scheduler, f"{entry.selector.path}.scheduler"
     if saved["scheduler"] != settings_of(entry)["scheduler"]:
         given = saved["scheduler"] or {}

@@ -112,7 +112,7 @@ def parse_scheduler(value: Any, path: str, monitor: str | None = None) -> Schedu
 
 
 def _check_counts(form: Form) -> None:
-    """torch takes these unchecked, and then divides by zero or never acts."""
+    """Check a scheduler's counts. torch takes these unchecked, and then divides by zero or never acts."""
     for key in ("T_max", "step_size", "total_iters", "total_steps"):
         if form.kwargs.get(key) is not None:
             config.number(form.kwargs[key], f"{form.path}.{key}", minimum=1)
@@ -133,7 +133,10 @@ def _is_form(value: Mapping[str, Any]) -> bool:
 
 
 def _is_entry(optim: Mapping[str, Any]) -> bool:
-    """One entry, rather than `{name: entry}`. An entry may be named like a key, "filter" say."""
+    """Say whether this is one entry, rather than `{name: entry}`.
+
+    An entry may be named like a key, such as "filter".
+    """
     values = optim.values()
     if any(isinstance(value, Mapping) and "optimizer" in value for value in values) and "optimizer" not in optim:
         return False

@@ -22,7 +22,10 @@ def clear(run_dir: Path, mirror: Storage | None) -> None:
 
 
 def _clear(storage: Storage) -> None:
-    """The checkpoints go oldest first and the status last, so a kill meanwhile leaves a run that is still compared."""
+    """Delete a run's files.
+
+    The checkpoints go oldest first and the status last, so a kill meanwhile leaves a run that is still compared.
+    """
     own = _matching(storage, "", _FILES) + _matching(storage, "tensorboard", _IN_TENSORBOARD)
     own += _matching(storage, "more_checkpoints", ("*.ckpt",))
     stored = {name.removesuffix(".next"): name for name in storage.entries("checkpoints")}

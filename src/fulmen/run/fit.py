@@ -174,7 +174,7 @@ def _fit_in_folder(parts: RunParts, module: LightningModule, train: Any, data: d
 
 @contextlib.contextmanager
 def _only_comparing(parts: RunParts, module: LightningModule) -> Iterator[None]:
-    """A finished run needs no sanity check, and a hook may have left weights out of its checkpoints."""
+    """Set a finished run up for its comparison. It needs no sanity check, and its checkpoints may lack weights."""
     with lightning.loading_loosely(module), lightning.overriding(parts.trainer, num_sanity_val_steps=0):
         yield
 

@@ -38,7 +38,7 @@ def held_back() -> Iterator[None]:
 
 @contextlib.contextmanager
 def silenced() -> Iterator[None]:
-    """Inside, a trial run says nothing: neither fulmen's messages, nor Lightning's, nor any warning."""
+    """Silence a trial run: fulmen's messages, Lightning's, and all warnings."""
     level = logging.root.manager.disable
     logging.disable(logging.INFO)
     try:

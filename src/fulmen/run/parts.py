@@ -36,7 +36,7 @@ class RunParts(NamedTuple):
             yield
 
     def _search_on_first_rank(self, search: Search) -> list[str]:
-        """A network mount may take a while to show the other nodes what rank 0 has found, or fetched."""
+        """Have rank 0 search, and wait until a network mount shows this node what it has found or fetched."""
         trainer, folder = self
         damaged = first_rank.finds_damaged(trainer, search)
         path, start = first_rank.does(trainer, lambda: (folder.path, folder.start))

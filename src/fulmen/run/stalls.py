@@ -169,7 +169,10 @@ class _StackDump:
 
     @functools.cache  # noqa: B019  # There is one instance.
     def _cancel_before_forks(self) -> None:
-        """A child would wait at its exit for the timer's thread, which it does not have."""
+        """Cancel the timer before a fork.
+
+        A child would wait at its exit for the timer's thread, which it does not have.
+        """
 
         def before() -> None:
             self._lock.acquire()

@@ -27,7 +27,10 @@ class Trackers:
         self._pointed: list[Logger] = []
 
     def join(self, loggers: Iterable[Logger], record: Record) -> None:
-        """This must come before Lightning opens them. It first lets go of the runs of a folder that was passed over."""
+        """Point the trackers at the run's own, before Lightning opens them.
+
+        Those of a folder that was passed over are let go.
+        """
         for logger in self._pointed:
             lightning.point_tracker_at(logger, None)
         self._pointed = []

@@ -33,5 +33,5 @@ class NamedCallback(Callback):
                 raise ValueError(f"{self} and {other} have the same name. Give each its own.")
 
     def reader(self, module: LightningModule, state: object, batch: object) -> Reader | None:
-        """None for a batch that holds no samples."""
+        """Return a reader for the batch, or None if it holds no samples."""
         return None if batch is None or Context(module).is_filler else Reader(str(self), state, batch)

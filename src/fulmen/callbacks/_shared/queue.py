@@ -54,7 +54,7 @@ class Queue:
         return held.tensors
 
     def save_into(self, context: Context, checkpoint: dict[str, Any]) -> None:
-        """Lightning has taken the state dict before any callback hears of a checkpoint. An open window is left out."""
+        """Write the queue as of the window's start into a checkpoint, whose state dict Lightning has taken already."""
         for key, column in self.merged(context, context.total_batches).items():
             checkpoint["state_dict"][f"callbacks_modules.{self.name}.{key}"] = column
 

@@ -21,7 +21,7 @@ class Reader:
         self._batch: Mapping[str, Any] = batch if isinstance(batch, Mapping) else _named_fields(batch)
 
     def __call__(self, key: str) -> Any:
-        """A copy, which a layer may change in place."""
+        """Return a copy of the value under a key, which a layer may change in place."""
         for source in (self._state, self._batch):
             if key in source:
                 return copied(source[key])

@@ -51,7 +51,7 @@ class ScoringCallback(NamedCallback):
         raise NotImplementedError
 
     def readers(self, module: LightningModule, state: object, batch: object) -> list[Reader | None]:
-        """One for the batch, or for each of its passes. None where there are no samples."""
+        """Give a reader for the batch, or for each of its passes. It is None where there are no samples."""
         parts = parts_of_batch(module, state, batch)
         return [None if number is None else Reader(str(self), own, rows, number) for number, own, rows in parts]
 

@@ -75,7 +75,7 @@ class PlainAdapter(Adapter):
 
     @contextlib.contextmanager
     def evaluating_with(self, step: Callable[[Any], Any]) -> Iterator[None]:
-        """Inside, `call` runs this step, which Lightning's loop has chosen for the current batch."""
+        """Have `call` run this step during the block. Lightning's loop has chosen it for the current batch."""
         self._evaluation_step = step
         try:
             yield

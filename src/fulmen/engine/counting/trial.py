@@ -53,7 +53,7 @@ def batch_of_first_rank(training: Training, data: Any) -> Any:
 
 @contextlib.contextmanager
 def trying(training: Training, *, keeps_parameters: bool) -> Iterator[None]:
-    """Inside, forward may be tried."""
+    """Let forward be tried during the block, without leaving a trace."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(rehearsal.rehearsing(training, keeps_parameters=keeps_parameters))
         stack.enter_context(rehearsal.in_training_step(training))

@@ -110,7 +110,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def following_backward(self, loss: Tensor) -> Iterator[None]:
-        """Inside, the loss's backward is watched. A forward that checkpointing repeats there is not."""
+        """Watch the loss's backward during the block, but not a forward that checkpointing repeats there."""
         self._claim(loss, None)
         with contextlib.ExitStack() as hooks:
             hooks.callback(setattr, self, "_is_paused", False)

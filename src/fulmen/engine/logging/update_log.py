@@ -36,7 +36,10 @@ class UpdateLog:
         return self._journal.keeps_updates or moment.is_logging_step or moment.ends_epoch
 
     def add(self, update: Update, moment: Moment, *, is_read: bool) -> None:
-        """`is_read` says that the update has all ranks' losses, on the host. It must be alike on all ranks."""
+        """Log one update.
+
+        `is_read` says that the update has all ranks' losses, on the host. It must be alike on all ranks.
+        """
         norms, is_skipped = update._norms.values(), update.status != "applied"
         if is_read and not self._waiting:
             self._journal.add_updates([self._row(moment, update._losses, norms, is_skipped)])

@@ -124,7 +124,7 @@ class Witnessing:
 
     @contextlib.contextmanager
     def _after_start_hooks(self, last_batch: Sequence[int]) -> Iterator[None]:
-        """Inside, hooks have set what no checkpoint holds, such as a callback's attribute that the step reads."""
+        """Have the start hooks set what no checkpoint holds, such as a callback's attribute that the step reads."""
         training = self._training
         attributes = Attributes(
             [*training.module.modules(), *rehearsal.owners_of_start_hooks(training), *training.data.parts]
@@ -197,7 +197,7 @@ class Witnessing:
 
 
 def _attempt(step: Callable[[Training, Any], Any], training: Training, batch: Any, otherwise: Any) -> Any:
-    """A step may need what only a hook or a whole batch gives it. Then there is no evidence."""
+    """Try a step, which may need what only a hook or a whole batch gives it. If it fails, there is no evidence."""
     try:
         return step(training, batch)
     except Exception:  # noqa: BLE001
