@@ -203,3 +203,32 @@ def with_a_kernel_of_16_bits(strategy):
 def test_a_trial_that_fails_inside_a_unit_leaves_no_trace():
     sharded, whole = (on_kept_ranks(with_a_kernel_of_16_bits, strategy)[0] for strategy in ("fsdp", "ddp"))
     assert_same(sharded, whole, atol=1e-6, rtol=0)
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Linear(4, 4)
+
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=False):
+            return nn.functional.linear(x.float(), self.gate.weight.float())
+
+
+def with_a_router():
+    def own_sharding(module, mesh):
+        for unit in (*module.net, module):
+            torch.distributed.fsdp.fully_shard(unit, mesh=mesh["data_parallel"])
+
+    def fit(**keywords):
+        module = classifier(net=nn.Sequential(Routed(), Routed()), **keywords)
+        trainer(max_epochs=1, precision="bf16-mixed", **flags_for("fsdp")).fit(module, loader(batches([4])))
+        return module.global_step
+
+    with pytest.raises(ValueError, match=r"Routed uses gate\.weight with autocast off"):
+        fit()
+    return fit(parallelize=own_sharding)
+
+
+def test_a_block_that_wants_32_bits_does_not_get_rounded_weights():
+    assert on_kept_ranks(with_a_router) == [1, 1]

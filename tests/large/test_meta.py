@@ -1,5 +1,6 @@
 """Models that are built on the meta device."""
 
+import copy
 import shutil
 from pathlib import Path
 
@@ -195,6 +196,10 @@ def initialized_afterwards(net):
     nn.init.normal_(net[0].weight, std=0.02)
 
 
+def with_another_weight(net):
+    net[0].weight = nn.Parameter(torch.zeros(6, 4))
+
+
 def loaded_in_vain(net):
     with pytest.warns(UserWarning, match="meta"), torch.device("cpu"):
         net.load_state_dict(mlp().state_dict())
@@ -207,7 +212,10 @@ def loaded_in_vain(net):
             (edit, "net.extra .* nothing initializes")
             for edit in (with_bare_parameter, with_a_table, with_loose_tensor)
         ),
-        *((edit, "net.0.weight was set after") for edit in (initialized_afterwards, loaded_in_vain)),
+        *(
+            (edit, "net.0.weight was set after")
+            for edit in (initialized_afterwards, with_another_weight, loaded_in_vain)
+        ),
     ],
 )
 def test_what_would_not_get_its_values_is_refused_and_nothing_is_written(edit, message):
@@ -243,9 +251,9 @@ def test_every_kind_of_source_loads():
 
 def test_a_file_that_does_not_fit_is_named():
     save_file(mlp()[:1].state_dict(), "half.safetensors")
-    with pytest.raises(ValueError, match=r"lacks 2\.weight, 2\.bias.*strict=False"):
+    with pytest.raises(ValueError, match=r"2\.weight is missing, 2\.bias is missing.*new="):
         fulmen.load_pretrained(on_meta(mlp), "half.safetensors")
-    found = first_weights(fulmen.load_pretrained(on_meta(mlp), "half.safetensors", strict=False))
+    found = first_weights(fulmen.load_pretrained(on_meta(mlp), "half.safetensors", new="2"))
     assert torch.equal(found["0.weight"], mlp()[0].weight) and 0 < found["2.weight"].abs().max() <= 6**-0.5
     with pytest.raises(ValueError, match=r"0\.weight is \[6, 4\] there and \[2, 4\] here"):
         fulmen.load_pretrained(nn.Sequential(nn.Linear(4, 2)), "half.safetensors")
@@ -279,3 +287,74 @@ def test_a_model_on_meta_can_be_checked_and_explained():
     fulmen.fit(module, data, run_dir="run", seed=0, max_epochs=1, **QUIET)
     again = classifier(net=on_meta(mlp), optim=sgd())
     assert fulmen.explain(again, data, run_dir="run", step=1, seed=0, max_epochs=1, accelerator="cpu").is_exact
+
+
+def started(model):
+    def forward(self, batch, stage):
+        return {"loss": sum(one.sum() for one in self.net.parameters() if one.requires_grad)}
+
+    trainer(max_steps=1, callbacks=[start := Start()]).fit(classifier(net=model, forward=forward), loader(batches([4])))
+    return {name.removeprefix("net."): one for name, one in start.weights.items()}
+
+
+SIZES = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("MixtralForCausalLM", {"num_key_value_heads": 2, "num_local_experts": 11}),
+        slow("GPTNeoXForCausalLM", {}),
+        slow("ViTForImageClassification", {"image_size": 8, "patch_size": 4}),
+        slow("GPT2LMHeadModel", {}),
+    ],
+)
+def test_a_model_whose_files_have_other_names_loads_as_from_pretrained_does(name, settings):
+    import transformers
+
+    kind = getattr(transformers, name)
+    saved = kind(config := kind.config_class(**SIZES, **settings))
+    for parameter in saved.parameters():
+        nn.init.normal_(parameter)
+    saved.save_pretrained("saved")
+    found = started(fulmen.load_pretrained(on_meta(kind, config), "saved"))
+    assert_same(found, kind.from_pretrained("saved").state_dict(), exactly=True)
+    started(on_meta(kind, config))
+
+
+def test_a_new_head_with_a_lora_starts_afresh_and_setting_it_on_meta_is_refused():
+    from peft import LoraConfig, get_peft_model
+    from transformers import BertConfig, BertForSequenceClassification, BertModel
+
+    (base := BertModel(config := BertConfig(**SIZES))).save_pretrained("base")
+    old = {n.replace("LayerNorm.weight", "LayerNorm.gamma"): one + 1 for n, one in base.state_dict().items()}
+    save_file(old, "base/model.safetensors")
+    model = fulmen.load_pretrained(on_meta(BertForSequenceClassification, config), "base", new="classifier")
+    found = started(get_peft_model(model, LoraConfig(task_type="SEQ_CLS")))
+    assert (found["base_model.model.bert.embeddings.LayerNorm.weight"] == 2).all()
+    assert 0.01 < found["base_model.model.classifier.modules_to_save.default.weight"].std() < 0.03
+    nn.init.zeros_((model := on_meta(BertForSequenceClassification, config)).classifier.weight)
+    with pytest.raises(ValueError, match=r"classifier\.weight was set after"):
+        started(model)
+    with pytest.raises(ValueError, match="before peft"):
+        fulmen.load_pretrained(get_peft_model(model, LoraConfig()), "base")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda net: net.to_empty(device="cpu"), initialized_afterwards, lambda net: on_meta(with_another_weight, net)],
+)
+def test_a_change_after_loading_is_refused_and_a_copy_or_another_type_is_not(change):
+    save_file(mlp().state_dict(), "saved.safetensors")
+    net = fulmen.load_pretrained(on_meta(mlp), "saved.safetensors")
+    assert_same(first_weights(copy.deepcopy(net).double().float()), mlp(), exactly=True)
+    change(net)
+    with pytest.raises(ValueError, match=r"net\.0\.weight was loaded on the meta device"):
+        first_weights(net)
+
+
+def test_shards_resume_in_one_process_without_the_strategy():
+    on_kept_ranks(saved_in_shards)
+    trained("shards", net := mlp(), max_epochs=3)
+    trained("one", expected := mlp(), max_epochs=3)
+    assert_same(net, expected)

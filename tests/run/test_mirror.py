@@ -402,3 +402,13 @@ def test_a_model_checkpoint_may_write_to_a_url(bucket):
     loaded = fulmen.Module.load_from_checkpoint(saver.best_model_path, net=module().net)
     assert_same(loaded.state_dict(), weights("runs/a"), exactly=True)
     assert len(fsspec.filesystem("s3").ls(f"{bucket}/saved", refresh=True)) == 1
+
+
+def test_a_checkpoint_that_is_damaged_in_both_places_does_not_hold_the_mirror_up(said):
+    fit(mirror="store/a", max_epochs=3, keep_last=None)
+    for folder in ("runs/a", "store/a"):
+        Path(folder, "checkpoints/epoch=2-step=15.ckpt").write_bytes(b"cut")
+    with pytest.raises(SystemExit):
+        fit(mirror="store/a", max_epochs=4, keep_last=None, callbacks=At(11, lambda: signal.raise_signal(15)))
+    assert fulmen.Run("store/a").checkpoints[-1].name == "epoch=2-step=12.ckpt"
+    assert not any("behind" in text for text in said["WARNING"])

@@ -62,6 +62,8 @@ def load(source: Any, map_location: Any, weights_only: bool | None) -> dict[str,
             copy.seek(0)
         elif isinstance(source, str | Path):
             source = Path(source).expanduser()
+            if source.is_dir():
+                return read(source, weights_only=weights_only)
         checkpoint = _load(source, map_location=map_location, weights_only=weights_only is not False)
     migrate.upgrade(checkpoint)
     return checkpoint

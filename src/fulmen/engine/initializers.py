@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fulmen.engine.pretrained import is_from_transformers
+from fulmen._support.libraries import has_adapters, is_from_transformers
 
 _METHODS = ("reset_parameters", "_reset_parameters", "init_weights")  # torch's two, and that of timm and torchtitan.
 
@@ -28,11 +28,16 @@ def initialize(path: Sequence[nn.Module]) -> None:
                 for inner in waiting:
                     layer._init_weights(inner)  # type: ignore[operator]
                 waiting = []
-            elif _has_adapters(layer) and (not index or inner_first[index - 1] is not layer.base_layer):
+            elif has_adapters(layer) and (not index or inner_first[index - 1] is not layer.base_layer):
                 _initialize_adapters(layer, path)
                 return  # peft adds them to a finished model.
             elif method := _own_method(layer):
                 method()
+
+
+def is_set_from_outside(path: Sequence[nn.Module]) -> bool:
+    """Say whether a module around the layer has a method that may write to it, other than a transformers model's."""
+    return any(has_adapters(one) or (_own_method(one) and not is_from_transformers(one)) for one in path[:-1])
 
 
 def _own_method(layer: nn.Module) -> Callable[[], object] | None:
@@ -46,10 +51,6 @@ def _own_method(layer: nn.Module) -> Callable[[], object] | None:
             ):
                 return method
     return None
-
-
-def _has_adapters(layer: nn.Module) -> bool:
-    return hasattr(type(layer), "adapter_layer_names")
 
 
 def _initialize_adapters(layer: Any, path: Sequence[nn.Module]) -> None:

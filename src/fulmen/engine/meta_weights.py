@@ -5,19 +5,21 @@ keeps its shard of that. So the weights are the same on any number of ranks, and
 """
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from fulmen._support import lightning, rng
+from fulmen._support.libraries import is_from_transformers
 from fulmen._support.names import uncompiled
 from fulmen._support.sharding import is_sharded, local_part, sharded_like
 from fulmen.checkpoint import deferred
 from fulmen.checkpoint.stored import loaded
-from fulmen.engine.initializers import initialize
+from fulmen.engine.initializers import initialize, is_set_from_outside
 
 _FIX = (
     "Set it in a reset_parameters method of its layer or of a module around that, or build it outside the meta block."
@@ -60,12 +62,14 @@ class MetaWeights:
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self._writes: dict[_Place, int] = {}  # How often the script has written to each parameter on meta.
+        self._writes: dict[_Place, int] = {}  # How often the script has written to each tensor on meta.
+        self._twins: dict[nn.Module, nn.Module] = {}  # For each transformers model, one as it is when new.
 
     def count_writes(self) -> None:
-        """Note how often each parameter has been written to. Sharding replaces them, and their counts start again."""
+        """Note how often each tensor has been written to. Sharding replaces them, and their counts start again."""
+        deferred.refuse_later_changes(self._module)
         for tensor, (place, *_) in _places_of(self._module).items():
-            if tensor.is_meta and isinstance(tensor, nn.Parameter) and not is_sharded(tensor):
+            if tensor.is_meta and not is_sharded(tensor):
                 self._writes[place] = tensor._version
 
     def materialize(self, device: torch.device, seed: int, watch: Watcher) -> None:
@@ -96,6 +100,7 @@ class MetaWeights:
             for layer, key in places[tensor]:
                 setattr(layer, key, value)
         deferred.clear(module)
+        self._writes, self._twins = {}, {}
 
     def _initialized(
         self, path: Sequence[nn.Module], places: dict[Tensor, list[_Place]], names: dict[Tensor, str]
@@ -116,12 +121,37 @@ class MetaWeights:
             whole = place.table[place.key]
             if whole is None or whole.is_meta or _is_unwritten(whole):
                 raise ValueError(f"{names[tensor]} is on the meta device, and nothing initializes it. {_FIX}")
-            if whole is blanks[tensor] and self._writes.get(place, 0) > max(1, whole._version):
+            if whole is blanks[tensor] and self._was_set_by_script(path, place, whole._version):
                 raise ValueError(
                     f"{names[tensor]} was set after its layer was built, and on the meta device that has no effect. "
                     f"{_FIX} To load weights, use fulmen.load_pretrained."
                 )
             yield tensor, whole.detach()
+
+    def _was_set_by_script(self, path: Sequence[nn.Module], place: _Place, by_initializers: int) -> bool:
+        """Say whether a tensor was written to more often than its initializers do, or was replaced by a new one."""
+        if (writes := self._writes.get(place)) is None:
+            return False
+        if is_set_from_outside(path):
+            return writes > max(1, by_initializers)
+        if model := next(filter(is_from_transformers, path), None):  # On meta it has skipped its own initializer.
+            if writes > 1 and (twin := self._twin_of(model, place)) is not None:
+                return writes > max(1, twin._version)
+            return writes > max(1, by_initializers)
+        others = [self._writes.get(_Place(place.layer, key), 0) for key in place.layer._parameters if key != place.key]
+        is_torchs_parameter = (
+            type(place.layer).__module__.startswith("torch.nn.") and place.key in place.layer._parameters
+        )
+        return writes > max(1, by_initializers) or (is_torchs_parameter and not writes and any(others))
+
+    def _twin_of(self, model: Any, place: _Place) -> Tensor | None:
+        """Return the tensor at the same place in a model that has just been built, if that has one."""
+        if model not in self._twins:
+            kind = next(one for one in type(model).__mro__ if not one.__module__.startswith("torch."))  # Not FSDP2's.
+            with torch.device("meta"):
+                self._twins[model] = kind(copy.deepcopy(model.config))
+        name = next(uncompiled(name) for name, layer in model.named_modules() if layer is place.layer)
+        return self._twins[model].state_dict(keep_vars=True).get(f"{name}.{place.key}".lstrip("."))
 
 
 def _places_of(module: nn.Module) -> dict[Tensor, list[_Place]]:
@@ -189,7 +219,10 @@ def _with_values(meta: Tensor, whole: Tensor, device: torch.device) -> Tensor:
     """Return a real tensor with the layout of a meta one, and with this rank's part of `whole` in it."""
     real = torch.empty_like(meta.detach(), device=device)
     local_part(real).copy_(local_part(sharded_like(meta, whole)))
-    return _of_same_kind(meta, real)
+    real = _of_same_kind(meta, real)
+    if not is_sharded(meta):
+        vars(real).update(vars(meta))  # Models mark parameters so, as with `_no_weight_decay`.
+    return real
 
 
 def _refuse_loose_tensors(module: nn.Module) -> None:

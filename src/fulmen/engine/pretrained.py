@@ -5,11 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from torch import nn
 
+from fulmen._support.libraries import is_from_transformers
 from fulmen.engine.optimization.optimizer import ManagedOptimizer
-
-
-def is_from_transformers(layer: nn.Module) -> bool:
-    return any(kind.__module__ == "transformers.modeling_utils" for kind in type(layer).__mro__)
 
 
 def wake(module: nn.Module, optimizers: Sequence[ManagedOptimizer], undo: contextlib.ExitStack) -> list[nn.Module]:

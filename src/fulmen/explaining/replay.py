@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer, seed_everything
@@ -14,7 +13,6 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from fulmen import callbacks
 from fulmen._support import lightning
 from fulmen._support.batch import duplicate
-from fulmen.checkpoint import reading
 from fulmen.checkpoint.writer import CheckpointWriter
 from fulmen.data.all_ranks import for_all_ranks
 from fulmen.engine.batch import Batch
@@ -45,10 +43,6 @@ class Reached(Exception):
 
 class ReadOnly(CheckpointWriter):
     """Loads checkpoints, and passes over any hook's wish to save or remove one."""
-
-    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
-        """Load a file, or a folder of shards as whole tensors."""
-        return reading.read(Path(path)) if Path(path).is_dir() else super().load_checkpoint(path)
 
     def save_checkpoint(self, *_: Any, **__: Any) -> None:
         """Do nothing."""

@@ -112,7 +112,7 @@ class RunFolder:
             if not has_searched:
                 self.find_start(is_empty=starts_again, known_damaged=damaged)
             if storage and is_writer and not self.is_taken:
-                stack.enter_context(mirror.mirroring(storage, self.path, self._may_be_copied))
+                stack.enter_context(mirror.mirroring(storage, self.path, self._may_be_copied, damaged))
             yield
 
     def _may_be_copied(self) -> bool:

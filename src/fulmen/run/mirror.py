@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from fulmen._support import messages
@@ -19,12 +19,15 @@ _TRIES_AT_THE_END = 3
 
 
 @contextlib.contextmanager
-def mirroring(storage: Storage, run_dir: Path, may_begin: Callable[[], bool]) -> Iterator[None]:
+def mirroring(
+    storage: Storage, run_dir: Path, may_begin: Callable[[], bool], damaged: Collection[str]
+) -> Iterator[None]:
     """Copy the folder in a thread during the block. The thread only reads the disk, so training never waits.
 
-    It leaves the mirror alone until `may_begin` is true, or the block has ended well.
+    It leaves the mirror alone until `may_begin` is true, or the block has ended well. It passes over the `damaged`
+    checkpoints.
     """
-    thread = _MirrorThread(Uploader(storage, run_dir), may_begin)
+    thread = _MirrorThread(Uploader(storage, run_dir, damaged), may_begin)
     thread.start()
     try:
         yield

@@ -29,7 +29,7 @@ def test_and_store(parts: RunParts, model: Any = None, *args: Any, **kwargs: Any
         status_file.write(folder.path, status)
         reports.add_test_scores(folder.path, status.test)
         if folder.options.mirror:
-            with mirror.mirroring(Storage(folder.options.mirror), folder.path, lambda: False):
+            with mirror.mirroring(Storage(folder.options.mirror), folder.path, lambda: False, folder.record.damaged):
                 pass  # It copies once at its end.
     return results
 

@@ -10,7 +10,7 @@ import os
 import posixpath
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from fulmen._support import files, messages
@@ -30,8 +30,10 @@ _SECONDS_FOR_OLDER = 10  # For checkpoints that `keep_last` keeps too, before a 
 class Uploader:
     """Copies what is new in a run's folder, in one round for each call of `sync`."""
 
-    def __init__(self, storage: Storage, run_dir: Path) -> None:
+    def __init__(self, storage: Storage, run_dir: Path, damaged: Collection[str] = ()) -> None:
+        """`damaged` names checkpoints that do not load. They count as absent until they are written again."""
         self.storage, self.run_dir, self.claim = storage, run_dir, Claim(storage)
+        self._damaged = {name: _written(run_dir / "checkpoints" / name) for name in damaged}
         self._staging = files.partial_path(run_dir / "upload")
         self._scratch = files.partial_path(run_dir / "mirrored-status")
         self._stored: dict[str, str] = {}  # The mirror's whole checkpoints, and the names that they are stored under.
@@ -50,6 +52,7 @@ class Uploader:
         """Copy one round. This does nothing unless a checkpoint or the run's state is new, or a heartbeat is due."""
         own = statuses.written_status(Storage(self.run_dir))
         saved = names.oldest_first(self.run_dir / "checkpoints")
+        saved = [one for one in saved if one.name not in self._damaged or self._damaged[one.name] != _written(one)]
         if own is None:
             return
         state = (
@@ -88,6 +91,7 @@ class Uploader:
         theirs = self.claim.check(own.id)
         if not self.claim.is_made and theirs and theirs.mirror:
             self._stored, self._sent = statuses.checkpoints_of(self.storage, theirs), dict(theirs.mirror["sent"])
+            self._stored = {name: one for name, one in self._stored.items() if name not in self._damaged}
             if self._stored and (not saved or names.order_of(list(self._stored)[-1]) > names.order_of(saved[-1].name)):
                 raise RuntimeError(f"it is ahead, at {list(self._stored)[-1]}")
             self._first_step = statuses.first_step_in(self.storage, _LOG)
@@ -209,6 +213,10 @@ def _files_in(folder: Path, without: str = "") -> Iterator[Path]:
 def _parts_of(checkpoint: Path) -> list[str]:
     """Name the files in a folder of shards. A checkpoint that is one file has only "."."""
     return [path.name for path in checkpoint.iterdir()] if checkpoint.is_dir() else ["."]
+
+
+def _written(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if path.exists() else None
 
 
 def _mark(path: Path) -> list[int]:

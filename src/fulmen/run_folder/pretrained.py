@@ -10,12 +10,14 @@ from typing import Any, TypeVar
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from fulmen._support import messages
+from fulmen._support.libraries import has_adapters, is_from_transformers
 from fulmen._support.names import listing, uncompiled
 from fulmen.checkpoint import export, reading
+from fulmen.checkpoint.conversions import converted_for
 from fulmen.checkpoint.names import WEIGHTS
 from fulmen.checkpoint.stored import Stored, in_safetensors
 from fulmen.checkpoint.weights import is_callback_owned, load_weights
+from fulmen.optim.selector import match_module, parse_patterns
 from fulmen.run_folder import final
 from fulmen.run_folder.status import STATUS, read_status
 from fulmen.run_folder.storage import Storage
@@ -24,7 +26,7 @@ M = TypeVar("M", bound=nn.Module)
 _INDEX = f"{WEIGHTS}.index.json"  # transformers' list of a large model's files.
 
 
-def load_pretrained(network: M, path: str | os.PathLike[str], *, strict: bool = True) -> M:
+def load_pretrained(network: M, path: str | os.PathLike[str], *, new: str | None = None) -> M:
     """Load saved weights into a network without ever holding all of them in memory, and return the network.
 
     A network on the meta device gets them when a run has sharded it, one layer at a time. Names are matched up to a
@@ -34,30 +36,44 @@ def load_pretrained(network: M, path: str | os.PathLike[str], *, strict: bool = 
         network: Any torch module.
         path: A local safetensors file, a folder from `save_pretrained` or `snapshot_download`, a checkpoint, or a run's
             folder.
-        strict: False lets the file lack some of the network's weights, such as a new head's.
+        new: A regex for the submodules that start afresh, such as a new head. The file must have all other weights.
 
     Example:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
         fulmen.load_pretrained(model, folder)
     """
+    found = _read(Path(path).expanduser())
+    if any(map(has_adapters, network.modules())) and not any("base_layer" in name for name in found):
+        raise ValueError(
+            "network: it has peft's adapters, and the file has none. Load the base model before peft wraps it."
+        )
+    patterns = () if new is None else parse_patterns(new, "new")
     live = {uncompiled(n): one for n, one in network.state_dict(keep_vars=True).items() if not is_callback_owned(n)}
-    saved = _renamed_for(live, _read(Path(path).expanduser()), path)
+    wanted = {name: one for name, one in live.items() if not match_module(patterns, name)}
+    if patterns and len(wanted) == len(live):
+        raise ValueError(f"new: {new!r} matches no module with weights.")
+    if is_from_transformers(network) and not wanted.keys() <= found.keys():
+        found = converted_for(network, found)
+    saved = _renamed_for(wanted, found, path)
+    _require_fit(wanted, saved, path)
+    load_weights(network, saved, strict=False)
+    return network
+
+
+def _require_fit(live: Mapping[str, Any], saved: Mapping[str, Any], path: object) -> None:
     loaded = {id(live[name]) for name in saved}  # A tied weight is saved under one of its names.
-    missing = [name for name, one in live.items() if id(one) not in loaded]
-    misfits = [
+    problems = [f"{name} is missing" for name, one in live.items() if id(one) not in loaded]
+    problems += [
         f"{name} is {list(value.shape)} there and {list(live[name].shape)} here"
         for name, value in saved.items()
         if isinstance(value, Tensor | Stored) and value.shape != live[name].shape
     ]
-    if misfits:
-        raise ValueError(f"The weights in {path} do not fit this network: {listing(misfits)}.")
-    if missing and strict:
-        raise ValueError(f"{path} lacks {listing(missing)}. If those are meant to be new, pass strict=False.")
-    if missing:
-        messages.info(f"{path} lacks {listing(missing)}, which start from their initial values.")
-    load_weights(network, saved, strict=False)
-    return network
+    if problems:
+        raise ValueError(
+            f"The weights in {path} do not fit this network: {listing(problems)}. Name the modules that are meant to "
+            "start afresh, as in new='classifier'."
+        )
 
 
 def _read(path: Path) -> Mapping[str, Any]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fulmen._support import messages
+from fulmen._support.libraries import is_from_transformers
 from fulmen._support.memory import is_out_of_memory, release_memory
 from fulmen.engine import keeping
 from fulmen.engine.batch import Batch
@@ -19,7 +20,6 @@ from fulmen.engine.counting import trial
 from fulmen.engine.counting.counter import Finding, Rule, count_by
 from fulmen.engine.counting.trial import Reading
 from fulmen.engine.parallel.fsdp_precision import gathers_in_16_bits
-from fulmen.engine.pretrained import is_from_transformers
 from fulmen.engine.training import Training
 
 _BATCHES_TO_TRY = 3

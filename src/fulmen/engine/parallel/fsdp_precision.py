@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fulmen._support.sharding import is_sharded
 
@@ -30,7 +31,7 @@ def shard_in_bfloat16(block: nn.Module, uses: Counter[Tensor], options: dict[str
         fully_shard(norm, **options)
     policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
     fully_shard(block, **options, mp_policy=policy)
-    vars(block)["forward"] = _under_autocast(block.forward, options["mesh"].device_type)
+    vars(block)["forward"] = _under_autocast(block, options["mesh"].device_type)
     return True
 
 
@@ -59,10 +60,20 @@ def _norms_beside_products(
     return norms if has_products else None
 
 
-def _under_autocast(forward: Callable[..., Any], device_type: str) -> Callable[..., Any]:
-    """Let a hook call the block too. Hooks run outside autocast, and expect 32 bits back."""
+def _under_autocast(block: nn.Module, device_type: str) -> Callable[..., Any]:
+    """Return the block's forward, which a hook may call too. Hooks run outside autocast, and expect 32 bits back."""
+    own, is_checked = block.forward, False
 
-    @functools.wraps(forward)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        nonlocal is_checked
+        if torch.compiler.is_compiling() or is_checked:
+            return own(*args, **kwargs)
+        with _RefusingFullPrecision(block, device_type):
+            output = own(*args, **kwargs)
+        is_checked = True
+        return output
+
+    @functools.wraps(own)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         if torch.is_autocast_enabled(device_type):
             return forward(*args, **kwargs)
@@ -71,3 +82,23 @@ def _under_autocast(forward: Callable[..., Any], device_type: str) -> Callable[.
         return apply_to_collection(output, Tensor, lambda one: one.float() if one.dtype is torch.bfloat16 else one)
 
     return wrapped
+
+
+class _RefusingFullPrecision(TorchFunctionMode):
+    """Raises if a block computes with a weight where it has turned autocast off. That weight is rounded already."""
+
+    def __init__(self, block: nn.Module, device_type: str) -> None:
+        super().__init__()
+        self._names = {id(one): name for name, one in block.named_parameters() if one.dtype is torch.bfloat16}
+        self._block, self._device_type = type(block).__name__.removeprefix("FSDP"), device_type
+
+    def __torch_function__(self, function: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
+        is_question = getattr(function, "__name__", "") in ("__get__", "size")
+        names = [self._names[id(one)] for one in args if id(one) in self._names]
+        if names and not (is_question or torch.is_autocast_enabled(self._device_type)):
+            raise ValueError(
+                f"{self._block} uses {names[0]} with autocast off, and under 'bf16-mixed' FSDP2 gathers that weight in "
+                "bfloat16. To keep 32 bits, call fully_shard on the blocks and the network yourself, in parallelize= "
+                "or configure_model."
+            )
+        return function(*args, **(kwargs or {}))
