@@ -1,6 +1,7 @@
 """Programs that would train wrongly in silence: each is put right, or refused beside a neighbour that runs."""
 
 import copy
+import shutil
 
 import lightning
 import pytest
@@ -25,6 +26,7 @@ IDS = torch.randint(8, (4, 40), generator=torch.Generator().manual_seed(0))
 def pretrained(name="GPT2", **options):
     sizes = {"vocab_size": 8, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     torch.manual_seed(0)
+    shutil.rmtree(name, ignore_errors=True)  # Earlier models may have mapped the file, so it must not be written over.
     transformers.AutoModelForCausalLM.from_config(getattr(transformers, f"{name}Config")(**sizes)).save_pretrained(name)
     return transformers.AutoModelForCausalLM.from_pretrained(name, **options)
 
