@@ -29,7 +29,7 @@ SECONDS = 465
 CLOTHES = ("--quick", "--data", ".")
 EXAMPLES = {
     **dict.fromkeys(("continual", "fashion_mnist", "gan", "simclr", "optuna_search"), CLOTHES),
-    **dict.fromkeys(("digits", "equation", "sweep"), ()),
+    **dict.fromkeys(("digits", "equation", "sweep", "bad_images"), ()),
     "from_yaml": (ROOT / "examples/digits.yaml",),
     "language_model": (ROOT / "docs/concepts.md", "--model", "tiny", "--quick", "--lora"),
     "muon_transformer": ("--quick",),
