@@ -271,7 +271,7 @@ def forward(self, batch, stage, forward=forward):
     Path("whole").mkdir()
     subprocess.run([sys.executable, "../train.py"], cwd="whole", env=environment, check=True)
     found, expected = (Path(root, "runs/cluster/model.safetensors").read_bytes() for root in (".", "whole"))
-    assert found == expected and fulmen.Run("runs/cluster").config["fulmen"]["recipes"][0]["devices"] == 2
+    assert found == expected and fulmen.Run("runs/cluster").config["fulmen"]["stretches"][0]["devices"] == 2
 
 
 def test_other_arithmetic_and_lenient_determinism_are_named(said):

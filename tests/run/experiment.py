@@ -107,7 +107,8 @@ class Script:
         if self.kind == "transformers":
             logits = module.net(input_ids=(x.abs() * 3).long().clamp(max=99)).logits
         else:
-            logits = module.net[1:](module.net[0](x).detach()) if has("detach") else module.net(x)
+            with module.net[0].register_forward_hook(lambda _, __, out: out.detach() if has("detach") else out):
+                logits = module.net(x)
         if has("helper"):
             logits = logits.sigmoid()
         loss = F.cross_entropy(logits, batch["y"], label_smoothing=0.1 * has("smoothing"))
