@@ -384,3 +384,14 @@ def test_shards_lose_no_sample_when_the_passes_change(said):
     fit(12, True)
     assert sorted(seen) == sorted(X[:, 0].tolist())
     assert any("began with 5 lanes, and now has 3 passes" in text for text in said["WARNING"])
+
+
+def test_a_count_beside_batchnorm_in_micro_batches_of_two_is_not_refused():
+    def forward(self, batch, stage):
+        self.count += 1
+        return {**classify(self, batch, stage), "num_items": len(batch[0])}
+
+    module = classifier(forward=forward, net=nn.Sequential(nn.BatchNorm1d(4), mlp()), micro_batch_size=2)
+    module.register_buffer("count", torch.zeros(()))
+    trainer(max_steps=1).fit(module, data())
+    assert module.count > 0

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from fulmen._support.batch import join
+from fulmen._support.batch import duplicate, join
 from fulmen._support.compare import digest
 from fulmen._support.names import listing
 from fulmen.engine.batch import Batch
@@ -35,7 +35,7 @@ def check_changes(training: Training, buffers: PassBuffers, batch: Batch) -> Non
             size = training.runner.splitter.splittable_size(data)
             half = training.runner.splitter.rows_of(data, slice(size // 2, size))
             if size == 2:  # BatchNorm refuses a single row.
-                half = join([half, half], [1, 1], [1, 1])
+                half = join([half, duplicate(half)], [1, 1], [1, 1])
             by_half = _left_by(training, buffers, half)
         parameters = dict(training.module.named_parameters())
         for name, value in once.items():  # A parameter is not put back between the passes.
