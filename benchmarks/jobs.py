@@ -4,6 +4,7 @@ Every contender shuffles, trains with AdamW, a cosine schedule and clipping, and
 """
 
 import functools
+import gc
 import math
 import statistics
 import sys
@@ -192,6 +193,7 @@ LOOPS = {"fulmen": with_fulmen, "Lightning": with_lightning, "HF Trainer": with_
 def seconds(loop, job, data, device):
     torch.manual_seed(0)
     net = job.network()
+    gc.collect()  # Nobody pays for the garbage of the contender before.
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         loop(job, net, *data, folder, device)

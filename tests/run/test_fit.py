@@ -8,6 +8,7 @@ import torch
 from omegaconf import OmegaConf
 from safetensors.torch import load_file
 from torch import nn
+from torch.utils.data import TensorDataset, default_collate
 
 import fulmen
 from fulmen._support.files import FolderLock
@@ -218,3 +219,16 @@ def test_a_checkpoint_of_a_plain_lightning_module_resumes():
         module, loader(DATA), ckpt_path=first.checkpoint_callback.best_model_path
     )
     assert_same(module.net, train_by_hand(mlp(), DATA * 2))
+
+
+def test_a_data_set_in_memory_is_never_copied_whole():
+    """Its samples are views, and a deep copy of a view copies all that lies behind it."""
+    rows, storages = TensorDataset(*batches([100])[0]), []
+
+    def collate(samples):
+        storages.extend(inputs.untyped_storage() for inputs, _ in samples)
+        return default_collate(samples)
+
+    fulmen.fit(classifier(), fulmen.DataModule(rows, batch_size=8, collate_fn=collate), max_steps=2, **FLAGS)
+    whole = rows.tensors[0]
+    assert {one.data_ptr() for one in storages if one.nbytes() == whole.nbytes} == {whole.data_ptr()}

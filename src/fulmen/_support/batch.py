@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import TorchFunctionMode
 
 from fulmen._support.batch_types import batch_type_of
 
@@ -244,6 +245,19 @@ def copied(value: Any) -> Any:
     return _rebuild(value, lambda _, field: copied(field))
 
 
+class _CopyingViews(TorchFunctionMode):
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.__deepcopy__ and type(args[0]) is torch.Tensor:
+            return duplicate(args[0])
+        return function(*args, **(kwargs or {}))
+
+
+def deep_copy(samples: Any) -> Any:
+    """Return a deep copy. For a row of a tensor, `copy.deepcopy` would copy the whole tensor, which is the data set."""
+    with _CopyingViews():
+        return copy.deepcopy(samples)
+
+
 def duplicate(batch: Any) -> Any:
     """Return a copy that stays as it is when forward writes to the batch. What cannot be copied is shared."""
     if isinstance(batch, torch.Tensor):
@@ -251,7 +265,7 @@ def duplicate(batch: Any) -> Any:
     with contextlib.suppress(TypeError, RuntimeError):
         if list(fields_of(batch)):
             return _rebuild(batch, lambda _, field: duplicate(field))
-        return copy.deepcopy(batch) if isinstance(batch, np.ndarray) or _holds_samples(batch) else batch
+        return deep_copy(batch) if isinstance(batch, np.ndarray) or _holds_samples(batch) else batch
     return batch
 
 

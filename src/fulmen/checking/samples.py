@@ -14,6 +14,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import IterableDataset
 
 from fulmen._support import lightning, rng
+from fulmen._support.batch import deep_copy
 from fulmen._support.compare import digest
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import can_seek, datasets_in
@@ -82,7 +83,7 @@ def _read(loaders: Any, mode: Any) -> list[Any]:
     generators = {generator: generator.get_state() for generator in rng.generators_of(*combined.flattened)}
     combined.flattened = list(map(_spare, combined.flattened))
     try:
-        return [copy.deepcopy(batch) for batch, _, _ in itertools.islice(combined, _BATCHES)]
+        return [deep_copy(batch) for batch, _, _ in itertools.islice(combined, _BATCHES)]
     finally:
         for generator, state in generators.items():
             generator.set_state(state)

@@ -1,6 +1,5 @@
 """Whether a batch gives the gradient of its two halves, weighed by their `num_items`."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -105,7 +104,7 @@ def _splits(train: Sequence[Any], data: object) -> list[list[Any]]:
             raise NotChecked(
                 "the batch cannot be split, and there are no samples to collate its halves from"
             ) from error
-        rows = copy.deepcopy([sample_at(dataset, index % len(dataset)) for index in range(8)])
+        rows = batches.deep_copy([sample_at(dataset, index % len(dataset)) for index in range(8)])
         splits = [list(map(getattr(data, "collate_fn", None) or default_collate, (rows, rows[:4], rows[4:])))]
     if not splits:
         raise NotChecked("a batch of one sample has no halves")
@@ -137,7 +136,7 @@ class _Gradient:
                 torch.autograd.backward(losses)
 
         self.module.zero_grad()
-        for batch in move_data_to_device(copy.deepcopy(parts), self.module.device):
+        for batch in move_data_to_device(batches.deep_copy(parts), self.module.device):
             output = self._runner.run(Pass(0, batch, seed), Learner(backward, []))
         if waiting:
             self.is_global = True

@@ -1,7 +1,6 @@
 """Reads a few samples of the data under a fixed seed, in a way that leaves no trace in what training will read."""
 
 import contextlib
-import copy
 import functools
 import io
 import itertools
@@ -27,6 +26,7 @@ from torch.utils.data import (
 )
 
 from fulmen._support import rng, values
+from fulmen._support.batch import deep_copy, duplicate
 from fulmen._support.compare import digest
 from fulmen.data import hugging_face
 from fulmen.data.contents import GENERATORS, contents_of, generators_in, seed_generator
@@ -90,9 +90,9 @@ class Source:
     def _reading_of(self, samples: Any) -> Reading:
         if self.collate is None:
             batches = [self.convert(item) for item in samples]
-            return Reading(sketch(batches), batches[0])
+            return Reading(sketch(batches), duplicate(batches[0]))
         try:
-            few = copy.deepcopy(samples[: self.batch_size]) if isinstance(samples, list) else samples
+            few = deep_copy(samples[: self.batch_size]) if isinstance(samples, list) else samples
             return Reading(sketch(self.collate(samples)), self.collate(few))
         except Exception:  # noqa: BLE001  # It may need samples that a batch sampler has matched.
             return Reading(sketch(samples), None)
