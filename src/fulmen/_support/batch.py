@@ -246,6 +246,8 @@ def copied(value: Any) -> Any:
 
 
 class _CopyingViews(TorchFunctionMode):
+    """Makes `copy.deepcopy` clone only the elements that each tensor shows."""
+
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.Tensor.__deepcopy__ and type(args[0]) is torch.Tensor:
             return duplicate(args[0])

@@ -7,6 +7,8 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 
 class BatchType(NamedTuple):
+    """Holds the two functions that were registered for one kind of batch."""
+
     size: Callable[[Any], int]
     split: Callable[[Any, int, int], Any]
 

@@ -28,9 +28,7 @@ CONTAINERS = frozenset(_CONTAINERS.values())
 _FACTORIES = {kind.__name__: kind for kind in (int, float, *CONTAINERS)}  # Those of a `defaultdict`.
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _MOST_BYTES_TO_HASH = 2**24
-_MOST_BYTES_INLINE = (
-    1024  # A replay buffer has many small arrays, and each tensor is a file of its own in a checkpoint.
-)
+_MOST_BYTES_INLINE = 1024  # A replay buffer has many small arrays, and a checkpoint has a file for each tensor.
 
 Known = Mapping[str, object]  # Datasets that every start of the program builds alike. Only their names are saved.
 _NONE: Known = {}

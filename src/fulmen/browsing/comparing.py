@@ -17,6 +17,8 @@ _IGNORED = ("trainer.enable_", "Trainer.", "scale.")  # The second repeats "trai
 
 
 class Found(NamedTuple):
+    """Holds one run that a search has found."""
+
     storage: Storage
     status: Status | None
     problem: str = ""  # Why it has no status.
@@ -107,7 +109,7 @@ def _short(name: str, among: Iterable[str]) -> str:
 
 
 def sort_key(value: Any) -> tuple[bool, Any]:
-    """Numbers before texts, and a-2 before a-10."""
+    """Return a key that puts numbers before texts, and a-2 before a-10."""
     if isinstance(value, int | float):
         return False, value
     return True, [

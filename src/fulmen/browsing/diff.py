@@ -16,6 +16,8 @@ Differences = dict[str, list[Any]]  # By a setting's full name, each run's value
 
 
 class Comparison(NamedTuple):
+    """Holds all the ways in which two runs differ."""
+
     runs: list[str]
     recipe: Differences
     provenance: Differences
@@ -57,9 +59,8 @@ def _differences(first: dict[str, Any], second: dict[str, Any]) -> Differences:
 
 
 def as_json(comparison: Comparison) -> str:
-    finite = json.loads(
-        json.dumps(comparison._asdict(), default=str), parse_constant=lambda _: None
-    )  # JSON has no NaN.
+    text = json.dumps(comparison._asdict(), default=str)
+    finite = json.loads(text, parse_constant=lambda _: None)  # JSON has no NaN.
     return json.dumps(finite, indent=1)
 
 

@@ -42,10 +42,8 @@ def draw(runs: Sequence[Found], output: Path, values: re.Pattern[str] | None, *,
             for label, group in zip(_labels(runs), groups, strict=True)
         ]
     across = min(len(names), 2 if len(names) == 4 else 3)
-    down, legend_across = (
-        math.ceil(len(names) / across),
-        max(1, min(4, len(runs) + len(_MARKS), 52 * across // max(22, *map(len, labels)))),
-    )
+    down = math.ceil(len(names) / across)
+    legend_across = max(1, min(4, len(runs) + len(_MARKS), 52 * across // max(22, *map(len, labels))))
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         height = 2.8 * down + 0.3 + 0.2 * math.ceil(len(runs) / legend_across)
         figure = Figure(
@@ -124,7 +122,7 @@ def _mark(panel: Any, events: dict[str, np.ndarray], steps: np.ndarray, values: 
 
 
 def _panels(known: set[str], wanted: re.Pattern[str] | None) -> list[str]:
-    """Losses first. Unless they are asked for, epoch means and the rates of single groups are left out."""
+    """Choose the values to draw, losses first. Epoch means and single groups' rates must be asked for."""
     if wanted:
         names = [name for name in known if wanted.search(name)]
     else:
@@ -140,7 +138,7 @@ def _panels(known: set[str], wanted: re.Pattern[str] | None) -> list[str]:
 
 
 def _thinned(points: list[tuple[int, float]] | np.ndarray) -> tuple[np.ndarray, ...]:
-    """Steps, and the mean, least and greatest value near each."""
+    """Return at most `_MOST_POINTS` steps, and the mean, least and greatest value near each."""
     table = points if isinstance(points, np.ndarray) else np.fromiter(points, np.dtype((float, 2)), len(points))
     steps, values = table.T
     values = np.where(np.isfinite(values), values, np.nan)

@@ -68,9 +68,8 @@ def order_by(columns: dict[str, list[Any]], name: str, *, reverse: bool) -> list
         raise unknown(f"--sort {name}", "column", name, columns)
     values = [value.mean if isinstance(value, Spread) else value for value in columns[key]]
     known = [index for index, value in enumerate(values) if value is not None and value == value]
-    return sorted(known, key=lambda index: sort_key(values[index]), reverse=reverse) + sorted(
-        {*range(len(values))} - {*known}
-    )
+    others = sorted(set(range(len(values))) - set(known))
+    return sorted(known, key=lambda index: sort_key(values[index]), reverse=reverse) + others
 
 
 def as_json(runs: Sequence[Found], order: Sequence[int], groups: Sequence[Sequence[Found]] | None = None) -> str:

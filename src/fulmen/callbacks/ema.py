@@ -118,9 +118,8 @@ class EMA(Callback):
         for other in [c for c in lightning.callbacks_of(trainer) if isinstance(c, EMA) and c is not self]:
             if other.average_name != self.average_name:
                 continue
-            if (self.target is None) == (other.target is None) and f"{other.target or other.source}.".startswith(
-                written
-            ):
+            is_inside = f"{other.target or other.source}.".startswith(written)
+            if is_inside and (self.target is None) == (other.target is None):
                 raise ValueError(f"{self.state_key} and {other.state_key} stand for the same weights. Keep one.")
         source = self._network(module, self.source)
         if self.target is not None:

@@ -14,6 +14,8 @@ from fulmen.engine.callback import Callback, Context
 
 
 class Vote(enum.Enum):
+    """Names what a listener can say about stopping."""
+
     STOP = enum.auto()
     DONT_STOP = enum.auto()
     NO_DECISION = enum.auto()
@@ -49,7 +51,7 @@ class Listener:
         """Called before a new run."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What a resumed run needs, as tensors and plain values."""
+        """Return what a resumed run needs, as tensors and plain values."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -130,7 +130,7 @@ class PredictionWriter(Callback):
 
 
 class _Spill:
-    """One rank's rows of one loader, in temporary files."""
+    """Keeps one rank's rows of one loader in temporary files."""
 
     def __init__(self, folder: Path, rows_per_file: int) -> None:
         self.scratch = tempfile.TemporaryDirectory(prefix=".predicting-", dir=folder)

@@ -22,7 +22,7 @@ from fulmen.run.fit import data_arguments, parse_fit_options
 
 @dataclass(frozen=True)
 class Report:
-    """What `fulmen.check` returns."""
+    """Holds what `fulmen.check` has found."""
 
     findings: list[str]
     """Each names a cause and its fix."""

@@ -33,6 +33,8 @@ class NotChecked(Exception):
 
 
 class Batches(NamedTuple):
+    """Holds the few batches that all probes use."""
+
     train: list[Any]
     val: list[Any]
     datamodule: LightningDataModule | None  # A copy.

@@ -112,12 +112,16 @@ def _splits(train: Sequence[Any], data: object) -> list[list[Any]]:
 
 
 class _Result(NamedTuple):
+    """Holds what forward and backward have given for one batch."""
+
     vector: Tensor  # The gradient of the batch's losses.
     items: float
     loss: float
 
 
 class _Gradient:
+    """Computes the module's gradient as one vector, and leaves its buffers as they were."""
+
     def __init__(self, adapter: Adapter) -> None:
         self.module = module = adapter.module
         self.parameters = [p for p in own_parameters(module) if p.requires_grad]
@@ -127,7 +131,7 @@ class _Gradient:
         self.is_global = False
 
     def __call__(self, *parts: Any, seed: int = 0) -> _Result:
-        """Of one batch, or of several that a GlobalLoss joins."""
+        """Return the gradient of one batch, or of several that a GlobalLoss joins."""
         waiting: list[GlobalLoss] = []
 
         def backward(_: object, output: StepOutput) -> None:
@@ -150,7 +154,7 @@ class _Gradient:
 
 
 def _compare(gradient: _Gradient, batch: Any, *halves: Any) -> tuple[float, float]:
-    """How far the halves' weighted mean is from the batch's gradient, and how far the best of any weights is."""
+    """Return how far the halves' weighted mean is from the batch's gradient, and how far the best mix is."""
     if gradient.is_global:
         return (_distance(gradient(batch).vector, gradient(*halves).vector),) * 2
     whole, ((first, count, _), (second, other, _)) = gradient(batch)[0], map(gradient, halves)

@@ -43,6 +43,8 @@ _FLAGS |= dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_
 
 
 class Trial(Callback):
+    """Runs the probes that need a Trainer. It is also that Trainer's callback, to look at the module in between."""
+
     def __init__(
         self, copy_module: Callable[[], LightningModule], batches: Callable[[], Batches], flags: dict[str, Any]
     ) -> None:
@@ -213,6 +215,8 @@ def _is_a_refusal(error: Exception) -> bool:
 
 
 class _Repeated:
+    """Gives copies of a few batches, again and again unless `once`."""
+
     def __init__(self, batches: list[Any], *, once: bool = False) -> None:
         self.batches = batches
         self.count = len(batches) if once else 10 * _STEPS
@@ -225,6 +229,8 @@ class _Repeated:
 
 
 class _InMemory(CheckpointIO):
+    """Keeps one checkpoint in memory, so that `check` writes no file."""
+
     def save_checkpoint(self, checkpoint: dict[str, Any], *_: Any, **__: Any) -> None:
         self.file = io.BytesIO()
         torch.save(checkpoint, self.file)
@@ -254,7 +260,7 @@ def _weights(module: nn.Module) -> dict[str, str]:
 
 
 def _snapshot(module: LightningModule) -> dict[str, str]:
-    """Every buffer and attribute of every layer, but for those that torch, Lightning and fulmen keep there."""
+    """Hash every layer's buffers and attributes, but not those that torch, Lightning and fulmen keep there."""
     ours = {*vars(Module()), *dir(Module)} - {"_buffers"}
     found: dict[str, str] = {}
     for prefix, layer in module.named_modules():
@@ -279,7 +285,6 @@ def _deep_digest(value: object, depth: int) -> str:
         return digest(pickle.dumps(value))
     if isinstance(value, torch.Tensor | type | Trainer) or (callable(value) and not isinstance(value, nn.Module)):
         return digest(value)
-    members = dict(fields_of(list(value) if isinstance(value, set | deque) else value)) or getattr(
-        value, "__dict__", {}
-    )
+    fields = dict(fields_of(list(value) if isinstance(value, set | deque) else value))
+    members = fields or getattr(value, "__dict__", {})
     return digest([_deep_digest(member, depth - 1) for member in members.values()] if members and depth else value)

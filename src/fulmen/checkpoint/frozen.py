@@ -115,16 +115,13 @@ class FrozenParameters:
         self._has_told = False
 
     def note_start(self, dtype: torch.dtype | None) -> None:
-        """Fingerprint the parameters before any checkpoint is loaded, in the `dtype` that the Trainer will give
-        them.
-        """
+        """Fingerprint the parameters before any checkpoint is loaded, in the `dtype` that they will be given."""
         self._at_start = {name: fingerprint(one, dtype) for name, one in _parameters(self.module).items()}
 
     def note_resume(self, checkpoint: Mapping[str, Any], of_the_best: Collection[str], *, is_fresh: bool) -> None:
         """Take over a checkpoint's fingerprints before it is loaded.
 
-        `of_the_best` names what the best checkpoint leaves out. `is_fresh` says that the module is still as
-        built.
+        `of_the_best` names what the best checkpoint leaves out. `is_fresh` says that the module is still as built.
         """
         fingerprints, live = fingerprints_in(checkpoint), _parameters(self.module)
         if fingerprints or not is_fresh:

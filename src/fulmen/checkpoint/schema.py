@@ -10,24 +10,30 @@ from torch import Tensor
 
 
 class LogState(TypedDict):
-    """Each logged name's weighted sum and weight, over all ranks."""
+    """Holds each logged name's weighted sum and weight, over all ranks."""
 
     row: dict[str, Sequence[float]]  # Since the last row.
     epoch: dict[str, Sequence[float]]
 
 
 class GuardState(TypedDict):
+    """Counts the updates that were skipped."""
+
     skipped: int
     not_finite: int  # Those among the skipped ones.
     in_a_row: int
 
 
 class SchedulesState(TypedDict):
+    """Holds what all of a network's schedules have in common."""
+
     limits: list[float | None]  # What the schedules' lengths followed from.
     plateau_checks: dict[int, int]
 
 
 class UpdaterState(TypedDict):
+    """Holds how far the optimization of one network has come, without torch's own states."""
+
     optimizers: list[dict[str, Any]]  # Each one's name, settings, counters and schedule.
     schedules: SchedulesState
     guard: GuardState
@@ -38,14 +44,14 @@ class UpdaterState(TypedDict):
 
 
 class CallbackState(TypedDict):
-    """The optimization of a network that a callback trains."""
+    """Holds the optimization of a network that a callback trains."""
 
     updater: UpdaterState
     optimizer: dict[str, Any]  # torch's state.
 
 
 class PendingState(TypedDict):
-    """The gradients that optimizers with a `frequency` are still gathering."""
+    """Holds the gradients that optimizers with a `frequency` are still gathering."""
 
     normalizer: float | None
     items: dict[str, float]
@@ -53,7 +59,7 @@ class PendingState(TypedDict):
 
 
 class ModuleState(TypedDict):
-    """What training has changed in the module, and its state dict lacks."""
+    """Holds what training has changed in the module, and its state dict lacks."""
 
     values: dict[str, Any]  # By the attribute's full name, as `_support/values.py` describes them.
     set_at_start: list[str]  # Those numbers and texts that the hooks before training have set, and nothing since.
@@ -61,14 +67,14 @@ class ModuleState(TypedDict):
 
 
 class EpochStart(TypedDict):
-    """What this epoch's start hooks found, so that a resume can call them on the same values."""
+    """Holds what this epoch's start hooks found, so that a resume can call them on the same values."""
 
     scalars: dict[str, Any]
     objects: dict[str, Any]
 
 
 class ShownState(TypedDict):
-    """The values that callbacks can see."""
+    """Holds the values that callbacks can see."""
 
     values: dict[str, Tensor]
     earlier_names: list[str]  # Of those from before this epoch.
@@ -78,6 +84,8 @@ class ShownState(TypedDict):
 
 
 class SharedState(TypedDict):
+    """Holds what is the same on all ranks."""
+
     seed: int | None  # None: the run takes the current one.
     progress: dict[str, Any]
     first_epoch: int
@@ -91,6 +99,8 @@ class SharedState(TypedDict):
 
 
 class RankState(TypedDict):
+    """Holds what one rank has for itself."""
+
     data: dict[str, Any] | None  # Its loader's position.
     data_changes: dict[str, dict[str, Any]]  # What hooks have set on datasets and samplers.
     model: PendingState
@@ -106,5 +116,7 @@ class RankState(TypedDict):
 
 
 class TrainingState(TypedDict):
+    """Holds all that the engine saves."""
+
     shared: SharedState
     ranks: list[RankState]

@@ -78,6 +78,8 @@ def _load(reader: "_Reader", key: str, weights_only: bool, into: torch.Tensor | 
 
 
 class _IndexUnpickler(pickle.Unpickler):
+    """Refuses every class that torch's index of shards does not need."""
+
     def find_class(self, module: str, name: str) -> Any:
         if name not in _IN_AN_INDEX.get(module, ()):
             raise pickle.UnpicklingError(f"the index of its shards names {module}.{name}, which no index has")
@@ -85,6 +87,8 @@ class _IndexUnpickler(pickle.Unpickler):
 
 
 class _Reader(dcp.FileSystemReader):
+    """Reads shards as torch does, but their index only once and without running code."""
+
     def read_metadata(self, *_: Any, **__: Any) -> Metadata:
         return self._index
 

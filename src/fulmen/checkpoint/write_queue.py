@@ -14,7 +14,7 @@ _SECONDS_OF_REST = 0.25  # A thread that wrote all the time would take the GIL f
 
 
 class Write(NamedTuple):
-    """A snapshot that waits to be written."""
+    """Holds a snapshot that waits to be written."""
 
     snapshot: dict[str, Any]
     size: int  # In bytes.

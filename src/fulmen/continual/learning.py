@@ -31,6 +31,8 @@ _MOST_GROWTH = 1e4  # Of the loss, from the first step to the final weights.
 
 @dataclasses.dataclass(frozen=True)
 class Learning:
+    """Trains one update from the state `base`, and scores every task afterwards."""
+
     module: Module
     settings: Settings
     packer: Packer
@@ -50,7 +52,7 @@ class Learning:
         result, notes = fit_with(parts, module, data), module.on_update_end()
         record, weights = parts.folder.record, made_whole(copied_weights(module))
         _refuse_a_failed_run(record, result.metrics, weights)
-        memory = self._without_nonfinite(memory) if record.skipped_updates else memory
+        memory = self._without_nonfinite(memory) if record.skipped_updates else memory  # Else NaN is a mask.
         tasks = {str(task): self._evaluate(result.trainer, task, kept, data.batch_size) for task, kept in validation}
         update = {
             **identity,
@@ -104,7 +106,7 @@ class Learning:
         )
 
     def _without_nonfinite(self, memory: Memory) -> Memory:
-        """They would spoil batches of every later update. Where none was skipped, a NaN means something."""
+        """Drop the samples that are not finite, which would spoil batches of every later update."""
         kept = [packed for packed in memory.samples if self.packer.is_finite(packed)]
         if len(kept) < len(memory.samples):
             messages.warn(f"{len(memory.samples) - len(kept)} samples with NaN or infinity are left out of the memory.")

@@ -20,6 +20,8 @@ Choice = tuple[list[int], list[int]]  # Indices in the old memory, and in the ne
 
 @dataclass(frozen=True)
 class Memory:
+    """Holds the remembered samples, and counts all that it has been offered."""
+
     samples: list[Packed] = field(default_factory=list)
     seen: int = 0
     seen_by_class: dict[str, int] = field(default_factory=dict)  # Only while the policy is "class_balanced".
@@ -58,7 +60,7 @@ def _balanced(
     size: int,
     chance: random.Random,
 ) -> Choice:
-    """Equal room for each class. What a rare one cannot fill goes to the others."""
+    """Give each class equal room. What a rare one cannot fill goes to the others."""
     labels = sorted(chance.sample(sorted(seen), len(seen)), key=lambda label: len(held[label]) + len(offered[label]))
     old: list[int] = []
     new: list[int] = []

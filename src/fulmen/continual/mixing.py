@@ -34,6 +34,8 @@ class Transforms(NamedTuple):
 
 
 class _Transformed(Dataset):
+    """Applies `Transforms` to each sample of a dataset."""
+
     def __init__(self, dataset: Any, transforms: Transforms) -> None:
         self.dataset = dataset
         self.transforms = transforms

@@ -14,7 +14,10 @@ ByTask = Mapping[str, Mapping[str, float]]
 
 
 def scores(module: LightningModule, tasks: ByTask, history: Sequence[Mapping[str, Any]], fresh: str | None) -> dict:
-    """Forgetting is the mean fall from each earlier task's best. `fresh` is the task with a new validation set."""
+    """Return the tasks' metrics, their averages, and the mean fall from each earlier task's best.
+
+    `fresh` is the task with a new validation set, which cannot have fallen.
+    """
     average, forgetting = {}, {}
     for name in dict.fromkeys(name for metrics in tasks.values() for name in metrics):
         values = {task: metrics[name] for task, metrics in tasks.items() if name in metrics}
@@ -31,7 +34,7 @@ def scores(module: LightningModule, tasks: ByTask, history: Sequence[Mapping[str
 
 
 def _earlier_values(history: Sequence[Mapping[str, Any]], task: str, name: str) -> list[float]:
-    """Back to the update that brought the task's present validation set."""
+    """List a task's earlier values, back to the update that brought its present validation set."""
     values = []
     for update in reversed(history):
         if name in update["tasks"].get(task, ()):

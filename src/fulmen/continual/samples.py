@@ -17,12 +17,14 @@ from fulmen._support import rng
 
 
 class Packed(NamedTuple):
+    """Holds one sample: its structure as JSON, and its arrays' bytes."""
+
     outline: bytes
     content: bytes
 
 
 class Packer:
-    """It remembers the classes of the named tuples and mappings that it meets, because a file cannot hold them."""
+    """Packs and unpacks samples. It remembers the classes of named tuples and mappings, which no file can hold."""
 
     def __init__(self) -> None:
         self._classes: dict[str, Any] = {}
@@ -99,6 +101,8 @@ class Packer:
 
 
 class Unpacked(torch.utils.data.Dataset):
+    """Gives packed samples as a dataset, with a new copy at each reading."""
+
     def __init__(self, samples: Sequence[Packed], packer: Packer) -> None:
         self.samples = samples
         self.packer = packer
@@ -111,7 +115,7 @@ class Unpacked(torch.utils.data.Dataset):
 
 
 def fingerprint(packer: Packer, datasets: Iterable[Any]) -> str:
-    """Of every sample's content. It also finds what cannot be stored, before any training."""
+    """Hash every sample's content. This also finds what cannot be stored, before any training."""
     digest = hashlib.sha256()
     for dataset in datasets:
         digest.update(b"dataset")
@@ -122,7 +126,7 @@ def fingerprint(packer: Packer, datasets: Iterable[Any]) -> str:
 
 
 def save_samples(sets: Sequence[Sequence[Packed]], path: Path) -> None:
-    """Three arrays whatever the count, since a safetensors header has a limited size."""
+    """Write sets of samples as three arrays in all, since a safetensors header has a limited size."""
     parts = [part for samples in sets for packed in samples for part in packed]
     arrays: dict[str, np.ndarray] = {
         "bytes": np.frombuffer(b"".join(parts), np.uint8),

@@ -34,6 +34,8 @@ _FOR_RUNS = {  # With their defaults.
 
 @dataclass(frozen=True)
 class Settings:
+    """Holds the parsed arguments. `ModelUpdater` explains each."""
+
     input: Path | None
     output: Path | None
     memory_size: int

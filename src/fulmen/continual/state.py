@@ -30,6 +30,8 @@ _FROM_THE_RUN = ("metrics.csv", "config.yaml")
 
 @dataclass(frozen=True)
 class State:
+    """Holds all that an update starts from."""
+
     weights: Mapping[str, Any]
     history: list[dict[str, Any]] = field(default_factory=list)
     memory: Memory = field(default_factory=Memory)
@@ -49,7 +51,7 @@ def pointer_of(folder: Path) -> bytes | None:
 
 
 def has_state(folder: Path) -> bool:
-    """Whole or not. A first commit that was cut short has left a subfolder, but also the run that wrote it."""
+    """Say whether a folder has a state, whole or damaged. A first commit that was cut short does not count."""
     was_committed = (folder / POINTER).exists() or (folder / WEIGHTS).exists()
     return was_committed or (any(folder.glob("update-*")) and not any(folder.glob("unfinished-*")))
 
@@ -99,7 +101,7 @@ def commit(folder: Path, state: State, report: str, run_dir: Path) -> None:
 
 
 def tidy(folder: Path) -> None:
-    """What follows a commit, and may be repeated. The update before stays, for whoever is still reading it."""
+    """Copy the newest weights to the top, and remove old updates. The one before stays, as someone may read it."""
     current = json.loads((folder / POINTER).read_bytes())["update"]
     with files.replacing(folder / WEIGHTS) as partial:
         shutil.copyfile(folder / current / WEIGHTS, partial)
@@ -110,7 +112,7 @@ def tidy(folder: Path) -> None:
 
 
 def remove_unfinished(folder: Path, update_id: str | None = None) -> None:
-    """One, or all. Renamed first, so that a kill cannot leave half a run to be resumed."""
+    """Remove one unfinished run, or all. Each is renamed first, so a kill cannot leave half of one to resume."""
     for path in list(folder.iterdir()):
         if _UNFINISHED.fullmatch(path.name) and (update_id is None or path == unfinished(folder, update_id)):
             files.remove(path.rename(files.partial_path(path)))

@@ -13,7 +13,7 @@ from fulmen.continual.settings import Settings
 from fulmen.engine import keeping
 from fulmen.engine.forward.output import read_output
 from fulmen.engine.forward.snapshot import Snapshot, metrics_in_use
-from fulmen.engine.global_loss.arguments import loss_with_graph
+from fulmen.engine.global_loss.arguments import losses_of
 from fulmen.engine.module_state import UnsavedState
 from fulmen.module import Module
 from fulmen.run.evidence import witness as witnesses
@@ -62,5 +62,5 @@ def _losses(module: Module, batch: Any) -> list[float]:
         rng.seed_on(module.device, 0)
         with torch.enable_grad():
             output = read_output(module(move_data_to_device(batch, module.device), "fit"), 1, optimizers=None)
-            losses = [loss_with_graph([output.global_loss])] if output.global_loss else output.losses.values()
+            losses = losses_of(output)
         return [float(loss.detach()) for loss in losses if loss.isfinite()]

@@ -36,7 +36,7 @@ class OpenBatches:
 
 
 class BatchLoader(Loader):
-    """A loader of `DataModule`. The training loop calls `read`; evaluation loops and users iterate it.
+    """`DataModule` builds these loaders. The training loop calls `read`; evaluation loops and users iterate them.
 
     Example:
         for batch in fulmen.DataModule(range(10), batch_size=4).train_dataloader():

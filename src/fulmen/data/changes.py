@@ -21,9 +21,7 @@ class DataChanges:
 
     def __init__(self) -> None:
         self._holders: dict[str, object] = {}
-        self._replaced: list[
-            tuple[dict[str, Any], str, Any]
-        ] = []  # What a checkpoint's values have taken the place of.
+        self._replaced: list[tuple[dict[str, Any], str, Any]] = []  # What a checkpoint's values have replaced.
         self._changed: dict[str, set[str]] = {}  # The attributes' names, by holder.
 
     def follow(self, loaders: Sequence[object]) -> None:

@@ -92,7 +92,7 @@ def sample_at(dataset: Any, index: int) -> Any:
 
 
 def can_seek(stream: object) -> bool:
-    """Whether it has a `state_dict` that can be trusted.
+    """Say whether a stream has a `state_dict` that can be trusted.
 
     A shuffled Hugging Face stream's leaves the buffer out. litData's must be told by its loader where it stands.
     """

@@ -34,7 +34,7 @@ _FEW_SHORT_BATCHES = 0.1
 
 
 class _Pass(NamedTuple):
-    """What one lane adds to a batch. Without `global_batch_size`, a rank's batch is one of these."""
+    """Holds what one lane adds to a batch. Without `global_batch_size`, a rank's batch is one of these."""
 
     number: int
     lane: int

@@ -35,6 +35,8 @@ def map_in_workers(
 
 
 class _Calls(Dataset):
+    """Lets a `DataLoader` call a function, with what its sampler gives in place of an index."""
+
     def __init__(self, load: Callable[[Any], LoadedBatch]) -> None:
         self.load = load
 

@@ -39,7 +39,10 @@ def as_loader(combined: CombinedLoader, *, seed: int, rank: int, replicas: int, 
 
 
 class ReplayedLoader(Loader):
-    """A single loader with `state_dict` seeks by that. Any other reads the epoch's earlier batches and drops them."""
+    """Resumes the user's own loaders.
+
+    One with `state_dict` seeks by that; others read the epoch's earlier batches again.
+    """
 
     def __init__(self, combined: CombinedLoader, seed: int, rank: int, replicas: int, first_epoch: int) -> None:
         """`first_epoch` is the one in which the run first got these loaders."""
@@ -56,11 +59,10 @@ class ReplayedLoader(Loader):
         self.has_stream = any(is_stream(part) and not has_exact_length(part) for part in holders)
         self._to_seed: list[DataLoader[Any]] = []  # The loaders whose workers copy a generator of the user's.
         self._first: str | None = None  # The fingerprint of the epoch's first batch.
-        self._counts: dict[int, int] = {}  # How many batches such a one has given in each earlier epoch.
+        self._counts: dict[int, int] = {}  # By epoch, the batches of a loader that goes on.
         given = rng.generators_of(*self.parts)
-        self._generators = [
-            one for one in generators_in(*holders) if type(one) in GENERATORS and one not in given
-        ]  # They go on too.
+        # The data's own generators go on from one epoch to the next too.
+        self._generators = [one for one in generators_in(*holders) if type(one) in GENERATORS and one not in given]
         self._epoch = self._orders_drawn = 0
         self._indices: DrawnIndices | None = None  # Those of the open loader, if its sampler can be watched.
         self._origins: Origins | None = None  # Those of the latest batch.

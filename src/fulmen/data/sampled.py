@@ -52,7 +52,7 @@ class _ListFetcher(IndexFetcher):
 
 
 class SampledSource(SharedSource):
-    """A position counts the sampler's items. With a batch sampler, `batching` must have one item for each rank."""
+    """Counts its position in the sampler's items. With a batch sampler, `batching` must have one item for each rank."""
 
     fetcher: IndexFetcher
 

@@ -56,7 +56,7 @@ def time_workers(dataset: Any, batching: Batching, *, ranks_on_these_cores: int,
 
 def _samples_a_second(loader: BatchLoader, seconds: float) -> float:
     batches, round_size = iter(loader), max(1, loader.num_workers)
-    for _ in range(round_size):  # Starting workers is paid once in a run, so it is not timed.
+    for _ in range(round_size):  # Starting workers is paid only once in an epoch, so it is not timed.
         next(batches)
     started = time.perf_counter()
     for count in itertools.count(1):

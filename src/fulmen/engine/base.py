@@ -33,7 +33,7 @@ DEFAULT_POLICY: str = _Default("skip")
 
 
 class ModuleBase(LightningModule):
-    """The part of `fulmen.Module` that the engine reads, so that the engine need not import the Module."""
+    """Declares the part of `fulmen.Module` that the engine reads, so that the engine need not import the Module."""
 
     optim: Any
     metrics: Metrics

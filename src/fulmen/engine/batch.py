@@ -15,7 +15,7 @@ from fulmen.data.origins import Origins
 
 @dataclass(eq=False)
 class Pass:
-    """The samples that were collated together."""
+    """A pass holds the samples that were collated together."""
 
     number: int  # Under `global_batch_size`, its place in the update over all ranks. Otherwise its batch's index.
     data: Any
@@ -33,7 +33,7 @@ class Pass:
 
 @dataclass(eq=False)
 class MicroBatch:
-    """One call of forward. Its data and its seed are all that is needed to make the call again."""
+    """A micro-batch is one call of forward. Its data and its seed are all that is needed to make the call again."""
 
     data: Any
     seed: int
@@ -55,7 +55,7 @@ class MicroBatch:
 
 @dataclass(eq=False)
 class Batch:
-    """One item of a loader. It has no pass if it is None, as from a `collate_fn` that could read no sample."""
+    """A batch is one item of a loader. It has no pass if it is None, as from a `collate_fn` that read no sample."""
 
     index: int  # In its epoch, or in its evaluation loader.
     data: Any

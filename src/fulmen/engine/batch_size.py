@@ -26,7 +26,7 @@ from fulmen.engine.engine import Engine
 from fulmen.engine.forward.output import StepOutput
 from fulmen.engine.forward.runner import ForwardRunner, Learner
 from fulmen.engine.forward.snapshot import Snapshot
-from fulmen.engine.global_loss.arguments import loss_with_graph
+from fulmen.engine.global_loss.arguments import losses_of
 from fulmen.engine.logging.user_log import UserLog
 from fulmen.engine.module_state import UnsavedState
 from fulmen.engine.parallel.base import has_collective_layers
@@ -136,7 +136,7 @@ def _trial(
     runner = ForwardRunner(engine.adapter, "fit" if is_training else "predict", setting, UserLog())
 
     def backward(_: object, output: StepOutput) -> None:
-        found = [loss_with_graph([output.global_loss])] if output.global_loss else output.losses.values()
+        found = losses_of(output)
         if losses := [loss for loss in found if loss.requires_grad]:
             torch.autograd.backward(losses)
 

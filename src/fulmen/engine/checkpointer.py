@@ -12,7 +12,7 @@ from fulmen._support.ranks import Ranks
 
 
 class RankStatus(NamedTuple):
-    """What a rank tells the others at each update, so that all decide alike without a collective of their own."""
+    """Holds what a rank tells the others at each update, so that all decide alike with no further collective."""
 
     wants_checkpoint: bool
     stop_signal: int  # 0 if none has come.

@@ -67,9 +67,8 @@ class Engine:
         """Give values to the tensors that are on the meta device. All ranks must call this."""
         trainer = lightning.attached_trainer(self.module)
         if trainer is not None and has_meta_tensors(self.module):
-            seed = self.run.ranks.exchange(
-                rng.run_seed() if self.run.settings.seed is None else self.run.settings.seed
-            )[0]
+            given = self.run.settings.seed
+            seed = self.run.ranks.exchange(rng.run_seed() if given is None else given)[0]
             self.meta_weights.materialize(trainer.strategy.root_device, seed, self.run.examiner.see_first_values)
 
     @torch.compiler.disable
@@ -83,8 +82,10 @@ class Engine:
             kwargs = {"batch_size": sum(one.size for one in batch.passes), **kwargs}  # A filler counts for nothing.
         if run.user_log.counter and kwargs.get("batch_size") is None and len(args) < _BATCH_SIZE_POSITION:
             count = run.user_log.counter.count_logged(name, value)
-            if count is not None:  # A mean of nothing is NaN, and would spoil the epoch's.
-                value, kwargs = value.where(torch.as_tensor(count) > 0, 0), {**kwargs, "batch_size": count}
+            if count is not None:
+                kwargs = {**kwargs, "batch_size": count}
+            if isinstance(count, torch.Tensor) or count == 0:  # A mean of nothing is NaN, and would spoil the epoch's.
+                value = value.where(torch.as_tensor(count) > 0, 0)
         if not run.user_log.hold(name, value, args, kwargs):
             if module.trainer.training and kwargs.get("on_step") is not False:
                 metric_states.cache_running_value(value)

@@ -32,7 +32,7 @@ from fulmen.engine.trainer_run import TrainerRun
 
 
 class Evaluator:
-    """Every evaluation draws the same random numbers, so that scores differ by the weights alone."""
+    """Runs the steps of an evaluation. Each draws the same random numbers, so scores differ by the weights alone."""
 
     def __init__(self, run: TrainerRun) -> None:
         self._run, self._module, self._ranks = run, run.module, run.ranks

@@ -35,7 +35,7 @@ _AUDIENCES: dict[Audience, Callable[[object], bool]] = {
 
 
 class Listener(NamedTuple):
-    """One hook that a callback or the module defines."""
+    """Holds one hook that a callback or the module defines."""
 
     owner: object
     key: str  # It tells the owner from all others, also in a resumed run.

@@ -41,7 +41,10 @@ def watching_for_reads(batches: Iterator[T], model: nn.Module, note: Callable[[]
 
 
 def _uses_values(function: Callable[..., object], result: object) -> bool:
-    """Asking a weight for its device, its type or its shape is no use of it, as in `x.to(weight)`."""
+    """Say whether a call uses a weight's values.
+
+    Asking for its device, type or shape, as `x.to(weight)` does, is no use.
+    """
     name = getattr(function, "__name__", "")
     is_like = name in ("to", "type_as") or name.startswith("new_") or name.endswith("_like")
     return hasattr(result, "requires_grad") and (not is_like or getattr(result, "requires_grad", False))

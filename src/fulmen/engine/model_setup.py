@@ -18,7 +18,7 @@ from fulmen.engine.validation_traces import ValidationTraces
 
 
 class ModelSetup:
-    """It outlives the loop, which a tuner may run several times before training begins."""
+    """Holds what is built along with the optimizers. It outlives the loop, which a tuner may run several times."""
 
     def __init__(self, run: TrainerRun, hooks: Hooks, optimizers: Sequence[ManagedOptimizer], undo: ExitStack) -> None:
         """`undo` is closed when the Trainer's run ends."""

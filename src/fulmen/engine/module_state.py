@@ -33,6 +33,8 @@ _LARGEST_COUNTER = 64  # Elements.
 
 
 class _Copy(NamedTuple):
+    """Holds what it takes to see that an attribute has changed, and to put it back."""
+
     signature: object
     value: Any  # The attribute itself.
     saved: Any  # A copy of its contents, or `...` where none can be made.

@@ -10,7 +10,7 @@ from fulmen._support import lightning
 
 @dataclass
 class Progress:
-    """The position after the latest update. It does not move inside a window, so a checkpoint can always use it."""
+    """Holds the position after the latest update. It does not move inside a window, so a checkpoint can use it."""
 
     epoch: int = 0  # The current one, which is also the number of finished ones.
     epoch_stage: Literal["new", "training", "trained"] = "new"  # Before its start hooks, and after its last batch.

@@ -16,7 +16,7 @@ from fulmen.engine import keeping
 from fulmen.engine.attribute_copy import Attributes, helpers_of
 from fulmen.engine.forward.runner import gradients_apart
 from fulmen.engine.forward.snapshot import Snapshot, metrics_in_use
-from fulmen.engine.global_loss.arguments import loss_with_graph
+from fulmen.engine.global_loss.arguments import losses_of
 from fulmen.engine.optimization.gradients import local_gradients, total_norm
 from fulmen.engine.training import Training
 
@@ -110,7 +110,7 @@ def training_step(training: Training, data: Any) -> tuple[list[float], list[floa
             with training.runner.in_phase(phase), training.runner.as_in_forward():
                 batch = _seeded_batch(training, data)
                 output = adapter.read(adapter.call("fit", batch), "fit", size_of(batch), None)
-                found = [loss_with_graph([output.global_loss])] if output.global_loss else list(output.losses.values())
+                found = losses_of(output)
             for loss in found:
                 measure(loss)
     return losses, norms

@@ -155,9 +155,7 @@ class State:
         if seed is None:
             seed = self._ranks.exchange(rng.run_seed(as_under_ddp=training.setup.plan is not None))[0]
         training.seed, training.run_length.first_epoch = seed, first_epoch
-        if saved and lightning.epochs_between_reloads(
-            trainer
-        ):  # The loaders may follow from what training has changed.
+        if saved and lightning.epochs_between_reloads(trainer):  # The loaders may follow from the module's state.
             training.setup.unsaved_state.load_state_dict(self._own_part(saved["ranks"])["module"], hooks_decide=True)
         training.data.set_up(seed, first_epoch)
 
@@ -292,10 +290,8 @@ class State:
         self._window_start = self._with_users_state(self._capture(), _VALIDATION_HOOKS)
 
     def _with_users_state(self, moving: _Moving, hooks: Sequence[str]) -> _Moving:
-        listeners, unsaved = (
-            self._training.hooks.listeners(*hooks, audience="callbacks"),
-            self._training.setup.unsaved_state,
-        )
+        listeners = self._training.hooks.listeners(*hooks, audience="callbacks")
+        unsaved = self._training.setup.unsaved_state
         callbacks = {one.owner.state_key: one.owner for one in listeners}  # type: ignore[attr-defined]
         attributes = {name: set_apart(value) for name, value in unsaved.live().items()}
         objects = states_of(unsaved.objects())

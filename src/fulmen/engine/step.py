@@ -41,11 +41,8 @@ class Step:
         self.training, self.module, self.ranks = training, training.module, training.ranks
         self.adapter = training.adapter
         self.runner, self.updater, self.hooks = training.runner, training.updater, training.hooks
-        self.accumulator, self.reducer, self.buffers = (
-            self.updater.accumulator,
-            self.updater.reducer,
-            training.pass_buffers,
-        )
+        self.accumulator, self.reducer = self.updater.accumulator, self.updater.reducer
+        self.buffers = training.pass_buffers
         self.phases: Sequence[str | None] = self.adapter.phases or (None,)
         self.replay = Replay(self.runner, is_in_passes=bool(training.setup.plan))
         self.discovery = Discovery(self.phases, training.global_phases, self.ranks)

@@ -5,7 +5,7 @@ import contextlib
 from fulmen.engine import rehearsal
 from fulmen.engine.batch import Batch
 from fulmen.engine.counting import trial
-from fulmen.engine.global_loss.arguments import loss_with_graph
+from fulmen.engine.global_loss.arguments import losses_of
 from fulmen.engine.training import Training
 
 
@@ -23,7 +23,7 @@ def find_teachers(training: Training, batch: Batch) -> None:
             for layer in (model, *model.children()):
                 stack.callback(layer.register_forward_pre_hook(lambda *_, number=number: called.add(number)).remove)
         for output in trial.outputs(training, training.runner.splitter.first_rows_of(data)):
-            for loss in [loss_with_graph([output.global_loss])] if output.global_loss else output.losses.values():
+            for loss in losses_of(output):
                 gradients = rehearsal.gradients_of(parameters, loss)
                 reached |= {id(one) for one, found in zip(parameters, gradients, strict=True) if found is not None}
     idle = [number for number in called if reached and not reached & set(map(id, models[number].parameters()))]

@@ -26,7 +26,7 @@ from fulmen.engine.wide_buffers import WideBuffers
 
 @dataclasses.dataclass
 class RunSettings:
-    """What `fulmen.fit` adds to a run. The defaults are the stock Trainer's."""
+    """Holds what `fulmen.fit` adds to a run. The defaults are the stock Trainer's."""
 
     run_dir: Path | None = None
     seed: int | None = None  # None: a checkpoint's, or else torch's current one.

@@ -40,14 +40,14 @@ from fulmen.engine.training_data import TrainingData
 
 
 class CallbackNetwork(NamedTuple):
-    """A network that a callback trains beside the model."""
+    """Holds a network that a callback trains beside the model."""
 
     network: nn.Module
     updater: Updater
 
 
 class Training:
-    """`fit_loop.py` says in which order these parts are called, and `state.py` saves and restores them."""
+    """Holds the parts of one fit. `fit_loop.py` says in which order they are called, and `state.py` saves them."""
 
     def __init__(self, run: TrainerRun, setup: ModelSetup, *, is_trial: bool) -> None:
         """A trial is a tuner's. It has schedulers of its own, and what it counts is forgotten."""

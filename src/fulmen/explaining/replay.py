@@ -73,6 +73,8 @@ class NoLogger(DummyLogger):
 
 
 class _Rows(Journal):
+    """Keeps the replayed updates' values in memory."""
+
     keeps_updates = True
 
     def __init__(self) -> None:

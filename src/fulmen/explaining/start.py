@@ -15,6 +15,8 @@ from fulmen.run_folder.record import Record
 
 
 class Start(NamedTuple):
+    """Says where a replay begins."""
+
     checkpoint: Path | None  # None stands for the run's beginning.
     step: int
     record: Record  # That of the checkpoint, or else of the run's oldest.

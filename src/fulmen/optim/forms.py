@@ -26,7 +26,7 @@ _AFTER_WARMUP = {  # What follows the warmup, by the first of these patterns tha
 
 @dataclass(frozen=True)
 class Kind:
-    """Optimizers or schedulers."""
+    """Describes one kind of thing that a form can name: optimizers or schedulers."""
 
     noun: str
     known: Mapping[str, Callable[..., Any]]
@@ -35,6 +35,8 @@ class Kind:
 
 @dataclass(frozen=True)
 class Form:
+    """Holds a parsed form. `own` has the keys that fulmen reads itself, and `path` names it in errors."""
+
     path: str
     factory: Callable[..., Any] | None  # None: the config names none, so the default applies.
     kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -74,7 +76,7 @@ def parse_form(value: Any, path: str, kind: Kind, default: Callable[..., Any]) -
 
 
 def keyword_parameters(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """What a factory takes by name, after its first argument (the parameters or the optimizer)."""
+    """Return what a factory takes by name, after its first argument (the parameters or the optimizer)."""
     parameters = list(inspect.signature(factory).parameters.values())[1:]
     return {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
 
@@ -113,7 +115,7 @@ def parse_argument(value: Any, path: str, usual: Any, annotation: Any = None) ->
 
 
 def _read_sequence(text: str, path: str) -> Any:
-    """YAML reads `(0.9, 0.95)` as text."""
+    """Read a text such as `(0.9, 0.95)`, which is what YAML makes of a tuple."""
     try:
         return ast.literal_eval(text.strip())
     except (SyntaxError, ValueError):

@@ -13,6 +13,8 @@ from fulmen.optim.spec import Entry, GroupSpec, LayerDecay
 
 @dataclass
 class Group:
+    """Holds the parameters that share all their settings."""
+
     name: str
     spec: GroupSpec | None = None
     lr_scale: float = 1.0
@@ -44,7 +46,7 @@ def is_bias_or_norm(candidate: Candidate) -> bool:
 
 
 def _notches(decay: LayerDecay, candidates: Sequence[Candidate]) -> list[int]:
-    """How many times each parameter's rate is decayed. Order is the order of registration."""
+    """Count how many times each parameter's rate is decayed. Parameters stand in the order of their registration."""
     layers = [_layer_number(decay, candidate) for candidate in candidates]
     numbers = sorted({layer for layer in layers if layer is not None}, reverse=True)
     if not numbers:

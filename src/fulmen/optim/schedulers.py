@@ -30,6 +30,8 @@ _DEFAULTS: dict[Any, dict[str, Any]] = {
 
 
 class Built(NamedTuple):
+    """Holds a new scheduler, and what is known of its length."""
+
     scheduler: lrs.LRScheduler | None  # None: the rate is constant.
     last_position: int | None = None  # Stepping past it would climb back up, or raise.
     is_inferred: bool = False  # Whether its length is the run's.

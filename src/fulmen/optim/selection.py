@@ -9,7 +9,7 @@ from fulmen.optim.selector import Candidate, Selector, any_found, modules_above
 
 
 def list_candidates(root: nn.Module, skip: Collection[str] = ()) -> list[Candidate]:
-    """Every parameter that could be trained, frozen ones too, apart from those of the children in `skip`."""
+    """List every parameter that could be trained, frozen ones too, but not those of the children in `skip`."""
     found: dict[int, Candidate] = {}
     for prefix, module in root.named_modules(remove_duplicate=False):
         if prefix.partition(".")[0] in skip:

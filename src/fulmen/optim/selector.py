@@ -16,7 +16,7 @@ Patterns = tuple[re.Pattern[str], ...]
 
 
 class Candidate(NamedTuple):
-    """A parameter, with every name it has: a tied one has several."""
+    """Holds a parameter with all its names. A tied one has several."""
 
     parameter: Tensor
     names: list[str]
@@ -25,6 +25,8 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True)
 class Selector:
+    """Holds the conditions by which an entry or a group accepts parameters."""
+
     path: str
     modules: Patterns = ()
     include: Patterns = ()

@@ -38,6 +38,8 @@ _ENTRY_KEYS = (
 
 @dataclass(frozen=True)
 class SchedulerSpec:
+    """Holds a scheduler's form, with the two keys that fulmen reads itself."""
+
     form: Form
     warmup: int | float = 0  # A count of steps, or a share of the run.
     monitor: str | None = None
@@ -45,6 +47,8 @@ class SchedulerSpec:
 
 @dataclass(frozen=True)
 class GroupSpec:
+    """Holds one item of an entry's `groups`."""
+
     name: str
     selector: Selector
     lr_scale: float
@@ -53,6 +57,8 @@ class GroupSpec:
 
 @dataclass(frozen=True)
 class LayerDecay:
+    """Holds an entry's `layer_decay`."""
+
     path: str
     layers: re.Pattern[str]
     rate: float
@@ -60,6 +66,8 @@ class LayerDecay:
 
 @dataclass(frozen=True)
 class Entry:
+    """Holds one optimizer's part of `optim`. `help(fulmen.optim)` explains each key."""
+
     name: str
     selector: Selector
     optimizer: Form

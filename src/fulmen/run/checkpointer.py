@@ -28,7 +28,7 @@ _SECONDS_WORTH_SAVING = 60  # With more training than this unsaved, a run saves 
 
 
 class RunCheckpointer(Checkpoint):
-    """The loop's `Checkpointer` in a run with a folder.
+    """Serves as the loop's `Checkpointer` in a run with a folder.
 
     It is also a `Checkpoint` callback, so that it hears of validation batches and Lightning adds no saver of its own.
     """

@@ -63,10 +63,8 @@ def _has_any(parts: RunParts, module: LightningModule) -> bool:
     for callback in lightning.callbacks_of(parts.trainer):
         method: Any = callback.on_train_end
         hook = getattr(method, "__func__", method)
-        is_known = isinstance(callback, Checkpoint | ProgressBar) or getattr(hook, "__module__", "").startswith(
-            "fulmen."
-        )
-        if hook is not Callback.on_train_end and not is_known:
+        is_ours = getattr(hook, "__module__", "").startswith("fulmen.")
+        if not (hook is Callback.on_train_end or is_ours or isinstance(callback, Checkpoint | ProgressBar)):
             return True
     return False
 

@@ -26,7 +26,7 @@ from fulmen.run_folder.final import Final, choose
 
 @dataclass(frozen=True)
 class Result:
-    """The outcome of a run, as `fulmen.fit` returns it.
+    """Holds the outcome of a run, as `fulmen.fit` returns it.
 
     Example:
         result = fulmen.fit(module, data, run_dir="runs/a", max_epochs=10)
@@ -36,10 +36,10 @@ class Result:
     metrics: dict[str, float]
     """What was logged for the final weights: at the best moment with a `monitor`, else at the last."""
     best_path: Path | None
-    """None without a `monitor`."""
+    """It is None without a `monitor`."""
     last_path: Path | None
     stop_reason: str
-    """"max_epochs", "max_steps", "max_time", "early_stopping" or "callback"."""
+    """It is "max_epochs", "max_steps", "max_time", "early_stopping" or "callback"."""
     trainer: Trainer
     run_dir: Path | None = field(default=None, kw_only=True)
     """The run's folder. With `on_change="new"` it may be a sibling of the one that was asked for."""

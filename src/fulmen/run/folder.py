@@ -220,11 +220,10 @@ class RunFolder:
 
     def end_fit(self, *, is_writer: bool) -> None:
         """Say in fulmen.json how the fit has ended, and free the lock that `begin_fit` took."""
+        has_lock = is_writer and (self.is_open or self._fit_lock) and not self.is_taken
         if self.status:
             self.status.update(state="finished" if self.record.stop_reason else "stopped")
-        elif (
-            is_writer and (self.is_open or self._fit_lock) and not (self.is_taken or self.record.kept)
-        ):  # Without the lock, the file is another run's.
+        elif has_lock and not self.record.kept:  # Without the lock, the file is another run's.
             status_file.write_stopped(self.path)
         if self._fit_lock:
             self._fit_lock.release()

@@ -61,10 +61,8 @@ class Claim:
     def put(self, file: Path, name: str) -> None:
         """Upload a file so that it appears whole or not at all."""
         storage, fs = self._storage, self._storage.fs
-        upload, target = (
-            storage.path(f"{_UPLOAD}{self._writer}{'-status' if name == STATUS else ''}"),
-            storage.path(name),
-        )
+        upload = storage.path(f"{_UPLOAD}{self._writer}{'-status' if name == STATUS else ''}")
+        target = storage.path(name)
         if not fs.async_impl:  # An object store has no folders.
             fs.makedirs(posixpath.dirname(target), exist_ok=True)
         fs.put_file(str(file), upload)

@@ -43,7 +43,7 @@ KEEP_LAST: int = _Default(2)
 
 @dataclass(frozen=True)
 class Options:
-    """The parsed options of one call. `fit` explains each."""
+    """Holds the parsed options of one call. `fit` explains each."""
 
     run_dir: Path
     seed: int | None

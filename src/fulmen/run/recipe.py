@@ -98,9 +98,7 @@ def _scale(data: dict[str, Any], trainer: Trainer) -> dict[str, int | None]:
 
 def _callbacks_of(module: LightningModule, trainer: Trainer) -> list[object]:
     used: list[object] = list(lightning.callbacks_of(trainer))
-    if (
-        isinstance(module, Module) and trainer.state.status != "running"
-    ):  # Lightning has not yet asked the module for its own.
+    if isinstance(module, Module) and trainer.state.status != "running":  # Lightning has yet to ask for its own.
         own = inspect.unwrap(type(module).configure_callbacks)(module)
         used += own if isinstance(own, Sequence) else [own]
     return used

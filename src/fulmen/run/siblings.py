@@ -105,14 +105,13 @@ def _first_that_fits(options: Options, changes_in: Callable[[Options], list[str]
 def _numbers_beside(mirror: Storage) -> list[int]:
     """Return the numbers of a mirror's siblings. If the store lists none, they are still found up to the first gap."""
     above, _, name = mirror.root.rpartition("/")
+    if not above:
+        return []
     try:
-        found = (
-            [path.rstrip("/").rpartition("/")[2] for path in mirror.in_time(lambda: mirror.fs.ls(above, detail=False))]
-            if above
-            else []
-        )
+        paths = mirror.in_time(lambda: mirror.fs.ls(above, detail=False))
     except Exception:  # noqa: BLE001  # Each driver has errors of its own.
         return []
+    found = [path.rstrip("/").rpartition("/")[2] for path in paths]
     return [int(match[1]) for other in found if (match := re.fullmatch(re.escape(name) + _NUMBER, other))]
 
 
@@ -145,9 +144,8 @@ def _changes_in(
     with_optim = options.resume_hparams != "config"
     status = statuses.written_status(Storage(options.run_dir))
     has_saved = bool(names.oldest_first(options.checkpoints)) or (options.run_dir / names.WEIGHTS).exists()
-    if options.on_change != "new" and (
-        record := _newest_record(options)
-    ):  # The status may be a start's that never saved.
+    # The checkpoint's record comes first, as the status may be that of a start which never saved.
+    if options.on_change != "new" and (record := _newest_record(options)):
         return changes.from_record(record, recipe, options, limits, with_optim=with_optim)
     if not has_saved and options.mirror:
         mirrored = require_mirror(Storage(options.mirror))

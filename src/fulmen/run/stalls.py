@@ -49,6 +49,8 @@ def reporting_stalls(engine: Engine, timeout: float | None) -> Iterator[None]:
 
 
 class _Watchdog(threading.Thread):
+    """Looks at the run every few seconds, and reports each stall once."""
+
     def __init__(self, engine: Engine, timeout: float | None) -> None:
         super().__init__(name="fulmen-stalls", daemon=True)
         self._engine, self._timeout, self._main = engine, timeout, threading.get_ident()

@@ -22,7 +22,7 @@ class UpdateReport:
     """A report says what happened in one update. `fulmen.explain` returns one, and `Run.incidents` lists a run's own.
 
     Attributes:
-        step, loss, grad_norm: These are the update's.
+        step, loss, grad_norm: These are the update's. `step` is `global_step` before it.
         samples: `{sample's name: loss}`, worst first. Each sample runs alone, with dropout and BatchNorm in eval mode.
             If the loss needs several, as a `GlobalLoss` does, each runs with a neighbour.
         blamed: The samples that fail or stand far out. It is empty if none does, or if the weights were bad already.
@@ -44,23 +44,15 @@ class UpdateReport:
     """
 
     step: int
-    """`global_step` before the update."""
     samples: dict[Any, float]
-    """Each sample's loss when it runs alone, worst first. The keys are indices, or a stream's positions."""
     cause: Cause | None
-    """Where the first value arose that is not finite. None if all are finite."""
     layer: str | None
-    """The layer in which that value arose, or else the one with the largest share of the gradient."""
     is_exact: bool
-    """Whether the update gave the run's own values again, to the bit."""
     blamed: list[Any]
-    """The samples that cause the trouble. It is empty if none does."""
     loss: float
     grad_norm: float
     summary: str
-    """The findings, in a few sentences."""
     remark: str = ""
-    """How far the report can be trusted, and what became of the update."""
 
     def __str__(self) -> str:
         from prettytable import PrettyTable  # Slow to import.

@@ -18,7 +18,7 @@ from fulmen.checkpoint.names import name_for
 
 @dataclass
 class Record:
-    """A run's identity, progress, best score and kept files.
+    """Holds a run's identity, progress, best score and kept files.
 
     Only its own methods change it. They replace its lists and dicts and never change one in place, so a checkpoint
     can share them.

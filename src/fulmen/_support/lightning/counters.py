@@ -18,6 +18,8 @@ def count_steps_both_ways(checkpoint: dict[str, Any]) -> None:
 
 
 class Counters(NamedTuple):
+    """Holds Lightning's counters as they stand."""
+
     epochs: int  # Finished ones.
     batches_of_open_epoch: int
     total_batches: int

@@ -9,6 +9,8 @@ from fulmen.engine.callback import Callback, Context
 
 
 class NamedCallback(Callback):
+    """Logs under a name that no other callback of the run may have."""
+
     priority = -1  # Before the callbacks that may read what it logs.
 
     def __init__(self, name: str) -> None:

@@ -12,6 +12,8 @@ from fulmen.engine.callback import Context
 
 
 class Queue:
+    """Keeps the latest `length` rows of training. Each rank gathers its own, and `merged` joins them."""
+
     def __init__(self, name: str, length: int) -> None:
         self.name = name
         self.length = length

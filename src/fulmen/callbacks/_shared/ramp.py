@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 class Ramp:
-    """From `start` at the first update towards `end` at the run's end, along half a cosine."""
+    """Moves a value from `start` at the first update towards `end` at the run's end, along half a cosine."""
 
     def __init__(self, who: str, start: float, end: float) -> None:
         self.who = who
@@ -26,7 +26,7 @@ class Ramp:
 
 
 class GivenRamp(Ramp):
-    """A function of the user's, of the step and the run's total steps, with values from 0 to 1."""
+    """Follows the user's function of the step and the run's total steps, whose values lie from 0 to 1."""
 
     def __init__(self, who: str, function: Callable[[int, int | None], float]) -> None:
         super().__init__(who, 0, 0)

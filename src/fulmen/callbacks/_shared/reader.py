@@ -28,7 +28,7 @@ class Reader:
         raise self.error(f"finds no {key!r}.{did_you_mean(key, map(str, [*self._state, *self._batch]))}")
 
     def rows(self, *keys: str) -> list[Tensor] | None:
-        """Tensors with one row per sample. None if forward gave None for one, to pass over the batch."""
+        """Return tensors with one row per sample, or None if forward gave None for one to pass over the batch."""
         values = [self(key) for key in keys]
         if any(value is None for value in values):
             return None
@@ -49,7 +49,7 @@ class Reader:
 
 
 def _named_fields(batch: Any) -> dict[str, Any]:
-    """Of a graph, a dataclass, a named tuple, or another object."""
+    """Return the fields of a graph, a dataclass, a named tuple or another object, by name."""
     if hasattr(batch, "to_dict"):
         return batch.to_dict()
     fields = dict(fields_of(batch)) or getattr(batch, "__dict__", {})

@@ -40,7 +40,7 @@ class SavedMoment:
             self._state["still"] = sorted(buffers.keys() - set().union(*context.all_gather(moved)))
 
     def restore_weights(self, context: Context, *, in_full: bool = False) -> None:
-        """Buffers that training does not move go on unless they are no longer finite. So do scalars, such as counts."""
+        """Put the saved weights back. Unless `in_full`, finite scalars and buffers that training does not move stay."""
         for name, live in _tensors_of(context.module).items():
             saved, own = self._state["weights"].get(name), local_part(live).detach()
             if saved is None or saved.shape != live.shape:

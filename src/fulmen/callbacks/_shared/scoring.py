@@ -20,7 +20,10 @@ from fulmen.engine.parallel.passes import PassPlan
 
 
 class Accuracy(Metric):
-    """torchmetrics' needs the number of classes beforehand. A negative target is unlabelled."""
+    """Counts right predictions without knowing the number of classes, unlike torchmetrics' own.
+
+    A negative target is unlabelled.
+    """
 
     higher_is_better = True
     full_state_update = False
@@ -38,6 +41,8 @@ class Accuracy(Metric):
 
 
 class ScoringCallback(NamedCallback):
+    """Scores what a subclass's `output_of` predicts for each batch of a validation or a test."""
+
     def __init__(self, name: str, metrics: Any) -> None:
         """`metrics` are for validation and testing, unless they are given by stage."""
         super().__init__(name)

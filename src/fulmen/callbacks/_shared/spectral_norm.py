@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 
 class SpectralNorm(NamedTuple):
+    """Holds a weight and the estimates of its first singular vectors."""
+
     weight: Tensor
     u: Tensor
     v: Tensor

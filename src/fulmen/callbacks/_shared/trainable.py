@@ -45,7 +45,7 @@ class TrainableCallback(ScoringCallback):
         self._loop: CallbackLoop | None = None
 
     def forward(self, read: Reader, stage: str) -> Mapping[str, Any] | None:
-        """What a Module's forward returns, with one loss; or None to pass over the batch.
+        """Return what a Module's forward would, with one loss, or None to pass over the batch.
 
         Args:
             read: `read(key)` gives a detached copy from the module's state, or else from a mapping batch.

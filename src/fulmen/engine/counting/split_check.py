@@ -29,6 +29,8 @@ _ROUTERS_SHARE = 0.05  # A mixture of experts has a small term that is no mean.
 
 
 class Verdict(enum.Enum):
+    """Says whether a loss is a mean over the counted items, a mean over others, or no mean."""
+
     MEAN = enum.auto()
     OTHER_COUNT = enum.auto()
     NO_MEAN = enum.auto()

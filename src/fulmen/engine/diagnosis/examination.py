@@ -190,10 +190,8 @@ class _Together:
         if not again.has_failed:
             return True, outcome
         first, then = outcome.in_forward, again.in_forward
-        if (
-            first and then and first.layer is None and first.rows != then.rows
-        ):  # The zeros have made a fault of their own.
-            return True, outcome
+        if first and then and first.layer is None and first.rows != then.rows:
+            return True, outcome  # The zeros have made a fault of their own.
         return False, again
 
     def without_loss_scale(self, parcel: _Parcel, outcome: Outcome) -> float | None:

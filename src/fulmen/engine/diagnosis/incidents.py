@@ -23,7 +23,7 @@ _BATCHES_BETWEEN_WEIGHINGS = 64
 
 
 class Incidents:
-    """A healthy update costs nothing but the memory of its own batches, which are neither copied nor looked at."""
+    """Examines the updates that are dropped. A healthy one only has its batches held, and none is copied."""
 
     def __init__(self, training: Training) -> None:
         self._training = training

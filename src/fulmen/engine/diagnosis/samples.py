@@ -18,6 +18,8 @@ _ROWS_TO_TRY = 4
 
 
 class Sample(NamedTuple):
+    """Holds one sample of a pass, under the name that the user knows."""
+
     name: Name
     data: Any  # A batch of this sample alone, or None if it cannot be had.
     is_row: bool = True  # Otherwise it has been read again, and its place in the batch is unknown.

@@ -59,6 +59,11 @@ def loss_with_graph(losses: Sequence[GlobalLoss]) -> Tensor:
     return returned["loss"] if isinstance(returned, Mapping) else returned
 
 
+def losses_of(output: StepOutput) -> list[Tensor]:
+    """Return a trial's losses with their graphs. A `GlobalLoss` is taken of this output's samples alone."""
+    return [loss_with_graph([output.global_loss])] if output.global_loss else list(output.losses.values())
+
+
 def may_compare(module: LightningModule) -> bool:
     """Say whether to compare values now. An accelerator does at steps 0, 1, 2, 4 and so on, as the host must wait."""
     return module.device.type == "cpu" or module.global_step.bit_count() < 2

@@ -24,7 +24,7 @@ class _Waiting(NamedTuple):
 
 
 class UpdateLog:
-    """An update that has waited for the device is passed on at once. The others are read together, later."""
+    """Passes updates on to the journal: at once if they have waited for the device, and otherwise together later."""
 
     def __init__(self, ranks: Ranks, journal: Journal) -> None:
         self._ranks, self._journal = ranks, journal

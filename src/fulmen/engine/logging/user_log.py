@@ -17,6 +17,8 @@ _REDUCTIONS = {"sum": sum, "max": max, "min": min, torch.sum: sum, torch.max: ma
 
 
 class _Call(NamedTuple):
+    """Holds the arguments of one call of `self.log`, but for its name."""
+
     value: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]

@@ -20,7 +20,7 @@ from fulmen.optim.warmup import Warmup, set_lr
 
 @dataclass
 class Schedule(LRSchedulerConfig):
-    """A scheduler that fulmen built from an entry."""
+    """Holds a scheduler that fulmen has built from an entry of `optim`."""
 
     length: int | None = None  # How often it is due over the run.
     last_position: int | None = None

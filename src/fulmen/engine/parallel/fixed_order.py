@@ -30,10 +30,8 @@ class FixedOrderReducer(Reducer):
         """`inner` runs the backward passes, and never gets to average."""
         self.ranks, self.has_collective_layers, self.divisor = inner.ranks, inner.has_collective_layers, 1
         self._inner, self._list_parameters, self._tree = inner, parameters, Tree(passes)
-        self._stages, self._device = (
-            sliced_sums.stages_for(self.ranks, trainer.num_devices),
-            trainer.strategy.root_device,
-        )
+        self._stages = sliced_sums.stages_for(self.ranks, trainer.num_devices)
+        self._device = trainer.strategy.root_device
         self._earlier: Gradients | None = None  # From before this update, as a slower optimizer has them.
         self._leaf: Node | None = None  # The one that the parameters' gradients belong to.
 

@@ -190,7 +190,7 @@ class RunExaminer(Examiner):
         restored = self._training.setup.unsaved_state.loaded_names()
         mine = {name: now[name] for name in now if name in restored and before.get(name, now[name]) != now[name]}
         for name, value in self._ranks.exchange(mine)[0].items():
-            if self._witnessing.matter({name: before[name]}, {name: value}):
+            if self._witnessing.is_affected_by_numbers({name: before[name]}, {name: value}):
                 return [Difference(f"{name} began as {before[name]:.6g} and now begins as {value:.6g}", name, [value])]
         return []
 

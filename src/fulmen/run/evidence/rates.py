@@ -141,7 +141,9 @@ def _numbers_in(settings: Mapping[Any, Any]) -> Iterator[tuple[str, float]]:
             value = sorted(one for one in value if isinstance(one, int))
         if isinstance(value, list | tuple):
             yield from _numbers_in({f"{key}[{index}]": one for index, one in enumerate(value[:8])})
-        elif (isinstance(value, int | float) or (isinstance(value, Tensor) and not value.ndim)) and math.isfinite(
-            value
-        ):
+        elif _is_number(value) and math.isfinite(value):
             yield str(key), float(value)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, Tensor) and not value.ndim)

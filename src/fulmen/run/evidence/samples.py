@@ -42,6 +42,8 @@ _SHARED_WITH_A_FORK = (io.IOBase, socket.socket, Connection)  # Reading these th
 
 
 class Reading(NamedTuple):
+    """Holds what a few samples of a source have given."""
+
     sketch: list[float]
     batch: Any  # A small one of those samples, or None if they cannot be collated.
 
@@ -110,6 +112,8 @@ class Source:
 
 
 class _Start(IterableDataset[Any]):
+    """Gives only the first items of a stream."""
+
     def __init__(self, items: Any, count: int) -> None:
         self._items, self._count = items, count
 

@@ -105,7 +105,7 @@ class _Seen(NamedTuple):
             tensor.is_cpu,
         )
 
-    def is_no_other_draw_than(self, before: "_Seen") -> bool:
+    def is_too_unlike(self, before: "_Seen") -> bool:
         """Say whether the two are too unlike to be two draws of one initialization."""
         if self.is_typed and before.is_typed:
             return True
@@ -188,7 +188,7 @@ class WeightEvidence:
             for name, seen in other.items()
             if (seen.is_rewritten and (has_same_draws or seen.is_frozen))
             or (seen.is_frozen and not saves_frozen)
-            or seen.is_no_other_draw_than(before[name])
+            or seen.is_too_unlike(before[name])
         ]
         if other and not names:
             repeats_its_draws = any(name not in other and one.deviation for name, one in shared.items())

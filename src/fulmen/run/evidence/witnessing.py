@@ -160,7 +160,7 @@ class Witnessing:
 
     # Comparing
 
-    def matter(self, before: Mapping[str, float], now: Mapping[str, float]) -> bool:
+    def is_affected_by_numbers(self, before: Mapping[str, float], now: Mapping[str, float]) -> bool:
         """Say whether the step gives other values with the one set of attributes than with the other."""
         unsaved = self._training.setup.unsaved_state
         with unsaved.with_numbers(now):
