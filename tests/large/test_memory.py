@@ -1,5 +1,6 @@
 """What each rank holds and reads under FSDP2. benchmarks/memory.py measures the same for a large model."""
 
+import gc
 import weakref
 import zipfile
 from pathlib import Path
@@ -101,6 +102,33 @@ def test_with_sharded_checkpoints_only_rank_0_holds_the_whole_model_and_only_onc
     assert_same(exported, load_file("one/model.safetensors"), atol=1e-5, rtol=0)
     for weights in finals:
         assert_same({f"net.{name}": one for name, one in weights.items()}, exported, exactly=True)
+
+
+class Garbage(lightning.Callback):
+    """Counts the tensors and storages that only the garbage collector would free, which may take it hours."""
+
+    count = 0
+
+    def on_train_end(self, *_):
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect()
+        gc.set_debug(0)
+        storages = [one.untyped_storage() if type(one) is torch.Tensor else one for one in gc.garbage]
+        self.count += sum(type(one) is torch.UntypedStorage and one.nbytes() >= 2 * WIDTH**2 for one in storages)
+        gc.garbage.clear()
+
+
+def test_neither_a_resume_nor_a_save_leaves_weights_to_the_garbage_collector():
+    with pytest.raises(InterruptedError):
+        fit_deep("run", "copies", At(3, crash), ranks=1)
+    fit_deep("another", "copies", ranks=1)  # Now nothing refers to the crashed run.
+    gc.collect()
+    gc.disable()
+    try:
+        fit_deep("run", "copies", garbage := Garbage(), ranks=1)
+    finally:
+        gc.enable()
+    assert garbage.count == 0
 
 
 def crash_in(run_dir, is_sharded):

@@ -61,23 +61,27 @@ class _Copier:
 
 def map_leaves(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     """Rebuild nested containers with each value of this kind changed. torch's tree walk would lose `_metadata`."""
-    untouched = _PLAIN - {kind}  # Most values are plain, and a call for each would double the time.
+    return _map_leaves(value, kind, change, untouched=_PLAIN - {kind})
 
-    def walk(value: Any) -> Any:
-        if isinstance(value, kind):
-            return change(value)
-        if isinstance(value, dict):
-            rebuilt = copy.copy(value)
-            for key, item in value.items():
-                if type(item) not in untouched:
-                    rebuilt[key] = walk(item)
-            return rebuilt
-        if isinstance(value, list | tuple):
-            items = [item if type(item) in untouched else walk(item) for item in value]
-            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-        return value
 
-    return walk(value)
+def _map_leaves(value: Any, kind: type, change: Callable[[Any], Any], untouched: frozenset[type]) -> Any:
+    """Walk the containers. Most values are `untouched`, and a call for each would double the time.
+
+    An inner function that called itself would be a reference cycle, and keep `change` and all its tensors in memory
+    until the next full garbage collection.
+    """
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, dict):
+        rebuilt = copy.copy(value)
+        for key, item in value.items():
+            if type(item) not in untouched:
+                rebuilt[key] = _map_leaves(item, kind, change, untouched)
+        return rebuilt
+    if isinstance(value, list | tuple):
+        items = [item if type(item) in untouched else _map_leaves(item, kind, change, untouched) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value
 
 
 def loadable_settings(value: Any) -> Any:
