@@ -1,8 +1,9 @@
 """Reaches the values of `self.log`, and the loggers."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -102,9 +103,24 @@ def end_train_batch(trainer: Trainer, *, writes_row: bool) -> None:
     if not results:  # Nothing has called `self.log`.
         results.batch = None
         return
+    _spare_moves(results.values())
     trainer._logger_connector.on_batch_end()
     if writes_row:
         trainer._logger_connector.update_train_step_metrics()
+
+
+def _spare_moves(results: Iterable[Any]) -> None:
+    """Have the sums of the names logged so far move only when a value comes from another device.
+
+    At each `self.log`, Lightning walks all attributes of the name's sum to move them, which is most of the call's time.
+    """
+    for result in results:
+        if result.is_tensor and "to" not in vars(result):
+            vars(result)["to"] = functools.partial(_move_if_elsewhere, result)
+
+
+def _move_if_elsewhere(result: Any, device: torch.device | str, **options: Any) -> Any:
+    return result if result.value.device == device else type(result).to(result, device, **options)
 
 
 def end_train_batches(trainer: Trainer) -> None:
