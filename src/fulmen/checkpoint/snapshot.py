@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fulmen._support import config
 
-_PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None)})
+_PLAIN = frozenset[type]({bool, int, float, complex, str, bytes, type(None)})
 _spare: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
