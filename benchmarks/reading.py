@@ -48,12 +48,12 @@ def read_steadily(path):
 def loader_of(files, workers=0, ranks=1, read=read):
     data = fulmen.DataModule(fulmen.Shards(files, read, shuffle_buffer=100), batch_size=64, num_workers=workers, seed=0)
     if ranks > 1:  # All that a loader asks of a Trainer.
-        share, strategy = (
-            {"rank": dist.get_rank(), "num_replicas": ranks},
-            SimpleNamespace(root_device=torch.device("cpu")),
-        )
         data.trainer = SimpleNamespace(
-            distributed_sampler_kwargs=share, world_size=ranks, current_epoch=0, strategy=strategy
+            distributed_sampler_kwargs={"rank": dist.get_rank(), "num_replicas": ranks},
+            world_size=ranks,
+            current_epoch=0,
+            strategy=SimpleNamespace(root_device=torch.device("cpu")),
+            state=SimpleNamespace(status="initializing"),
         )
     return data.train_dataloader()
 

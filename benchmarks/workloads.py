@@ -1,6 +1,7 @@
 """Networks and batches to time."""
 
 import itertools
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -28,7 +29,7 @@ class Workload:
         )
 
     def batches(self, device):
-        torch.manual_seed(0)
+        torch.manual_seed(int(os.environ.get("LOCAL_RANK", 0)))  # Ranks with the same batches are refused.
         return [tuple(tensor.to(device) for tensor in self.batch()) for _ in range(64)]
 
     def fresh_network(self, device):
