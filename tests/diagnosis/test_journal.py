@@ -17,6 +17,7 @@ from fulmen.checkpoint.names import oldest_first
 from tests.diagnosis.jobs import KINDS, Plain, by_hand, fit, in_order, network, own, table
 from tests.helpers import Rows, sgd, slow
 from tests.processes import flags_for, on_kept_ranks
+from tests.run.sweeps import At
 
 
 def assert_equal(run, other):
@@ -90,6 +91,13 @@ def test_each_update_and_incident_is_there_once_after_a_kill():
             file.write(bytes(50))  # As a power cut leaves it.
         assert len(fulmen.Run(copy).updates) == 12
         assert_equal(spoilt(copy, save_every=2, keep_last=None), whole)
+
+
+def test_a_kill_straight_after_a_save_would_find_all_its_updates_on_the_disk():
+    found = []
+    look = At(4, lambda: found.extend(fulmen.Run("run").updates.step.tolist()))
+    fit(own(network()), in_order(table()), max_epochs=1, save_every=4, callbacks=[look])
+    assert found == [0, 1, 2, 3]
 
 
 def test_a_branch_and_a_mirror_have_the_earlier_updates():
