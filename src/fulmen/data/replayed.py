@@ -207,7 +207,7 @@ class ReplayedLoader(Loader):
         with rng.in_states(generators, states):
             batches = self._open()
         for index in itertools.count():
-            with rng.in_states(generators, states):
+            with rng.in_states(generators, states) if generators else _NO_CONTEXT:
                 data = self._next(batches, index)
             if data is _END:
                 return

@@ -72,11 +72,12 @@ class Hooks:
 
     def listeners(self, *hooks: str, audience: Audience = "everyone") -> list[Listener]:
         """List those who define these hooks: owner by owner, and the module last."""
-        self.refresh()
-        if (hooks, audience) not in self._listeners:
+        if self.trainer.callbacks != self._callbacks:  # type: ignore[attr-defined]
+            self.refresh()
+        if (found := self._listeners.get((hooks, audience))) is None:
             found = [listener for listener in self._find(hooks) if _AUDIENCES[audience](listener.owner)]
             self._listeners[hooks, audience] = found
-        return self._listeners[hooks, audience]
+        return found
 
     def _find(self, hooks: tuple[str, ...]) -> Iterator[Listener]:
         trainer, module, seen = self.trainer, self.module, Counter[object]()
@@ -159,12 +160,16 @@ class Hooks:
 
     def backward(self, loss: Tensor, **options: Any) -> None:
         """Run the strategy's backward. Its precision plugin calls the two hooks around it, so those are wrapped."""
+        strategy, listeners = self.trainer.strategy, self.listeners("on_before_backward", "on_after_backward")
+        rng.seed_on(self.module.device, self._backward_seed)
+        if not listeners:
+            lightning.backward_without_hooks(strategy, loss, **options)
+            return
         with contextlib.ExitStack() as stack:
-            for listener in self.listeners("on_before_backward", "on_after_backward"):
+            for listener in listeners:
                 seeded = functools.partial(self._call_around_backward, listener, getattr(listener.owner, listener.hook))
                 stack.enter_context(lightning.overriding(listener.owner, **{listener.hook: seeded}))
-            rng.seed_on(self.module.device, self._backward_seed)
-            self.trainer.strategy.backward(loss, None, **options)
+            strategy.backward(loss, None, **options)
 
     def _call_around_backward(self, listener: Listener, hook: Callable[..., None], *args: object) -> None:
         rng.seed_on(self.module.device, rng.derive_seed(self._backward_place, listener.hook, listener.seed_key))

@@ -186,13 +186,16 @@ class TrainingData:
         return itertools.islice(batches, progress.batches_done, None)
 
     def _profiled(self, batches: Iterator[LoadedBatch]) -> Iterator[LoadedBatch]:
+        profiler, label = lightning.profiler_of(self._trainer), "[_TrainingEpochLoop].train_dataloader_next"
         while True:
-            with lightning.profiler_of(self._trainer).profile("[_TrainingEpochLoop].train_dataloader_next"):
-                try:
-                    loaded = next(batches, None)
-                except Exception as error:
-                    error.add_note(f"The run was at step {self._progress.step}, in epoch {self._progress.epoch}.")
-                    raise
+            profiler.start(label)
+            try:
+                loaded = next(batches, None)
+            except Exception as error:
+                error.add_note(f"The run was at step {self._progress.step}, in epoch {self._progress.epoch}.")
+                raise
+            finally:
+                profiler.stop(label)
             if loaded is None:
                 return
             yield loaded

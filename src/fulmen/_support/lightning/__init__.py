@@ -85,6 +85,7 @@ from fulmen._support.lightning.overrides import (
     wrapping_time_check,
 )
 from fulmen._support.lightning.strategies import (
+    backward_without_hooks,
     cluster_environment,
     ddp_settings,
     has_checkpoint_io,
@@ -123,6 +124,7 @@ __all__ = [
     "as_attached",
     "as_logged",
     "attached_trainer",
+    "backward_without_hooks",
     "begin_fit_loop",
     "begin_train_batch",
     "call_before_each_run",

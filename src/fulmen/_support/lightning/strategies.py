@@ -1,14 +1,32 @@
-"""Reads the settings that a strategy keeps to itself."""
+"""Reads the settings that a strategy keeps to itself, and runs its backward."""
 
 import contextlib
 from datetime import timedelta
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy, Strategy
+from torch import Tensor
 
 from fulmen._support.lightning.overrides import overriding
+
+
+def backward_without_hooks(strategy: Strategy, loss: Tensor, **options: Any) -> None:
+    """Run the strategy's backward, where nobody defines the two hooks around it.
+
+    Lightning would call them on every callback all the same, which takes a twentieth of a small model's step.
+    """
+    precision = strategy.precision_plugin
+    if type(precision) not in (Precision, MixedPrecision) or type(strategy).backward is not Strategy.backward:
+        strategy.backward(loss, None, **options)
+        return
+    strategy.pre_backward(loss)
+    if (scaler := getattr(precision, "scaler", None)) is not None:
+        loss = scaler.scale(loss)
+    precision.backward(loss, strategy.lightning_module, None, **options)  # type: ignore[arg-type]
+    strategy.post_backward(loss)
 
 
 def ddp_settings(strategy: DDPStrategy) -> dict[str, Any]:

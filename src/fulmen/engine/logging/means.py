@@ -70,8 +70,12 @@ def fetch(groups: Iterable[Terms], also: Sequence[Tensor] = ()) -> list[float]:
 
 def total_of(terms: Iterable[Term]) -> Total:
     """Add terms up. Sorting them first makes the sum the same however the ranks have shared them."""
-    counting = [(float(value), float(weight)) for value, weight in terms if weight]  # A mean of nothing may be NaN.
-    return Total(sum(sorted(value * weight for value, weight in counting)), sum(sorted(w for _, w in counting)))
+    products, weights = [], []
+    for value, weight in terms:
+        if weight:  # A mean of nothing may be NaN.
+            products.append(float(value) * float(weight))
+            weights.append(float(weight))
+    return Total(sum(sorted(products)), sum(sorted(weights)))
 
 
 def joined(per_rank: Iterable[Terms]) -> Terms:

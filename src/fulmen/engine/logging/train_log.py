@@ -16,6 +16,8 @@ from fulmen.engine.logging import means
 from fulmen.engine.logging.means import Term, Terms, Total
 from fulmen.engine.logging.publish import publish
 
+_NOTHING = Total()
+
 
 class TrainLog:
     """Keeps the means of the losses and logged values, for the loggers' next row and for the epoch.
@@ -97,9 +99,9 @@ class TrainLog:
     def add_window(self, terms: Terms, *, counts: bool = True) -> None:
         """Add all ranks' terms. Those that do not count add only their names, so that one NaN spoils no mean."""
         for name, own in terms.items():
-            total = means.total_of(own) if counts else Total()
+            total = means.total_of(own) if counts else _NOTHING
             for totals in (self._row, self._epoch):
-                before = totals.get(name, Total())
+                before = totals.get(name, _NOTHING)
                 totals[name] = Total(before.sum + total.sum, before.weight + total.weight)
 
     def add_unread_window(self, terms: Terms) -> None:

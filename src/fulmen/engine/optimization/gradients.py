@@ -37,6 +37,9 @@ def sparse_weights(network: nn.Module) -> list[Tensor]:
 
 def total_norm(gradients: list[Tensor]) -> Tensor:
     """Return the norm of these gradients together. 16-bit ones are summed in 32 bits, where they cannot overflow."""
+    if len({(one.device, one.dtype) for one in gradients}) == 1 and gradients[0].itemsize >= 4:
+        # This is `get_total_norm` without its grouping and moving, which take half of its time.
+        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
     terms = [one if one.itemsize >= 4 else torch.linalg.vector_norm(one, dtype=torch.float32) for one in gradients]
     # torch puts the result on the first one's device, and a user may keep a large table on the CPU.
     return nn.utils.get_total_norm(sorted(terms, key=lambda one: one.is_cpu))

@@ -130,10 +130,10 @@ class Updater:
         # The host waits for the device only to check for non-finite values, or to share what a hook or closure reads.
         is_guarded = self.guard.policy != "ignore"
         is_checked = bool(self.optimizers) and (is_guarded or bool(self.scaler)) and not self.skips_on_device
-        is_read = bool(closure) or self._has_listener("on_before_update") or self._has_listener("on_after_update")
-        is_read |= self.is_watched
+        is_read = bool(closure) or self.is_watched or self._has_listener("on_before_update", "on_after_update")
         is_kept = self.history is not None and self.history.wants(moment)
-        norms = self._norms(due) if is_checked or is_read or is_kept else {}
+        found = self._gradients(due)
+        norms = self._norms(found) if is_checked or is_read or is_kept else {}
         counts = [] if self.skips_on_device else accumulator.counts_on_device()
         waits = is_checked or (is_read and ranks.size > 1) or bool(counts)
         norms_on_host = self._fetch_to_host(norms, scale, terms, counts) if waits else {}
@@ -149,11 +149,14 @@ class Updater:
                 payload,
             )
         )
-        gradients.drop_unused(parameters, [report.unused for report in reports])
-        items = [sum(counts) for counts in zip(*(report.items for report in reports), strict=True)]
+        if unused:
+            gradients.drop_unused(parameters, [report.unused for report in reports])
+            found = self._gradients(due)
+        items = list(map(sum, zip(*[report.items for report in reports], strict=True)))
         loss_is_finite = True
         if waits:
-            terms = means.joined(report.terms for report in reports)
+            if ranks.size > 1:
+                terms = means.joined(report.terms for report in reports)
             loss_is_finite = self.log.has_finite_losses(terms)
             self.log.add_window(terms, counts=loss_is_finite or not (is_guarded and is_checked))
         else:
@@ -163,7 +166,7 @@ class Updater:
         ready = []
         for managed, count in zip(due, items, strict=True):
             managed.count_due()
-            values = gradients.local_gradients(managed.parameters)
+            values = found[managed]
             if values and (count or self.skips_on_device):
                 ready.append(_Ready(managed, values, accumulator.mean_factor(count or 1), norms.get(managed)))
             elif self.plain_hooks:
@@ -223,14 +226,14 @@ class Updater:
             self.log.write_row(self.gauges())
         return result
 
-    def _has_listener(self, hook: str) -> bool:
-        return self.hooks is not None and self.hooks.has_listener(hook)
+    def _has_listener(self, *hooks: str) -> bool:
+        return self.hooks is not None and bool(self.hooks.listeners(*hooks))
 
     def _unscale(self, due: Sequence[ManagedOptimizer]) -> Tensor | None:
         """Take fp16's scale off the gradients, and return it if there were any."""
         if self.scaler is None:
             return None
-        found = [(managed, values) for managed in due if (values := gradients.local_gradients(managed.parameters))]
+        found = [(managed, values) for managed, values in self._gradients(due).items() if values]
         if not found:
             return None
         scale = self.scaler.scale(torch.ones((), device=found[0][1][0].device))  # get_scale() would wait.
@@ -238,13 +241,11 @@ class Updater:
             self.scaler.unscale_(managed.optimizer)
         return scale
 
-    def _norms(self, optimizers: Sequence[ManagedOptimizer]) -> dict[ManagedOptimizer, Tensor]:
-        norms = {}
-        for managed in optimizers:
-            parameters = managed.parameters
-            if values := gradients.local_gradients(parameters):
-                norms[managed] = self.reducer.norm(parameters, values)
-        return norms
+    def _gradients(self, optimizers: Sequence[ManagedOptimizer]) -> dict[ManagedOptimizer, list[Tensor]]:
+        return {managed: gradients.local_gradients(managed.parameters) for managed in optimizers}
+
+    def _norms(self, found: dict[ManagedOptimizer, list[Tensor]]) -> dict[ManagedOptimizer, Tensor]:
+        return {managed: self.reducer.norm(managed.parameters, values) for managed, values in found.items() if values}
 
     def _fetch_to_host(
         self, norms: dict[ManagedOptimizer, Tensor], scale: Tensor | None, terms: Terms, counts: list[Tensor]
@@ -266,7 +267,7 @@ class Updater:
         for one in ready:
             gradients.multiply(one.gradients, one.factor)
         # Every hook comes before any step, so that each sees all gradients and all weights of this update.
-        may_have_changed = self._has_listener("on_before_optimizer_step") or self._has_listener("on_before_update")
+        may_have_changed = self._has_listener("on_before_optimizer_step", "on_before_update")
         if self.hooks and may_have_changed:
             update = self._ask_hooks(self.hooks, update, [one.managed for one in ready], moment)
             if update.status == "skipped":
@@ -298,7 +299,7 @@ class Updater:
 
     def _ask_hooks(self, hooks: Hooks, update: Update, stepping: list[ManagedOptimizer], moment: Moment) -> Update:
         """Call the two hooks that come before a step. They may change the gradients, or turn the update down."""
-        is_read = hooks.has_listener("on_before_update") or hooks.has_listener("on_after_update") or self.is_watched
+        is_read = self.is_watched or self._has_listener("on_before_update", "on_after_update")
         for managed in stepping:
             hooks.call("on_before_optimizer_step", (moment.seed, managed.name), managed.optimizer)
         if is_read and hooks.has_listener("on_before_optimizer_step"):
@@ -355,7 +356,7 @@ class Updater:
     def _reject(self, update: Update, due: Sequence[ManagedOptimizer], loss_is_finite: bool) -> Update:
         """Drop an update that is not finite: as an overflow of fp16, or else as the guard's policy says."""
         # A slower optimizer that has caught the same values would otherwise spoil a later update as well.
-        others = self._norms([managed for managed in self.optimizers if managed not in due])
+        others = self._norms(self._gradients([managed for managed in self.optimizers if managed not in due]))
         self.accumulator.clear(managed for managed, norm in others.items() if not norm.isfinite())
         is_overflow = loss_is_finite and self.loss_scale is not None and self.loss_scale > 1
         if is_overflow or self.guard.policy == "ignore":
