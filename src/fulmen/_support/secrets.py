@@ -7,6 +7,7 @@ as `hf_token`, `api_key` or `password`.
 import argparse
 import copy
 import dataclasses
+import functools
 import os
 import re
 import sys
@@ -32,8 +33,7 @@ _SHORTEST = 8  # A shorter value of a variable would be found in harmless texts 
 
 def left_out(settings: Any) -> Any:
     """Return the settings with None for each secret. Within a longer text, it is cut out."""
-    variables = _secret_variables()
-    return _changed(settings, "", lambda key, text: _hidden(key, text, variables, refers=False))
+    return _without_secrets(settings, refers=False)
 
 
 def are_in(name: str, value: object) -> bool:
@@ -43,8 +43,17 @@ def are_in(name: str, value: object) -> bool:
 
 def as_references(settings: Any) -> Any:
     """Do as `left_out`, but put `${oc.env:NAME}` in the place of a variable's value."""
-    variables = _secret_variables()
-    return _changed(settings, "", lambda key, text: _hidden(key, text, variables, refers=True))
+    return _without_secrets(settings, refers=True)
+
+
+def _without_secrets(settings: Any, *, refers: bool) -> Any:
+    """Hide the secrets. The environment is read only once a text is met that could hold a variable's value."""
+    variables = functools.cache(_secret_variables)
+
+    def hide(key: object, text: str) -> str | None:
+        return _hidden(key, text, variables() if len(text) >= _SHORTEST else {}, refers=refers)
+
+    return _changed(settings, "", hide)
 
 
 def _words_of(name: object) -> str:

@@ -53,10 +53,19 @@ class _Copier:
         storage = tensor.untyped_storage()
         key = (tensor.device, storage.data_ptr())
         if key not in self._copies:
-            self._copies[key] = torch.UntypedStorage(storage.nbytes()).copy_(storage)
             self.size += storage.nbytes()
+            if tensor.nbytes == storage.nbytes() and tensor.is_contiguous() and not _is_lazy_view(tensor):
+                whole = tensor.to("cpu", copy=True)  # The usual case takes one call in place of four.
+                self._copies[key] = whole.untyped_storage()
+                return whole
+            self._copies[key] = torch.UntypedStorage(storage.nbytes()).copy_(storage)
         view = torch.empty(0, dtype=tensor.dtype, device="cpu")
         return view.set_(self._copies[key], tensor.storage_offset(), tensor.size(), tensor.stride())
+
+
+def _is_lazy_view(tensor: Tensor) -> bool:
+    """Say whether a tensor's values are not those in its storage, as after `conj`."""
+    return tensor.is_conj() or tensor.is_neg()
 
 
 def map_leaves(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
@@ -73,12 +82,14 @@ def _map_leaves(value: Any, kind: type, change: Callable[[Any], Any], untouched:
     if isinstance(value, kind):
         return change(value)
     if isinstance(value, dict):
-        rebuilt = copy.copy(value)
+        rebuilt = value.copy() if type(value) is dict else copy.copy(value)
+        if untouched.issuperset(map(type, value.values())):
+            return rebuilt
         for key, item in value.items():
             if type(item) not in untouched:
                 rebuilt[key] = _map_leaves(item, kind, change, untouched)
         return rebuilt
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         items = [item if type(item) in untouched else _map_leaves(item, kind, change, untouched) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return value
@@ -86,10 +97,12 @@ def _map_leaves(value: Any, kind: type, change: Callable[[Any], Any], untouched:
 
 def loadable_settings(value: Any) -> Any:
     """Return settings with plain values in place of the NumPy and OmegaConf ones that `weights_only` refuses."""
+    if type(value) is dict and _PLAIN.issuperset(map(type, value.values())):
+        return value.copy()
     if type(value) is dict:
         return {key: item if type(item) in _PLAIN else loadable_settings(item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(loadable_settings, value))
+        return type(value)(value if _PLAIN.issuperset(map(type, value)) else map(loadable_settings, value))
     return value if type(value) in _PLAIN or isinstance(value, dict | Tensor) else config.unwrap(value)
 
 

@@ -10,7 +10,7 @@ from fulmen._support import files
 
 _MOST_BYTES = 64 * 2**20  # Snapshots that are not yet on the disk take at most this much, or there is only one.
 _MOST_WRITES = 16
-_SECONDS_OF_REST = 0.25  # A thread that wrote all the time would take the GIL from training.
+_SECONDS_OF_REST = 1  # A thread that wrote all the time would take the GIL from training.
 
 
 class Write(NamedTuple):

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -40,8 +40,19 @@ class RunTensorBoard(TensorBoardLogger):
             self._earlier_files = set(Path(self.save_dir).glob("events.*"))
         return super().experiment
 
-    def log_metrics(self, *args: Any, **kwargs: Any) -> None:
-        self.folder.when_confirmed(functools.partial(super().log_metrics, *args, **kwargs))
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        self.folder.when_confirmed(functools.partial(self._log, metrics, step))
+
+    def _log(self, metrics: Mapping[str, Any], step: int | None) -> None:
+        """Write a row's numbers as one event. Each event costs as much as a small model's step."""
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        numbers = {name: value for name, value in metrics.items() if type(value) in (int, float)}
+        if numbers:
+            values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers.items()]
+            self.experiment._get_file_writer().add_summary(Summary(value=values), step)
+        super().log_metrics({name: value for name, value in metrics.items() if name not in numbers}, step)
 
     def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
         self.folder.when_confirmed(functools.partial(super().log_hyperparams, *args, **kwargs))

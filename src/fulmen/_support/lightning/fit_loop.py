@@ -180,6 +180,19 @@ def wrapping_evaluation(trainer: Trainer, wrapper: EvaluationWrapper) -> Iterato
                 "on_run_start": functools.partial(wrapper.begin, loop.on_run_start),
                 "_on_evaluation_epoch_end": functools.partial(wrapper.end_epoch, loop._on_evaluation_epoch_end),
                 "_on_evaluation_end": functools.partial(wrapper.end, loop._on_evaluation_end),
+                "_verify_dataloader_idx_requirement": _verifying_once(loop),
             }
             stack.enter_context(overriding(loop, **wrapped))
         yield
+
+
+def _verifying_once(loop: Any) -> Callable[[], None]:
+    """Have the hooks' signatures checked once for each number of loaders, and not at every validation."""
+    verify, verified = loop._verify_dataloader_idx_requirement, set[tuple[int, bool]]()
+
+    def verify_if_new() -> None:
+        if (loaders := (loop.num_dataloaders, loop._is_sequential)) not in verified:
+            verify()
+            verified.add(loaders)
+
+    return verify_if_new
