@@ -29,7 +29,7 @@ def size_of(batch: Any) -> int | None:
     if not arrays:
         return next(iter(_possible_sizes(batch) or _first_sizes(batch)), None)
     size = arrays[0].shape[0]
-    if any(array.shape[0] != size for array in arrays) and _is_plain_sequence(batch):
+    if len({array.shape[0] for array in arrays}) > 1 and _is_plain_sequence(batch):
         # Alike but for their length, they are samples; otherwise fields that disagree.
         is_ragged = len(arrays) == len(batch) and len({(array.shape[1:], array.dtype) for array in arrays}) == 1
         return len(batch) if is_ragged else size

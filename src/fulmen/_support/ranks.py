@@ -102,7 +102,7 @@ class Ranks:
 
         `doing` completes "This rank ...". If that differs between the ranks, all raise.
         """
-        return self.start_exchange(value, doing=doing, fix=fix)()
+        return [value] if self.size == 1 else self.start_exchange(value, doing=doing, fix=fix)()
 
     def start_exchange(self, value: T, *, doing: str | None = None, fix: str = _FIX) -> Callable[[], list[T]]:
         """Start an `exchange` in the background. Call the result for its values, before any other collective."""

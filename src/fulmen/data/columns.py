@@ -1,7 +1,9 @@
 """Holds samples that torch would collate as whole columns, from which a batch is taken at one stroke."""
 
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten
@@ -21,8 +23,9 @@ def own_columns(samples: object) -> Any:
 class Columns:
     """Gives the batches that `default_collate` would, without going through their samples for each."""
 
-    def __init__(self, tensors: list[Tensor], layout: Any) -> None:
-        self._tensors, self._layout = tensors, layout
+    def __init__(self, tensors: list[Tensor], assemble: Callable[[list[Tensor]], Any]) -> None:
+        """`assemble` makes a batch of one piece of each tensor."""
+        self._tensors, self._assemble = tensors, assemble
 
     @classmethod
     def of(cls, samples: Any) -> "Columns | None":
@@ -32,8 +35,13 @@ class Columns:
         except (RuntimeError, TypeError, LookupError, ValueError):  # Those of one batch may still fit together.
             return None
         tensors, layout = tree_flatten(columns)
-        return cls(tensors, layout) if all(type(one) is Tensor for one in tensors) else None
+        if not all(type(one) is Tensor for one in tensors):
+            return None
+        is_flat = type(columns) is list and all(type(one) is Tensor for one in columns)
+        return cls(tensors, list if is_flat else layout.unflatten)
 
     def batch(self, rows: list[int]) -> Any:
-        index = torch.tensor(rows)
-        return self._layout.unflatten([tensor.index_select(0, index.to(tensor.device)) for tensor in self._tensors])
+        index = torch.from_numpy(np.array(rows))  # `torch.tensor` takes several times as long.
+        return self._assemble(
+            [one.index_select(0, index if one.is_cpu else index.to(one.device)) for one in self._tensors]
+        )

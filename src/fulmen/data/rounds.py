@@ -117,7 +117,7 @@ class RoundLoader(BatchLoader):
             samples = [duplicate(current.samples[row]) for row in taken]
             data = self.batching.collate(samples, (*place, self.batching.rank))
         source = f"round {current.number}" + (f" on rank {self.batching.rank}" if self.batching.replicas > 1 else "")
-        origins = Origins(list(zip(itertools.repeat(source), rows)), (current.samples, rows))
+        origins = Origins(rows, (current.samples, rows), source)
         return LoadedBatch(data, not rows, position, origins={None: origins}, ends_window=is_last)
 
     def read_alone(self, items: Any, row: int) -> Any:

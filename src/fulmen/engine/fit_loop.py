@@ -97,8 +97,9 @@ class FitLoop:
     def is_told_to_stop(self) -> bool:
         """Say whether `should_stop` is set. It waits for `min_epochs` and `min_steps`."""
         trainer, progress = self.trainer, self.progress
-        may_stop = progress.epoch >= (trainer.min_epochs or 0) and progress.step >= (trainer.min_steps or 0)
-        return trainer.should_stop and may_stop
+        if not trainer.should_stop:
+            return False
+        return progress.epoch >= (trainer.min_epochs or 0) and progress.step >= (trainer.min_steps or 0)
 
     def begin_training(self) -> None:
         self.training.announce()

@@ -22,6 +22,7 @@ from fulmen._support.ranks import Ranks
 Audience = Literal["everyone", "callbacks", "all but savers", "savers", "all but monitors", "monitors", "module"]
 Place = tuple[object, ...]  # Anything that tells this moment of the run from the others.
 _OWN_HOOKS = ("on_before_update", "on_after_update", "on_metrics")
+_NEVER_DRAW = ("fulmen.run.progress", "lightning.pytorch.callbacks.progress.")  # They show a run's progress.
 _LOGS_AS = {"on_before_update": "on_before_optimizer_step", "on_after_update": "on_train_batch_end"}
 _AUDIENCES: dict[Audience, Callable[[object], bool]] = {
     "everyone": lambda _: True,
@@ -137,7 +138,8 @@ class Hooks:
 
     def call_one(self, listener: Listener, place: Place, *args: object, logs_as: str | None = None) -> Any:
         """Seed the generators and call. `logs_as` is the hook whose defaults `self.log` takes, if not its own."""
-        rng.seed_on(self.module.device, rng.derive_seed(place, listener.hook, listener.seed_key))
+        if not type(listener.owner).__module__.startswith(_NEVER_DRAW):
+            rng.seed_on(self.module.device, rng.derive_seed(place, listener.hook, listener.seed_key))
         logs_as = logs_as or listener.hook
         logs_as = _LOGS_AS.get(logs_as, logs_as)
         with lightning.InHook(self.module, logs_as), lightning.profiler_of(self.trainer).profile(listener.label):

@@ -126,8 +126,10 @@ class Inspector:
         Each rank keeps its own of those that are not persistent. For any other, only the user knows what is meant.
         """
         self._updates += 1
-        strategy, wrapper = self.module.trainer.strategy, self.module.trainer.strategy.model
-        if self._updates not in _UPDATES_TO_COMPARE or not isinstance(wrapper, DistributedDataParallel):
+        if self._updates not in _UPDATES_TO_COMPARE:
+            return
+        strategy = self.module.trainer.strategy
+        if not isinstance(wrapper := strategy.model, DistributedDataParallel):
             return
         if lightning.was_given_to_ddp(strategy, "broadcast_buffers") or not wrapper.broadcast_buffers:
             return

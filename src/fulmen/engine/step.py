@@ -221,7 +221,8 @@ class Step:
         """Step the due optimizers, phase by phase. `payload` rides along to the other ranks."""
         self._window, results = window, list[UpdateResult]()
         due = [self.updater.optimizers[index] for index in window.due or ()]
-        phases = self.phases if self.learns else [None]
+        learns = self.learns
+        phases = self.phases if learns else [None]
         for number, phase in enumerate(phases):
             if results and results[-1].update.status != "applied":  # A dropped phase takes the later ones with it.
                 for managed in self._optimizers_of(phase, due):
@@ -231,7 +232,7 @@ class Step:
                 for batch in window.batches:
                     self.run_batch(window, batch, number)
             with self.runner.in_phase(phase):
-                results.append(self._finish_phase(phase, self._optimizers_of(phase, due), moment, payload))
+                results.append(self._finish_phase(phase, self._optimizers_of(phase, due), moment, payload, learns))
         for inputs in self._metric_inputs.values():
             self.updater.log.update_metrics(inputs, has_all_phases=len(results) == len(phases))
         self._metric_inputs = {}
@@ -247,14 +248,14 @@ class Step:
             self.reducer.share_buffers()
         return result
 
-    def _optimizers_of(self, phase: str | None, optimizers: Sequence[ManagedOptimizer]) -> list[ManagedOptimizer]:
-        return [managed for managed in optimizers if phase in (None, managed.name)]
+    def _optimizers_of(self, phase: str | None, optimizers: Sequence[ManagedOptimizer]) -> Sequence[ManagedOptimizer]:
+        return optimizers if phase is None else [managed for managed in optimizers if managed.name == phase]
 
     def _finish_phase(
-        self, phase: str | None, due: Sequence[ManagedOptimizer], moment: Moment, payload: object
+        self, phase: str | None, due: Sequence[ManagedOptimizer], moment: Moment, payload: object, learns: bool
     ) -> UpdateResult:
         window, updater = self._window, self.updater
-        is_global = self.learns and self.discovery.agree(window, phase)
+        is_global = learns and self.discovery.agree(window, phase)
         self.discovery.check_switch(window.step)
         if self.buffers and (is_global or phase is not None):
             self.buffers.broadcast()  # The function and the later phases read them.
@@ -262,9 +263,7 @@ class Step:
             updater.record(result, updates_metrics=False)
             self._outputs[-1:] = [with_result(output, result) for output in self._outputs[-1:]]
         self.training.inspector.after_backward()
-        closure = (
-            functools.partial(self.closures.step, window) if self.learns and phase in self._closure_phases else None
-        )
+        closure = functools.partial(self.closures.step, window) if learns and phase in self._closure_phases else None
         # A phase that has sat the window out on every rank has no gradients to average.
         is_idle = phase is not None and not any(self.ranks.exchange(self.accumulator.may_have_items(phase)))
         stepped = updater.step(due, moment, payload, closure, is_idle=is_idle)

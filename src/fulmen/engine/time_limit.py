@@ -21,7 +21,7 @@ class TimeLimit:
 
     def is_up(self) -> bool:
         """Say whether time is up by this rank's clock."""
-        return any((timer.time_remaining() or 0) <= 0 for timer in self._timers)
+        return bool(self._timers) and any((timer.time_remaining() or 0) <= 0 for timer in self._timers)
 
     def _check_if_up(self, check: Callable[[Trainer], None], trainer: Trainer) -> None:
         if self.is_up_on_first_rank:

@@ -57,7 +57,10 @@ def create_optimizer(params: Iterable[Any], config: Any) -> Optimizer:
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters: list[Tensor] = []
+    for group in optimizer.param_groups:
+        parameters += group["params"]
+    return parameters
 
 
 def needs_closure(optimizer: Optimizer) -> bool:

@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule
 from fulmen._support import files, messages
 from fulmen.engine.engine import loop_of
 from fulmen.engine.journal import Journal
+from fulmen.engine.training import Training
 from fulmen.run.folder import RunFolder
 from fulmen.run.loggers import RunTensorBoard
 from fulmen.run.metrics_file import MetricsFile
@@ -34,6 +35,10 @@ class RunJournal(Journal):
         self._source = self._parents_folder() if folder.is_branching else folder.path  # It has the earlier rows.
         self._unwritten = bytearray()
         self._next_write: float | None = None  # It is None until the files have been rewound.
+
+    @functools.cached_property
+    def _training(self) -> Training:
+        return loop_of(self._module).training
 
     def _parents_folder(self) -> Path | None:
         parent = self._folder.record.parent or {}
@@ -63,7 +68,7 @@ class RunJournal(Journal):
         for row in rows:
             self._unwritten += row.packed(follows_resume=self._follows_resume)
             self._follows_resume = False
-        training = loop_of(self._module).training
+        training = self._training
         if training.moment.is_logging_step and training.adapter.is_plain and training.updater.history:
             self._log_norm(training.updater.history.grad_norm, training.moment.number)
         if self._next_write is not None and (rows[-1].is_skipped or time.monotonic() >= self._next_write):
@@ -71,7 +76,7 @@ class RunJournal(Journal):
 
     def _log_norm(self, norm: float | None, number: int) -> None:
         """Give a plain module's gradient norm to the run's own loggers. The user's get what Lightning would send."""
-        if norm is None or not {"step", "grad_norm"}.isdisjoint(loop_of(self._module).training.run.user_log.names):
+        if norm is None or not {"step", "grad_norm"}.isdisjoint(self._training.run.user_log.names):
             return
         for logger in self._trainer.loggers:
             if isinstance(logger, MetricsFile | RunTensorBoard):

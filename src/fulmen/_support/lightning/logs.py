@@ -95,7 +95,10 @@ def forget_experiment(logger: Logger) -> None:
 
 
 def begin_train_batch(trainer: Trainer, batch: Any) -> None:
-    trainer._logger_connector.on_batch_start(batch)
+    """Do what the connector's `on_batch_start` does, without its search for the running loop."""
+    connector, results = trainer._logger_connector, trainer.fit_loop.epoch_loop._results
+    connector._first_loop_iter = connector._first_loop_iter is None
+    results.batch, results.batch_size, results.dataloader_idx = batch, None, None
 
 
 def end_train_batch(trainer: Trainer, *, writes_row: bool) -> None:

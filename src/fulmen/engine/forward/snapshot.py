@@ -82,8 +82,9 @@ class Snapshot:
 
     def take(self) -> None:
         """Copy the present values, into the memory of the previous copies where they fit."""
-        self._numbers = [table.get(key) for table, key in self._number_places.values()]
-        self._metric_states = [metric_state(metric) for metric in self._metrics]
+        if self._number_places or self._metrics:
+            self._numbers = [table.get(key) for table, key in self._number_places.values()]
+            self._metric_states = [metric_state(metric) for metric in self._metrics]
         if not (self._places or self._constants):
             return
         for name in self._written_constants():

@@ -40,9 +40,9 @@ def add_terms(terms: Terms, output: StepOutput, prefix: str) -> None:
     if output.terms or not output.num_items:
         return
     values = {loss_name(prefix, name): loss for name, loss in output.losses.items()}
-    suffix = f"{_PHASE}{output.phase}" if output.phase else ""
-    logged = output.state.get("log", {}).items()
-    values |= {f"{prefix}_{name}{suffix}": value for name, value in logged if value is not None}
+    if logged := output.state.get("log"):
+        suffix = f"{_PHASE}{output.phase}" if output.phase else ""
+        values |= {f"{prefix}_{name}{suffix}": value for name, value in logged.items() if value is not None}
     weight = output.weight
     for name, value in values.items():
         if isinstance(value, Tensor) and not value.is_cpu:
@@ -55,12 +55,12 @@ def add_terms(terms: Terms, output: StepOutput, prefix: str) -> None:
 def fetch(groups: Iterable[Terms], also: Sequence[Tensor] = ()) -> list[float]:
     """Bring these terms to the host in place, and return the values of `also`, all in one wait for the device."""
     lists = [own for terms in groups for own in terms.values()]
-    waiting = [*also, *(field for own in lists for term in own for field in term if isinstance(field, Tensor))]
-    on_device = next((tensor for tensor in waiting if not tensor.is_cpu), None)
-    if on_device is None:
-        values = [tensor.item() for tensor in waiting]
+    waiting = [*also, *[field for own in lists for term in own for field in term if isinstance(field, Tensor)]]
+    if on_device := [tensor for tensor in waiting if not tensor.is_cpu]:
+        device, dtype = on_device[0].device, widest_float(on_device[0])
+        values = torch.stack([tensor.to(device, dtype) for tensor in waiting]).tolist()
     else:
-        values = torch.stack([tensor.to(on_device.device, widest_float(on_device)) for tensor in waiting]).tolist()
+        values = list(map(Tensor.item, waiting))
     if len(waiting) > len(also):
         fetched = iter(values[len(also) :])
         for own in lists:

@@ -1,6 +1,5 @@
 """What training records: the means since the last row and over the epoch, and its metrics."""
 
-import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -91,10 +90,6 @@ class TrainLog:
         if None in found and len(found) > 1:
             return {key: found.get(key, []) + found[None] for key in self._loss_names if key is not None}
         return found
-
-    def has_finite_losses(self, terms: Terms) -> bool:
-        """Say whether all losses among these terms are finite. The terms must be on the host."""
-        return all(math.isfinite(value) for own in self.losses_in(terms).values() for value, weight in own if weight)
 
     def add_window(self, terms: Terms, *, counts: bool = True) -> None:
         """Add all ranks' terms. Those that do not count add only their names, so that one NaN spoils no mean."""

@@ -78,6 +78,5 @@ def has_bad_loss(losses: Mapping[Any, Sequence[Term]]) -> bool:
 
 def total_loss(losses: Mapping[Any, Sequence[Term]]) -> float:
     """Return the sum of each loss's mean, or NaN if there is no loss."""
-    totals = [means.total_of(terms) for terms in losses.values()]
-    found = sorted(total.mean for total in totals if total.weight)
-    return sum(found) if found else math.nan
+    found = [total.mean for total in map(means.total_of, losses.values()) if total.weight]
+    return sum(sorted(found)) if found else math.nan

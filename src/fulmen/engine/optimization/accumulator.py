@@ -162,14 +162,15 @@ class Accumulator:
         self._spent = optimizers if will_be_dropped else ()
 
     def drop_spent(self) -> None:
-        self.clear(self._spent)
-        self._spent = ()
+        if self._spent:
+            self.clear(self._spent)
+            self._spent = ()
 
     def begin_window(self, items_on_all_ranks: Iterable[float]) -> None:
         """Start counting anew after an update, and take the next normalizer from the items behind that update."""
         self.passes_pending = self.window_items = 0
         self._is_whole_update = False
-        if self.normalizes and (counts := [count for count in items_on_all_ranks if count]):
+        if self.normalizes and (counts := list(filter(None, items_on_all_ranks))):
             normalizer = min(counts) / self.reducer.divisor
             if self.loss_normalizer is not None and normalizer != self.loss_normalizer:
                 self.rescale_pending(self.loss_normalizer / normalizer)
@@ -184,8 +185,8 @@ class Accumulator:
         """Return a copy of what optimizers with a `frequency` still have pending after an update."""
         pending: dict[str, list[Tensor | None]] = {}
         for managed in self.optimizers:
-            found = [parameter.grad for parameter in managed.parameters]
-            if managed not in self._spent and any(one is not None for one in found):
+            if managed not in self._spent and gradients.has_any(managed.parameters):
+                found = [parameter.grad for parameter in managed.parameters]
                 pending[managed.name] = [None if one is None else local_part(one).clone() for one in found]
         items = {name: one.clone() if isinstance(one, Tensor) else one for name, one in self.pending_items.items()}
         return {"normalizer": self.loss_normalizer, "items": items, "gradients": pending}

@@ -105,8 +105,9 @@ class ManagedOptimizer:
     def count_due(self) -> None:
         """Count that the optimizer is due, and note its present learning rates for the log."""
         self.times_due += 1
-        lrs = [group.get("lr") for group in self.optimizer.param_groups]
-        self.last_lrs = [lr.clone() if isinstance(lr, Tensor) else lr for lr in lrs]  # A tensor changes in place.
+        self.last_lrs = [  # A tensor changes in place.
+            lr.clone() if isinstance(lr := group.get("lr"), Tensor) else lr for group in self.optimizer.param_groups
+        ]
 
     def named_lrs(self) -> dict[str, float]:
         """Return the latest update's learning rates by their logged names. `lr_<optimizer>` is the first group's."""

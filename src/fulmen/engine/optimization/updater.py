@@ -17,7 +17,7 @@ from fulmen.engine.hooks import Hooks
 from fulmen.engine.logging import means
 from fulmen.engine.logging.means import Term, Terms
 from fulmen.engine.logging.train_log import TrainLog
-from fulmen.engine.logging.update_log import UpdateLog
+from fulmen.engine.logging.update_log import UpdateLog, has_bad_loss
 from fulmen.engine.optimization import gradients
 from fulmen.engine.optimization.accumulator import Accumulator
 from fulmen.engine.optimization.guard import NonFiniteGuard
@@ -153,11 +153,11 @@ class Updater:
             gradients.drop_unused(parameters, [report.unused for report in reports])
             found = self._gradients(due)
         items = list(map(sum, zip(*[report.items for report in reports], strict=True)))
-        loss_is_finite = True
+        if waits and ranks.size > 1:
+            terms = means.joined(report.terms for report in reports)
+        losses = self.log.losses_in(terms)
+        loss_is_finite = not (waits and has_bad_loss(losses))
         if waits:
-            if ranks.size > 1:
-                terms = means.joined(report.terms for report in reports)
-            loss_is_finite = self.log.has_finite_losses(terms)
             self.log.add_window(terms, counts=loss_is_finite or not (is_guarded and is_checked))
         else:
             self.log.add_unread_window(terms)
@@ -174,10 +174,10 @@ class Updater:
         update = Update(
             step=moment.step,
             status="applied",
-            optimizers=tuple(one.managed.name for one in ready),
-            num_items=sum(report.window_items for report in reports[:: ranks.copies]),
+            optimizers=tuple([one.managed.name for one in ready]),
+            num_items=sum([report.window_items for report in reports[:: ranks.copies]]),
             ends_epoch=moment.ends_epoch,
-            _losses=self.log.losses_in(terms),
+            _losses=losses,
             _norms={
                 one.managed.name: (norms_on_host.get(one.managed, one.norm), 1 / one.factor)
                 for one in ready
@@ -303,7 +303,7 @@ class Updater:
         for managed in stepping:
             hooks.call("on_before_optimizer_step", (moment.seed, managed.name), managed.optimizer)
         if is_read and hooks.has_listener("on_before_optimizer_step"):
-            norms = {managed.name: (norm, 1) for managed, norm in self._norms(stepping).items()}
+            norms = {managed.name: (norm, 1) for managed, norm in self._norms(self._gradients(stepping)).items()}
             update = dataclasses.replace(update, _norms=norms)
         if not hooks.has_listener("on_before_update"):
             return update
