@@ -1,6 +1,7 @@
 """Names in messages, and names of parameters."""
 
 import difflib
+import functools
 from collections.abc import Iterable
 
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # What wrappers call the module inside them.
@@ -34,6 +35,7 @@ def unknown(path: str, what: str, name: object, valid: Iterable[str]) -> ValueEr
     return ValueError(f"{path}: unknown {what}.{did_you_mean(name, valid) or f' Valid: {listing(valid)}.'}")
 
 
+@functools.lru_cache(maxsize=4096)
 def uncompiled(name: str) -> str:
     """Return a qualified name as it would be had no module been wrapped, by `torch.compile` or `checkpoint_wrapper`."""
     return ".".join(part for part in name.split(".") if part not in WRAPPED)

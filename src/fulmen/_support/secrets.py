@@ -33,7 +33,8 @@ _SHORTEST = 8  # A shorter value of a variable would be found in harmless texts 
 
 def left_out(settings: Any) -> Any:
     """Return the settings with None for each secret. Within a longer text, it is cut out."""
-    return _without_secrets(settings, refers=False)
+    variables = _secret_variables()
+    return _changed(settings, "", lambda key, text: _hidden(key, text, variables, refers=False))
 
 
 def are_in(name: str, value: object) -> bool:
@@ -43,25 +44,23 @@ def are_in(name: str, value: object) -> bool:
 
 def as_references(settings: Any) -> Any:
     """Do as `left_out`, but put `${oc.env:NAME}` in the place of a variable's value."""
-    return _without_secrets(settings, refers=True)
-
-
-def _without_secrets(settings: Any, *, refers: bool) -> Any:
-    """Hide the secrets. The environment is read only once a text is met that could hold a variable's value."""
-    variables = functools.cache(_secret_variables)
-
-    def hide(key: object, text: str) -> str | None:
-        return _hidden(key, text, variables() if len(text) >= _SHORTEST else {}, refers=refers)
-
-    return _changed(settings, "", hide)
+    variables = _secret_variables()
+    return _changed(settings, "", lambda key, text: _hidden(key, text, variables, refers=True))
 
 
 def _words_of(name: object) -> str:
     return re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name)).lower()).strip("_")
 
 
-def _secret_variables() -> dict[str, str]:
-    """Map their values, longest first, to their names. PWD and the paths of key files are no secrets."""
+def _secret_variables() -> Mapping[str, str]:
+    """Map their values, longest first, to their names. Each save asks, and decoding the environment is slow."""
+    undecoded = getattr(os.environ, "_data", os.environ)
+    return _find_secret_variables(tuple(undecoded.items()))
+
+
+@functools.lru_cache(maxsize=1)
+def _find_secret_variables(_environment: object) -> dict[str, str]:
+    """Search the environment, whose present state is the cache's key. PWD and the paths of key files are no secrets."""
     found = {
         value: name
         for name, value in os.environ.items()

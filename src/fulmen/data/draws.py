@@ -55,7 +55,8 @@ class CloseDrawWatch(DrawWatch):
 
     def __enter__(self) -> "DrawWatch":
         self._bit_generator = get_bit_generator()
-        set_bit_generator(MT19937(0))
+        _WATCHED.was_read = False
+        set_bit_generator(_WATCHED)
         super().__enter__()
         if sys.getprofile() is None:
             sys.setprofile(self._note_call)
@@ -97,6 +98,9 @@ class MT19937(np.random.MT19937):
     @state.setter
     def state(self, value: Any) -> None:
         np.random.MT19937.state.__set__(self, value)  # type: ignore[attr-defined]
+
+
+_WATCHED = MT19937(0)  # Making one takes longer than reading most samples.
 
 
 @functools.lru_cache(maxsize=64)

@@ -38,6 +38,11 @@ def as_loader(combined: CombinedLoader, *, seed: int, rank: int, replicas: int, 
     return ReplayedLoader(combined, seed, rank, replicas, first_epoch)
 
 
+@functools.lru_cache(maxsize=1)
+def _seed_of_epoch(seed: int, rank: int, epoch: int) -> int:
+    return rng.derive_seed(seed, rank, epoch) >> 1  # That leaves room to add a batch's index.
+
+
 class ReplayedLoader(Loader):
     """Resumes the user's own loaders.
 
@@ -268,7 +273,7 @@ class ReplayedLoader(Loader):
         return seeding_workers(self._to_seed, self._rank, rng.derive_seed(self._seed, "streams", self._epoch))
 
     def _epoch_seed(self) -> int:
-        return rng.derive_seed(self._seed, self._rank, self._epoch) >> 1  # That leaves room to add a batch's index.
+        return _seed_of_epoch(self._seed, self._rank, self._epoch)
 
     def _end_workers(self) -> None:
         """End persistent workers. They would carry random state and an old dataset into the next epoch."""

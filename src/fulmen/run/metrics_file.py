@@ -91,10 +91,13 @@ class MetricsFile(Logger):
         if not row.keys() <= set(self._columns or ()):
             self._rewrite(itertools.chain(itertools.islice(self._read(), self._row_count - joins_last_row), [row]))
             return
+        line, start = self._line(row), self._last_row_start if joins_last_row else self._size
         with self.path.open("r+b") as file:
-            self._last_row_start = file.seek(self._last_row_start) if joins_last_row else file.seek(0, io.SEEK_END)
-            file.write(self._line(row))
-            self._size = file.truncate()
+            file.seek(start)
+            file.write(line)
+            if start + len(line) < self._size:
+                file.truncate()
+        self._last_row_start, self._size = start, start + len(line)
         self._last_row = row
         if not joins_last_row:
             self._row_count += 1
