@@ -13,7 +13,7 @@ from torch import nn
 
 import fulmen
 from fulmen import callbacks as cb
-from tests.helpers import assert_same, batches, classifier, classify, loader, mlp, sgd, trainer
+from tests.helpers import assert_same, batches, classifier, classify, loader, mlp, sgd, train_by_hand, trainer
 from tests.processes import flags_for, on_kept_ranks, on_ranks, rank
 from tests.run.stops import FLAGS, Augmented, noisy_module
 
@@ -126,12 +126,107 @@ def test_an_attribute_with_a_state_dict_resumes():
     assert resumed.average.optimization_step == 6
 
 
-def test_or_is_named(said):
-    class Odd:
-        state_dict = load_state_dict = lambda *_: {"not plain": object()}
+class Seen:
+    """No checkpoint can hold one of these."""
 
-    fulmen.fit(classifier(odd=Odd()), loader(DATA), run_dir="run", max_epochs=3, **FLAGS)
-    assert ["odd.state_dict()" in text for text in said["WARNING"]] == [True]
+
+class Odd:
+    state_dict = load_state_dict = lambda *_: {"not plain": object()}
+
+
+def remembering(self, batch, stage):
+    self.memory.append(Seen())
+    return classify(self, (batch[0] * len(self.memory), batch[1]), stage)
+
+
+def remembered_by_hand(factors):
+    return train_by_hand(mlp(), [(x * factor, y) for factor, (x, y) in zip(factors, DATA * 2, strict=False)])
+
+
+def fit_remembering(steps, kind=fulmen.Module, **options):
+    module = kind(forward=remembering, net=mlp(), memory=[], optim=sgd())
+    fulmen.fit(module, loader(DATA), max_steps=steps, **{"run_dir": "run", **FLAGS, **options})
+    return module.net
+
+
+def test_state_that_no_checkpoint_holds_trains_rightly_and_its_resume_is_refused(said):
+    assert_same(fit_remembering(3), remembered_by_hand([1, 2, 3]))
+    assert_same(fit_remembering(3), remembered_by_hand([1, 2, 3]))  # The finished run gives its result again.
+    assert ["a resume will be refused" in text for text in said["WARNING"]] == [True]
+    with pytest.raises(ValueError, match=r"memory holds a Seen.*on_change='warn'"):
+        fit_remembering(6)
+    assert_same(fit_remembering(6, run_dir="branch", branch_from="run"), remembered_by_hand([1, 2, 3, 1, 2, 3]))
+    said["WARNING"].clear()
+    assert_same(fit_remembering(6, on_change="warn"), remembered_by_hand([1, 2, 3, 1, 2, 3]))
+    assert "would start again: memory holds a Seen" in said["WARNING"][0]
+
+
+def test_a_module_that_restores_such_state_itself_resumes_without_a_word(said):
+    class Restoring(fulmen.Module):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["seen"] = len(self.memory)
+
+        def on_load_checkpoint(self, checkpoint):
+            self.memory = [Seen() for _ in range(checkpoint["seen"])]
+
+    fit_remembering(3, Restoring)
+    assert_same(fit_remembering(6, Restoring), remembered_by_hand(range(1, 7)))
+    assert said["WARNING"] == []
+
+
+def test_objects_that_are_gone_by_the_save_or_never_change_resume_without_a_word(said):
+    class Clearing(fulmen.Module):
+        def on_train_epoch_end(self):
+            self.memory.clear()
+
+    for epochs in (1, 2):
+        module = Clearing(forward=remembering, net=mlp(), memory=[], tools=[Seen()], optim=sgd())
+        fulmen.fit(module, loader(DATA), run_dir="run", max_epochs=epochs, **FLAGS)
+    assert_same(module.net, remembered_by_hand([1, 2, 3, 4] * 2))
+    assert said["WARNING"] == []
+
+
+def test_the_stock_trainer_refuses_a_lost_state_dict_until_the_module_answers_for_it():
+    class Forgetting(fulmen.Module):
+        def on_load_checkpoint(self, checkpoint):
+            pass
+
+    (first := trainer(max_epochs=1)).fit(classifier(odd=Odd(), optim=sgd()), loader(DATA))
+    first.save_checkpoint("saved.ckpt")
+    with pytest.raises(ValueError, match=r"odd\.state_dict\(\) holds.*on_load_checkpoint that does nothing"):
+        trainer(max_epochs=2).fit(classifier(odd=Odd(), optim=sgd()), loader(DATA), ckpt_path="saved.ckpt")
+    module = Forgetting(forward=classify, net=mlp(), odd=Odd(), optim=sgd())
+    trainer(max_epochs=2).fit(module, loader(DATA), ckpt_path="saved.ckpt")
+    assert_same(module.net, train_by_hand(mlp(), DATA * 2))
+
+
+def test_check_and_explain_still_work_where_state_is_lost():
+    def make():
+        return classifier(forward=remembering, memory=[], optim=sgd())
+
+    report = fulmen.check(make(), loader(DATA))
+    assert "memory holds a Seen" in report.findings[0]
+    assert not any("checkpoint" in text for text in report.not_checked)
+    fit_remembering(6)
+    assert not fulmen.explain(make(), loader(DATA), run_dir="run", step=5).is_exact
+
+
+def lost_on_the_second_rank():
+    def forward(self, batch, stage):
+        self.memory.extend([Seen()] * rank())
+        return classify(self, batch, stage)
+
+    def fit(steps):
+        module = classifier(forward=forward, memory=[], optim=sgd())
+        fulmen.fit(module, loader(DATA), run_dir="run", max_steps=steps, **FLAGS, **flags_for("ddp"))
+
+    fit(1)
+    with pytest.raises(ValueError, match="memory holds a Seen"):
+        fit(2)
+
+
+def test_all_ranks_refuse_what_one_has_lost():
+    on_ranks(lost_on_the_second_rank)
 
 
 def test_keywords_follow_the_device_and_keep_their_dtype():

@@ -31,7 +31,7 @@ from fulmen.callbacks import EMA
 from fulmen.checking.samples import Batches, NotChecked
 from fulmen.checkpoint.weights import is_callback_owned
 from fulmen.engine.callback import Context
-from fulmen.engine.engine import loop_of
+from fulmen.engine.engine import engine_of, loop_of
 from fulmen.engine.plain_module import take_any_module
 from fulmen.module import Module
 from fulmen.run.trainer import as_list
@@ -113,6 +113,9 @@ class Trial(Callback):
             )
         if names := [name for name, weight in module.named_parameters() if not weight.isfinite().all()]:
             yield f"These weights are not finite: {listing(names)}. Look at how they are initialised or loaded."
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        engine_of(module).run.settings.is_diagnosis = True
 
     def on_after_backward(self, trainer: Trainer, module: LightningModule) -> None:
         self._with_gradient |= {name for name, parameter in module.named_parameters() if parameter.grad is not None}

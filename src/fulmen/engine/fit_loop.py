@@ -77,6 +77,8 @@ class FitLoop:
             lightning.set_up_validation_data(self.trainer)
         self.examiner.see_data()
         self.state.restore()
+        if not self.is_done():
+            self.state.refuse_lost_attributes()
         if has_work and self.data.has_batches():
             self.data.refuse_inexact_resume()
             self.collecting.serve(self.data.loader)

@@ -5,9 +5,10 @@ containers, and ordinary buffers where ranks do not share them. DDP shares them 
 """
 
 import contextlib
+import inspect
 import math
 import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningDataModule, LightningModule
@@ -30,6 +31,7 @@ _SAVED_ELSEWHERE = (nn.Module, type, LightningDataModule, DataLoader, Dataset, L
 _HPARAMS = "hparams."
 _DESCRIBED = "fulmen.described"  # The only key of a state that needed `values.to_saved`.
 _LARGEST_COUNTER = 64  # Elements.
+HOW_TO_KEEP = "Save it in on_save_checkpoint, and restore it in on_load_checkpoint."
 
 
 class _Copy(NamedTuple):
@@ -108,7 +110,8 @@ class UnsavedState:
 
     def state_dict(self, earlier: Mapping[str, Any], objects: Mapping[str, Any]) -> ModuleState:
         """Return what has changed. `earlier` values stand in for the live ones, and `objects` are their states."""
-        state: ModuleState = {"values": {}, "set_at_start": [], "objects": _loadable_states(objects)}
+        states, left_out = _loadable_states(objects)
+        state: ModuleState = {"values": {}, "set_at_start": [], "objects": states}
         unsaved = []
         for name, live in self.live().items():
             value = earlier.get(name, live)
@@ -123,17 +126,34 @@ class UnsavedState:
                 unsaved.append(name)
                 is_data = type(value) in values.CONTAINERS or isinstance(value, Dataset)
                 if is_data and "." not in name and not is_from_start:
-                    messages.warn_once(
-                        f"{name} holds a {kind}, so no checkpoint has it, and it starts again at a resume. Save what "
-                        "it needs in on_save_checkpoint."
-                    )
+                    left_out.append(f"{name} holds a {kind}")
                 continue
             if is_from_start and type(value) in values.ATOMS:
                 state["set_at_start"].append(name)
             if type(value) in (str, dict) and secrets.are_in(name, value):
                 del state["values"][name]
         _drop_private_flags(state["values"], beside=unsaved)
+        if left_out:
+            state["left_out"] = left_out
+            self._warn_of(left_out)
         return state
+
+    @property
+    def _restores_itself(self) -> bool:
+        """Whether the module has an `on_load_checkpoint`, and so answers for what fulmen cannot save."""
+        return inspect.unwrap(type(self._module).on_load_checkpoint) is not LightningModule.on_load_checkpoint
+
+    def _warn_of(self, left_out: list[str]) -> None:
+        """Give notice at the first such save, while the user can still mend what the checkpoints hold."""
+        if not self._restores_itself:
+            text = f"{'; '.join(left_out)}, which no checkpoint can hold, so a resume will be refused. {HOW_TO_KEEP}"
+            messages.warn_once(text, topic="state that no checkpoint holds")
+
+    def lost_in(self, by_rank: Iterable[ModuleState]) -> list[str]:
+        """Describe what training had changed on any rank, and neither the checkpoint nor the module brings back."""
+        if self._restores_itself:
+            return []
+        return sorted({text for saved in by_rank for text in saved.get("left_out", ())})
 
     def load_state_dict(self, saved: ModuleState, *, hooks_decide: bool) -> None:
         """Put the saved values in.
@@ -247,8 +267,9 @@ def _drop_private_flags(saved: dict[str, Any], *, beside: list[str]) -> None:
             del saved[name]
 
 
-def _loadable_states(objects: Mapping[str, Any]) -> dict[str, Any]:
-    states = {}
+def _loadable_states(objects: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Return the states that a checkpoint can hold, and a phrase for each of the others."""
+    states, left_out = {}, []
     for name, state in objects.items():
         if is_loadable(plain := loadable_settings(state)):
             states[name] = plain
@@ -256,11 +277,8 @@ def _loadable_states(objects: Mapping[str, Any]) -> dict[str, Any]:
         try:
             states[name] = {_DESCRIBED: values.to_saved(state)}
         except values.UnsavableError as kind:
-            messages.warn_once(
-                f"{name}.state_dict() holds a {kind}, so no checkpoint has it, and it "
-                "starts again at a resume. Save what it needs in on_save_checkpoint."
-            )
-    return states
+            left_out.append(f"{name}.state_dict() holds a {kind}")
+    return states, left_out
 
 
 def states_of(objects: Mapping[str, Any]) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from fulmen.engine.attributes import own_numbers
 from fulmen.engine.epoch_hooks import EpochHooks
 from fulmen.engine.forward.snapshot import Snapshot, metrics_in_use
 from fulmen.engine.logging.carried_sums import Sums
-from fulmen.engine.module_state import states_of
+from fulmen.engine.module_state import HOW_TO_KEEP, states_of
 from fulmen.engine.optimization.optimizer_states import match_states
 from fulmen.engine.optimization.timing import UpdateSchedule
 from fulmen.engine.optimization.updater import Updater
@@ -204,6 +204,20 @@ class State:
             if (runner := training.run.runner(stage)).recovers:
                 runner.splitter.size = size
         self._epoch_hooks.found_at_start, training.flags.changes = mine["epoch_start"], mine["flags"]
+
+    def refuse_lost_attributes(self) -> None:
+        """Refuse to train on from a checkpoint that lacks something which training had changed in the module."""
+        settings, by_rank = self._settings, self._saved["ranks"] if self._saved else []
+        lost = self._training.setup.unsaved_state.lost_in(one["module"] for one in by_rank)
+        if not lost or settings.is_diagnosis:
+            return
+        problem = f"The checkpoint lacks state that training had changed, which would start again: {'; '.join(lost)}."
+        if not (settings.is_branch or settings.goes_on_anyway):
+            raise ValueError(
+                f"{problem} {HOW_TO_KEEP} To go on without it, call fit with on_change='warn', or give the module an "
+                "on_load_checkpoint that does nothing."
+            )
+        settings.report_change(problem)
 
     def _restore_attributes(self, saved: TrainingState) -> None:
         training, limits = self._training, saved["shared"]["model"]["schedules"]["limits"]

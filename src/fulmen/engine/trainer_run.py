@@ -32,6 +32,7 @@ class RunSettings:
     seed: int | None = None  # None: a checkpoint's, or else torch's current one.
     is_branch: bool = False  # The checkpoint is another run's.
     goes_on_anyway: bool = False  # on_change="warn"
+    is_diagnosis: bool = False  # The run is `check`'s or `explain`'s, which themselves say if a resume differs.
     keep_config: bool = False  # resume_hparams="config"
     report_change: Callable[[str], None] = messages.warn  # It is told what differs from the checkpoint's run.
     edit_checkpoint: Callable[[dict[str, Any]], None] | None = None  # It is called before a checkpoint is loaded.

@@ -157,6 +157,7 @@ class Replay(Callback):
         engine_link.pass_on_step_options(engine, folder.options)
         recipe = recipe_of(module, trainer, *lightning.given_data(trainer), folder.options)
         engine_link.configure(trainer, module, folder, recipe, lambda _: None)
+        engine.run.settings.is_diagnosis = True
         engine.run.journal, engine.run.examiner = self._rows, self.initial_weights or engine.run.examiner
         if self._ranks > 1:
             if engine.adapter.is_manual:
