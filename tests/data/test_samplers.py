@@ -11,6 +11,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, We
 
 import fulmen
 from tests.data.runs import batches_of, check_positions, check_resumes, flat, forward, run, samples_of
+from tests.data.test_coverage import seen_in
 from tests.helpers import Rates, Stream, slow, trainer
 from tests.processes import on_ranks
 
@@ -100,6 +101,18 @@ def test_a_sampler_that_is_new_to_a_run_starts_at_its_beginning(said):
     epochs, _ = run(fulmen.DataModule(SAMPLES, batch_size=7, sampler=SAMPLES), resume=True)
     assert flat(epochs) == list(SAMPLES)
     assert "had indexed data and now has a sampler" in said["WARNING"][0]
+
+
+def test_fit_refuses_another_kind_of_data_unless_it_is_told_to_go_on(said):
+    def fit(steps, train=SAMPLES, **options):
+        return seen_in("run", fulmen.DataModule(train, batch_size=7, shuffle=False), max_steps=steps, **options)
+
+    fit(1)
+    assert fit(2) == list(SAMPLES[7:14])
+    with pytest.raises(ValueError, match="on_change"):
+        fit(3, Stream(SAMPLES))
+    assert fit(3, Stream(SAMPLES), on_change="warn") == list(SAMPLES[:7])
+    assert ["had indexed data and now has a stream" in text for text in said["WARNING"]] == [True]
 
 
 def test_token_batches_of_a_real_text():

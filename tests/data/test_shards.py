@@ -289,13 +289,16 @@ def test_items_of_any_kind_tell_lists_apart(item):
     assert fulmen.Shards([item(1)], iter).identity != fulmen.Shards([item(2)], iter).identity
 
 
-def test_a_corpus_in_another_folder_is_named(said):
-    def corpus(folder):
-        return fulmen.DataModule(fulmen.Shards([f"{folder}/train/0"], lambda _: range(20)), batch_size=4)
+def test_a_corpus_that_has_moved_goes_on_without_a_word_and_another_one_is_named(said):
+    def corpus(folder, first=0):
+        shards = fulmen.Shards([f"{folder}/train/0"], lambda _: range(first, first + 20))
+        return fulmen.DataModule(shards, batch_size=4, shuffle=False)
 
     run(corpus("en"), save_at=2)
-    run(corpus("de"), resume=True)
-    assert len(said["WARNING"]) == 1 and "in another folder" in said["WARNING"][0]
+    assert flat(run(corpus("moved"), resume=True)[0]) == [*range(8, 20), *range(20)]
+    assert said["WARNING"] == []
+    run(corpus("de", first=100), resume=True)
+    assert ["other values than before" in text for text in said["WARNING"]] == [True]
 
 
 @pytest.mark.parametrize("now", [{"buffer": 2}, {"buffer": 25}, {"buffer": 9, "shuffle": False}])

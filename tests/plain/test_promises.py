@@ -220,13 +220,25 @@ def test_its_own_load_from_checkpoint_needs_no_fulmen():
 
 
 @pytest.mark.parametrize("step", [6, 8])
-def test_a_run_that_lightning_began_moves_over(step):
+def test_a_run_that_lightning_began_moves_over(step, said):
     saver = lightning.pytorch.callbacks.ModelCheckpoint("theirs", "{step}", every_n_train_steps=2, save_top_k=-1)
     theirs, ours = Classifier(), Classifier()
     stock_fit(theirs, *loaders(), max_epochs=3, callbacks=[saver])
     result = fit(ours, *loaders(), max_epochs=3, branch_from=f"theirs/step={step}.ckpt")
     assert result.trainer.global_step == 18
     assert_same(ours, theirs)
+    assert said["WARNING"] == []
+
+
+def test_one_from_the_middle_of_a_shuffled_epoch_moves_over_and_says_what_it_lacks(said):
+    def shuffled():
+        return torch.utils.data.DataLoader(loaders()[0].dataset, loaders()[0].batch_size, shuffle=True)
+
+    saver = lightning.pytorch.callbacks.ModelCheckpoint("theirs", "{step}", every_n_train_steps=2, save_top_k=-1)
+    stock_fit(Classifier(), shuffled(), loaders()[1], max_epochs=1, callbacks=[saver])
+    result = fit(Classifier(), shuffled(), loaders()[1], max_epochs=2, branch_from="theirs/step=2.ckpt")
+    assert result.trainer.global_step == 12
+    assert ["does not have that epoch's order" in text for text in said["WARNING"]] == [True]
 
 
 def test_a_finished_run_gives_its_best_weights_again():

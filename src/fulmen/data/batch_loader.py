@@ -14,7 +14,7 @@ from fulmen._support.ranks import Ranks
 from fulmen.data.batching import Batching, ReadyBatch
 from fulmen.data.contents import Snapshot
 from fulmen.data.datasets import ADVICE
-from fulmen.data.fingerprints import warn_of_other_samples
+from fulmen.data.fingerprints import warn_of_unrepeatable
 from fulmen.data.loader import LoadedBatch, Loader, Position, is_same_position
 
 
@@ -91,13 +91,13 @@ class BatchLoader(Loader):
 
     def batches_behind(self, position: Position) -> int:
         is_resized = (position["global_size"], position["sample_count"]) != (self.global_size, self.sample_count)
-        if is_resized and self._understands(position) and not self.batching.steps_per_epoch:
+        if is_resized and self.understands(position) and not self.batching.steps_per_epoch:
             return max(1, self._batches_behind_at_new_size(position))
         return position["batches"]
 
     def read(self, epoch: int, after: Position | None, *, is_mid_epoch: bool) -> Generator[LoadedBatch, None, None]:
         done = self.batches_behind(after) if after and is_mid_epoch else 0
-        reading = self._read(epoch, self._if_understood(after), is_mid_epoch, done)
+        reading = self._read(epoch, after if after and self.understands(after) else None, is_mid_epoch, done)
         self._readings.add(reading)
         return reading
 
@@ -122,7 +122,7 @@ class BatchLoader(Loader):
                     f"clock. For a WebDataset, pass nodesplitter=None and seed its shuffles. {ADVICE}"
                 )
             if loaded.is_after_other_samples:
-                warn_of_other_samples()
+                warn_of_unrepeatable()
             position = {"kind": self.kind, **loaded.position, "batches": number, **sizes}
             if kept:
                 kept.position, self._still_open = position, kept

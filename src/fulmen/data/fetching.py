@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from fulmen._support import messages, rng
+from fulmen._support import rng
 from fulmen._support.compare import digest
 from fulmen.data import hugging_face
 from fulmen.data.batching import Batching, Place
 from fulmen.data.contents import generators_in
 from fulmen.data.datasets import has_getitem, sample_at
 from fulmen.data.draws import CloseDrawWatch, Draws, DrawWatch
+from fulmen.data.fingerprints import warn_of_unrepeatable
 from fulmen.data.source import Fetcher
 
 Pick = tuple[Any, int]  # The item of a dataset with indices: an index, and the place in the run that seeds it.
@@ -132,10 +133,7 @@ class IndexFetcher(Fetcher):
         self._draws = watch.seen
         again = list(map(self._seeded, items))
         if digest(again[0]) != digest(self._seeded(items[0])):
-            messages.warn_once(
-                f"{type(dataset).__name__} gives another sample for the same index and seed, so it has state that no "
-                "checkpoint holds. Draw only from torch's, Python's and NumPy's global generators."
-            )
+            warn_of_unrepeatable("training data" if self.batching.is_training else "validation data")
         return again
 
     def _with_torch_seeded(self, items: list[Pick]) -> list[Any]:

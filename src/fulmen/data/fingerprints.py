@@ -12,7 +12,6 @@ from fulmen._support import messages
 from fulmen._support.batch import fields_of
 from fulmen._support.compare import digest
 
-UNREPEATABLE = "training data that no seed repeats"  # The topic of the warnings about it, of which a run gives one.
 _MOST_ELEMENTS = 1024
 _MOST_FIELDS = 256
 _DEEPEST = 6
@@ -67,11 +66,11 @@ def are_alike(first: list[Any], second: list[Any]) -> bool:
     )
 
 
-def warn_of_other_samples() -> None:
-    """Say that finding the run's place has given other samples than the run had read on its way there."""
+def warn_of_unrepeatable(subject: str = "training data") -> None:
+    """Say, once in a run for each subject, that it has given other values under the same seed."""
+    of_order = " A resumed pass over it may repeat some samples and skip others." if subject == "training data" else ""
     messages.warn_once(
-        "The training data gives other samples when it is read again, whatever the seed. So the run cannot resume "
-        "exactly, and this pass over it may repeat some samples and skip others. Draw from torch's, Python's or "
-        "NumPy's global generators, and seed nothing by the clock.",
-        topic=UNREPEATABLE,
+        f"The {subject} gives other values than before, whatever the seed. So the run cannot tell whether it has been "
+        f"changed, and cannot resume exactly.{of_order} Draw only from torch's, Python's or NumPy's global "
+        "generators, and seed nothing by the clock."
     )

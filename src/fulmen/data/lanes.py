@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 from torch.utils.data import IterableDataset
 
 from fulmen._support import messages
-from fulmen._support.compare import digest
 from fulmen._support.ranks import Ranks
 from fulmen.data.batch_loader import BatchLoader, OpenBatches
 from fulmen.data.batching import Batching, even_share
-from fulmen.data.fingerprints import warn_of_other_samples
+from fulmen.data.fingerprints import warn_of_unrepeatable
 from fulmen.data.loader import LoadedBatch, Position
 from fulmen.data.mixture import Mixture, MixtureLane
 from fulmen.data.origins import Origins
@@ -102,7 +101,6 @@ class LaneLoader(BatchLoader):
     def __init__(self, dataset: Shards | Mixture, batching: Batching) -> None:
         super().__init__(dataset, batching)
         self._identities = {name: shards.identity for name, shards in shards_in(dataset).items()}
-        self._location = digest([shards.location for shards in shards_in(dataset).values()])
         self._ranks = Ranks.joined() if batching.replicas > 1 else Ranks(1)
         self.kind = "a Mixture with Shards" if isinstance(dataset, Mixture) else "Shards"
         if batching.steps_per_epoch:
@@ -114,13 +112,9 @@ class LaneLoader(BatchLoader):
 
     def changes_since(self, position: Position) -> list[str]:
         """Describe the changes as any loader does, but refuse another list of shards."""
-        if self._understands(position):
+        if self.understands(position):
             self._refuse_other_lists(position)
         return super().changes_since(position)
-
-    def has_moved(self, position: Position) -> bool:
-        has_same_names = self._understands(position) and position["shards"] == self._identities
-        return has_same_names and position["location"] != self._location
 
     def _changed_lists(self, position: Position) -> list[str]:
         return [name for name, now in self._identities.items() if position["shards"].get(name, now) != now]
@@ -178,7 +172,7 @@ class LaneLoader(BatchLoader):
 
     def _batches(self, batching: Batching, epoch: int, states: list[Position]) -> Iterator[LoadedBatch]:
         """Give this rank's batches, and fillers once its lanes have ended, until all ranks' lanes have."""
-        settings = {"shards": self._identities, "location": self._location, "shuffle": batching.shuffle}
+        settings = {"shards": self._identities, "shuffle": batching.shuffle}
         filler: list[Any] = []
         short = total = 0
         for passes, moves in self._with_moves(self._own_passes(batching, epoch, states)):
@@ -238,7 +232,7 @@ class LaneLoader(BatchLoader):
             given, lane = heapq.heappop(turns)
             loaded = next(opened[lanes.index(lane) % workers])
             if loaded.is_after_other_samples:
-                warn_of_other_samples()
+                warn_of_unrepeatable()
             if not loaded.is_filler:
                 heapq.heappush(turns, (given + 1, lane))
                 number = lane if has_lane_per_pass else numbers[len(passes)]

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from fulmen._support import messages
 from fulmen._support.compare import digest
 from fulmen.data.origins import Origins
 
@@ -70,7 +69,7 @@ class Loader(ABC):
 
     def changes_since(self, position: Position) -> list[str]:
         """Describe how the data differs from a checkpoint's. Each phrase follows the words "The run had"."""
-        if not self._understands(position):  # Reading will say so.
+        if not self.understands(position):
             return []
         changes = []
         if position["global_size"] != self.global_size:
@@ -79,9 +78,9 @@ class Loader(ABC):
             changes.append(f"{position['sample_count']} {self.unit} and now has {self.sample_count}")
         return changes
 
-    def has_moved(self, position: Position) -> bool:
-        """Say whether the data's files have a checkpoint's names, in another folder."""
-        return False
+    def understands(self, position: Position) -> bool:
+        """Say whether a loader of this kind gave the position. Any other means nothing to it."""
+        return kind_of(position) == self.kind
 
     def to_save(self, position: Position | None) -> Position | None:
         """Return a position as a checkpoint is to hold it."""
@@ -97,16 +96,9 @@ class Loader(ABC):
     def close(self) -> None:  # noqa: B027
         """End any workers. The loader can still be read afterwards."""
 
-    def _understands(self, position: Position) -> bool:
-        return position.get("kind", Loader.kind) == self.kind
 
-    def _if_understood(self, position: Position | None) -> Position | None:
-        """Return the position, or warn and return None if another kind of data gave it."""
-        if position is None or self._understands(position):
-            return position
-        before = position.get("kind", Loader.kind)
-        messages.warn_once(f"The run had {before} and now has {self.kind}, so its data starts from the beginning.")
-        return None
+def kind_of(position: Position) -> str:
+    return position.get("kind", Loader.kind)
 
 
 def is_same_position(first: Position | None, second: Position | None) -> bool:

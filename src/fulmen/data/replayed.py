@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from fulmen._support import lightning, messages, rng, values
 from fulmen.data.contents import GENERATORS, generators_in
 from fulmen.data.datasets import can_seek, sample_at
-from fulmen.data.fingerprints import fingerprint, warn_of_other_samples
+from fulmen.data.fingerprints import fingerprint, warn_of_unrepeatable
 from fulmen.data.lengths import has_exact_length, holds_iterator, is_stream
 from fulmen.data.loader import LoadedBatch, Loader, Position, is_same_position
 from fulmen.data.origins import DrawnIndices, Origins, note_unreadable
@@ -201,7 +201,7 @@ class ReplayedLoader(Loader):
         setting = f"{self._replicas} {self.global_size} {self.sample_count}: "
         self._first, before = setting + fingerprint(head), after.get("first") if after and done else None
         if before and before.startswith(setting) and before != self._first:
-            warn_of_other_samples()
+            warn_of_unrepeatable()
         return itertools.islice(itertools.chain(iter(head), batches), done, None)
 
     def _replay(self) -> Iterator[Any]:

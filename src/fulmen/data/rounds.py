@@ -178,7 +178,7 @@ class RoundLoader(BatchLoader):
         """Add the round and the collector's state. A save inside a round's first window has that round already."""
         if position and not isinstance(position.get("round"), Round) and self._newest is None:
             return position  # It is a checkpoint's, and nothing has been read since.
-        current = self._restored(position) if position and self._understands(position) else None
+        current = self._restored(position) if position and self.understands(position) else None
         if self._newest and (current is None or self._newest.number > current.number):
             sizes = {"kind": self.kind, "batches": 0, "global_size": self.global_size, "sample_count": None}
             current, position = self._newest, {**sizes, **(position or {}), "use": 0, "taken": 0}
@@ -194,7 +194,7 @@ class RoundLoader(BatchLoader):
 
     def example(self, position: Position | None) -> Any:
         """Return a small batch of the round at this position, or None before the first."""
-        if not (position and self._understands(position)):
+        if not (position and self.understands(position)):
             return None
         count = 1 if isinstance(self.batching.collate_fn, ReadyBatch) else _SAMPLES_IN_AN_EXAMPLE
         samples = duplicate(self._restored(position).first(min(count, self.batching.batch_size)))

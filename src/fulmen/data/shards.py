@@ -80,8 +80,7 @@ class Shards(IterableDataset):
             names = self.items
         if not self.items:
             raise ValueError("Shards.source: the list is empty. Check its path and its pattern.")
-        self.identity = f"{len(self.items)} shards with hash {digest(_name_of(names, 2))[:8]}"
-        self.location = digest(_name_of(names, 0))
+        self.identity = f"{len(self.items)} shards with hash {digest(_name_of(names))[:8]}"
 
     def __iter__(self) -> Iterator[Any]:
         """Give all samples, in the list's order."""
@@ -126,10 +125,10 @@ def refuse_other_workers(stream: object) -> None:
         raise ValueError(f"Every worker would read all of this {type(stream).__name__}. Give it to fulmen.DataModule.")
 
 
-def _name_of(item: object, parts: int) -> object:
-    """Name a shard by the last `parts` of its paths, since a corpus may move. With 0, whole paths count."""
+def _name_of(item: object) -> object:
+    """Name a shard by the last two parts of its paths, since a corpus may move."""
     if isinstance(item, str | os.PathLike):
-        return os.fspath(item).split("/")[-parts:]
+        return os.fspath(item).split("/")[-2:]
     if isinstance(item, range | slice):
         return repr(item)
-    return [_name_of(field, parts) for _, field in fields_of(item)] or item
+    return [_name_of(field) for _, field in fields_of(item)] or item

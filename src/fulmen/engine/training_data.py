@@ -7,14 +7,14 @@ from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
 from fulmen._support import lightning, messages, rng
 from fulmen.data.batch_loader import BatchLoader
 from fulmen.data.changes import DataChanges
 from fulmen.data.datasets import can_seek
 from fulmen.data.lengths import is_stream, most_batches
-from fulmen.data.loader import LoadedBatch, Loader, Position
+from fulmen.data.loader import LoadedBatch, Loader, Position, kind_of
 from fulmen.data.passes import Passes
 from fulmen.data.plain_ranks import in_step, unless_duplicated
 from fulmen.data.replayed import ReplayedLoader, as_loader
@@ -113,10 +113,11 @@ class TrainingData:
             return []
         if progress.epoch_stage == "training" and progress.batches_done:
             progress.batches_done = self.loader.batches_behind(progress.data)
-        if self.loader.has_moved(progress.data) and not self._run.examiner.has_evidence:
-            messages.warn(
-                "Shards: the files have the same names, and are in another folder now. The run goes on from its "
-                "place in them. If they are another corpus, start a new run."
+        is_new_loader = progress.epoch_stage == "new" and lightning.epochs_between_reloads(self._trainer)
+        if not (self.loader.understands(progress.data) or is_new_loader):
+            self._run.settings.report_change(
+                f"The run had {kind_of(progress.data)} and now has {self.loader.kind}, so it does not go on from the "
+                "same sample."
             )
         return self.loader.changes_since(progress.data)
 
@@ -179,10 +180,12 @@ class TrainingData:
         batches = self.loader.read(progress.epoch, None, is_mid_epoch=False)
         if all(hasattr(part, "load_state_dict") and not isinstance(part, Loader) for part in self.parts):
             return batches
-        messages.warn(
-            f"The checkpoint is from batch {progress.batches_done} of an epoch, and does not have that epoch's order. "
-            "If the loader shuffles, this epoch repeats some samples and skips others."
-        )
+        if not all(map(_has_fixed_order, self.parts)):
+            self._run.settings.report_change(
+                f"The checkpoint is from batch {progress.batches_done} of an epoch, and does not have that epoch's "
+                "order. If the loader shuffles, this epoch repeats some samples and skips others. A checkpoint from "
+                "an epoch's end has no such gap."
+            )
         return itertools.islice(batches, progress.batches_done, None)
 
     def _profiled(self, batches: Iterator[LoadedBatch]) -> Iterator[LoadedBatch]:
@@ -232,3 +235,11 @@ class TrainingData:
         self._spare = None
         if self._loader is not None:
             self._loader.close()
+
+
+def _has_fixed_order(loader: object) -> bool:
+    """Say whether a loader is known to give its samples in the same order each time."""
+    return isinstance(loader, DataLoader) and all(
+        type(one) in (BatchSampler, SequentialSampler) or (type(one) is DistributedSampler and not one.shuffle)
+        for one in rng.samplers_of(loader)
+    )

@@ -74,7 +74,7 @@ class RunSetup(Callback):
                     engine.until_run_ends.enter_context(reporting_stalls(engine, folder.options.stall_timeout))
             else:  # A tuner's.
                 self._recipe = recipe_of(module, trainer, *lightning.given_data(trainer), folder.options)
-            engine_link.configure(trainer, module, folder, self._recipe, self._notes.append)
+            engine_link.configure(trainer, module, folder, self._recipe, self._note)
         elif folder.start and trainer.ckpt_path == folder.start:  # An evaluation on a Trainer that is set to resume.
             engine.keeps_weights = not engine.adapter.is_fresh()
             if not engine.keeps_weights:
@@ -101,10 +101,17 @@ class RunSetup(Callback):
         if trainer.state.fn == "fit" and engine_of(module).run.settings.keep_config:
             self._new_settings = NewSettings(checkpoint, is_branch=self.folder.is_branching)
 
+    def _note(self, text: str) -> None:
+        """Keep a sentence for the one warning at the start of training, or give it now if that is past."""
+        if self._has_warned:
+            messages.warn(text)
+        else:
+            self._notes.append(text)
+
     def _note_difference(self, text: str) -> None:
         """Take a difference in the evidence, under `on_change="warn"`. Some show only after the run has begun."""
         if self._has_warned:
-            messages.warn(f"The run goes on from its checkpoint with another recipe: {text}.")
+            self._note(f"The run goes on from its checkpoint with another recipe: {text}.")
         self._changes.append(text)
         self.folder.differences.append(text)
 

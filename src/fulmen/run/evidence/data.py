@@ -8,13 +8,13 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils._pytree import tree_map
 
-from fulmen._support import lightning, messages
+from fulmen._support import lightning
 from fulmen._support.compare import digest
 from fulmen._support.names import listing
 from fulmen._support.values import ATOMS
 from fulmen.data.datamodule import DataModule
 from fulmen.data.datasets import can_seek
-from fulmen.data.fingerprints import UNREPEATABLE
+from fulmen.data.fingerprints import warn_of_unrepeatable
 from fulmen.data.rounds import RoundLoader
 from fulmen.engine.training import Training
 from fulmen.run.evidence.samples import Source, source_of_loader, sources_of_datamodule
@@ -92,11 +92,7 @@ class DataEvidence:
             return None
         if _is_steady(source, reading.sketch):
             return reading.sketch
-        messages.warn_once(
-            f"The {_WORDS[split]} data differs from one read to the next, whatever the seed. So the run cannot tell "
-            "whether it has changed, and cannot be resumed to the bit.",
-            topic=UNREPEATABLE if split == "train" else None,
-        )
+        warn_of_unrepeatable(f"{_WORDS[split]} data")
         return None
 
     def note_end_of_training(self) -> None:

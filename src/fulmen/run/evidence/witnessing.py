@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fulmen._support import lightning, messages
+from fulmen._support import lightning
 from fulmen._support.compare import digest
+from fulmen.data.fingerprints import warn_of_unrepeatable
 from fulmen.engine import rehearsal
 from fulmen.engine.attribute_copy import Attributes
 from fulmen.engine.batch import Batch
@@ -182,10 +183,7 @@ class Witnessing:
         if not (names := self._differing(before, now)):
             return []
         if not self._is_steady():
-            messages.warn_once(
-                "The training step gives other values from one call to the next, whatever the seed. So the run cannot "
-                "tell whether it has changed, and cannot be resumed to the bit."
-            )
+            warn_of_unrepeatable("training step")
             return []
         tolerance = witness.tolerance_of(self._trainer)
         mine = (
