@@ -460,3 +460,19 @@ def test_a_committed_update_is_returned_only_to_the_call_that_would_have_made_it
             update(edit)
     assert_same(update(edit, **({} if edit == "rename" else {"on_change": "warn"})), first, exactly=True)
     assert len(said["WARNING"]) == (edit != "rename")
+
+
+def test_data_that_no_seed_repeats_needs_a_new_task_id_so_that_no_retry_trains_twice(committed, said):
+    class Jittered(Augmented):
+        def __getitem__(self, index):
+            inputs, *rest = super().__getitem__(index)
+            return inputs + int.from_bytes(os.urandom(2)) / 2**16, *rest
+
+    with pytest.raises(ValueError, match="new task_id"):
+        updater(**SAME).update(Jittered(12, 1), task(1)[1])
+    (tuned := updater(**SAME)).update(Jittered(12, 1), task(1)[1], task_id="second")
+    assert [update["task_id"] for update in tuned.history] == [0, "second"]
+    before = contents()
+    with pytest.raises(ValueError, match="cannot be told from a retry"):
+        updater(**SAME).update(Jittered(12, 1), task(1)[1], task_id="second")
+    assert (contents(), said["WARNING"]) == (before, [])

@@ -115,7 +115,8 @@ class ModelUpdater:
         It reads the data once before training, to check and fingerprint it. A call that differs from an unfinished one
         starts from the committed state. A call that repeats a committed update does not train. If it has that update's
         `task_id` and data but other settings, it is refused, unless `on_change` is "warn". So is a call that comes
-        while another job writes to the folder.
+        while another job writes to the folder. Data that differs at each reading, whatever the seed, cannot be
+        recognised, so with an output folder each later update of it needs a new `task_id`.
 
         An update is not committed if it skipped most of its steps, left NaN in the weights, or ended with a loss above
         both 10,000 and 10,000 times its first. If it skipped any step, samples that are not finite stay out of the
@@ -141,6 +142,8 @@ class ModelUpdater:
         is_new_to_us = not done and task_id is not None and (str(task_id), data_id) not in self._trained
         if is_new_to_us and in_output and _has_update(in_output, task_id, data_id):
             done = in_output  # A loop over updates that is run again from its start.
+        if in_output and not done:
+            self._refuse_possible_retry(in_output, task_id, train_dataset, val_dataset)
         if in_output and done is not in_output and in_output.lineage != base.lineage[: len(in_output.lineage)]:
             raise ValueError(
                 f"{self._output} holds updates that the input lacks, and they would be lost. To go on from them, "
@@ -182,17 +185,24 @@ class ModelUpdater:
             )
         messages.warn(f"{text} To train with the new recipe, give another task_id.")
 
+    def _refuse_possible_retry(self, committed: State, task_id: str | int | None, train: Any, val: Any) -> None:
+        """Raise if the call may repeat a committed update, and its data differs at each reading and so cannot tell."""
+        if not any(task_id is None or str(update["task_id"]) == str(task_id) for update in committed.history):
+            return
+        for name, dataset in (("train_dataset", train), ("val_dataset", val)):
+            if dataset is not None and len(set(self._packer.read(dataset, [0, 0]))) > 1:
+                raise ValueError(
+                    f"{name} gives another sample at each reading, so this call cannot be told from a retry of an "
+                    "update that is committed. Give a new update a new task_id, or move the randomness to "
+                    "train_transform."
+                )
+
     def _checked(self, train: Any, val: Any) -> list[Any]:
         given = {"train_dataset": train} | ({} if val is None else {"val_dataset": val})
         for name, dataset in given.items():
             check_dataset(dataset, name)
             if isinstance(dataset, IterableDataset):
                 raise ValueError(f"{name}: an update reads its data more than once. Turn the stream into a list.")
-            if len(set(self._packer.read(dataset, [0, 0]))) > 1:
-                messages.warn(
-                    f"{name} gives another sample at each reading, so a retry cannot recognise this update. "
-                    "Move its randomness to train_transform."
-                )
         if val is None and self._settings.fit_options.patience is not None:
             raise ValueError("patience: needs validation data. Pass val_dataset.")
         if self._output:
