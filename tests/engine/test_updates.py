@@ -123,13 +123,14 @@ def test_parameters_that_nobody_gets_stay_as_they_are_and_check_names_them(said)
     assert_same(module.net[2], mlp()[2], exactly=True)
 
 
-def test_an_optimizer_that_never_gets_a_loss_is_reported(said):
+def test_an_optimizer_that_never_gets_a_loss_is_found_by_check(said):
     def forward(self, batch, stage):
         return {"loss": {"a": classify(self, batch, stage)["loss"]}}
 
     module = classifier(forward=forward, optim={"a": sgd(modules="net.0"), "b": sgd()})
     trainer(max_epochs=2).fit(module, loader(batches([4])))
-    assert said["WARNING"] == ["Optimizer b got no gradient in the whole first epoch."]
+    assert said["WARNING"] == []  # It may only be waiting, as a discriminator that starts late does.
+    assert "net.2.weight, net.2.bias" in fulmen.check(module, loader(batches([4]))).findings[0]
 
 
 def test_unfreezing_later_just_works():

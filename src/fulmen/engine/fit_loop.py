@@ -163,7 +163,6 @@ class FitLoop:
         for updater in training.updaters:
             updater.log.end_epoch(updater.gauges())
         if is_whole:
-            training.warn_of_idle_optimizers()
             self.data.note_real_length()
             self.progress.begin_next_epoch()
 

@@ -171,15 +171,6 @@ class Training:
         for managed, optimizer in zip(self.optimizers, given, strict=True):
             managed.replace(getattr(optimizer, "_optimizer", optimizer))
 
-    def warn_of_idle_optimizers(self) -> None:
-        """At the end of the first epoch, name the optimizers that have not had a gradient. They may only be waiting."""
-        may_sit_out = self.updater.guard.skipped or self.updater.scaler or self.adapter.phases or self.adapter.is_manual
-        if self.progress.epoch != self.run_length.first_epoch or may_sit_out or lightning.is_fast_dev_run(self.trainer):
-            return
-        for managed in self.optimizers:
-            if not managed.steps_completed and any(parameter.requires_grad for parameter in managed.parameters):
-                messages.warn(f"Optimizer {managed.name} got no gradient in the whole first epoch.")
-
     def end_callbacks_epoch_early(self) -> None:
         """Step the callbacks' networks on what they have left, where no batch has told them that the epoch ends."""
         for _, updater in self.callback_networks.values():

@@ -3,13 +3,13 @@
 import dataclasses
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from fulmen._support import files, messages
 from fulmen._support.locks import is_locked
-from fulmen._support.names import listing
 from fulmen.checkpoint import folder, names
+from fulmen.run.reports import set_aside_as_users
 from fulmen.run_folder import status as statuses
 from fulmen.run_folder.record import Record
 from fulmen.run_folder.status import STATUS, Status
@@ -126,7 +126,7 @@ def _replace_damaged(storage: Storage, status: Status, run_dir: Path, *, is_leve
                 continue
         with files.replacing(path) as partial, storage.explained("Could not fetch a checkpoint from"):
             storage.download(f"checkpoints/{stored[name]}", partial)
-        messages.warn(f"{path} was damaged or gone, and has been fetched from the mirror.")
+        messages.info(f"{path} was damaged or gone, and has been fetched from the mirror.")
 
 
 def _is_still_best(run_dir: Path, name: str) -> bool:
@@ -144,7 +144,7 @@ def _fetch(storage: Storage, status: Status, run_dir: Path, *, has_own_files: bo
         others = [path for path in staging.rglob("*") if path.is_file() and staging / "checkpoints" not in path.parents]
         targets = {path: run_dir / path.relative_to(staging) for path in others}
         if not has_own_files:
-            _set_users_files_aside(run_dir, targets.values())
+            set_aside_as_users(run_dir, [path for path in targets.values() if path.exists()])
         targets |= {staging / "checkpoints" / name: run_dir / "checkpoints" / name for name in stored}
         for path, target in targets.items():
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -153,11 +153,6 @@ def _fetch(storage: Storage, status: Status, run_dir: Path, *, has_own_files: bo
         shutil.rmtree(staging, ignore_errors=True)
     if stored:
         messages.info(f"Fetched the run from {storage}, at step {names.order_of(list(stored)[-1])[0]}.")
-
-
-def _set_users_files_aside(run_dir: Path, targets: Iterable[Path]) -> None:
-    if kept := [files.set_aside(path, "user").name for path in targets if path.exists()]:
-        messages.warn(f"{run_dir} has files of yours under names that the run has too. It keeps {listing(kept)}.")
 
 
 def _download(storage: Storage, status: Status, stored: Mapping[str, str], staging: Path) -> None:

@@ -77,7 +77,12 @@ def set_users_files_aside(run_dir: Path, *, is_begun: bool, names: Iterable[str]
     """Rename the user's files that have the names of the run's own. Once a run has begun, its logs are its own."""
     paths = [run_dir / name for name in names if (run_dir / name).is_file() and not (is_begun and name in _LOGS)]
     theirs = [path for path in paths if not re.search(_OURS[path.name], path.read_text("utf-8-sig", "replace"), re.M)]
-    if kept := [f"{path.name} as {files.set_aside(path, 'user').name}" for path in theirs]:
+    set_aside_as_users(run_dir, theirs)
+
+
+def set_aside_as_users(run_dir: Path, paths: Iterable[Path]) -> None:
+    """Rename these files of the user's, and say under which names they are kept."""
+    if kept := [f"{path.name} as {files.set_aside(path, 'user').name}" for path in paths]:
         messages.warn(f"{run_dir} has files of yours under names that the run writes. It keeps {listing(kept)}.")
 
 
