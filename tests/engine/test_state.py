@@ -174,6 +174,16 @@ def test_a_module_that_restores_such_state_itself_resumes_without_a_word(said):
     assert said["WARNING"] == []
 
 
+def test_a_hook_that_restores_something_else_does_not_hide_the_loss(said):
+    class Forgetting(fulmen.Module):
+        def on_load_checkpoint(self, checkpoint):
+            pass
+
+    fit_remembering(3, Forgetting)
+    assert_same(fit_remembering(6, Forgetting), remembered_by_hand([1, 2, 3, 1, 2, 3]))
+    assert ["would start again: memory holds a Seen" in text for text in said["WARNING"]] == [True]
+
+
 def test_objects_that_are_gone_by_the_save_or_never_change_resume_without_a_word(said):
     class Clearing(fulmen.Module):
         def on_train_epoch_end(self):

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningDataModule, LightningModule
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -126,7 +127,7 @@ class UnsavedState:
                 unsaved.append(name)
                 is_data = type(value) in values.CONTAINERS or isinstance(value, Dataset)
                 if is_data and "." not in name and not is_from_start:
-                    left_out.append(f"{name} holds a {kind}")
+                    left_out[name] = (f"{name} holds a {kind}", sized_len(value))
                 continue
             if is_from_start and type(value) in values.ATOMS:
                 state["set_at_start"].append(name)
@@ -135,25 +136,29 @@ class UnsavedState:
         _drop_private_flags(state["values"], beside=unsaved)
         if left_out:
             state["left_out"] = left_out
-            self._warn_of(left_out)
+            self._warn_of(text for text, _ in left_out.values())
         return state
 
     @property
-    def _restores_itself(self) -> bool:
-        """Whether the module has an `on_load_checkpoint`, and so answers for what fulmen cannot save."""
+    def has_load_hook(self) -> bool:
+        """Whether the module has an `on_load_checkpoint`, in which it may restore what fulmen cannot save."""
         return inspect.unwrap(type(self._module).on_load_checkpoint) is not LightningModule.on_load_checkpoint
 
-    def _warn_of(self, left_out: list[str]) -> None:
+    def _warn_of(self, left_out: Iterable[str]) -> None:
         """Give notice at the first such save, while the user can still mend what the checkpoints hold."""
-        if not self._restores_itself:
+        if not self.has_load_hook:
             text = f"{'; '.join(left_out)}, which no checkpoint can hold, so a resume will be refused. {HOW_TO_KEEP}"
             messages.warn_once(text, topic="state that no checkpoint holds")
 
     def lost_in(self, by_rank: Iterable[ModuleState]) -> list[str]:
-        """Describe what training had changed on any rank, and neither the checkpoint nor the module brings back."""
-        if self._restores_itself:
-            return []
-        return sorted({text for saved in by_rank for text in saved.get("left_out", ())})
+        """Describe what training had changed on any rank, and neither the checkpoint nor the module brings back.
+
+        A module's own hook is trusted with an attribute, unless that has a length which it had on no rank.
+        """
+        left_out = [(name, *entry) for saved in by_rank for name, entry in saved.get("left_out", {}).items()]
+        live = self.live() if left_out and self.has_load_hook else {}
+        restored = {name for name, _, length in left_out if name in live and length in (None, sized_len(live[name]))}
+        return sorted({text for name, text, _ in left_out if name not in restored})
 
     def load_state_dict(self, saved: ModuleState, *, hooks_decide: bool) -> None:
         """Put the saved values in.
@@ -267,9 +272,9 @@ def _drop_private_flags(saved: dict[str, Any], *, beside: list[str]) -> None:
             del saved[name]
 
 
-def _loadable_states(objects: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def _loadable_states(objects: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, tuple[str, int | None]]]:
     """Return the states that a checkpoint can hold, and a phrase for each of the others."""
-    states, left_out = {}, []
+    states, left_out = {}, dict[str, tuple[str, int | None]]()
     for name, state in objects.items():
         if is_loadable(plain := loadable_settings(state)):
             states[name] = plain
@@ -277,7 +282,7 @@ def _loadable_states(objects: Mapping[str, Any]) -> tuple[dict[str, Any], list[s
         try:
             states[name] = {_DESCRIBED: values.to_saved(state)}
         except values.UnsavableError as kind:
-            left_out.append(f"{name}.state_dict() holds a {kind}")
+            left_out[name] = (f"{name}.state_dict() holds a {kind}", None)
     return states, left_out
 
 

@@ -208,11 +208,12 @@ class State:
     def refuse_lost_attributes(self) -> None:
         """Refuse to train on from a checkpoint that lacks something which training had changed in the module."""
         settings, by_rank = self._settings, self._saved["ranks"] if self._saved else []
-        lost = self._training.setup.unsaved_state.lost_in(one["module"] for one in by_rank)
+        unsaved = self._training.setup.unsaved_state
+        lost = unsaved.lost_in(one["module"] for one in by_rank)
         if not lost or settings.is_diagnosis:
             return
         problem = f"The checkpoint lacks state that training had changed, which would start again: {'; '.join(lost)}."
-        if not (settings.is_branch or settings.goes_on_anyway):
+        if not (settings.is_branch or settings.goes_on_anyway or unsaved.has_load_hook):
             raise ValueError(
                 f"{problem} {HOW_TO_KEEP} To go on without it, call fit with on_change='warn', or give the module an "
                 "on_load_checkpoint that does nothing."
