@@ -22,6 +22,13 @@ def test_a_frozen_copy_keeps_ties_views_and_metadata_and_ignores_later_changes()
     assert live["weights"]["0.weight"].data_ptr() == net[0].weight.data_ptr()
 
 
+def test_a_view_that_comes_before_its_whole_tensor_stays_tied_to_it():
+    whole = torch.arange(6.0).reshape(2, 3)
+    copy = on_cpu([whole[1], whole.T, whole], frozen=True)
+    copy[2] += 1
+    assert copy[0].tolist() == [4, 5, 6] and torch.equal(copy[1], whole.T + 1) and whole[0, 0] == 0
+
+
 @pytest.mark.parametrize(
     "optim",
     [
