@@ -1,4 +1,4 @@
-"""The LightningModule that a forward function becomes."""
+"""This file holds the LightningModule that a forward function becomes."""
 
 import functools
 import inspect

@@ -1,1 +1,1 @@
-"""Small tools that know nothing of the rest of fulmen."""
+"""This package holds small tools that know nothing of the rest of fulmen."""

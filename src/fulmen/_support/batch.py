@@ -1,4 +1,4 @@
-"""The size of a batch of any type, slices of it, and results joined again."""
+"""This file finds the size of a batch of any type, slices it, and joins results again."""
 
 import contextlib
 import copy
@@ -246,7 +246,7 @@ def copied(value: Any) -> Any:
 
 
 class _CopyingViews(TorchFunctionMode):
-    """Makes `copy.deepcopy` clone only the elements that each tensor shows."""
+    """`_CopyingViews` makes `copy.deepcopy` clone only the elements that each tensor shows."""
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.Tensor.__deepcopy__ and type(args[0]) is torch.Tensor:

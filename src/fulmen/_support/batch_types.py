@@ -1,4 +1,4 @@
-"""Kinds of batches that only their users can count and split."""
+"""This file handles kinds of batches that only their users can count and split."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 
 class BatchType(NamedTuple):
-    """Holds the two functions that were registered for one kind of batch."""
+    """`BatchType` holds the two functions that were registered for one kind of batch."""
 
     size: Callable[[Any], int]
     split: Callable[[Any, int, int], Any]

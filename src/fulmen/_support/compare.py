@@ -1,4 +1,4 @@
-"""Telling whether tensors or samples are the same, within a process or across ranks."""
+"""This file tells whether tensors or samples are the same, within a process or across ranks."""
 
 import hashlib
 import weakref

@@ -1,4 +1,4 @@
-"""Configs as people write them, turned into plain Python values."""
+"""This file turns configs, as people write them, into plain Python values."""
 
 import argparse
 import dataclasses

@@ -1,4 +1,7 @@
-"""Config values that come from the environment. They may be secrets, so files and logs get them unresolved."""
+"""This file handles config values that come from the environment.
+
+They may be secrets, so files and logs get them unresolved.
+"""
 
 import os
 import re
@@ -12,7 +15,7 @@ _REFERENCE = re.compile(r"\$\{oc\.env:\s*['\"]?(\w+)[^{}]*\}")
 
 
 class Unresolved(str):
-    """Marks a text whose `${oc.env:...}` is meant as a reference."""
+    """`Unresolved` marks a text whose `${oc.env:...}` is meant as a reference."""
 
 
 def references_in(config: Any) -> dict[str, str]:

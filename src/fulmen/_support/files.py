@@ -1,4 +1,4 @@
-"""Files that a kill cannot leave half-written, and folders that one process writes at a time."""
+"""This file handles files that a kill cannot leave half-written, and folders that one process writes at a time."""
 
 import contextlib
 import errno
@@ -173,11 +173,11 @@ def exclusive(path: Path) -> Iterator[None]:
 
 
 class InUseError(RuntimeError):
-    """Another process holds a folder's lock."""
+    """This error says that another process holds a folder's lock."""
 
 
 class FolderLock:
-    """Keeps other writers out of a folder, until `release` is called or the process ends in any way.
+    """`FolderLock` keeps other writers out of a folder, until `release` is called or the process ends in any way.
 
     Taking the lock creates the folder, and clears the half-written files of a killed run.
     """

@@ -1,4 +1,4 @@
-"""Tells the settings that describe an experiment from those that only describe where and how long it runs."""
+"""This file tells the settings that describe an experiment from those that only describe where and how long it runs."""
 
 import re
 from collections.abc import Mapping

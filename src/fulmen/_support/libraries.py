@@ -1,4 +1,4 @@
-"""Recognizes other libraries' layers without importing those libraries."""
+"""This file recognizes other libraries' layers without importing those libraries."""
 
 from torch import nn
 

@@ -1,4 +1,4 @@
-"""Asks whether a folder is in use, without importing torch. `files.FolderLock` takes the lock."""
+"""This file asks whether a folder is in use, without importing torch. `files.FolderLock` takes the lock."""
 
 import fcntl
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Running out of memory, and getting it back."""
+"""This file recognizes running out of memory, and gets memory back."""
 
 import gc
 import resource
@@ -63,7 +63,10 @@ def peak_bytes(device: torch.device) -> int:
 
 
 class PeakTracker(TorchDispatchMode):
-    """Measures the most bytes that tensors made inside it hold at once. The CPU's allocator keeps no such count."""
+    """`PeakTracker` measures the most bytes that tensors made inside it hold at once.
+
+    The CPU's allocator keeps no such count.
+    """
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What fulmen says. It goes through loguru, whose sinks belong to the user."""
+"""This file holds what fulmen says. It goes through loguru, whose sinks belong to the user."""
 
 import contextlib
 import traceback

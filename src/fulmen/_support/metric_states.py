@@ -1,4 +1,4 @@
-"""The states of torchmetrics: copying them, and joining them over ranks. It has few public ways to do either."""
+"""This file copies the states of torchmetrics, and joins them over ranks. It has few public ways to do either."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -80,7 +80,7 @@ def joined_states(metric: Metric, states: Sequence[dict[str, Any]]) -> dict[str,
 
 
 class OrderFreeSums:
-    """Takes metrics' small floating-point sums after each update, and adds them in the same order on any ranks."""
+    """`OrderFreeSums` takes metrics' small floating-point sums after each update, and adds them in one fixed order."""
 
     def __init__(self) -> None:
         self._terms: dict[tuple[int, str], list[Tensor]] = {}

@@ -1,4 +1,4 @@
-"""The `metrics` config: torchmetrics by stage and name, updated from the state."""
+"""This file reads the `metrics` config: torchmetrics by stage and name, updated from the state."""
 
 import contextlib
 import copy
@@ -21,7 +21,10 @@ PREFIXES = {"fit": "train", "validate": "val", "test": "test"}
 
 
 class StageMetrics(nn.Module):
-    """Holds one stage's metrics by name. It is no `ModuleDict`, which refuses names such as "f1.macro" or "type"."""
+    """`StageMetrics` holds one stage's metrics by name.
+
+    It is no `ModuleDict`, which refuses names such as "f1.macro" or "type".
+    """
 
     def __init__(self, path: str = "metrics") -> None:
         super().__init__()
@@ -154,7 +157,7 @@ def _say_not_logged(name: str) -> None:
 
 
 class Metrics(nn.ModuleDict):
-    """Holds every stage's metrics. "train" is another name for "fit"."""
+    """`Metrics` holds every stage's metrics. "train" is another name for "fit"."""
 
     def __getitem__(self, stage: str) -> StageMetrics:
         return super().__getitem__("fit" if stage == "train" else stage)  # type: ignore[return-value]

@@ -1,4 +1,4 @@
-"""Following a logged value: which way is better, and its best so far."""
+"""This file follows a logged value: which way is better, and its best so far."""
 
 import math
 import re
@@ -15,7 +15,7 @@ from fulmen._support.names import did_you_mean, listing
 
 @dataclass
 class BestScore:
-    """Keeps the best reading of a monitored value, and counts the readings since."""
+    """`BestScore` keeps the best reading of a monitored value, and counts the readings since."""
 
     score: float | None = None
     checks_without_gain: int = 0

@@ -1,4 +1,4 @@
-"""Names in messages, and names of parameters."""
+"""This file handles names in messages, and names of parameters."""
 
 import difflib
 import functools

@@ -1,4 +1,4 @@
-"""Communication between ranks.
+"""This file communicates between ranks.
 
 With one process, most methods return at once. `meet`, `broadcast`, `from_first`, `all_gather_tensor`, `all_to_all`,
 `copy_together` and `alone` need a process group.
@@ -60,7 +60,10 @@ def _who_does_what(doings: Sequence[str | None]) -> str:
 
 
 class Ranks:
-    """Communicates between a Trainer's processes. Every method is a collective: all ranks call it, in one order."""
+    """`Ranks` communicates between a Trainer's processes.
+
+    Every method is a collective: all ranks call it, in one order.
+    """
 
     def __init__(self, size: int, timeout: timedelta | None = None, copies: int = 1) -> None:
         """The `timeout` of a process group's first `Ranks` holds for all later ones.

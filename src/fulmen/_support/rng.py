@@ -1,4 +1,4 @@
-"""The global random generators: torch's, Python's and NumPy's."""
+"""This file seeds and restores the global random generators: torch's, Python's and NumPy's."""
 
 import contextlib
 import hashlib

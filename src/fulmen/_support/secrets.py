@@ -1,4 +1,4 @@
-"""Finds the secrets in settings, so that no file or logger gets them.
+"""This file finds the secrets in settings, so that no file or logger gets them.
 
 A secret is the value of an environment variable whose name marks one, the password in a URL, or a text under a key such
 as `hf_token`, `api_key` or `password`.

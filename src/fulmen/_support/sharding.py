@@ -1,4 +1,4 @@
-"""Tensors that may be sharded over ranks, as FSDP2's are."""
+"""This file handles tensors that may be sharded over ranks, as FSDP2's are."""
 
 from typing import Any
 

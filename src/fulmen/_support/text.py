@@ -1,4 +1,4 @@
-"""Users' text on its way into a table, a picture or a message."""
+"""This file prepares users' text for a table, a picture or a message."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Turns an attribute's value into something that `weights_only` loads, and back again.
+"""This file turns an attribute's value into something that `weights_only` loads, and back again.
 
 That covers numbers, texts, tensors, NumPy arrays, random generators, and containers, dataclasses and datasets of those.
 """

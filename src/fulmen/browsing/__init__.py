@@ -1,1 +1,1 @@
-"""Looking at runs: `Run`, and the `fulmen` command. Only loading weights imports torch."""
+"""This package looks at runs, through `Run` and the `fulmen` command. Only loading weights imports torch."""

@@ -1,4 +1,4 @@
-"""Finding runs under folders, and the settings in which they differ."""
+"""This file finds runs under folders, and the settings in which they differ."""
 
 import json
 import re
@@ -17,7 +17,7 @@ _IGNORED = ("trainer.enable_", "Trainer.", "scale.")  # The second repeats "trai
 
 
 class Found(NamedTuple):
-    """Holds one run that a search has found."""
+    """`Found` holds one run that a search has found."""
 
     storage: Storage
     status: Status | None

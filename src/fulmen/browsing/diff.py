@@ -1,4 +1,4 @@
-"""Builds the output of `fulmen diff`: how two runs' settings and provenance differ, and where their updates part."""
+"""This file shows, for `fulmen diff`, how two runs' settings and provenance differ, and where they part."""
 
 import json
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ Differences = dict[str, list[Any]]  # By a setting's full name, each run's value
 
 
 class Comparison(NamedTuple):
-    """Holds all the ways in which two runs differ."""
+    """`Comparison` holds all the ways in which two runs differ."""
 
     runs: list[str]
     recipe: Differences

@@ -1,4 +1,4 @@
-"""`fulmen plot`: runs' curves together, one panel for each value."""
+"""`fulmen plot` draws runs' curves together, with one panel for each value."""
 
 import math
 import re

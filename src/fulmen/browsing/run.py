@@ -1,4 +1,4 @@
-"""A run, opened without its module or its data."""
+"""`Run` opens a run without its module or its data."""
 
 import csv
 import io
@@ -20,7 +20,9 @@ M = TypeVar("M", bound="nn.Module")
 
 
 class Run:
-    """Opens a run's folder or its mirror, also while it trains. Each attribute is read anew, and nothing is written.
+    """`Run` opens a run's folder or its mirror, also while it trains.
+
+    Each attribute is read anew, and nothing is written.
 
     Args:
         path: A folder, or an fsspec URL.

@@ -1,4 +1,4 @@
-"""Joins runs that differ only in their seed, for `--average-seeds`."""
+"""This file joins runs that differ only in their seed, for `--average-seeds`."""
 
 import dataclasses
 import itertools
@@ -15,7 +15,10 @@ from fulmen.run_folder.status import Status
 
 
 class Spread(NamedTuple):
-    """Holds one value over several seeds. The standard deviation is a sample's, and so None for a single run."""
+    """`Spread` holds one value over several seeds.
+
+    The standard deviation is a sample's, and so None for a single run.
+    """
 
     mean: float
     std: float | None

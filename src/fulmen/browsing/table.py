@@ -1,4 +1,4 @@
-"""Builds the output of `fulmen ls`, which has one row for each run."""
+"""This file builds the output of `fulmen ls`, which has one row for each run."""
 
 import itertools
 import json

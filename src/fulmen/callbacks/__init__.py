@@ -1,4 +1,4 @@
-"""Lightning callbacks that watch, steer and report a run. One a file; what they share is in `_shared`."""
+"""These Lightning callbacks watch, steer and report a run. One a file; what they share is in `_shared`."""
 
 from fulmen.callbacks._shared.trainable import TrainableCallback
 from fulmen.callbacks.ema import EMA

@@ -1,4 +1,4 @@
-"""An exponential moving average of a network's weights: a teacher, or weights to evaluate and export."""
+"""`EMA` keeps an exponential moving average of a network's weights: a teacher, or weights to evaluate and export."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""The norms of the gradients that the optimizers really step on."""
+"""`GradientNorm` logs the norms of the gradients that the optimizers really step on."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""Stopping by vote, so that a run can follow several things at once."""
+"""`Listeners` stops a run by vote, so that it can follow several things at once."""
 
 import enum
 import re
@@ -14,7 +14,7 @@ from fulmen.engine.callback import Callback, Context
 
 
 class Vote(enum.Enum):
-    """Names what a listener can say about stopping."""
+    """`Vote` names what a listener can say about stopping."""
 
     STOP = enum.auto()
     DONT_STOP = enum.auto()

@@ -1,4 +1,4 @@
-"""Nearest-neighbour accuracy of the features, against a queue of the latest training samples."""
+"""This file scores features by nearest neighbours, against a queue of the latest training samples."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A head trained on detached features, to see what they are worth while the model learns."""
+"""This file trains a head on detached features, to see what they are worth while the model learns."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Predictions to files: each sample once, in data set order, in bounded memory."""
+"""This file writes predictions to files: each sample once, in data set order, in bounded memory."""
 
 import itertools
 import json
@@ -130,7 +130,7 @@ class PredictionWriter(Callback):
 
 
 class _Spill:
-    """Keeps one rank's rows of one loader in temporary files."""
+    """`_Spill` keeps one rank's rows of one loader in temporary files."""
 
     def __init__(self, folder: Path, rows_per_file: int) -> None:
         self.scratch = tempfile.TemporaryDirectory(prefix=".predicting-", dir=folder)

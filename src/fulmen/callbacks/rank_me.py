@@ -1,4 +1,4 @@
-"""The effective rank of embeddings (Garrido et al., 2023), which shows collapse without any label."""
+"""`RankMe` logs the effective rank of embeddings (Garrido et al., 2023), which shows collapse without any label."""
 
 from typing import Any
 

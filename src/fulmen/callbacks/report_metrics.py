@@ -1,4 +1,4 @@
-"""Telling a tuner how a trial goes."""
+"""`ReportMetrics` tells a tuner how a trial goes."""
 
 import time
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Ready `report` functions for `ReportMetrics`."""
+"""This file has ready `report` functions for `ReportMetrics`."""
 
 import importlib
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The best weights, kept in memory and put back when training ends."""
+"""`RestoreBest` keeps the best weights in memory, and puts them back when training ends."""
 
 from typing import Any
 

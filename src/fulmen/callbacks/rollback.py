@@ -1,4 +1,4 @@
-"""Going back to healthy weights when training has diverged, while the data and the schedule go on."""
+"""`Rollback` goes back to healthy weights when training has diverged, while the data and the schedule go on."""
 
 import dataclasses
 import math
@@ -22,7 +22,7 @@ _ROOM_FOR_RIVALS = 25  # Losses that work against each other, as a GAN's do, swi
 
 @dataclasses.dataclass
 class _Watch:
-    """Holds what is known of the loss. It follows from the updates alone, so it is the same on all ranks."""
+    """`_Watch` holds what is known of the loss. It follows from the updates alone, so it is the same on all ranks."""
 
     losses: list[float] = dataclasses.field(default_factory=list)  # The latest ones that were not far above the level.
     first_level: float | None = None
@@ -38,7 +38,7 @@ class _Watch:
 
 
 class Rollback(Callback):
-    """Goes back to the weights and optimizer state of a healthy moment when training has diverged.
+    """`Rollback` goes back to the weights and optimizer state of a healthy moment when training has diverged.
 
     Training has diverged if the loss stays far above its level, or updates stay non-finite, and earlier weights do well
     on the very same batch. If they do not, the data has changed, and nothing happens. The data, the schedules and

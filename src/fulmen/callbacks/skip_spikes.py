@@ -1,4 +1,4 @@
-"""Skipping updates whose loss or gradient is far above the recent ones."""
+"""`SkipSpikes` skips updates whose loss or gradient is far above the recent ones."""
 
 import math
 import statistics

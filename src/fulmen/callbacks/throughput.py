@@ -1,4 +1,4 @@
-"""How fast training goes, and whether it waits for data."""
+"""This file measures how fast training goes, and whether it waits for data."""
 
 import math
 import time

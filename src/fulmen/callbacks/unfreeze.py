@@ -1,4 +1,4 @@
-"""Keeping part of a model frozen for the start of a run."""
+"""`Unfreeze` keeps part of a model frozen for the start of a run."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Weight decay that changes over the run."""
+"""This file changes the weight decay over the run."""
 
 from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer

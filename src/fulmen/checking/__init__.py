@@ -1,1 +1,1 @@
-"""`fulmen.check`: trying the promises on the user's own code."""
+"""`fulmen.check` tries the promises on the user's own code."""

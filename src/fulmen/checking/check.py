@@ -1,4 +1,4 @@
-"""Running every probe on copies, and reporting what they found."""
+"""This file runs every probe on copies, and reports what they found."""
 
 import copy
 import functools
@@ -22,7 +22,7 @@ from fulmen.run.fit import data_arguments, parse_fit_options
 
 @dataclass(frozen=True)
 class Report:
-    """Holds what `fulmen.check` has found."""
+    """`Report` holds what `fulmen.check` has found."""
 
     findings: list[str]
     """Each names a cause and its fix."""

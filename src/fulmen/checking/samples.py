@@ -33,7 +33,7 @@ class NotChecked(Exception):
 
 
 class Batches(NamedTuple):
-    """Holds the few batches that all probes use."""
+    """`Batches` holds the few batches that all probes use."""
 
     train: list[Any]
     val: list[Any]

@@ -1,4 +1,4 @@
-"""Whether a batch gives the gradient of its two halves, weighed by their `num_items`."""
+"""This file tests whether a batch gives the gradient of its two halves, weighed by their `num_items`."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -112,7 +112,7 @@ def _splits(train: Sequence[Any], data: object) -> list[list[Any]]:
 
 
 class _Result(NamedTuple):
-    """Holds what forward and backward have given for one batch."""
+    """`_Result` holds what forward and backward have given for one batch."""
 
     vector: Tensor  # The gradient of the batch's losses.
     items: float
@@ -120,7 +120,7 @@ class _Result(NamedTuple):
 
 
 class _Gradient:
-    """Computes the module's gradient as one vector, and leaves its buffers as they were."""
+    """`_Gradient` computes the module's gradient as one vector, and leaves its buffers as they were."""
 
     def __init__(self, adapter: Adapter) -> None:
         self.module = module = adapter.module

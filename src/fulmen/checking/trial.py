@@ -43,7 +43,10 @@ _FLAGS |= dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_
 
 
 class Trial(Callback):
-    """Runs the probes that need a Trainer. It is also that Trainer's callback, to look at the module in between."""
+    """`Trial` runs the probes that need a Trainer.
+
+    It is also that Trainer's callback, to look at the module in between.
+    """
 
     def __init__(
         self, copy_module: Callable[[], LightningModule], batches: Callable[[], Batches], flags: dict[str, Any]
@@ -218,7 +221,7 @@ def _is_a_refusal(error: Exception) -> bool:
 
 
 class _Repeated:
-    """Gives copies of a few batches, again and again unless `once`."""
+    """`_Repeated` gives copies of a few batches, again and again unless `once`."""
 
     def __init__(self, batches: list[Any], *, once: bool = False) -> None:
         self.batches = batches
@@ -232,7 +235,7 @@ class _Repeated:
 
 
 class _InMemory(CheckpointIO):
-    """Keeps one checkpoint in memory, so that `check` writes no file."""
+    """`_InMemory` keeps one checkpoint in memory, so that `check` writes no file."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], *_: Any, **__: Any) -> None:
         self.file = io.BytesIO()

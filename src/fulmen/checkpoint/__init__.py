@@ -1,1 +1,1 @@
-"""Defines what a checkpoint holds, and how it reaches the disk and comes back."""
+"""This package defines what a checkpoint holds, and how it reaches the disk and comes back."""

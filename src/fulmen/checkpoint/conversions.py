@@ -1,4 +1,4 @@
-"""Gives the weights in a transformers model's files the names and shapes that the model has in memory.
+"""This file gives the weights in a transformers model's files the names and shapes that the model has in memory.
 
 Those differ for many models: experts are saved one by one and joined at loading, and old files have old names.
 transformers 5 knows the rules. It would apply them to all weights at once, and here that waits until each is read.
@@ -18,7 +18,7 @@ from fulmen.checkpoint.stored import Stored, loaded
 
 
 class _Source(NamedTuple):
-    """Holds one of the saved tensors that a converter takes."""
+    """`_Source` holds one of the saved tensors that a converter takes."""
 
     name: str
     pattern: str

@@ -1,4 +1,4 @@
-"""Keeps the weights that are loaded into a network on the meta device, until that gets its memory.
+"""This file keeps the weights that are loaded into a network on the meta device, until that gets its memory.
 
 Each layer carries its own, so they follow it when it is wrapped, copied or sharded. They are mapped from their files or
 `Stored`, and take no memory meanwhile.
@@ -17,7 +17,7 @@ _ATTRIBUTE = "_fulmen_deferred"
 
 
 class _Deferred(NamedTuple):
-    """Holds a value, and the meta tensor that it was loaded into."""
+    """`_Deferred` holds a value, and the meta tensor that it was loaded into."""
 
     value: Any
     tensor: Tensor

@@ -1,4 +1,4 @@
-"""Writes a run's final weights to a safetensors file of their own."""
+"""This file writes a run's final weights to a safetensors file of their own."""
 
 import copy
 import functools

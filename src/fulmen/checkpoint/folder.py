@@ -1,4 +1,4 @@
-"""Finds the newest checkpoint in a folder that loads, and tells damage from other faults."""
+"""This file finds the newest checkpoint in a folder that loads, and tells damage from other faults."""
 
 import pickle
 import re
@@ -17,7 +17,7 @@ _DAMAGE = (OSError, RuntimeError, EOFError, KeyError, ValueError, pickle.PickleE
 
 
 class Found(NamedTuple):
-    """Holds a checkpoint that loads, with its path."""
+    """`Found` holds a checkpoint that loads, with its path."""
 
     path: Path
     checkpoint: dict[str, Any]

@@ -1,4 +1,4 @@
-"""Names fulmen's part of a checkpoint, and its version."""
+"""This file names fulmen's part of a checkpoint, and its version."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,10 @@ VERSION = 3  # `migrate.upgrade` brings earlier ones up to it.
 
 
 class NewerFormatError(ValueError):
-    """Raised for a file from a newer fulmen. That is no damage, so nothing may skip the file or write over it."""
+    """`NewerFormatError` is raised for a file from a newer fulmen.
+
+    That is no damage, so nothing may skip the file or write over it.
+    """
 
 
 def part_to_fill(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Leaves unchanged frozen parameters out of checkpoints and keeps their fingerprints, for `save_frozen=False`."""
+"""This file leaves unchanged frozen parameters out of checkpoints but for fingerprints, under `save_frozen=False`."""
 
 import copy
 import functools
@@ -105,7 +105,7 @@ def put_back(checkpoint: dict[str, Any], module: nn.Module) -> None:
 
 
 class FrozenParameters:
-    """Tracks which of a run's parameters are still as its script builds them."""
+    """`FrozenParameters` tracks which of a run's parameters are still as its script builds them."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module

@@ -1,4 +1,4 @@
-"""Keeps the objects among a `fulmen.Module`'s hparams, which its checkpoints otherwise have only as texts."""
+"""This file keeps the objects among a `fulmen.Module`'s hparams, which its checkpoints otherwise have only as texts."""
 
 import contextlib
 import enum

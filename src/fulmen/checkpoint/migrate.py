@@ -1,4 +1,4 @@
-"""Brings checkpoints of earlier formats up to date, in memory. No other file knows those formats."""
+"""This file brings checkpoints of earlier formats up to date, in memory. No other file knows those formats."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""Names a run's checkpoints, and orders them by those names."""
+"""This file names a run's checkpoints, and orders them by those names."""
 
 import re
 from collections.abc import Collection, Iterable

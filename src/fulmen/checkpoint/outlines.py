@@ -1,4 +1,4 @@
-"""Sets a checkpoint's sharded tensors apart, for the strategy to write as shards.
+"""This file sets a checkpoint's sharded tensors apart, for the strategy to write as shards.
 
 Lightning writes the weights and the optimizers' states that way, and the rest as one file from rank 0. So each sharded
 tensor moves to an entry among the optimizers' states, and a text in its place names a weight that is sharded alike.
@@ -18,7 +18,7 @@ _KEY = "in shards as "
 
 
 class Place(NamedTuple):
-    """Says where a tensor is among the shards, and which weight it is sharded like."""
+    """`Place` says where a tensor is among the shards, and which weight it is sharded like."""
 
     key: str
     layout: str

@@ -1,4 +1,4 @@
-"""Keeps what callbacks own in the module's state dict, so that it travels with the weights it belongs to."""
+"""This file keeps what callbacks own in the module's state dict, so that it travels with the weights it belongs to."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -16,7 +16,10 @@ def source_of(key: str) -> str:
 
 
 class Held(nn.Module):
-    """Holds tensors of any number and shape. As buffers, DDP would send them each step and `.half()` round them."""
+    """`Held` holds tensors of any number and shape.
+
+    As buffers, DDP would send them each step and `.half()` round them.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -40,7 +43,10 @@ class Held(nn.Module):
 
 
 class CallbackModules(nn.ModuleDict):
-    """Holds the callbacks' networks. Weights that are loaded before their callback has joined a run wait here."""
+    """`CallbackModules` holds the callbacks' networks.
+
+    Weights that are loaded before their callback has joined a run wait here.
+    """
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Keeps a plain LightningModule's checkpoints readable both by its own `load_from_checkpoint` and by a safe resume.
+"""This file keeps a plain LightningModule's checkpoints readable by its own `load_from_checkpoint` and a safe resume.
 
 The first needs a state dict with the module's own keys, and whatever objects the module has saved, such as a loss among
 its hparams. The second loads with `weights_only`, which refuses objects. So an entry that holds any is **sealed**: it
@@ -34,7 +34,7 @@ _ALWAYS_ALLOWED = [np.zeros(1), np.float32(0), {0}, frozenset(), 1j]  # Examples
 
 @dataclass(frozen=True)
 class Sealed:
-    """Holds a pickled value."""
+    """`Sealed` holds a pickled value."""
 
     data: bytes
 
@@ -86,7 +86,7 @@ def unseal(checkpoint: dict[str, Any], present: Callable[[], Mapping[str, Any]])
 
 
 class _LeftOut:
-    """Stands for an object of any class, and runs nothing."""
+    """`_LeftOut` stands for an object of any class, and runs nothing."""
 
     def __new__(cls, *_: object, **__: object) -> "_LeftOut":
         return super().__new__(cls)
@@ -118,7 +118,7 @@ def _pickled(value: object) -> bytes:
 
 
 class _CpuPickler(pickle.Pickler):
-    """Writes each tensor from the CPU, and in torch's own format, which can be read without running code."""
+    """`_CpuPickler` writes each tensor from the CPU, in torch's own format, which loads without running code."""
 
     def reducer_override(self, value: object) -> Any:
         if type(value) not in (Tensor, nn.Parameter):
@@ -133,7 +133,7 @@ class _CpuPickler(pickle.Pickler):
 
 @dataclass(frozen=True)
 class _Buffer:
-    """Unpickles as an `io.BytesIO` with these contents."""
+    """`_Buffer` unpickles as an `io.BytesIO` with these contents."""
 
     data: bytes
 
@@ -142,7 +142,7 @@ class _Buffer:
 
 
 class _Unpickler(pickle.Unpickler):
-    """Notes the classes and functions that a pickle names. Given `allowed` ones, it refuses all others."""
+    """`_Unpickler` notes the classes and functions that a pickle names. Given `allowed` ones, it refuses all others."""
 
     def __init__(self, data: bytes, allowed: set[tuple[str, str]] | None = None, key: str = "") -> None:
         super().__init__(io.BytesIO(data))

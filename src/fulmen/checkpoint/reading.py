@@ -1,4 +1,4 @@
-"""Reads a checkpoint, be it one file or a folder of shards."""
+"""This file reads a checkpoint, be it one file or a folder of shards."""
 
 import contextlib
 import functools

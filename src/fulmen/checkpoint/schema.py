@@ -1,4 +1,4 @@
-"""What the engine keeps in a checkpoint, under `checkpoint["fulmen"]["training"]`.
+"""This file holds what the engine keeps in a checkpoint, under `checkpoint["fulmen"]["training"]`.
 
 It is nested by owner. What all ranks share stands once, and what each has for itself stands in `ranks`.
 """
@@ -10,14 +10,14 @@ from torch import Tensor
 
 
 class LogState(TypedDict):
-    """Holds each logged name's weighted sum and weight, over all ranks."""
+    """`LogState` holds each logged name's weighted sum and weight, over all ranks."""
 
     row: dict[str, Sequence[float]]  # Since the last row.
     epoch: dict[str, Sequence[float]]
 
 
 class GuardState(TypedDict):
-    """Counts the updates that were skipped."""
+    """`GuardState` counts the updates that were skipped."""
 
     skipped: int
     not_finite: int  # Those among the skipped ones.
@@ -25,14 +25,14 @@ class GuardState(TypedDict):
 
 
 class SchedulesState(TypedDict):
-    """Holds what all of a network's schedules have in common."""
+    """`SchedulesState` holds what all of a network's schedules have in common."""
 
     limits: list[float | None]  # What the schedules' lengths followed from.
     plateau_checks: dict[int, int]
 
 
 class UpdaterState(TypedDict):
-    """Holds how far the optimization of one network has come, without torch's own states."""
+    """`UpdaterState` holds how far the optimization of one network has come, without torch's own states."""
 
     optimizers: list[dict[str, Any]]  # Each one's name, settings, counters and schedule.
     schedules: SchedulesState
@@ -44,14 +44,14 @@ class UpdaterState(TypedDict):
 
 
 class CallbackState(TypedDict):
-    """Holds the optimization of a network that a callback trains."""
+    """`CallbackState` holds the optimization of a network that a callback trains."""
 
     updater: UpdaterState
     optimizer: dict[str, Any]  # torch's state.
 
 
 class PendingState(TypedDict):
-    """Holds the gradients that optimizers with a `frequency` are still gathering."""
+    """`PendingState` holds the gradients that optimizers with a `frequency` are still gathering."""
 
     normalizer: float | None
     items: dict[str, float]
@@ -59,7 +59,7 @@ class PendingState(TypedDict):
 
 
 class ModuleState(TypedDict):
-    """Holds what training has changed in the module, and its state dict lacks."""
+    """`ModuleState` holds what training has changed in the module, and its state dict lacks."""
 
     values: dict[str, Any]  # By the attribute's full name, as `_support/values.py` describes them.
     set_at_start: list[str]  # Those numbers and texts that the hooks before training have set, and nothing since.
@@ -69,14 +69,14 @@ class ModuleState(TypedDict):
 
 
 class EpochStart(TypedDict):
-    """Holds what this epoch's start hooks found, so that a resume can call them on the same values."""
+    """`EpochStart` holds what this epoch's start hooks found, so that a resume can call them on the same values."""
 
     scalars: dict[str, Any]
     objects: dict[str, Any]
 
 
 class ShownState(TypedDict):
-    """Holds the values that callbacks can see."""
+    """`ShownState` holds the values that callbacks can see."""
 
     values: dict[str, Tensor]
     earlier_names: list[str]  # Of those from before this epoch.
@@ -86,7 +86,7 @@ class ShownState(TypedDict):
 
 
 class SharedState(TypedDict):
-    """Holds what is the same on all ranks."""
+    """`SharedState` holds what is the same on all ranks."""
 
     seed: int | None  # None: the run takes the current one.
     progress: dict[str, Any]
@@ -101,7 +101,7 @@ class SharedState(TypedDict):
 
 
 class RankState(TypedDict):
-    """Holds what one rank has for itself."""
+    """`RankState` holds what one rank has for itself."""
 
     data: dict[str, Any] | None  # Its loader's position.
     data_changes: dict[str, dict[str, Any]]  # What hooks have set on datasets and samplers.
@@ -118,7 +118,7 @@ class RankState(TypedDict):
 
 
 class TrainingState(TypedDict):
-    """Holds all that the engine saves."""
+    """`TrainingState` holds all that the engine saves."""
 
     shared: SharedState
     ranks: list[RankState]

@@ -1,4 +1,7 @@
-"""Reads a folder of shards without running code. torch unpickles its index, and all that is no tensor, unchecked."""
+"""This file reads a folder of shards without running code.
+
+torch unpickles its index, and all that is no tensor, unchecked.
+"""
 
 import functools
 import io
@@ -78,7 +81,7 @@ def _load(reader: "_Reader", key: str, weights_only: bool, into: torch.Tensor | 
 
 
 class _IndexUnpickler(pickle.Unpickler):
-    """Refuses every class that torch's index of shards does not need."""
+    """`_IndexUnpickler` refuses every class that torch's index of shards does not need."""
 
     def find_class(self, module: str, name: str) -> Any:
         if name not in _IN_AN_INDEX.get(module, ()):
@@ -87,7 +90,7 @@ class _IndexUnpickler(pickle.Unpickler):
 
 
 class _Reader(dcp.FileSystemReader):
-    """Reads shards as torch does, but their index only once and without running code."""
+    """`_Reader` reads shards as torch does, but their index only once and without running code."""
 
     def read_metadata(self, *_: Any, **__: Any) -> Metadata:
         return self._index
@@ -101,7 +104,7 @@ class _Reader(dcp.FileSystemReader):
 
 
 class _Planner(dcp.DefaultLoadPlanner):
-    """Loads a flat dict."""
+    """`_Planner` loads a flat dict."""
 
     def __init__(self, weights_only: bool) -> None:
         super().__init__(flatten_state_dict=False)

@@ -1,4 +1,4 @@
-"""Copies a checkpoint's tensors to the CPU, without touching the live state."""
+"""This file copies a checkpoint's tensors to the CPU, without touching the live state."""
 
 import copy
 import weakref
@@ -33,7 +33,7 @@ def mark_as_copy(tensor: Tensor) -> Tensor:
 
 
 class _Copier:
-    """Copies tensors to the CPU one storage at a time, so that tied weights stay tied."""
+    """`_Copier` copies tensors to the CPU one storage at a time, so that tied weights stay tied."""
 
     def __init__(self, *, copies_cpu: bool) -> None:
         self.copies_cpu = copies_cpu

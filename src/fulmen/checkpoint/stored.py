@@ -1,4 +1,4 @@
-"""Stands for a tensor that is still in its file, so that a large model can be loaded one tensor at a time."""
+"""This file stands for a tensor that is still in its file, so that a large model can be loaded one tensor at a time."""
 
 import functools
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from fulmen._support.sharding import is_sharded, local_part, sharded_like
 
 
 class Stored:
-    """Names one tensor in a folder of shards, or in a safetensors file.
+    """`Stored` names one tensor in a folder of shards, or in a safetensors file.
 
     `layout` is the name of the module's weight that it was sharded like, and `fill` reads it into a given tensor.
     """

@@ -1,4 +1,4 @@
-"""Saves and loads a module's weights, however it is compiled or sharded and whatever callbacks it has."""
+"""This file saves and loads a module's weights, however it is compiled or sharded and whatever callbacks it has."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping

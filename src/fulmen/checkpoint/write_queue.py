@@ -1,4 +1,4 @@
-"""Writes and removes checkpoints in a thread, and skips those that are outdated before their turn."""
+"""This file writes and removes checkpoints in a thread, and skips those that are outdated before their turn."""
 
 import threading
 import time
@@ -14,7 +14,7 @@ _SECONDS_OF_REST = 1  # A thread that wrote all the time would take the GIL from
 
 
 class Write(NamedTuple):
-    """Holds a snapshot that waits to be written."""
+    """`Write` holds a snapshot that waits to be written."""
 
     snapshot: dict[str, Any]
     size: int  # In bytes.
@@ -22,7 +22,7 @@ class Write(NamedTuple):
 
 
 class WriteQueue:
-    """Works in rounds: a thread takes all that is waiting, writes the snapshots in order, and then removes files.
+    """`WriteQueue` works in rounds: a thread takes all that waits, writes the snapshots in order, then removes files.
 
     So a file is removed only when the newest snapshot of its round is safe. A snapshot whose file is to be removed
     is dropped unwritten, unless another waiting snapshot needs it. After a failure nothing more is written or

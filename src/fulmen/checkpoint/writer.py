@@ -1,4 +1,4 @@
-"""Writes checkpoints so that no file is ever broken and, by default, while training goes on."""
+"""This file writes checkpoints so that no file is ever broken and, by default, while training goes on."""
 
 import pickle
 import types
@@ -15,7 +15,7 @@ from fulmen.checkpoint.write_queue import Write, WriteQueue
 
 
 class CheckpointWriter(TorchCheckpointIO):
-    """Writes each checkpoint beside its target, syncs it and renames it, so that a kill leaves no broken file.
+    """`CheckpointWriter` writes beside the target, syncs and renames, so that a kill leaves no broken checkpoint.
 
     An old file is removed only once the newer one is safe. A write that fails is raised by the next call, or when
     the run ends.
@@ -126,7 +126,10 @@ def flush(io: object) -> None:
 
 
 class _CpuPickler(pickle._Pickler):
-    """Labels every storage as the CPU's. `torch.save` copies them there one at a time, which takes no snapshot."""
+    """`_CpuPickler` labels every storage as the CPU's.
+
+    `torch.save` copies them there one at a time, which takes no snapshot.
+    """
 
     def save_pers(self, identity: tuple[Any, ...]) -> None:
         kind, storage_type, key, _device, size = identity

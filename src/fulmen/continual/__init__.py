@@ -1,1 +1,1 @@
-"""Retraining on new data without forgetting, and without risking the saved model."""
+"""This package retrains on new data without forgetting, and without risking the saved model."""

@@ -1,4 +1,7 @@
-"""One update's work: from a state and new data to the next state. It writes only inside its run's folder."""
+"""This file does one update's work: from a state and new data to the next state.
+
+It writes only inside its run's folder.
+"""
 
 import dataclasses
 import math
@@ -31,7 +34,7 @@ _MOST_GROWTH = 1e4  # Of the loss, from the first step to the final weights.
 
 @dataclasses.dataclass(frozen=True)
 class Learning:
-    """Trains one update from the state `base`, and scores every task afterwards."""
+    """`Learning` trains one update from the state `base`, and scores every task afterwards."""
 
     module: Module
     settings: Settings

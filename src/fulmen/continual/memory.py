@@ -1,4 +1,4 @@
-"""Which samples are remembered. The policies choose indices, so only what is kept is ever held."""
+"""This file decides which samples are remembered. The policies choose indices, so only what is kept is ever held."""
 
 import random
 from collections import defaultdict
@@ -20,7 +20,7 @@ Choice = tuple[list[int], list[int]]  # Indices in the old memory, and in the ne
 
 @dataclass(frozen=True)
 class Memory:
-    """Holds the remembered samples, and counts all that it has been offered."""
+    """`Memory` holds the remembered samples, and counts all that it has been offered."""
 
     samples: list[Packed] = field(default_factory=list)
     seen: int = 0

@@ -34,7 +34,7 @@ class Transforms(NamedTuple):
 
 
 class _Transformed(Dataset):
-    """Applies `Transforms` to each sample of a dataset."""
+    """`_Transformed` applies `Transforms` to each sample of a dataset."""
 
     def __init__(self, dataset: Any, transforms: Transforms) -> None:
         self.dataset = dataset

@@ -1,4 +1,4 @@
-"""Every task's metrics after an update, with their average and how much was forgotten."""
+"""This file reports every task's metrics after an update, with their average and how much was forgotten."""
 
 import statistics
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Samples as bytes and a JSON outline: storable without pickle, and safe from transforms that work in place."""
+"""This file packs samples as bytes and a JSON outline, which need no pickle and are safe from in-place transforms."""
 
 import hashlib
 import itertools
@@ -17,14 +17,17 @@ from fulmen._support import rng
 
 
 class Packed(NamedTuple):
-    """Holds one sample: its structure as JSON, and its arrays' bytes."""
+    """`Packed` holds one sample: its structure as JSON, and its arrays' bytes."""
 
     outline: bytes
     content: bytes
 
 
 class Packer:
-    """Packs and unpacks samples. It remembers the classes of named tuples and mappings, which no file can hold."""
+    """`Packer` packs and unpacks samples.
+
+    It remembers the classes of named tuples and mappings, which no file can hold.
+    """
 
     def __init__(self) -> None:
         self._classes: dict[str, Any] = {}
@@ -101,7 +104,7 @@ class Packer:
 
 
 class Unpacked(torch.utils.data.Dataset):
-    """Gives packed samples as a dataset, with a new copy at each reading."""
+    """`Unpacked` gives packed samples as a dataset, with a new copy at each reading."""
 
     def __init__(self, samples: Sequence[Packed], packer: Packer) -> None:
         self.samples = samples

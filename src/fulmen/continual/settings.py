@@ -1,4 +1,4 @@
-"""A `ModelUpdater`'s arguments, checked before any work."""
+"""This file holds a `ModelUpdater`'s arguments, checked before any work."""
 
 import hashlib
 import inspect
@@ -34,7 +34,7 @@ _FOR_RUNS = {  # With their defaults.
 
 @dataclass(frozen=True)
 class Settings:
-    """Holds the parsed arguments. `ModelUpdater` explains each."""
+    """`Settings` holds the parsed arguments. `ModelUpdater` explains each."""
 
     input: Path | None
     output: Path | None

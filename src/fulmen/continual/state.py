@@ -1,4 +1,4 @@
-"""What carries over from one update to the next, and the folder that holds it.
+"""This file holds what carries over from one update to the next, and the folder that holds it.
 
 An update becomes the state when `current.json` names its subfolder. Nothing that it names is ever changed.
 """
@@ -30,7 +30,7 @@ _FROM_THE_RUN = ("metrics.csv", "config.yaml")
 
 @dataclass(frozen=True)
 class State:
-    """Holds all that an update starts from."""
+    """`State` holds all that an update starts from."""
 
     weights: Mapping[str, Any]
     history: list[dict[str, Any]] = field(default_factory=list)

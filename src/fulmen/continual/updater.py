@@ -1,4 +1,4 @@
-"""`ModelUpdater`: load the state, train on new and remembered data, and commit."""
+"""`ModelUpdater` loads the state, trains on new and remembered data, and commits."""
 
 import contextlib
 import copy

@@ -1,4 +1,4 @@
-"""Loading a state's weights, which must be those of this very architecture."""
+"""This file loads a state's weights, which must be those of this very architecture."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Shows what the code makes of an update's final weights and a few of its samples, so that a retry can compare."""
+"""This file shows what the code makes of an update's final weights and a few samples, for a retry to compare."""
 
 import contextlib
 from typing import Any

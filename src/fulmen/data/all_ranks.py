@@ -1,4 +1,7 @@
-"""Gives one process the batches of all the ranks that a run had, each as one pass. `fulmen.explain` reads these."""
+"""This file gives one process the batches of all the ranks that a run had, each as one pass.
+
+`fulmen.explain` reads these.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -40,7 +43,10 @@ def for_all_ranks(loader: Any, ranks: int, seed: int) -> Loader:
 
 
 class _PlainLoaders(Loader):
-    """Reads each rank's plain loader side by side. They have one length, so rank 0's position serves for all."""
+    """`_PlainLoaders` reads each rank's plain loader side by side.
+
+    They have one length, so rank 0's position serves for all.
+    """
 
     def __init__(self, loaders: list[DataLoader[Any]], seed: int) -> None:
         self.dataset, self.collate_fn = loaders[0].dataset, loaders[0].collate_fn

@@ -14,7 +14,7 @@ Place = tuple[int, ...]  # Where in the run something is read. Its seed is deriv
 
 @dataclass(frozen=True)
 class Batching:
-    """Holds the settings of one loader on one rank."""
+    """`Batching` holds the settings of one loader on one rank."""
 
     batch_size: int
     seed: int

@@ -1,4 +1,4 @@
-"""Keeps what hooks change in the training data between epochs, such as a `Subset`'s indices or a sampler's weights."""
+"""This file keeps what hooks change in the training data between epochs, such as a sampler's weights."""
 
 import contextlib
 import copy
@@ -14,7 +14,7 @@ from fulmen.data.contents import contents_of
 
 
 class DataChanges:
-    """Notes which attributes of the datasets and samplers a hook has set, so that a checkpoint can hold them.
+    """`DataChanges` notes which attributes of the datasets and samplers a hook has set, for a checkpoint to hold.
 
     What reading changes, such as a cache, is not noted. A stream has a `state_dict` for its state.
     """

@@ -1,4 +1,4 @@
-"""Finds the objects with a `state_dict` that a `collect` function works with, and saves them as one."""
+"""This file finds the objects with a `state_dict` that a `collect` function works with, and saves them as one."""
 
 import functools
 import inspect
@@ -49,7 +49,10 @@ def _has_state(value: object) -> bool:
 
 
 class _Several:
-    """Stands for several objects. Their states go by their classes' names, which outlast a renamed variable."""
+    """`_Several` stands for several objects.
+
+    Their states go by their classes' names, which outlast a renamed variable.
+    """
 
     def __init__(self, objects: list[Any]) -> None:
         self._objects = sorted(objects, key=lambda one: type(one).__name__)

@@ -1,4 +1,4 @@
-"""Holds samples that torch would collate as whole columns, from which a batch is taken at one stroke."""
+"""This file holds samples that torch would collate as whole columns, from which a batch is taken at one stroke."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +21,7 @@ def own_columns(samples: object) -> Any:
 
 
 class Columns:
-    """Gives the batches that `default_collate` would, without going through their samples for each."""
+    """`Columns` gives the batches that `default_collate` would, without going through their samples for each."""
 
     def __init__(self, tensors: list[Tensor], assemble: Callable[[list[Tensor]], Any]) -> None:
         """`assemble` makes a batch of one piece of each tensor."""

@@ -14,7 +14,7 @@ from fulmen._support import rng
 
 
 class Draws(enum.IntEnum):
-    """Names the generators that must be seeded for each sample. Each value includes those before it."""
+    """`Draws` names the generators that must be seeded for each sample. Each value includes those before it."""
 
     NOTHING = 0
     TORCH = 1

@@ -33,7 +33,7 @@ _FEW_SHORT_BATCHES = 0.1
 
 
 class _Pass(NamedTuple):
-    """Holds what one lane adds to a batch. Without `global_batch_size`, a rank's batch is one of these."""
+    """`_Pass` holds what one lane adds to a batch. Without `global_batch_size`, a rank's batch is one of these."""
 
     number: int
     lane: int

@@ -11,7 +11,7 @@ Position = dict[str, Any]  # A place in the data. It loads with `weights_only`, 
 
 
 class LoadedBatch(NamedTuple):
-    """Holds one batch of one rank."""
+    """`LoadedBatch` holds one batch of one rank."""
 
     data: Any  # `Passes` under `global_batch_size`. None if the `collate_fn` gave None.
     is_filler: bool  # This rank has no samples, and runs the batch only to keep in step with the others.

@@ -1,4 +1,4 @@
-"""Says which samples a batch is made of, so that an error or a report can name them."""
+"""This file says which samples a batch is made of, so that an error or a report can name them."""
 
 import collections
 import contextlib
@@ -15,7 +15,7 @@ _MOST_TO_LIST = 64
 
 
 class Origins:
-    """Holds the names of the samples that were collated together, in the order in which they were read.
+    """`Origins` holds the names of the samples that were collated together, in the order in which they were read.
 
     It is no tuple, since torch would go through all of one to pin memory.
     """
@@ -50,7 +50,7 @@ def note_unreadable(error: Exception, origins: Origins, read_row: Callable[[int]
 
 
 class DrawnIndices:
-    """Stands in for a plain loader's sampler while the loader starts, and notes the indices that it gives."""
+    """`DrawnIndices` stands in for a plain loader's sampler while the loader starts, and notes its indices."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = loader

@@ -6,7 +6,7 @@ from fulmen._support.batch import join, size_of
 
 
 class Passes(NamedTuple):
-    """Holds one rank's part of an update."""
+    """`Passes` holds one rank's part of an update."""
 
     indices: list[int]  # Their numbers in the update. Empty if this rank has none, and its one batch is a filler.
     batches: list[Any]  # One is None if the `collate_fn` gave None for it.

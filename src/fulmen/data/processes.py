@@ -35,7 +35,7 @@ def map_in_workers(
 
 
 class _Calls(Dataset):
-    """Lets a `DataLoader` call a function, with what its sampler gives in place of an index."""
+    """`_Calls` lets a `DataLoader` call a function, with what its sampler gives in place of an index."""
 
     def __init__(self, load: Callable[[Any], LoadedBatch]) -> None:
         self.load = load
@@ -68,7 +68,7 @@ def _ending_workers(batches: Iterator[LoadedBatch]) -> Iterator[LoadedBatch]:
 
 
 class _OnDevice:
-    """Hides a batch from torch's pinning, which fails on a tensor that is on a device already."""
+    """`_OnDevice` hides a batch from torch's pinning, which fails on a tensor that is on a device already."""
 
     def __init__(self, batch: LoadedBatch) -> None:
         self.batch = batch

@@ -44,7 +44,7 @@ def _seed_of_epoch(seed: int, rank: int, epoch: int) -> int:
 
 
 class ReplayedLoader(Loader):
-    """Resumes the user's own loaders.
+    """`ReplayedLoader` resumes the user's own loaders.
 
     One with `state_dict` seeks by that; others read the epoch's earlier batches again.
     """

@@ -27,7 +27,7 @@ _CPU = torch.device("cpu")
 
 
 class Round(NamedTuple):
-    """Holds one round as one rank has it."""
+    """`Round` holds one round as one rank has it."""
 
     number: int
     samples: Any  # A sequence. On a rank that has collected none, it has two of another's, for its fillers.
@@ -38,7 +38,10 @@ class Round(NamedTuple):
 
 
 class RoundLoader(BatchLoader):
-    """Gives the batches of `Rollouts`, equally many on all ranks. One whose samples are used up gives fillers."""
+    """`RoundLoader` gives the batches of `Rollouts`, equally many on all ranks.
+
+    One whose samples are used up gives fillers.
+    """
 
     kind = "Rollouts"
     never_ends = True

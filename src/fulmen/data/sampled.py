@@ -52,7 +52,10 @@ class _ListFetcher(IndexFetcher):
 
 
 class SampledSource(SharedSource):
-    """Counts its position in the sampler's items. With a batch sampler, `batching` must have one item for each rank."""
+    """`SampledSource` counts its position in the sampler's items.
+
+    With a batch sampler, `batching` must have one item for each rank.
+    """
 
     fetcher: IndexFetcher
 

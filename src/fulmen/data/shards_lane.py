@@ -19,7 +19,7 @@ _SAMPLES_PER_SEED = 16
 
 
 class _Read(NamedTuple):
-    """Holds a sample, and where it was read."""
+    """`_Read` holds a sample, and where it was read."""
 
     shard: int  # Its number among the lane's shards.
     offset: int

@@ -1,1 +1,1 @@
-"""The training loop and all that it calls. Start with `fit_loop.py`."""
+"""This package holds the training loop and all that it calls. Start with `fit_loop.py`."""

@@ -1,4 +1,4 @@
-"""Joining a Trainer for one run, and leaving it as it was.
+"""This file joins a Trainer for one run, and leaves it as it was.
 
 fulmen replaces the Trainer's `fit_loop.run` by its own loop, and wraps four steps of the evaluation loops. It also
 puts one callback at the head of the Trainer's list, which hears when the run begins and ends.

@@ -1,4 +1,4 @@
-"""Remembers the attributes of the user's objects, so that code which has run once too often can be undone."""
+"""This file remembers the attributes of the user's objects, so that code which has run once too often can be undone."""
 
 import argparse
 import copy
@@ -28,7 +28,7 @@ _MOST_OBJECTS = 200_000
 
 
 class Attributes:
-    """Remembers the attributes of some objects, and the containers, generators and datasets that those lead to.
+    """`Attributes` remembers the attributes of some objects, and the containers, generators and datasets in them.
 
     It also enters objects of the user's own classes. A library's may stand for something outside the process, such as
     a connection, and is left alone.

@@ -1,4 +1,4 @@
-"""Lists the attributes that a user has put on a module, which training may change like any buffer."""
+"""This file lists the attributes that a user has put on a module, which training may change like any buffer."""
 
 from collections.abc import Mapping
 from typing import Any

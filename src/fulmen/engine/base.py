@@ -1,4 +1,4 @@
-"""What the engine knows of a `fulmen.Module`: its settings, and its place for what callbacks own."""
+"""This file holds what the engine knows of a `fulmen.Module`: its settings, and its place for what callbacks own."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ WORKING_DIR = "system.working_dir"
 
 
 class _Default(str):
-    """Marks a default, so that it can be told from the same word given on purpose."""
+    """`_Default` marks a default, so that it can be told from the same word given on purpose."""
 
     def __reduce__(self) -> str:
         return "DEFAULT_POLICY"
@@ -33,7 +33,7 @@ DEFAULT_POLICY: str = _Default("skip")
 
 
 class ModuleBase(LightningModule):
-    """Declares the part of `fulmen.Module` that the engine reads, so that the engine need not import the Module."""
+    """`ModuleBase` declares the part of `fulmen.Module` that the engine reads, so that it need not import that."""
 
     optim: Any
     metrics: Metrics

@@ -1,4 +1,4 @@
-"""The parts that an update is made of, from the largest to the smallest.
+"""This file holds the parts that an update is made of, from the largest to the smallest.
 
 A `Batch` is what the loader gives and what hooks see. It is one `Pass`, or several under `global_batch_size`. A pass
 is one `MicroBatch`, or several under `micro_batch_size`. A micro-batch is one call of forward.

@@ -1,4 +1,4 @@
-"""Finding the largest batch that a real training step has room for, and leaving no trace of the search."""
+"""This file finds the largest batch that a real training step has room for, and leaves no trace of the search."""
 
 import contextlib
 import copy
@@ -101,7 +101,10 @@ def _judge_by_trying(step: Callable[[int], None]) -> Callable[[int], str]:
 
 
 class _HostJudge:
-    """Judges sizes on the CPU. Exhausting host memory kills a process, so it tries only those predicted to fit."""
+    """`_HostJudge` judges sizes on the CPU.
+
+    Exhausting host memory kills a process, so it tries only those predicted to fit.
+    """
 
     def __init__(self, step: Callable[[int], None], ranks_here: int) -> None:
         self._attempt = _judge_by_trying(step)

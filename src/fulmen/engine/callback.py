@@ -1,4 +1,7 @@
-"""The surface that callbacks are written against, the built-in ones too. `fulmen.callbacks` exports it."""
+"""This file holds the surface that callbacks are written against, the built-in ones too.
+
+`fulmen.callbacks` exports it.
+"""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -22,7 +25,7 @@ T = TypeVar("T")
 
 
 class Context:
-    """Tells a callback about the run, and takes its requests.
+    """`Context` tells a callback about the run, and takes its requests.
 
     fulmen's hooks are given one. In a hook of Lightning's, make one with `Context(module)`.
 

@@ -1,4 +1,4 @@
-"""Training a network that a callback owns: on the model's windows, and apart in everything else.
+"""This file trains a network that a callback owns: on the model's windows, and apart in everything else.
 
 It is outside DDP's reducer, FSDP2's units and the fp16 scaler, so nothing that happens to it reaches the model.
 """
@@ -33,7 +33,7 @@ Forward = Callable[[], StepOutput | None]  # It returns the output with its grap
 
 
 class CallbackLoop:
-    """Trains a callback's network beside the model.
+    """`CallbackLoop` trains a callback's network beside the model.
 
     Building one adds it to the run, which restores it, and from then on saves it and steps its schedule.
     """

@@ -1,4 +1,4 @@
-"""What the loop asks between two updates: whether to save, and whether to leave."""
+"""This file holds what the loop asks between two updates: whether to save, and whether to leave."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ from fulmen._support.ranks import Ranks
 
 
 class RankStatus(NamedTuple):
-    """Holds what a rank tells the others at each update, so that all decide alike with no further collective."""
+    """`RankStatus` holds what a rank tells the others at each update, so that all decide alike."""
 
     wants_checkpoint: bool
     stop_signal: int  # 0 if none has come.
@@ -22,7 +22,10 @@ class RankStatus(NamedTuple):
 
 
 class Checkpointer(Protocol):
-    """Decides when to save and when to leave. The loop calls it on all ranks, after every hook of that moment."""
+    """`Checkpointer` decides when to save and when to leave.
+
+    The loop calls it on all ranks, after every hook of that moment.
+    """
 
     @property
     def stop_signal(self) -> int: ...
@@ -41,7 +44,7 @@ class Checkpointer(Protocol):
 
 
 class Requests:
-    """Callbacks' requests for a checkpoint. One rank's request holds for all."""
+    """`Requests` holds callbacks' requests for a checkpoint. One rank's request holds for all."""
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
@@ -58,7 +61,7 @@ class Requests:
 
 
 class StockCheckpointer:
-    """Serves the stock Trainer: it saves only when a callback asks, and raises after a SIGTERM as Lightning does."""
+    """`StockCheckpointer` serves the stock Trainer: it saves only when a callback asks, and raises after a SIGTERM."""
 
     seconds_since_save = 0.0
 

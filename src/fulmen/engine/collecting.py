@@ -1,4 +1,4 @@
-"""Calls the collector of `Rollouts` for one round, between two updates."""
+"""This file calls the collector of `Rollouts` for one round, between two updates."""
 
 import collections
 import functools
@@ -25,7 +25,7 @@ _REDUCTIONS |= {torch.sum: math.fsum, torch.max: max, torch.min: min}
 
 
 class _Logged(NamedTuple):
-    """Holds one call of `module.log`."""
+    """`_Logged` holds one call of `module.log`."""
 
     value: float
     weight: float | None  # Its `batch_size`.
@@ -34,7 +34,7 @@ class _Logged(NamedTuple):
 
 
 class Collecting:
-    """Serves one fit. All ranks collect each round together, and all raise if one does."""
+    """`Collecting` serves one fit. All ranks collect each round together, and all raise if one does."""
 
     def __init__(self, training: Training, mark_start: Callable[[], None]) -> None:
         """`mark_start` makes the present moment the one that a save inside this window goes back to."""

@@ -1,4 +1,4 @@
-"""Refuses CUDA graphs where an update has several forwards, since each call overwrites the last one's results."""
+"""This file refuses CUDA graphs where an update has several forwards, since each overwrites the last one's results."""
 
 from typing import Any
 

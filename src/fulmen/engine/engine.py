@@ -1,4 +1,7 @@
-"""A module's way to the engine. It holds the parts of the current run, and passes checkpoints to and from them."""
+"""An `Engine` is a module's way to the loop.
+
+It holds the parts of the current run, and passes checkpoints to and from them.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -33,7 +36,7 @@ _PLAIN_ENGINE = "_fulmen_engine"  # Under this name, a Trainer keeps the engine 
 
 
 class Engine:
-    """Serves one module. `attach.py` gives it a new `TrainerRun` whenever a Trainer starts."""
+    """`Engine` serves one module. `attach.py` gives it a new `TrainerRun` whenever a Trainer starts."""
 
     def __init__(self, adapter: Adapter) -> None:
         self.adapter, self.module = adapter, adapter.module

@@ -1,4 +1,4 @@
-"""Calling the hooks at an epoch's start and end, so that what they do holds, once, after a resume.
+"""This file calls the hooks at an epoch's start and end, so that what they do holds, once, after a resume.
 
 A checkpoint cannot hold all that `on_train_epoch_start` may change, such as a dataset's transform. So a run that
 resumes within an epoch calls it again: on the counters that it first found, and with all saved state put back after it.
@@ -26,7 +26,7 @@ _START, _END = "on_train_epoch_start", "on_train_epoch_end"
 
 
 class EpochHooks:
-    """Calls the hooks, and notes what they change in the layers' modes and in the data."""
+    """`EpochHooks` calls the hooks, and notes what they change in the layers' modes and in the data."""
 
     def __init__(self, training: Training) -> None:
         self._training, self._module, self._hooks = training, training.module, training.hooks

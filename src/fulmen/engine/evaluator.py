@@ -1,4 +1,4 @@
-"""Validation, testing and prediction. Lightning runs their loops, and the module's steps come here."""
+"""This file serves validation, testing and prediction. Lightning runs their loops, and the module's steps come here."""
 
 import contextlib
 import functools
@@ -32,7 +32,10 @@ from fulmen.engine.trainer_run import TrainerRun
 
 
 class Evaluator:
-    """Runs the steps of an evaluation. Each draws the same random numbers, so scores differ by the weights alone."""
+    """`Evaluator` runs the steps of an evaluation.
+
+    Each draws the same random numbers, so scores differ by the weights alone.
+    """
 
     def __init__(self, run: TrainerRun) -> None:
         self._run, self._module, self._ranks = run, run.module, run.ranks

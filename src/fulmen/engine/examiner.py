@@ -1,4 +1,4 @@
-"""The moments at which a run can show whether it is the one that saved its checkpoint."""
+"""This file holds the moments at which a run can show whether it is the one that saved its checkpoint."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""The training loop: epochs, windows, hooks and validation, in the order in which they happen.
+"""This file holds the training loop: epochs, windows, hooks and validation, in the order in which they happen.
 
 A window is the batches of one update. The run validates, saves and stops only between two windows.
 """
@@ -29,7 +29,10 @@ from fulmen.engine.window import Window
 
 
 class FitLoop:
-    """Runs in place of Lightning's fit loop. Lightning keeps the devices, the loggers and the evaluation loops."""
+    """`FitLoop` runs in place of Lightning's fit loop.
+
+    Lightning keeps the devices, the loggers and the evaluation loops.
+    """
 
     def __init__(self, training: Training, checkpoint: dict[str, Any] | None, undo: contextlib.ExitStack) -> None:
         """`undo` is closed when the loop has ended."""

@@ -1,4 +1,7 @@
-"""Remembers which layers training has put in eval mode or frozen. A hook may do that only once, so it is state."""
+"""This file remembers which layers training has put in eval mode or frozen.
+
+A hook may do that only once, so it is state.
+"""
 
 from collections.abc import Collection, Iterator, Mapping
 
@@ -10,7 +13,7 @@ ANYONE = "the run"  # It stands for whoever has made a change outside the epoch 
 
 
 class Flags:
-    """Notes each change of a layer's `training` or a parameter's `requires_grad`, under the name of who made it."""
+    """`Flags` notes each change of a layer's `training` or a parameter's `requires_grad`, under who made it."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module

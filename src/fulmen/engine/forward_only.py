@@ -1,4 +1,7 @@
-"""Running a batch that nothing learns from. Each phase runs once, and a `GlobalLoss` spans this batch on all ranks."""
+"""This file runs a batch that nothing learns from.
+
+Each phase runs once, and a `GlobalLoss` spans this batch on all ranks.
+"""
 
 from collections.abc import Callable
 
@@ -19,7 +22,7 @@ Recorder = Callable[[StepOutput], None]
 
 
 class _Phase:
-    """Collects what one phase has returned in the current batch."""
+    """`_Phase` collects what one phase has returned in the current batch."""
 
     def __init__(self, name: str | None) -> None:
         self.name = name
@@ -29,7 +32,7 @@ class _Phase:
 
 
 class ForwardOnly:
-    """Runs the batches of validation, testing and prediction, and of a `fit` that trains nothing."""
+    """`ForwardOnly` runs the batches of validation, testing and prediction, and of a `fit` that trains nothing."""
 
     def __init__(self, runner: ForwardRunner, ranks: Ranks, *, are_in_step: bool) -> None:
         self._runner, self._module, self._ranks = runner, runner.module, ranks

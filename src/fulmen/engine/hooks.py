@@ -1,4 +1,4 @@
-"""Calling the hooks of the callbacks and the module during training.
+"""This file calls the hooks of the callbacks and the module during training.
 
 Before each call the random generators are seeded from the place in the run and from who is called. So nothing that a
 hook draws can change training, or what another hook draws.
@@ -36,7 +36,7 @@ _AUDIENCES: dict[Audience, Callable[[object], bool]] = {
 
 
 class Listener(NamedTuple):
-    """Holds one hook that a callback or the module defines."""
+    """`Listener` holds one hook that a callback or the module defines."""
 
     owner: object
     key: str  # It tells the owner from all others, also in a resumed run.
@@ -47,7 +47,7 @@ class Listener(NamedTuple):
 
 
 class Hooks:
-    """Finds out who defines which hook, and calls only those."""
+    """`Hooks` finds out who defines which hook, and calls only those."""
 
     def __init__(self, trainer: Trainer, own_type: type[Callback], context: object) -> None:
         """Callbacks of `own_type` have a priority and three more hooks, whose first argument is `context`."""

@@ -1,4 +1,4 @@
-"""Finds and runs the methods that give one layer its first values, as its model's constructor would have."""
+"""This file finds and runs the methods that give one layer its first values, as its model's constructor would have."""
 
 import functools
 import inspect
@@ -66,7 +66,10 @@ def _initialize_adapters(layer: Any, path: Sequence[nn.Module]) -> None:
 
 
 class _SkippingMeta(TorchFunctionMode):
-    """Passes over writes to meta tensors. torch takes up to a millisecond for each, only to check its shape."""
+    """`_SkippingMeta` passes over writes to meta tensors.
+
+    torch takes up to a millisecond for each, only to check its shape.
+    """
 
     def __torch_function__(self, function: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
         target = args[0] if args else (kwargs or {}).get("tensor")

@@ -1,4 +1,4 @@
-"""Mistakes in a module that would train on in silence. Each finding names a cause and its fix."""
+"""This file finds mistakes in a module that would train on in silence. Each finding names a cause and its fix."""
 
 import math
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ _TAKE_SPARSE_GRADIENTS = (torch.optim.SGD, torch.optim.SparseAdam, torch.optim.A
 
 
 class Inspector:
-    """Looks for mistakes once when training starts, and cheaply at each epoch's first batch."""
+    """`Inspector` looks for mistakes once when training starts, and cheaply at each epoch's first batch."""
 
     def __init__(self, run: TrainerRun, optimizers: Sequence[ManagedOptimizer], unowned: Sequence[Tensor]) -> None:
         self.run, self.module, self.ranks = run, run.module, run.ranks

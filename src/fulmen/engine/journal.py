@@ -1,4 +1,4 @@
-"""What the engine tells a run's folder about each update."""
+"""This file holds what the engine tells a run's folder about each update."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Contexts that undo what the user's code changes, for where that code must run once more than training needs."""
+"""This file has contexts that undo what the user's code changes where it runs more often than training needs."""
 
 import contextlib
 import copy
@@ -16,7 +16,10 @@ from fulmen.engine.training import Training
 
 
 class WeightCopy:
-    """Holds a network's parameters and buffers on the host. They go back by name, as a hook may replace a layer."""
+    """`WeightCopy` holds a network's parameters and buffers on the host.
+
+    They go back by name, as a hook may replace a layer.
+    """
 
     def __init__(self, network: nn.Module, *, with_parameters: bool = True) -> None:
         self._network = network

@@ -1,4 +1,4 @@
-"""Checks on the keywords that a Module is built with, and on its Trainer's."""
+"""This file checks on the keywords that a Module is built with, and on its Trainer's."""
 
 import inspect
 from collections.abc import Mapping

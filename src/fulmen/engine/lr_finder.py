@@ -1,4 +1,4 @@
-"""Making Lightning's learning-rate finder work for a Module, whose rate is in `optim`."""
+"""This file makes Lightning's learning-rate finder work for a Module, whose rate is in `optim`."""
 
 import dataclasses
 

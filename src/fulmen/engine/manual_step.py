@@ -1,4 +1,4 @@
-"""The step of a module under manual optimization, which runs backward and steps its optimizers itself."""
+"""This file serves manual optimization, in which a module runs backward and steps its optimizers itself."""
 
 import contextlib
 import functools
@@ -23,7 +23,10 @@ _CALLED_BY_THE_STEP = ("on_before_backward", "on_after_backward", "on_before_opt
 
 
 class ManualStep:
-    """Takes the place of `Step`. A window is one batch, and `global_step` rises as often as an optimizer steps."""
+    """`ManualStep` takes the place of `Step`.
+
+    A window is one batch, and `global_step` rises as often as an optimizer steps.
+    """
 
     def __init__(self, training: Training) -> None:
         self.training = training

@@ -1,4 +1,4 @@
-"""Gives memory and values to a model that was built on the meta device, after it has been sharded.
+"""This file gives memory and values to a model that was built on the meta device, after it has been sharded.
 
 One layer at a time is made whole on the CPU, from a seed of its own or from the file that was loaded into it. Each rank
 keeps its shard of that. So the weights are the same on any number of ranks, and no rank holds the whole model.
@@ -30,7 +30,7 @@ Watcher = Callable[[str, Tensor, int | None], None]  # It gets a name, the whole
 
 
 class _Place(NamedTuple):
-    """Says where a layer holds a parameter or a buffer."""
+    """`_Place` says where a layer holds a parameter or a buffer."""
 
     layer: nn.Module
     key: str
@@ -58,7 +58,7 @@ def spare_from_teardown(module: LightningModule) -> None:
 
 
 class MetaWeights:
-    """Serves one module, from before its `configure_model` until it has its weights."""
+    """`MetaWeights` serves one module, from before its `configure_model` until it has its weights."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module

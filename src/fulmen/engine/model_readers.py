@@ -1,4 +1,4 @@
-"""Notices a stream that calls the model, which must then not be read ahead of training."""
+"""This file notices a stream that calls the model, which must then not be read ahead of training."""
 
 import contextlib
 from collections.abc import Callable, Iterator

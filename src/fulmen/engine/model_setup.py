@@ -1,4 +1,4 @@
-"""What a `fit` builds and checks along with its optimizers, before any hook has touched the module."""
+"""This file holds what a `fit` builds and checks along with its optimizers, before any hook has touched the module."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -18,7 +18,10 @@ from fulmen.engine.validation_traces import ValidationTraces
 
 
 class ModelSetup:
-    """Holds what is built along with the optimizers. It outlives the loop, which a tuner may run several times."""
+    """`ModelSetup` holds what is built along with the optimizers.
+
+    It outlives the loop, which a tuner may run several times.
+    """
 
     def __init__(self, run: TrainerRun, hooks: Hooks, optimizers: Sequence[ManagedOptimizer], undo: ExitStack) -> None:
         """`undo` is closed when the Trainer's run ends."""

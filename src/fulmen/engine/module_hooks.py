@@ -1,4 +1,4 @@
-"""What fulmen adds around a module's own hooks, whether or not a subclass overrides them.
+"""This file holds what fulmen adds around a module's own hooks, whether or not a subclass overrides them.
 
 Lightning calls these five outside the training loop. No callback can serve them: they have a result, or must come
 after every callback and after the user's own code.

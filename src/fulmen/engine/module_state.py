@@ -1,4 +1,4 @@
-"""What training changes in a module and its state dict lacks. Each rank saves its own.
+"""This file saves what training changes in a module and its state dict lacks. Each rank saves its own.
 
 That is: the attributes of the module and of its layers, buffers that are not persistent, frozen networks in plain
 containers, and ordinary buffers where ranks do not share them. DDP shares them after each update.
@@ -36,7 +36,7 @@ HOW_TO_KEEP = "Save it in on_save_checkpoint, and restore it in on_load_checkpoi
 
 
 class _Copy(NamedTuple):
-    """Holds what it takes to see that an attribute has changed, and to put it back."""
+    """`_Copy` holds what it takes to see that an attribute has changed, and to put it back."""
 
     signature: object
     value: Any  # The attribute itself.
@@ -44,7 +44,7 @@ class _Copy(NamedTuple):
 
 
 class UnsavedState:
-    """Compares the module with how it was when its optimizers were built, and saves the differences."""
+    """`UnsavedState` compares the module with how it was when its optimizers were built, and saves the differences."""
 
     def __init__(self, module: LightningModule) -> None:
         self._module, self._has_own_buffers = module, False

@@ -1,4 +1,4 @@
-"""Lets a Trainer run any LightningModule through fulmen's engine.
+"""This file lets a Trainer run any LightningModule through fulmen's engine.
 
 A `fulmen.Module` brings the engine along, in its class. For any other module, the same few hooks are set on the
 instance when a run starts, and removed when it ends.

@@ -1,4 +1,7 @@
-"""Puts a transformers model that trains in train mode. `from_pretrained` leaves it in eval mode, without dropout."""
+"""This file puts a transformers model that trains in train mode.
+
+`from_pretrained` leaves it in eval mode, without dropout.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence

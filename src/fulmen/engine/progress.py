@@ -1,4 +1,7 @@
-"""Where a run stands. Lightning's counters are written from this, and never the other way while the loop runs."""
+"""This file says where a run stands.
+
+Lightning's counters are written from this, and never the other way while the loop runs.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,7 +13,10 @@ from fulmen._support import lightning
 
 @dataclass
 class Progress:
-    """Holds the position after the latest update. It does not move inside a window, so a checkpoint can use it."""
+    """`Progress` holds the position after the latest update.
+
+    It does not move inside a window, so a checkpoint can use it.
+    """
 
     epoch: int = 0  # The current one, which is also the number of finished ones.
     epoch_stage: Literal["new", "training", "trained"] = "new"  # Before its start hooks, and after its last batch.

@@ -1,4 +1,7 @@
-"""Carries the masks of `torch.nn.utils.prune` through a checkpoint. `ModelPruning` saves only the masked weights."""
+"""This file carries the masks of `torch.nn.utils.prune` through a checkpoint.
+
+`ModelPruning` saves only the masked weights.
+"""
 
 from collections.abc import Mapping
 

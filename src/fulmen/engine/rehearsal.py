@@ -1,4 +1,4 @@
-"""Runs the module's step on one batch, to see what it gives. It calls no hook, and leaves no trace."""
+"""This file runs the module's step on one batch, to see what it gives. It calls no hook, and leaves no trace."""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""Running a window again, as later phases, closures and a `GlobalLoss` need."""
+"""This file runs a window again, as later phases, closures and a `GlobalLoss` need."""
 
 import contextlib
 import dataclasses
@@ -20,7 +20,7 @@ from fulmen.engine.window import Window
 
 
 class Replay:
-    """Keeps what a window's micro-batches began with, so that forward can run on them again and give the same values.
+    """`Replay` keeps what a window's micro-batches began with, so that forward can repeat them with the same values.
 
     Their random draws need no keeping, as they follow from the seeds.
     """

@@ -1,4 +1,4 @@
-"""Saving a run and restoring it, side by side. `checkpoint/schema.py` has the layout.
+"""This file saves a run and restores it, side by side. `checkpoint/schema.py` has the layout.
 
 Lightning saves the weights, torch's optimizer states and the callbacks. This file adds the rest. No random state is
 saved, because every draw follows from the seed and the position.
@@ -43,7 +43,7 @@ _VALIDATION_HOOKS = tuple(
 
 
 class _Moving(NamedTuple):
-    """All that moves inside a window, but for the module's tensors, as it stood at one moment."""
+    """`_Moving` holds all that moves inside a window, but for the module's tensors, as it stood at one moment."""
 
     attributes: dict[str, Any]  # The module's numbers. For a window of several batches, all its layers' values.
     metrics: dict[str, Any]
@@ -60,7 +60,7 @@ def saved_training(checkpoint: Mapping[str, Any] | None) -> TrainingState | None
 
 
 class State:
-    """Collects the state of a run's parts, and hands it back to them."""
+    """`State` collects the state of a run's parts, and hands it back to them."""
 
     def __init__(self, training: Training, epoch_hooks: EpochHooks, checkpoint: dict[str, Any] | None) -> None:
         self._training, self._epoch_hooks = training, epoch_hooks

@@ -1,4 +1,4 @@
-"""From one window to one update, phase by phase.
+"""This file leads from one window to one update, phase by phase.
 
 The first phase runs as its batches arrive. At the window's end each phase in turn finishes its `GlobalLoss` and steps,
 and the next one runs on the kept batches. A run with one forward, no closure and no `GlobalLoss` keeps nothing.

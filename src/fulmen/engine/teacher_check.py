@@ -1,4 +1,7 @@
-"""Puts a pretrained model back in eval mode if it only teaches. Nothing but the gradient tells it from a student."""
+"""This file puts a pretrained model back in eval mode if it only teaches.
+
+Nothing but the gradient tells it from a student.
+"""
 
 import contextlib
 

@@ -1,4 +1,4 @@
-"""Keeps `max_time` from costing a collective after every batch, which would also wait for the device."""
+"""This file keeps `max_time` from costing a collective after every batch, which would also wait for the device."""
 
 import contextlib
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from fulmen._support import lightning
 
 
 class TimeLimit:
-    """Lets Lightning's timers consult the other ranks only once an update's own exchange has said that time is up."""
+    """`TimeLimit` lets Lightning's timers consult the other ranks only once an update has found that time is up."""
 
     def __init__(self, trainer: Trainer, undo: contextlib.ExitStack) -> None:
         callbacks = lightning.callbacks_of(trainer) if trainer.world_size > 1 else []

@@ -1,4 +1,4 @@
-"""What all parts of the engine share during one call of a Trainer's `fit`, `validate`, `test` or `predict`."""
+"""This file holds what all parts of the engine share during one call of `fit`, `validate`, `test` or `predict`."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,7 @@ from fulmen.engine.wide_buffers import WideBuffers
 
 @dataclasses.dataclass
 class RunSettings:
-    """Holds what `fulmen.fit` adds to a run. The defaults are the stock Trainer's."""
+    """`RunSettings` holds what `fulmen.fit` adds to a run. The defaults are the stock Trainer's."""
 
     run_dir: Path | None = None
     seed: int | None = None  # None: a checkpoint's, or else torch's current one.
@@ -47,7 +47,7 @@ class RunSettings:
 
 
 class TrainerRun:
-    """Holds the ranks, the logs, the current batch, and one forward runner for each stage."""
+    """`TrainerRun` holds the ranks, the logs, the current batch, and one forward runner for each stage."""
 
     def __init__(self, adapter: Adapter, transfer: Transfer, ranks: Ranks, data_rank: int = 0) -> None:
         self.adapter, self.module, self.transfer, self.ranks = adapter, adapter.module, transfer, ranks

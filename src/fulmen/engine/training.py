@@ -1,4 +1,4 @@
-"""The parts of one training run, and the few things that concern several of them."""
+"""This file holds the parts of one training run, and the few things that concern several of them."""
 
 import contextlib
 import copy
@@ -40,14 +40,17 @@ from fulmen.engine.training_data import TrainingData
 
 
 class CallbackNetwork(NamedTuple):
-    """Holds a network that a callback trains beside the model."""
+    """`CallbackNetwork` holds a network that a callback trains beside the model."""
 
     network: nn.Module
     updater: Updater
 
 
 class Training:
-    """Holds the parts of one fit. `fit_loop.py` says in which order they are called, and `state.py` saves them."""
+    """`Training` holds the parts of one fit.
+
+    `fit_loop.py` says in which order they are called, and `state.py` saves them.
+    """
 
     def __init__(self, run: TrainerRun, setup: ModelSetup, *, is_trial: bool) -> None:
         """A trial is a tuner's. It has schedulers of its own, and what it counts is forgotten."""

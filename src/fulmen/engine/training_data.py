@@ -1,4 +1,4 @@
-"""The training loaders: having Lightning set them up, and reading an epoch's batches from the current position."""
+"""This file has Lightning set the training loaders up, and reads an epoch's batches from the current position."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""Moves batches to the device, through the user's three transfer hooks if any is overridden."""
+"""This file moves batches to the device, through the user's three transfer hooks if any is overridden."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from fulmen.engine.forward.delivery import Delivery
 
 
 class Transfer:
-    """Stands in for the two methods through which Lightning's loops move a batch."""
+    """`Transfer` stands in for the two methods through which Lightning's loops move a batch."""
 
     def __init__(self, module: LightningModule) -> None:
         self._module = module

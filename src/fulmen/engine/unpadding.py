@@ -1,4 +1,4 @@
-"""Keeps an evaluation from counting twice the samples that a `DistributedSampler` repeats to even out the ranks."""
+"""This file keeps an evaluation from counting twice the samples that a `DistributedSampler` repeats as padding."""
 
 import contextlib
 import itertools
@@ -52,7 +52,7 @@ def gather_evenly(all_gather: Callable[..., Tensor], ranks: Ranks, tensor: Tenso
 
 
 class _FirstIndices:
-    """Gives only the first indices of a sampler, whose padding comes last."""
+    """`_FirstIndices` gives only the first indices of a sampler, whose padding comes last."""
 
     def __init__(self, sampler: DistributedSampler[Any], count: int) -> None:
         self.sampler, self._count = sampler, count

@@ -1,4 +1,7 @@
-"""When a run validates. The rules are Lightning's, except that a validation inside a window waits for its update."""
+"""This file decides when a run validates.
+
+The rules are Lightning's, except that a validation inside a window waits for its update.
+"""
 
 import math
 import time
@@ -10,7 +13,7 @@ from fulmen.engine.progress import Progress
 
 
 class ValidationSchedule:
-    """Reads `val_check_interval` and `check_val_every_n_epoch`, or the run's `validate_every`, which replaces them."""
+    """`ValidationSchedule` reads `val_check_interval` and `check_val_every_n_epoch`, or the run's `validate_every`."""
 
     def __init__(self, trainer: Trainer, validate_every: int | None) -> None:
         self._trainer = trainer

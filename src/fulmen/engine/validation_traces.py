@@ -1,4 +1,4 @@
-"""Undoes what the forward of a validation has left in the module, so that validating never changes training.
+"""This file undoes what the forward of a validation has left in the module, so that validating never changes training.
 
 Buffers are put back, and so are the attributes that training's forward changes too. What only validation writes
 stays, and so does what a hook writes at the validation's end.
@@ -17,7 +17,7 @@ from fulmen.engine.module_state import UnsavedState
 
 
 class ValidationTraces:
-    """Serves one fit."""
+    """`ValidationTraces` serves one fit."""
 
     def __init__(self, module: Any, unsaved: UnsavedState) -> None:
         self._module, self._unsaved = module, unsaved

@@ -1,4 +1,4 @@
-"""Keeps 32-bit buffers so under a 16-bit "true" precision, which would round rotary frequencies and the like."""
+"""This file keeps 32-bit buffers so under a 16-bit "true" precision, which would round rotary frequencies, say."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,10 @@ from fulmen.checkpoint.weights import is_callback_owned
 
 
 class WideBuffers:
-    """Stands in for the precision plugin's `convert_module`. A norm layer's statistics follow its weights."""
+    """`WideBuffers` stands in for the precision plugin's `convert_module`.
+
+    A norm layer's statistics follow its weights.
+    """
 
     def __init__(self) -> None:
         self._kept: list[tuple[nn.Module, str, torch.dtype]] = []

@@ -1,4 +1,7 @@
-"""The batches of one update. They are read as training needs them, and kept only if they will run again."""
+"""A `Window` holds the batches of one update.
+
+They are read as training needs them, and kept only if they will run again.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

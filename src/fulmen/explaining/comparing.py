@@ -1,4 +1,4 @@
-"""Compares a replay with what the run has recorded, and says how far its report can be trusted."""
+"""This file compares a replay with what the run has recorded, and says how far its report can be trusted."""
 
 import math
 from collections.abc import Sequence

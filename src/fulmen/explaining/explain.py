@@ -1,4 +1,4 @@
-"""Defines `explain`, which runs one update of a run again and reports on it."""
+"""This file defines `explain`, which runs one update of a run again and reports on it."""
 
 import contextlib
 import tempfile

@@ -1,4 +1,4 @@
-"""Steers a Trainer that writes nothing to one update of a run, and examines that update on the way."""
+"""This file steers a Trainer that writes nothing to one update of a run, and examines that update on the way."""
 
 import dataclasses
 import functools
@@ -38,11 +38,11 @@ LEFT_OUT += (callbacks.ReportMetrics, callbacks.OptunaReporter, callbacks.SyneTu
 
 
 class Reached(Exception):
-    """Ends the Trainer's run after the update."""
+    """`Reached` ends the Trainer's run after the update."""
 
 
 class ReadOnly(CheckpointWriter):
-    """Loads checkpoints, and passes over any hook's wish to save or remove one."""
+    """`ReadOnly` loads checkpoints, and passes over any hook's wish to save or remove one."""
 
     def save_checkpoint(self, *_: Any, **__: Any) -> None:
         """Do nothing."""
@@ -52,14 +52,14 @@ class ReadOnly(CheckpointWriter):
 
 
 class NoSaver(ModelCheckpoint):
-    """Is there for hooks that ask the Trainer for its `checkpoint_callback`."""
+    """`NoSaver` is there for hooks that ask the Trainer for its `checkpoint_callback`."""
 
     def __init__(self, folder: str) -> None:
         super().__init__(folder, save_top_k=0)
 
 
 class NoLogger(DummyLogger):
-    """Takes any call, and gives hooks a temporary `log_dir` to write to."""
+    """`NoLogger` takes any call, and gives hooks a temporary `log_dir` to write to."""
 
     def __init__(self, folder: str) -> None:
         super().__init__()
@@ -73,7 +73,7 @@ class NoLogger(DummyLogger):
 
 
 class _Rows(Journal):
-    """Keeps the replayed updates' values in memory."""
+    """`_Rows` keeps the replayed updates' values in memory."""
 
     keeps_updates = True
 
@@ -85,7 +85,7 @@ class _Rows(Journal):
 
 
 class _OneWindow(Incidents):
-    """Keeps all batches of one window, and examines them before the update has changed any weight."""
+    """`_OneWindow` keeps all batches of one window, and examines them before the update has changed any weight."""
 
     def __init__(self, training: Training, step: int) -> None:
         super().__init__(training)
@@ -121,7 +121,7 @@ class _OneWindow(Incidents):
 
 
 class Replay(Callback):
-    """Sets the engine up as the run's own callbacks did, and raises `Reached` after the update at `step`."""
+    """`Replay` sets the engine up as the run's own callbacks did, and raises `Reached` after the update at `step`."""
 
     priority = -1000
 

@@ -1,4 +1,4 @@
-"""Finds the place from which an update of a run can be reached again."""
+"""This file finds the place from which an update of a run can be reached again."""
 
 import json
 import math
@@ -15,7 +15,7 @@ from fulmen.run_folder.record import Record
 
 
 class Start(NamedTuple):
-    """Says where a replay begins."""
+    """`Start` says where a replay begins."""
 
     checkpoint: Path | None  # None stands for the run's beginning.
     step: int
@@ -63,7 +63,7 @@ def cannot_reach(run_dir: Path, step: int, reason: str) -> ValueError:
 
 
 class InitialWeights(Examiner):
-    """Refuses a module that has not been built with the weights that the run began with."""
+    """`InitialWeights` refuses a module that has not been built with the weights that the run began with."""
 
     def __init__(self, module: LightningModule, record: Record, refusal: ValueError) -> None:
         self._module, self._refusal, self._seen = module, refusal, WeightEvidence(Draws.now())

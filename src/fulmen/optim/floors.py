@@ -1,4 +1,4 @@
-"""Scales a scheduler's lowest rate for each parameter group, as `lr_scale` and `layer_decay` scale its highest."""
+"""This file scales a scheduler's lowest rate for each group, as `lr_scale` and `layer_decay` scale its highest."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from torch.optim import lr_scheduler as lrs
 
 
 class _ScaledFloor(lrs.LRScheduler):
-    """Gives each group its own multiple of `eta_min`, of which torch has only one for all."""
+    """`_ScaledFloor` gives each group its own multiple of `eta_min`, of which torch has only one for all."""
 
     eta_min: float
     scales: list[float]
@@ -27,11 +27,11 @@ class _ScaledFloor(lrs.LRScheduler):
 
 
 class CosineAnnealingLR(_ScaledFloor, lrs.CosineAnnealingLR):
-    """Follows torch's schedule of this name, with a floor for each group."""
+    """`CosineAnnealingLR` follows torch's schedule of this name, with a floor for each group."""
 
 
 class CosineAnnealingWarmRestarts(_ScaledFloor, lrs.CosineAnnealingWarmRestarts):
-    """Follows torch's schedule of this name, with a floor for each group."""
+    """`CosineAnnealingWarmRestarts` follows torch's schedule of this name, with a floor for each group."""
 
 
 _WITH_SCALES: dict[type, type] = {

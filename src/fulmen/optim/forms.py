@@ -1,4 +1,4 @@
-"""The ways to name an optimizer or scheduler, brought to one: a factory and its keyword arguments."""
+"""This file brings the ways to name an optimizer or scheduler to one: a factory and its keyword arguments."""
 
 import ast
 import functools
@@ -26,7 +26,7 @@ _AFTER_WARMUP = {  # What follows the warmup, by the first of these patterns tha
 
 @dataclass(frozen=True)
 class Kind:
-    """Describes one kind of thing that a form can name: optimizers or schedulers."""
+    """`Kind` describes one kind of thing that a form can name: optimizers or schedulers."""
 
     noun: str
     known: Mapping[str, Callable[..., Any]]
@@ -35,7 +35,7 @@ class Kind:
 
 @dataclass(frozen=True)
 class Form:
-    """Holds a parsed form. `own` has the keys that fulmen reads itself, and `path` names it in errors."""
+    """`Form` holds a parsed form. `own` has the keys that fulmen reads itself, and `path` names it in errors."""
 
     path: str
     factory: Callable[..., Any] | None  # None: the config names none, so the default applies.

@@ -1,4 +1,4 @@
-"""One optimizer's parameters, divided by `groups`, `layer_decay` and `exclude_bias_norm`."""
+"""This file divides one optimizer's parameters by `groups`, `layer_decay` and `exclude_bias_norm`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from fulmen.optim.spec import Entry, GroupSpec, LayerDecay
 
 @dataclass
 class Group:
-    """Holds the parameters that share all their settings."""
+    """`Group` holds the parameters that share all their settings."""
 
     name: str
     spec: GroupSpec | None = None

@@ -1,4 +1,4 @@
-"""Layer-wise adaptive rate scaling (You, Gitman and Ginsburg, 2017)."""
+"""This file has layer-wise adaptive rate scaling (You, Gitman and Ginsburg, 2017)."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""From a parsed entry and its parameters to an optimizer."""
+"""This file builds an optimizer from a parsed entry and its parameters."""
 
 import inspect
 import weakref

@@ -1,4 +1,4 @@
-"""From a parsed scheduler and the length of the run to a scheduler."""
+"""This file builds a scheduler from a parsed one and the length of the run."""
 
 import inspect
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ _DEFAULTS: dict[Any, dict[str, Any]] = {
 
 
 class Built(NamedTuple):
-    """Holds a new scheduler, and what is known of its length."""
+    """`Built` holds a new scheduler, and what is known of its length."""
 
     scheduler: lrs.LRScheduler | None  # None: the rate is constant.
     last_position: int | None = None  # Stepping past it would climb back up, or raise.

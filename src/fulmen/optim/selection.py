@@ -1,4 +1,4 @@
-"""Who gets which parameter."""
+"""This file decides which optimizer gets which parameter."""
 
 from collections.abc import Collection, Sequence
 

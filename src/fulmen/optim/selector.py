@@ -1,4 +1,4 @@
-"""One selector: whether it accepts a parameter, and how strong its claim is."""
+"""A selector says whether it accepts a parameter, and how strong its claim is."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ Patterns = tuple[re.Pattern[str], ...]
 
 
 class Candidate(NamedTuple):
-    """Holds a parameter with all its names. A tied one has several."""
+    """`Candidate` holds a parameter with all its names. A tied one has several."""
 
     parameter: Tensor
     names: list[str]
@@ -25,7 +25,7 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True)
 class Selector:
-    """Holds the conditions by which an entry or a group accepts parameters."""
+    """`Selector` holds the conditions by which an entry or a group accepts parameters."""
 
     path: str
     modules: Patterns = ()

@@ -1,4 +1,4 @@
-"""An entry's settings as plain values, for saving them and for telling what has changed since."""
+"""This file holds an entry's settings as plain values, for saving them and for telling what has changed since."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping

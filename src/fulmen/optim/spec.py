@@ -1,4 +1,4 @@
-"""The `optim` config, parsed once into frozen dataclasses. Every error names its path."""
+"""This file parses the `optim` config, once, into frozen dataclasses. Every error names its path."""
 
 import inspect
 import re
@@ -38,7 +38,7 @@ _ENTRY_KEYS = (
 
 @dataclass(frozen=True)
 class SchedulerSpec:
-    """Holds a scheduler's form, with the two keys that fulmen reads itself."""
+    """`SchedulerSpec` holds a scheduler's form, with the two keys that fulmen reads itself."""
 
     form: Form
     warmup: int | float = 0  # A count of steps, or a share of the run.
@@ -47,7 +47,7 @@ class SchedulerSpec:
 
 @dataclass(frozen=True)
 class GroupSpec:
-    """Holds one item of an entry's `groups`."""
+    """`GroupSpec` holds one item of an entry's `groups`."""
 
     name: str
     selector: Selector
@@ -57,7 +57,7 @@ class GroupSpec:
 
 @dataclass(frozen=True)
 class LayerDecay:
-    """Holds an entry's `layer_decay`."""
+    """`LayerDecay` holds an entry's `layer_decay`."""
 
     path: str
     layers: re.Pattern[str]
@@ -66,7 +66,7 @@ class LayerDecay:
 
 @dataclass(frozen=True)
 class Entry:
-    """Holds one optimizer's part of `optim`. `help(fulmen.optim)` explains each key."""
+    """`Entry` holds one optimizer's part of `optim`. `help(fulmen.optim)` explains each key."""
 
     name: str
     selector: Selector

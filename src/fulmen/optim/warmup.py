@@ -1,4 +1,4 @@
-"""The two schedules that torch lacks: a warmup before any other, and warmup-stable-decay."""
+"""This file holds the two schedules that torch lacks: a warmup before any other, and warmup-stable-decay."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 
 class Warmup(LRScheduler):
-    """Runs step k of the first `steps` at (k + 1) / steps of `rates`, then hands over to `after`.
+    """`Warmup` runs step k of the first `steps` at (k + 1) / steps of `rates`, then hands over to `after`.
 
     torch's `SequentialLR` cannot do this: it refuses a plateau scheduler.
     """

@@ -1,4 +1,7 @@
-"""Lets a call try folders until it has the right one. Whether a run is its own shows only once it has begun."""
+"""This file lets a call try folders until it has the right one.
+
+Whether a run is its own shows only once it has begun.
+"""
 
 import contextlib
 import pickle

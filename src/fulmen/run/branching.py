@@ -1,4 +1,4 @@
-"""Starts a new run from another run's checkpoint, for `branch_from`."""
+"""This file starts a new run from another run's checkpoint, for `branch_from`."""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Compares a call with the run in a folder. Every comparison of recipes goes through this file."""
+"""This file compares a call with the run in a folder. Every comparison of recipes goes through this file."""
 
 import json
 import math

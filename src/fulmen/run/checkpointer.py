@@ -1,4 +1,4 @@
-"""Decides when a run saves, which weights are its best, and when it stops. `saving.py` does the saving."""
+"""This file decides when a run saves, which weights are its best, and when it stops. `saving.py` does the saving."""
 
 import math
 import time
@@ -28,7 +28,7 @@ _SECONDS_WORTH_SAVING = 60  # With more training than this unsaved, a run saves 
 
 
 class RunCheckpointer(Checkpoint):
-    """Serves as the loop's `Checkpointer` in a run with a folder.
+    """`RunCheckpointer` serves as the loop's `Checkpointer` in a run with a folder.
 
     It is also a `Checkpoint` callback, so that it hears of validation batches and Lightning adds no saver of its own.
     """

@@ -1,4 +1,4 @@
-"""Deletes a run, for `on_change="overwrite"`. Only the files that fulmen has written go."""
+"""This file deletes a run, for `on_change="overwrite"`. Only the files that fulmen has written go."""
 
 import fnmatch
 import posixpath

@@ -1,4 +1,4 @@
-"""Describes a module for the recipe: the settings that it was given, and the shapes of its networks."""
+"""This file describes a module for the recipe: the settings that it was given, and the shapes of its networks."""
 
 import weakref
 from collections.abc import Mapping

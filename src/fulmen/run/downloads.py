@@ -1,4 +1,4 @@
-"""Fetches a run back from its mirror, without losing any local file."""
+"""This file fetches a run back from its mirror, without losing any local file."""
 
 import dataclasses
 import os

@@ -1,4 +1,4 @@
-"""Ends a run: loads its final weights, exports them and builds the result. All of it is safe to repeat."""
+"""This file ends a run: loads its final weights, exports them and builds the result. All of it is safe to repeat."""
 
 import copy
 import inspect
@@ -26,7 +26,7 @@ from fulmen.run_folder.final import Final, choose
 
 @dataclass(frozen=True)
 class Result:
-    """Holds the outcome of a run, as `fulmen.fit` returns it.
+    """`Result` holds the outcome of a run, as `fulmen.fit` returns it.
 
     Example:
         result = fulmen.fit(module, data, run_dir="runs/a", max_epochs=10)

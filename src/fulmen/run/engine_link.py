@@ -1,4 +1,4 @@
-"""Hands a run's options to the engine, and reads back the optimizers that it built."""
+"""This file hands a run's options to the engine, and reads back the optimizers that it built."""
 
 import functools
 from collections.abc import Callable

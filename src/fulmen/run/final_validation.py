@@ -1,4 +1,4 @@
-"""Scores a run's last weights. That only decides the final weights, so a longer run goes on unchanged."""
+"""This file scores a run's last weights. That only decides the final weights, so a longer run goes on unchanged."""
 
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 

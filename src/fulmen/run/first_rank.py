@@ -1,4 +1,4 @@
-"""Lets rank 0 alone do slow work on a run's folder, such as verifying or fetching it, while the others wait.
+"""This file lets rank 0 alone do slow work on a run's folder, such as verifying or fetching it, while the others wait.
 
 That work begins before Lightning has joined the ranks. Where a launcher has started them all, they are joined earlier
 here. Where Lightning starts them itself, they do not exist yet, and learn the result from their environment.

@@ -1,4 +1,4 @@
-"""Defines `fit`, which trains, goes on training, or finds that there is nothing left to train."""
+"""This file defines `fit`, which trains, goes on training, or finds that there is nothing left to train."""
 
 import contextlib
 import inspect

@@ -1,4 +1,4 @@
-"""Defines `RunFolder`, the one owner of a run's folder and of its record."""
+"""This file defines `RunFolder`, the one owner of a run's folder and of its record."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,7 @@ Search = Callable[[], list[str]]  # It finds where the run starts, and returns t
 
 
 class RunFolder:
-    """Knows where a run lives, which checkpoint it starts from, and what it has recorded.
+    """`RunFolder` knows where a run lives, which checkpoint it starts from, and what it has recorded.
 
     The run's loggers and callbacks ask this object for the path each time, so they follow when `open` chooses a
     sibling. Making one writes nothing.

@@ -1,4 +1,4 @@
-"""Writes updates.bin and incidents.jsonl, which have each update once however often the run is resumed."""
+"""This file writes updates.bin and incidents.jsonl, which have each update once however often the run is resumed."""
 
 import contextlib
 import functools
@@ -24,7 +24,10 @@ _SECONDS_BETWEEN_WRITES = 1
 
 
 class RunJournal(Journal):
-    """Serves one fit. Only rank 0 writes, and only once the folder's run has turned out to be this call's."""
+    """`RunJournal` serves one fit.
+
+    Only rank 0 writes, and only once the folder's run has turned out to be this call's.
+    """
 
     keeps_updates = True
 

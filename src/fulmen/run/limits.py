@@ -1,4 +1,4 @@
-"""Reads the limits at which a run ends from its Trainer."""
+"""This file reads the limits at which a run ends from its Trainer."""
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Timer

@@ -1,4 +1,4 @@
-"""Chooses a run's loggers, and takes them back to the checkpoint that a run resumes from."""
+"""This file chooses a run's loggers, and takes them back to the checkpoint that a run resumes from."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ from fulmen.run_folder.record import Record
 
 
 class RunTensorBoard(TensorBoardLogger):
-    """Writes events into the folder that the run has chosen by the time it begins."""
+    """`RunTensorBoard` writes events into the folder that the run has chosen by the time it begins."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder

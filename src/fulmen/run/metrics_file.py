@@ -1,4 +1,4 @@
-"""Writes metrics.csv, which has each step once however often the run is resumed."""
+"""This file writes metrics.csv, which has each step once however often the run is resumed."""
 
 import contextlib
 import csv
@@ -21,7 +21,10 @@ from fulmen.run.folder import RunFolder
 
 
 class MetricsFile(Logger):
-    """Logs to the run's metrics.csv. Lightning's `CSVLogger` would delete the file of an earlier start."""
+    """`MetricsFile` logs to the run's metrics.csv.
+
+    Lightning's `CSVLogger` would delete the file of an earlier start.
+    """
 
     def __init__(self, folder: RunFolder) -> None:
         super().__init__()

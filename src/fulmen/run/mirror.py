@@ -1,4 +1,4 @@
-"""Runs the thread that copies a run's folder to its `mirror`."""
+"""This file runs the thread that copies a run's folder to its `mirror`."""
 
 import contextlib
 import threading
@@ -39,7 +39,7 @@ def mirroring(
 
 
 class _MirrorThread(threading.Thread):
-    """Copies again and again while the run lasts, and once more when it is over."""
+    """`_MirrorThread` copies again and again while the run lasts, and once more when it is over."""
 
     def __init__(self, uploader: Uploader, may_begin: Callable[[], bool]) -> None:
         super().__init__(name="fulmen-mirror", daemon=True)

@@ -1,4 +1,4 @@
-"""Lets only the latest start of a run write to its mirror, however long an earlier one has stalled.
+"""This file lets only the latest start of a run write to its mirror, however long an earlier one has stalled.
 
 A file is uploaded under a name of its writer's own. It is moved into place only if the mirror's status still names that
 writer. A start that takes the mirror over deletes the others' uploads, so a move that was about to happen fails.
@@ -22,11 +22,11 @@ _UPLOAD = ".upload-"
 
 
 class Usurped(Exception):
-    """Raised when someone else writes to the mirror."""
+    """`Usurped` is raised when someone else writes to the mirror."""
 
 
 class Claim:
-    """Makes every change to a mirror for one start of a run."""
+    """`Claim` makes every change to a mirror for one start of a run."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage, self._writer = storage, uuid.uuid4().hex

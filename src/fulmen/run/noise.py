@@ -1,4 +1,4 @@
-"""Hides the lines of Lightning's that say nothing about a run, only while fulmen builds or runs one."""
+"""This file hides the lines of Lightning's that say nothing about a run, only while fulmen builds or runs one."""
 
 import contextlib
 import logging

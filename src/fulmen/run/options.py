@@ -1,4 +1,4 @@
-"""Checks the options of `fit` and `create_trainer`, before anything is written."""
+"""This file checks the options of `fit` and `create_trainer`, before anything is written."""
 
 import inspect
 import math
@@ -32,7 +32,7 @@ _COUNTS = {  # These flags are whole numbers, each with its minimum.
 
 
 class _Default(int):
-    """Marks a default, so that it can be told from the same number given on purpose."""
+    """`_Default` marks a default, so that it can be told from the same number given on purpose."""
 
     def __reduce__(self) -> str:
         return "KEEP_LAST"
@@ -43,7 +43,7 @@ KEEP_LAST: int = _Default(2)
 
 @dataclass(frozen=True)
 class Options:
-    """Holds the parsed options of one call. `fit` explains each."""
+    """`Options` holds the parsed options of one call. `fit` explains each."""
 
     run_dir: Path
     seed: int | None

@@ -1,4 +1,4 @@
-"""Gives a call's new settings to the optimizers and schedulers that `configure_optimizers` has built itself.
+"""This file gives a call's new settings to the optimizers and schedulers that `configure_optimizers` has built itself.
 
 That is for `resume_hparams="config"` and for branches. The engine does the same for those that it builds from `optim`.
 """
@@ -21,7 +21,7 @@ _WithStates = list[tuple[LRSchedulerConfig, dict[str, Any]]]  # Schedulers, each
 
 
 class NewSettings:
-    """Keeps Lightning from loading the schedulers, and later steps them from their start to where the run stands."""
+    """`NewSettings` keeps Lightning from loading the schedulers, and later steps them to where the run stands."""
 
     def __init__(self, checkpoint: dict[str, Any], *, is_branch: bool) -> None:
         """`checkpoint` is about to be loaded, and loses its schedulers' states."""

@@ -1,4 +1,4 @@
-"""Joins a run's Trainer and its folder for one fit."""
+"""This file joins a run's Trainer and its folder for one fit."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from fulmen.run_folder.storage import Storage
 
 
 class RunParts(NamedTuple):
-    """Holds what `build_run` makes: a plain Trainer, and the folder that its callbacks and loggers write to."""
+    """`RunParts` holds what `build_run` makes: a plain Trainer, and the folder its callbacks and loggers write to."""
 
     trainer: Trainer
     folder: RunFolder

@@ -1,4 +1,4 @@
-"""Reports progress in a log file, where a bar would write thousands of lines."""
+"""This file reports progress in a log file, where a bar would write thousands of lines."""
 
 import math
 import time
@@ -11,7 +11,7 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 class ProgressLines(Callback):
-    """Logs the step and the progress bar's values every half minute."""
+    """`ProgressLines` logs the step and the progress bar's values every half minute."""
 
     def __init__(self, *, ends_with_best: bool = False) -> None:
         """`ends_with_best` says that the last values may belong to weights that are not the final ones."""

@@ -1,4 +1,4 @@
-"""Finds out what a stretch of a run runs on: versions, devices and the script's commit."""
+"""This file finds out what a stretch of a run runs on: versions, devices and the script's commit."""
 
 import platform
 import subprocess

@@ -1,4 +1,4 @@
-"""Builds a call's recipe: all that decides its weights and that fulmen can see, as plain values."""
+"""This file builds a call's recipe: all that decides its weights and that fulmen can see, as plain values."""
 
 import inspect
 import itertools
@@ -55,7 +55,7 @@ _LIGHTNINGS_STEERING = {
 
 
 class Recipe(NamedTuple):
-    """Describes what a call would train. `changes.py` compares it with a folder's run."""
+    """`Recipe` describes what a call would train. `changes.py` compares it with a folder's run."""
 
     settings: dict[str, Any]  # By section, such as "optim" and "data". These are what is compared.
     paths: dict[str, str]  # Those in config and hparams. They may differ from one machine to the next.

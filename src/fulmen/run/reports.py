@@ -1,4 +1,4 @@
-"""Writes the two files of a run that are for people: config.yaml and summary.md."""
+"""This file writes the two files of a run that are for people: config.yaml and summary.md."""
 
 import re
 from collections.abc import Iterable, Sequence

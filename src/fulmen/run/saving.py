@@ -1,4 +1,4 @@
-"""Names, records, writes and prunes a run's checkpoints. `checkpointer.py` decides when."""
+"""This file names, records, writes and prunes a run's checkpoints. `checkpointer.py` decides when."""
 
 import math
 
@@ -17,7 +17,10 @@ from fulmen.run.trackers import RunCheckpoints, trackers_among
 
 
 class Saver:
-    """Saves the checkpoints of one fit. All ranks make one when training starts, and call it at the same moments."""
+    """`Saver` saves the checkpoints of one fit.
+
+    All ranks make one when training starts, and call it at the same moments.
+    """
 
     def __init__(self, folder: RunFolder, trainer: Trainer, ranks: Ranks) -> None:
         self.folder, self.trainer, self.ranks = folder, trainer, ranks

@@ -1,4 +1,4 @@
-"""Keeps the scores of `trainer.test` with the run whose final weights they belong to."""
+"""This file keeps the scores of `trainer.test` with the run whose final weights they belong to."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""Begins and ends a run's fit: its seed, its recipe, its logs and the files that describe it."""
+"""This file begins and ends a run's fit: its seed, its recipe, its logs and the files that describe it."""
 
 import functools
 import os
@@ -35,7 +35,7 @@ def _require_whole(trainer: Trainer, path: Path) -> None:
 
 
 class RunSetup(Callback):
-    """Does all that a run does once per fit, in Lightning's hooks."""
+    """`RunSetup` does all that a run does once per fit, in Lightning's hooks."""
 
     def __init__(self, folder: RunFolder, described_flags: dict[str, Any], checkpointer: RunCheckpointer) -> None:
         self.folder = folder

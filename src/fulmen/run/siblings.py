@@ -1,4 +1,4 @@
-"""Chooses the folder that a call trains in when its `run_dir` has a run with another recipe, for `on_change`."""
+"""This file chooses the folder that a call trains in when its `run_dir` has a run with another recipe."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ _NUMBER = r"-([1-9]\d{0,3})"
 
 
 class PassedOver(NamedTuple):
-    """Holds a run that a call has begun to resume, and has then found not to be its own."""
+    """`PassedOver` holds a run that a call has begun to resume, and has then found not to be its own."""
 
     run_id: str | None
     differences: list[Difference]

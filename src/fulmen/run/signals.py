@@ -1,4 +1,4 @@
-"""Handles the signals that ask a run to save and leave."""
+"""This file handles the signals that ask a run to save and leave."""
 
 import contextlib
 import os
@@ -32,7 +32,7 @@ def handling(numbers: Iterable[int], handler: Callable[[int, object], None]) -> 
 
 
 class Leaving(SystemExit):
-    """Ends a run that has had a signal. `requeues` says that this rank is to ask Slurm for another start."""
+    """`Leaving` ends a run that has had a signal. `requeues` says that this rank is to ask Slurm for another start."""
 
     def __init__(self, code: int, *, requeues: bool) -> None:
         super().__init__(code)
@@ -40,7 +40,10 @@ class Leaving(SystemExit):
 
 
 class StopRequest:
-    """Notes a signal for the loop to act on. A save inside the handler would catch one rank in mid-update."""
+    """`StopRequest` notes a signal for the loop to act on.
+
+    A save inside the handler would catch one rank in mid-update.
+    """
 
     def __init__(self) -> None:
         self.number = 0

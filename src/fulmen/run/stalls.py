@@ -1,4 +1,4 @@
-"""Reports a run that makes no progress: which ranks are behind, and the line that each is at.
+"""This file reports a run that makes no progress: which ranks are behind, and the line that each is at.
 
 A thread on each rank looks at the loop's counters and at the main thread's stack, so training itself does nothing for
 it. The ranks tell each other through the key-value store that they met by, which needs no collective and no folder.
@@ -49,7 +49,7 @@ def reporting_stalls(engine: Engine, timeout: float | None) -> Iterator[None]:
 
 
 class _Watchdog(threading.Thread):
-    """Looks at the run every few seconds, and reports each stall once."""
+    """`_Watchdog` looks at the run every few seconds, and reports each stall once."""
 
     def __init__(self, engine: Engine, timeout: float | None) -> None:
         super().__init__(name="fulmen-stalls", daemon=True)
@@ -92,7 +92,7 @@ class _Watchdog(threading.Thread):
 
 
 class _Board:
-    """Holds each rank's latest word in the store: a count that shows it is alive, and its place if it has stalled."""
+    """`_Board` holds each rank's latest word in the store: a sign of life, and its place if it has stalled."""
 
     def __init__(self, engine: Engine) -> None:
         ranks = engine.run.ranks
@@ -152,7 +152,10 @@ def _ranks(numbers: list[int]) -> str:
 
 
 class _StackDump:
-    """Prints all stacks to stderr unless it is started again in time. It works while C code holds Python's lock."""
+    """`_StackDump` prints all stacks to stderr unless it is started again in time.
+
+    It works while C code holds Python's lock.
+    """
 
     def __init__(self) -> None:
         self._lock, self._is_started = threading.RLock(), False

@@ -1,4 +1,4 @@
-"""Keeps a run's fulmen.json up to date."""
+"""This file keeps a run's fulmen.json up to date."""
 
 import contextlib
 import time
@@ -49,7 +49,7 @@ def write_stopped(run_dir: Path) -> None:
 
 
 class StatusFile:
-    """Holds the status that rank 0 writes while it trains."""
+    """`StatusFile` holds the status that rank 0 writes while it trains."""
 
     def __init__(self, run_dir: Path, record: Record, recipe: dict[str, Any], settings: dict[str, Any]) -> None:
         self.run_dir, self.record = run_dir, record

@@ -1,4 +1,4 @@
-"""Keeps a run one run in W&B and MLflow too, however often it is resumed, and hands them its checkpoints."""
+"""This file keeps a run one run in W&B and MLflow too, however often it is resumed, and hands them its checkpoints."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ def trackers_among(loggers: Iterable[Logger]) -> dict[str, Logger]:
 
 
 class Trackers:
-    """Points the trackers at the runs that a folder's record names, unless the user has chosen others."""
+    """`Trackers` points the trackers at the runs that a folder's record names, unless the user has chosen others."""
 
     def __init__(self) -> None:
         self._pointed: list[Logger] = []
@@ -47,7 +47,7 @@ def note_runs(loggers: Iterable[Logger], record: Record) -> None:
 
 @dataclasses.dataclass
 class RunCheckpoints:
-    """Has what the trackers read from a `ModelCheckpoint` in order to upload its files, for `log_model`."""
+    """`RunCheckpoints` has what the trackers read from a `ModelCheckpoint` to upload its files, for `log_model`."""
 
     last_model_path: str = ""
     best_model_path: str = ""

@@ -1,4 +1,4 @@
-"""Builds the Trainer of a run."""
+"""This file builds the Trainer of a run."""
 
 import functools
 import os

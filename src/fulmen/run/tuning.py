@@ -1,4 +1,4 @@
-"""Offers the searches behind `batch_size="auto"` and `num_workers="auto"` as functions."""
+"""This file offers the searches behind `batch_size="auto"` and `num_workers="auto"` as functions."""
 
 from collections.abc import Callable
 from typing import Any

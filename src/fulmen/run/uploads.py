@@ -1,4 +1,4 @@
-"""Copies a run to its mirror, in an order that leaves a whole run there wherever it is killed.
+"""This file copies a run to its mirror, in an order that leaves a whole run there wherever it is killed.
 
 Checkpoints go first, then the other files, then fulmen.json, which lists the checkpoints that are whole. Only after
 that are older ones deleted.
@@ -28,7 +28,7 @@ _SECONDS_FOR_OLDER = 10  # For checkpoints that `keep_last` keeps too, before a 
 
 
 class Uploader:
-    """Copies what is new in a run's folder, in one round for each call of `sync`."""
+    """`Uploader` copies what is new in a run's folder, in one round for each call of `sync`."""
 
     def __init__(self, storage: Storage, run_dir: Path, damaged: Collection[str] = ()) -> None:
         """`damaged` names checkpoints that do not load. They count as absent until they are written again."""

@@ -1,4 +1,4 @@
-"""Tells from another thread where a rank's training stands, by its counters and its stack."""
+"""This file tells from another thread where a rank's training stands, by its counters and its stack."""
 
 import sys
 import traceback
@@ -33,7 +33,7 @@ _COLLECTIVES = ("torch.distributed.", "torch.nn.parallel.", "fulmen._support.ran
 
 
 class Whereabouts(NamedTuple):
-    """Says where one rank is. It has only values that JSON keeps."""
+    """`Whereabouts` says where one rank is. It has only values that JSON keeps."""
 
     step: int
     order: list[int]  # It is smaller on a rank that is behind.

@@ -1,4 +1,4 @@
-"""Finds a run's final weights, reads them, and loads them into a module."""
+"""This file finds a run's final weights, reads them, and loads them into a module."""
 
 import json
 import math
@@ -27,7 +27,7 @@ from fulmen.run_folder.storage import Storage
 
 
 class Final(NamedTuple):
-    """Holds a run's final weights and what was logged for them."""
+    """`Final` holds a run's final weights and what was logged for them."""
 
     weights: Mapping[str, Any]  # Those of a folder of shards are `Stored`.
     frozen: frozen.Fingerprints  # They stand for the weights that `save_frozen=False` has left out.

@@ -1,4 +1,4 @@
-"""Defines the report on one update, and reads those that a run has kept in incidents.jsonl."""
+"""This file defines the report on one update, and reads those that a run has kept in incidents.jsonl."""
 
 import contextlib
 import dataclasses

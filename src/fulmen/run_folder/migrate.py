@@ -1,4 +1,4 @@
-"""Reads what a run folder of format 1 keeps in other places than today's. It imports no torch.
+"""This file reads what a run folder of format 1 keeps in other places than today's. It imports no torch.
 
 Such a folder has no fulmen.json, and its checkpoints do not say how many of them to keep. Nothing is rewritten.
 """

@@ -1,4 +1,4 @@
-"""Loads weights from safetensors files, a checkpoint or a run into a network, which may be on the meta device."""
+"""This file loads weights from safetensors files, a checkpoint or a run into a network, also a meta one."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Defines the record: what a run knows about itself. Every checkpoint of the run holds it."""
+"""This file defines the record: what a run knows about itself. Every checkpoint of the run holds it."""
 
 import math
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from fulmen.checkpoint.names import name_for
 
 @dataclass
 class Record:
-    """Holds a run's identity, progress, best score and kept files.
+    """`Record` holds a run's identity, progress, best score and kept files.
 
     Only its own methods change it. They replace its lists and dicts and never change one in place, so a checkpoint
     can share them.

@@ -1,4 +1,4 @@
-"""Reads fulmen.json, which says how a run stands to readers that open no checkpoint."""
+"""This file reads fulmen.json, which says how a run stands to readers that open no checkpoint."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,7 @@ _FORMAT_IN_CONFIG = re.compile(r"^fulmen:\r?\n  format: (\d+)\r?$", re.M)
 
 @dataclass
 class Status:
-    """Holds the content of fulmen.json."""
+    """`Status` holds the content of fulmen.json."""
 
     format: int = FORMAT
     id: str | None = None

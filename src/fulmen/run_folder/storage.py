@@ -1,4 +1,4 @@
-"""Gives one way to read a folder, be it local or behind an fsspec URL."""
+"""This file gives one way to read a folder, be it local or behind an fsspec URL."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ SECONDS_TO_ANSWER = 30
 
 
 class Storage:
-    """Stands for one folder. All names are relative to it, and none is read as a pattern."""
+    """`Storage` stands for one folder. All names are relative to it, and none is read as a pattern."""
 
     def __init__(self, where: str | os.PathLike[str]) -> None:
         text = os.fspath(where).rstrip("/") or "/"

@@ -1,4 +1,4 @@
-"""The format of updates.bin, which has one row of 33 bytes for each update of a run."""
+"""This file holds the format of updates.bin, which has one row of 33 bytes for each update of a run."""
 
 import struct
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,7 +14,7 @@ _WRITTEN, SKIPPED, RESUMED = 1, 2, 4  # The flags. Every row has the first, so z
 
 
 class UpdateRow(NamedTuple):
-    """Describes one update. Its values are those of all ranks together."""
+    """`UpdateRow` describes one update. Its values are those of all ranks together."""
 
     step: int  # `global_step` before it.
     number: int  # The updates before it, which is the x of its logged values. Only manual steps make the two differ.

@@ -1,4 +1,4 @@
-"""Every use of a private Lightning name, each with its reason.
+"""This package holds every use of a private Lightning name, each with its reason.
 
 `tests/_support/test_lightning.py` fails when Lightning moves one.
 """

@@ -1,4 +1,4 @@
-"""Reads and writes Lightning's counters, which its callbacks and `self.log` go by."""
+"""This file reads and writes Lightning's counters, which its callbacks and `self.log` go by."""
 
 import contextlib
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ def count_steps_both_ways(checkpoint: dict[str, Any]) -> None:
 
 
 class Counters(NamedTuple):
-    """Holds Lightning's counters as they stand."""
+    """`Counters` holds Lightning's counters as they stand."""
 
     epochs: int  # Finished ones.
     batches_of_open_epoch: int

@@ -1,4 +1,4 @@
-"""Lets fulmen's loop stand in for Lightning's fit loop, and wrap its evaluation loops."""
+"""This file lets fulmen's loop stand in for Lightning's fit loop, and wrap its evaluation loops."""
 
 import contextlib
 import functools

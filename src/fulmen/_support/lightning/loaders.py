@@ -1,4 +1,4 @@
-"""Reaches the loaders that Lightning has set up, their lengths, and its way of moving a batch."""
+"""This file reaches the loaders that Lightning has set up, their lengths, and its way of moving a batch."""
 
 import contextlib
 import math

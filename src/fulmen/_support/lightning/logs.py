@@ -1,4 +1,4 @@
-"""Reaches the values of `self.log`, and the loggers."""
+"""This file reaches the values of `self.log`, and the loggers."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""Replaces methods and attributes of one of Lightning's objects for a while. No class is changed."""
+"""This file replaces methods and attributes of one of Lightning's objects for a while. No class is changed."""
 
 import contextlib
 import functools

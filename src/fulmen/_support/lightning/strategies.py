@@ -1,4 +1,4 @@
-"""Reads the settings that a strategy keeps to itself, and runs its backward."""
+"""This file reads the settings that a strategy keeps to itself, and runs its backward."""
 
 import contextlib
 from datetime import timedelta

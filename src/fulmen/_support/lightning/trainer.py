@@ -1,4 +1,4 @@
-"""Reads and sets what a Trainer, its module and its callbacks keep to themselves."""
+"""This file reads and sets what a Trainer, its module and its callbacks keep to themselves."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""What several callbacks are built from."""
+"""This package holds what several callbacks are built from."""

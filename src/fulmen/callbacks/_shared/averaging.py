@@ -1,4 +1,4 @@
-"""Averages or copies one tensor into another, for every kind of tensor that a network may hold.
+"""This file averages or copies one tensor into another, for every kind of tensor that a network may hold.
 
 Real and complex numbers are averaged. Integers, bools, sparse buffers and quantized codes have no meaningful mean, and
 are copied.
@@ -84,7 +84,10 @@ def _can_be_checked(parameter: Tensor) -> bool:
 
 
 class Follower:
-    """Moves averages towards their live tensors. Where either is infinite or NaN, the average takes the live value."""
+    """`Follower` moves averages towards their live tensors.
+
+    Where either is infinite or NaN, the average takes the live value.
+    """
 
     def __init__(self, pairs: Sequence[Pair], finite: Collection[Tensor]) -> None:
         """`finite` are live tensors that need not be searched for such values at each step."""

@@ -1,4 +1,4 @@
-"""A callback that logs under a name of its own, and may keep things on the module under it."""
+"""This file holds a callback that logs under a name of its own, and may keep things on the module under it."""
 
 from lightning.pytorch import LightningModule, Trainer
 
@@ -9,7 +9,7 @@ from fulmen.engine.callback import Callback, Context
 
 
 class NamedCallback(Callback):
-    """Logs under a name that no other callback of the run may have."""
+    """`NamedCallback` logs under a name that no other callback of the run may have."""
 
     priority = -1  # Before the callbacks that may read what it logs.
 

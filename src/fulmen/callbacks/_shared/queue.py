@@ -1,4 +1,4 @@
-"""The latest rows of training over all ranks, with no collective until they are needed."""
+"""This file keeps the latest rows of training over all ranks, with no collective until they are needed."""
 
 import math
 from collections import deque
@@ -12,7 +12,7 @@ from fulmen.engine.callback import Context
 
 
 class Queue:
-    """Keeps the latest `length` rows of training. Each rank gathers its own, and `merged` joins them."""
+    """`Queue` keeps the latest `length` rows of training. Each rank gathers its own, and `merged` joins them."""
 
     def __init__(self, name: str, length: int) -> None:
         self.name = name

@@ -1,11 +1,11 @@
-"""A value that changes over the run."""
+"""This file holds a value that changes over the run."""
 
 import math
 from collections.abc import Callable
 
 
 class Ramp:
-    """Moves a value from `start` at the first update towards `end` at the run's end, along half a cosine."""
+    """`Ramp` moves a value from `start` at the first update towards `end` at the run's end, along half a cosine."""
 
     def __init__(self, who: str, start: float, end: float) -> None:
         self.who = who
@@ -26,7 +26,7 @@ class Ramp:
 
 
 class GivenRamp(Ramp):
-    """Follows the user's function of the step and the run's total steps, whose values lie from 0 to 1."""
+    """`GivenRamp` follows the user's function of the step and the run's total steps, whose values lie from 0 to 1."""
 
     def __init__(self, who: str, function: Callable[[int, int | None], float]) -> None:
         super().__init__(who, 0, 0)

@@ -1,4 +1,4 @@
-"""Reading a batch's results by key."""
+"""This file reads a batch's results by key."""
 
 from collections.abc import Mapping
 from typing import Any

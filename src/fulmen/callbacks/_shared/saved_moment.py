@@ -1,4 +1,4 @@
-"""A copy on the host of all that a divergence can spoil: weights, averages, optimizer states and fp16's scale."""
+"""This file keeps a host copy of what a divergence can spoil: weights, averages, optimizer states and fp16's scale."""
 
 import copy
 from typing import Any
@@ -16,7 +16,7 @@ _SETTINGS = ("params", "param_names", "lr", "initial_lr", "momentum", "betas", "
 
 
 class SavedMoment:
-    """Holds one such copy. Under FSDP2 each rank copies only its shards."""
+    """`SavedMoment` holds one such copy. Under FSDP2 each rank copies only its shards."""
 
     def __init__(self, state: dict[str, Any]) -> None:
         self._state = state

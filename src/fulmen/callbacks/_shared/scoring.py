@@ -1,4 +1,4 @@
-"""A callback that makes predictions of its own in validation and testing, and scores them."""
+"""This file holds a callback that makes predictions of its own in validation and testing, and scores them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +20,7 @@ from fulmen.engine.parallel.passes import PassPlan
 
 
 class Accuracy(Metric):
-    """Counts right predictions without knowing the number of classes, unlike torchmetrics' own.
+    """`Accuracy` counts right predictions without knowing the number of classes, unlike torchmetrics' own.
 
     A negative target is unlabelled.
     """
@@ -41,7 +41,7 @@ class Accuracy(Metric):
 
 
 class ScoringCallback(NamedCallback):
-    """Scores what a subclass's `output_of` predicts for each batch of a validation or a test."""
+    """`ScoringCallback` scores what a subclass's `output_of` predicts for each batch of a validation or a test."""
 
     def __init__(self, name: str, metrics: Any) -> None:
         """`metrics` are for validation and testing, unless they are given by stage."""

@@ -1,4 +1,4 @@
-"""Layers under spectral normalization, whose buffers estimate the singular vectors of one particular weight."""
+"""This file handles layers under spectral normalization, whose buffers estimate one weight's singular vectors."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 class SpectralNorm(NamedTuple):
-    """Holds a weight and the estimates of its first singular vectors."""
+    """`SpectralNorm` holds a weight and the estimates of its first singular vectors."""
 
     weight: Tensor
     u: Tensor

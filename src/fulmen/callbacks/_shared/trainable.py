@@ -1,4 +1,4 @@
-"""The base of a callback that trains a network of its own."""
+"""This file holds the base of a callback that trains a network of its own."""
 
 import dataclasses
 import functools
@@ -22,7 +22,9 @@ from fulmen.optim.spec import parse_optim
 
 
 class TrainableCallback(ScoringCallback):
-    """Owns a network and its optimizer. A subclass defines `forward`; the model never notices either.
+    """`TrainableCallback` owns a network and its optimizer.
+
+    A subclass defines `forward`; the model never notices either.
 
     Args:
         name: Its key in `callbacks_modules` and `callbacks_metrics`, and part of all that it logs.

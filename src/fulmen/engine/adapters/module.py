@@ -1,4 +1,4 @@
-"""The adapter of a `fulmen.Module`, whose forward serves every stage and whose optimizers come from `optim`."""
+"""This file adapts a `fulmen.Module`, whose forward serves every stage and whose optimizers come from `optim`."""
 
 import contextlib
 from collections.abc import Callable, Collection
@@ -28,7 +28,7 @@ _NEVER_CALLED = {
 
 
 class ModuleAdapter(Adapter):
-    """Reads the settings from the Module, and builds its optimizers."""
+    """`ModuleAdapter` reads the settings from the Module, and builds its optimizers."""
 
     module: ModuleBase
 

@@ -1,4 +1,7 @@
-"""The adapter of a LightningModule that knows nothing of fulmen. Its own steps and optimizers are used as they are."""
+"""This file holds the adapter of a LightningModule that knows nothing of fulmen.
+
+Its own steps and optimizers are used as they are.
+"""
 
 import contextlib
 import inspect
@@ -28,7 +31,7 @@ _RESULT = "the step's result"  # All that an evaluation step has returned.
 
 
 class PlainAdapter(Adapter):
-    """Calls the module's `training_step` and its other steps, and takes what `configure_optimizers` returns."""
+    """`PlainAdapter` calls the module's own steps, and takes what `configure_optimizers` returns."""
 
     is_plain = True
 

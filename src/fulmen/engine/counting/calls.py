@@ -1,4 +1,4 @@
-"""Observes the calls in which forward takes a mean, and what each of them divides by."""
+"""This file observes the calls in which forward takes a mean, and what each of them divides by."""
 
 import contextlib
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _OVER_ELEMENTS = (
 
 
 class Call(NamedTuple):
-    """Holds one call that has returned a mean."""
+    """`Call` holds one call that has returned a mean."""
 
     kind: Literal["cross-entropy", "loss", "mean"]
     result: Tensor
@@ -45,7 +45,10 @@ class Call(NamedTuple):
 
 
 class CallWatcher(TorchFunctionMode):
-    """Collects in `calls` the means that are taken inside this context. `torch.compile` traces through it."""
+    """`CallWatcher` collects in `calls` the means that are taken inside this context.
+
+    `torch.compile` traces through it.
+    """
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Counts the items that a loss is the mean of, when forward does not return `num_items`."""
+"""This file counts the items that a loss is the mean of, when forward does not return `num_items`."""
 
 import contextlib
 import dataclasses
@@ -60,7 +60,7 @@ def _is_made_of(loss: Tensor, term: Tensor) -> bool:
 
 @dataclasses.dataclass
 class Finding:
-    """Holds what is known of one phase's loss."""
+    """`Finding` holds what is known of one phase's loss."""
 
     rule: Rule | None = None
     forwards: int = 0  # How many have been watched, up to `_FORWARDS_TO_WATCH`.
@@ -68,7 +68,10 @@ class Finding:
 
 
 class ItemCounter:
-    """Serves one stage. It watches the first forwards, and later ones only if their count cannot be had otherwise."""
+    """`ItemCounter` serves one stage.
+
+    It watches the first forwards, and later ones only if their count cannot be had otherwise.
+    """
 
     def __init__(self, module: nn.Module, splitter: Splitter, of_training: "ItemCounter | None") -> None:
         """An evaluation follows the rules `of_training`, as far as that has any."""

@@ -1,4 +1,4 @@
-"""Refuses a forward that gathers values from its samples in the module, where an update has several passes.
+"""This file refuses a forward that gathers values from its samples in the module, where an update has several passes.
 
 Every pass starts from the same buffers, and only the first one's changes are kept. That is right for a value that
 forward overwrites, and for one that does not depend on the samples, such as a count of steps.

@@ -1,4 +1,4 @@
-"""Tests once whether a batch's gradient is that of its two halves, weighed by their items.
+"""This file tests once whether a batch's gradient is that of its two halves, weighed by their items.
 
 If it is, the update may be split in any way. If other weights would fit, the count is wrong. If none would, the loss
 is no mean at all.
@@ -29,7 +29,7 @@ _ROUTERS_SHARE = 0.05  # A mixture of experts has a small term that is no mean.
 
 
 class Verdict(enum.Enum):
-    """Says whether a loss is a mean over the counted items, a mean over others, or no mean."""
+    """`Verdict` says whether a loss is a mean over the counted items, a mean over others, or no mean."""
 
     MEAN = enum.auto()
     OTHER_COUNT = enum.auto()
@@ -37,7 +37,7 @@ class Verdict(enum.Enum):
 
 
 class _Cut(NamedTuple):
-    """Names two neighbouring runs of a batch's rows."""
+    """`_Cut` names two neighbouring runs of a batch's rows."""
 
     start: int
     middle: int
@@ -45,7 +45,7 @@ class _Cut(NamedTuple):
 
 
 class _Halves(NamedTuple):
-    """Holds the products of three gradients, the whole's first, and the halves' shares of the items by each rule."""
+    """`_Halves` holds the products of three gradients, the whole's first, and the halves' item shares by each rule."""
 
     products: Tensor
     shares: dict[Rule, float]

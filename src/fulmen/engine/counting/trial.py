@@ -1,4 +1,4 @@
-"""Runs forward on a few rows outside the run, to see what it does. Nothing is left of it afterwards."""
+"""This file runs forward on a few rows outside the run, to see what it does. Nothing is left of it afterwards."""
 
 import contextlib
 import math
@@ -28,7 +28,7 @@ _FP16_SCALE = 256
 
 
 class Reading(NamedTuple):
-    """Holds what one phase has given."""
+    """`Reading` holds what one phase has given."""
 
     losses: Sequence[Tensor]
     is_counted: bool  # Whether forward has returned `num_items` or a `GlobalLoss`.

@@ -1,1 +1,1 @@
-"""Finding the sample and the layer behind an update that went wrong, by running it again with hooks."""
+"""This package finds the sample and the layer behind an update that went wrong, by running it again with hooks."""

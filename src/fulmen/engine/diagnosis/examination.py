@@ -1,4 +1,4 @@
-"""Runs a window again, and then its samples one by one.
+"""This file runs a window again, and then its samples one by one.
 
 First each rank runs its own batches, as often as it did in training. Then all ranks run the same samples, which their
 owner sends them. So a forward that communicates finds all ranks there.
@@ -32,7 +32,7 @@ from fulmen.engine.training import Training
 
 
 class Score(NamedTuple):
-    """Holds what one sample has given."""
+    """`Score` holds what one sample has given."""
 
     name: Name
     loss: float
@@ -44,7 +44,7 @@ class Score(NamedTuple):
 
 @dataclasses.dataclass
 class Findings:
-    """Holds all that an examination has seen. It is the same on all ranks."""
+    """`Findings` holds all that an examination has seen. It is the same on all ranks."""
 
     losses: dict[Any, list[Term]]  # Those of the whole window.
     worst: Outcome  # That of the pass that fared worst.
@@ -57,7 +57,7 @@ class Findings:
 
 
 class _Parcel(NamedTuple):
-    """Holds a pass as its owner sends it to the other ranks."""
+    """`_Parcel` holds a pass as its owner sends it to the other ranks."""
 
     data: Any
     seed: int
@@ -112,7 +112,7 @@ def look_at_data(training: Training, batches: Sequence[Batch]) -> list[Name]:
 
 
 class _Badness(NamedTuple):
-    """Sorts highest for the pass in which the trouble began. Layers may spread it to other ranks' passes."""
+    """`_Badness` sorts highest for the pass in which the trouble began. Layers may spread it to other ranks' passes."""
 
     has_failed: bool
     has_bad_input: bool
@@ -148,7 +148,7 @@ def _is_spoilt(tensor: Tensor) -> bool:
 
 
 class _Together:
-    """Runs the same data on all ranks. Rank 0's results hold for all, so all take the same path."""
+    """`_Together` runs the same data on all ranks. Rank 0's results hold for all, so all take the same path."""
 
     def __init__(self, training: Training, probe: Probe, deadline: float) -> None:
         self._training, self._ranks, self._probe, self._deadline = training, training.ranks, probe, deadline

@@ -1,4 +1,4 @@
-"""Holds on to a window's batches, and examines them if its update is dropped."""
+"""This file holds on to a window's batches, and examines them if its update is dropped."""
 
 import collections
 import math
@@ -23,7 +23,10 @@ _BATCHES_BETWEEN_WEIGHINGS = 64
 
 
 class Incidents:
-    """Examines the updates that are dropped. A healthy one only has its batches held, and none is copied."""
+    """`Incidents` examines the updates that are dropped.
+
+    A healthy one only has its batches held, and none is copied.
+    """
 
     def __init__(self, training: Training) -> None:
         self._training = training

@@ -1,4 +1,4 @@
-"""Runs forward and backward on some samples apart from the run, and measures what they give."""
+"""This file runs forward and backward on some samples apart from the run, and measures what they give."""
 
 import contextlib
 import dataclasses
@@ -31,7 +31,7 @@ from fulmen.engine.training import Training
 
 @dataclasses.dataclass
 class Outcome:
-    """Holds what one pass has given, on the host."""
+    """`Outcome` holds what one pass has given, on the host."""
 
     losses: dict[str | None, list[Term]] = dataclasses.field(default_factory=dict)
     grad_norm: float = 0.0  # That of the micro-batch with the largest one.

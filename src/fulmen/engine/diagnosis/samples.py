@@ -1,4 +1,4 @@
-"""Cuts a pass into its samples, and gives each the name that the user knows it by."""
+"""This file cuts a pass into its samples, and gives each the name that the user knows it by."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ _ROWS_TO_TRY = 4
 
 
 class Sample(NamedTuple):
-    """Holds one sample of a pass, under the name that the user knows."""
+    """`Sample` holds one sample of a pass, under the name that the user knows."""
 
     name: Name
     data: Any  # A batch of this sample alone, or None if it cannot be had.

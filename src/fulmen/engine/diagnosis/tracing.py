@@ -1,4 +1,4 @@
-"""Follows one forward and its backward through the layers, and notes where the first non-finite value arises."""
+"""This file follows one forward and its backward through the layers, to find the first non-finite value."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from fulmen._support.sharding import local_part
 
 
 class Spot(NamedTuple):
-    """Says where a value arose that is not finite."""
+    """`Spot` says where a value arose that is not finite."""
 
     layer: str | None  # None stands for the step's own code, outside all layers.
     rows: list[int]  # The batch's rows that had such a value there. It is empty if that cannot be told.
@@ -53,7 +53,7 @@ def rows_in(masks: list[Tensor], size: int | None) -> list[int]:
 
 
 class Tracer:
-    """Serves one call of forward, on a batch with `size` rows."""
+    """`Tracer` serves one call of forward, on a batch with `size` rows."""
 
     def __init__(self, network: nn.Module, size: int | None) -> None:
         self._network, self._size = network, size

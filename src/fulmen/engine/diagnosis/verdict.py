@@ -1,4 +1,4 @@
-"""Turns an examination's findings into a report: who is to blame, where it began, and how to say that."""
+"""This file turns an examination's findings into a report: who is to blame, where it began, and how to say that."""
 
 import math
 import statistics

@@ -1,1 +1,1 @@
-"""Running the forward function on a batch, and reading what it returns."""
+"""This package runs the forward function on a batch, and reads what it returns."""

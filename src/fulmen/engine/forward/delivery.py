@@ -1,4 +1,7 @@
-"""Making a `Batch` of what the hooks have seen. They see a rank's passes joined, and forward sees them one by one."""
+"""This file makes a `Batch` of what the hooks have seen.
+
+They see a rank's passes joined, and forward sees them one by one.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +17,7 @@ from fulmen.engine.batch import Batch, Pass
 
 
 class Delivery:
-    """Holds the passes of one batch on the device, from their transfer until the step takes them."""
+    """`Delivery` holds the passes of one batch on the device, from their transfer until the step takes them."""
 
     def __init__(self, passes: Passes) -> None:
         self.joined = passes.joined()

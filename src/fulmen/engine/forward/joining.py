@@ -1,4 +1,4 @@
-"""Joining the outputs of a batch's parts, as if forward had run on all of it."""
+"""This file joins the outputs of a batch's parts, as if forward had run on all of it."""
 
 import numbers
 from collections.abc import Mapping, Sequence

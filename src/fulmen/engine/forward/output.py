@@ -1,4 +1,4 @@
-"""The state that forward returns: checked, and split into what the engine needs."""
+"""This file checks the state that forward returns, and splits it into what the engine needs."""
 
 import inspect
 import math
@@ -14,7 +14,7 @@ from fulmen.engine.global_loss.loss import GlobalLoss
 
 
 class StepOutput(NamedTuple):
-    """Holds what forward returned for a batch or a micro-batch."""
+    """`StepOutput` holds what forward returned for a batch or a micro-batch."""
 
     state: dict[str, Any]
     losses: dict[str | None, Tensor]  # By optimizer name; None is the loss for all of them.

@@ -17,7 +17,10 @@ _OF_SPECTRAL_NORMS = ("_u", "_v", "weight_u", "weight_v")
 
 
 class PassBuffers:
-    """Sets a network's buffers around each pass. Numbers that are attributes of a layer count as buffers."""
+    """`PassBuffers` sets a network's buffers around each pass.
+
+    Numbers that are attributes of a layer count as buffers.
+    """
 
     def __init__(self, network: nn.Module, ranks: Ranks, passes: int, *, keeps_changes: bool = True) -> None:
         """An update has this many `passes` over all ranks. With `keeps_changes=False`, no pass's changes stay."""

@@ -1,4 +1,4 @@
-"""Going through the passes of one batch, and joining what they give."""
+"""This file goes through the passes of one batch, and joins what they give."""
 
 import contextlib
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _OWN_MODULES = ("lightning.", "fulmen.engine.", "fulmen.run.", "fulmen.module") 
 
 
 class PassOutputs:
-    """Collects the outputs of a batch's passes."""
+    """`PassOutputs` collects the outputs of a batch's passes."""
 
     def __init__(self, *, keeps_states: bool) -> None:
         """Without `keeps_states` only the small keys stay, since all passes' logits might not fit in memory."""

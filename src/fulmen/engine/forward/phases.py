@@ -1,4 +1,4 @@
-"""A forward that is a dict of functions, one for each optimizer."""
+"""This file serves a forward that is a dict of functions, one for each optimizer."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -44,7 +44,7 @@ def call_phases(functions: Mapping[str, Callable[..., Any]], module: Any, batch:
 
 
 class Handovers:
-    """Raises if a phase reads a tensor that an earlier one has left on the module, and that is only a part's value."""
+    """`Handovers` raises if a phase reads a tensor that an earlier one has left on the module for only one part."""
 
     def __init__(self, module: LightningModule, phases: Sequence[str]) -> None:
         self._phases = phases

@@ -1,4 +1,4 @@
-"""Seeing which of some tensors a piece of the user's code reads."""
+"""This file sees which of some tensors a piece of the user's code reads."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 
 class ReadWatcher(TorchFunctionMode):
-    """Collects in `names` those of the given tensors that a torch function receives inside this context."""
+    """`ReadWatcher` collects in `names` those of the given tensors that a torch function receives inside it."""
 
     def __init__(self, tensors: Mapping[str, Tensor], counts: Callable[[Any, Any], bool] | None = None) -> None:
         """`counts` says by a call's function and result whether the call counts."""

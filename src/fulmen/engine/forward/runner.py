@@ -1,4 +1,4 @@
-"""Running forward on a pass: whole, or in micro-batches that shrink when memory runs out."""
+"""This file runs forward on a pass: whole, or in micro-batches that shrink when memory runs out."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ Backward = Callable[[MicroBatch, StepOutput], None]
 
 
 class Learner(NamedTuple):
-    """Holds what training adds to forward."""
+    """`Learner` holds what training adds to forward."""
 
     backward: Backward  # It gets each micro-batch's output while the graph is alive.
     optimizers: Collection[str] | None = None  # The names that a loss may have. None: no loss is needed.
@@ -38,7 +38,7 @@ class Learner(NamedTuple):
 
 
 class ForwardRunner:
-    """Calls forward for one stage, and reads what it returns."""
+    """`ForwardRunner` calls forward for one stage, and reads what it returns."""
 
     def __init__(
         self,

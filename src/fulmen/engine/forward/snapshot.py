@@ -1,4 +1,4 @@
-"""Undoing what forward has left in buffers, attributes and metrics."""
+"""This file undoes what forward has left in buffers, attributes and metrics."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -36,7 +36,7 @@ def layers_of(network: nn.Module, *, with_callbacks: bool) -> Iterator[tuple[str
 
 
 class Snapshot:
-    """Keeps a copy of a network's buffers and of a Module's tensor attributes. Taking it again is cheap.
+    """`Snapshot` keeps a copy of a network's buffers and of a Module's tensor attributes. Taking it again is cheap.
 
     Args:
         network: Its layers are listed once, here.

@@ -1,4 +1,4 @@
-"""Cutting a pass into micro-batches."""
+"""This file cuts a pass into micro-batches."""
 
 import contextlib
 import dataclasses
@@ -22,7 +22,7 @@ _ENDED = -1
 
 
 class Splitter:
-    """Knows the size of one stage's micro-batches, and how that stage's batches are laid out."""
+    """`Splitter` knows the size of one stage's micro-batches, and how that stage's batches are laid out."""
 
     def __init__(self, size: int | None, lockstep: Ranks | None) -> None:
         """`lockstep` has the ranks if layers communicate, so that all of them must call forward equally often."""

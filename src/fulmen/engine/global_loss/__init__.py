@@ -1,1 +1,1 @@
-"""A loss over the whole batch: its arguments, joining them over micro-batches and ranks, and its gradient."""
+"""This package joins a `GlobalLoss`'s arguments over micro-batches and ranks, and computes its gradient."""

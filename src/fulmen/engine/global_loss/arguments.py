@@ -1,4 +1,4 @@
-"""What one micro-batch gave to a `GlobalLoss`, apart from its graph."""
+"""This file holds what one micro-batch gave to a `GlobalLoss`, apart from its graph."""
 
 import contextlib
 import functools
@@ -27,7 +27,7 @@ _MOST_ELEMENTS = 4096  # How many elements of a captured tensor are compared. It
 
 
 class Arguments(NamedTuple):
-    """Holds what one micro-batch gave to its `GlobalLoss`, as plain values that the ranks can exchange."""
+    """`Arguments` holds what one micro-batch gave to its `GlobalLoss`, as plain values that the ranks can exchange."""
 
     pass_number: int
     size: int | None
@@ -70,7 +70,7 @@ def may_compare(module: LightningModule) -> bool:
 
 
 class ArgumentReader:
-    """Takes a micro-batch's `GlobalLoss` apart, and describes all that must not differ from one to the next."""
+    """`ArgumentReader` takes a micro-batch's `GlobalLoss` apart, and describes all that must be alike in each."""
 
     def __init__(self, module: LightningModule) -> None:
         self._module = module

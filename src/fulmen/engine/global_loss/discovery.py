@@ -1,4 +1,7 @@
-"""Finding out which phases return a `GlobalLoss`. Only a first loss tells, and each rank gets that in its own time."""
+"""This file finds out which phases return a `GlobalLoss`.
+
+Only a first loss tells, and each rank gets that in its own time.
+"""
 
 from collections.abc import Iterable
 
@@ -9,7 +12,7 @@ from fulmen.engine.window import Window
 
 
 class Discovery:
-    """Finds the phases that return a `GlobalLoss`, and brings the ranks to agree on them.
+    """`Discovery` finds the phases that return a `GlobalLoss`, and brings the ranks to agree on them.
 
     The ranks ask each other once in each window, until one of them has had a loss in that phase.
     """

@@ -1,4 +1,4 @@
-"""The gradient of a `GlobalLoss`, with one micro-batch's activations alive at a time.
+"""This file computes the gradient of a `GlobalLoss`, with one micro-batch's activations alive at a time.
 
 Forward's first run keeps only the function's arguments. The function's backward gives their gradients. Forward then
 runs on each micro-batch again, with the same draws, and sends those on. The last one has kept its graph instead.
@@ -28,7 +28,10 @@ Gradients = list[Tensor | None]  # Those of one micro-batch's arguments.
 
 
 class _Inject(torch.autograd.Function):
-    """Makes a loss whose backward passes on given gradients. They carry their weight and fp16's scale already."""
+    """`_Inject` makes a loss whose backward passes on given gradients.
+
+    They carry their weight and fp16's scale already.
+    """
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, gradients: Sequence[Tensor], *tensors: Tensor) -> Tensor:
@@ -41,7 +44,7 @@ class _Inject(torch.autograd.Function):
 
 
 class GradientCache:
-    """Holds the arguments of the current phase's micro-batches, and turns them into the window's gradient."""
+    """`GradientCache` holds the current phase's micro-batches' arguments, and turns them into the window's gradient."""
 
     def __init__(self, replay: Replay, updater: Updater, hooks: Hooks) -> None:
         self._replay, self._runner, self._module = replay, replay.runner, replay.runner.module

@@ -1,4 +1,4 @@
-"""A loss that forward leaves for later, when all samples of the update are there."""
+"""This file holds a loss that forward leaves for later, when all samples of the update are there."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn

@@ -1,4 +1,4 @@
-"""A `GlobalLoss`'s arguments joined over micro-batches and ranks, and its function run on them."""
+"""This file holds a `GlobalLoss`'s arguments joined over micro-batches and ranks, and its function run on them."""
 
 import contextlib
 import math
@@ -40,7 +40,7 @@ def require_switch_on_all(ranks: Ranks, place: str) -> None:
 
 
 class _Block(NamedTuple):
-    """Describes one micro-batch's rows. Blocks sort into the data's order."""
+    """`_Block` describes one micro-batch's rows. Blocks sort into the data's order."""
 
     pass_number: int
     rank: int
@@ -50,7 +50,7 @@ class _Block(NamedTuple):
 
 
 class _Share(NamedTuple):
-    """Holds what a rank tells the others about its micro-batches."""
+    """`_Share` holds what a rank tells the others about its micro-batches."""
 
     traits: list[dict[str, str]]  # The distinct `Arguments.traits` of its micro-batches.
     attributes: list[dict[str, str]]  # Their distinct `Arguments.attributes`.
@@ -60,7 +60,7 @@ class _Share(NamedTuple):
 
 
 class WholeBatch:
-    """Joins the arguments of a `GlobalLoss` over all micro-batches and ranks, and runs its function on them.
+    """`WholeBatch` joins the arguments of a `GlobalLoss` over all micro-batches and ranks, and runs its function.
 
     All ranks must build one together. `parts` are this rank's micro-batches, of which there may be none.
     """

@@ -1,1 +1,1 @@
-"""What is logged: weighted means, evaluation results and monitored values."""
+"""This package holds what is logged: weighted means, evaluation results and monitored values."""

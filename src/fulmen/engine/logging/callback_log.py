@@ -1,4 +1,7 @@
-"""What callbacks log through their context. Other callbacks see a value at once, and the loggers in the next row."""
+"""This file holds what callbacks log through their context.
+
+Other callbacks see a value at once, and the loggers in the next row.
+"""
 
 import numbers
 
@@ -11,7 +14,7 @@ from fulmen.engine.logging.publish import publish, publish_evaluation, with_load
 
 
 class CallbackLog:
-    """Keeps the values of `Context.log` on their device until they are written."""
+    """`CallbackLog` keeps the values of `Context.log` on their device until they are written."""
 
     def __init__(self) -> None:
         self.unwritten: dict[str, Tensor] = {}

@@ -1,4 +1,7 @@
-"""Carrying the sums behind `self.log(..., on_epoch=True)` through a checkpoint. Lightning saves none of them."""
+"""This file carries the sums behind `self.log(..., on_epoch=True)` through a checkpoint.
+
+Lightning saves none of them.
+"""
 
 import contextlib
 from collections.abc import Sequence
@@ -14,7 +17,7 @@ _JOINS: dict[str, Any] = {"mean": torch.sum, "sum": torch.sum, "max": torch.amax
 
 
 class CarriedSums:
-    """Saves Lightning's sums over the epoch, and gives them back after a resume.
+    """`CarriedSums` saves Lightning's sums over the epoch, and gives them back after a resume.
 
     A saved sum joins Lightning's at the next call of `self.log` for its name, or else at the epoch's end.
     """

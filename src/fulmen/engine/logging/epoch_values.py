@@ -1,4 +1,4 @@
-"""Makes the epoch values of `self.log` cover all ranks, also where the user has not asked for `sync_dist`."""
+"""This file makes the epoch values of `self.log` cover all ranks, also where the user has not asked for `sync_dist`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The means and metrics of one validation or test, over any number of loaders."""
+"""This file holds the means and metrics of one validation or test, over any number of loaders."""
 
 import copy
 from collections.abc import Collection
@@ -15,7 +15,7 @@ from fulmen.engine.logging.publish import publish_evaluation, sorted_loaders
 
 
 class Evaluation:
-    """Collects losses, logged values and metrics for each loader, and publishes them at the end."""
+    """`Evaluation` collects losses, logged values and metrics for each loader, and publishes them at the end."""
 
     def __init__(self, stage: str, metrics: StageMetrics | None, owner: str = "") -> None:
         """`owner` is the name of the callback whose values these are. The model's have none."""

@@ -1,4 +1,4 @@
-"""Weighted means, whose terms stay on the device until someone needs them."""
+"""This file takes weighted means, whose terms stay on the device until someone needs them."""
 
 import math
 from collections import Counter
@@ -12,14 +12,14 @@ from fulmen.engine.forward.output import StepOutput
 
 
 class Term(NamedTuple):
-    """Holds one pass's share of a mean. Either field may be a tensor on the device."""
+    """`Term` holds one pass's share of a mean. Either field may be a tensor on the device."""
 
     value: float | Tensor
     weight: float | Tensor
 
 
 class Total(NamedTuple):
-    """Holds the weighted sum of some terms, on the host."""
+    """`Total` holds the weighted sum of some terms, on the host."""
 
     sum: float = 0.0
     weight: float = 0

@@ -1,4 +1,7 @@
-"""Tells MLflow of a run that stops and resumes. It would take the stop for a failure, and refuse changed parameters."""
+"""This file tells MLflow of a run that stops and resumes.
+
+It would take the stop for a failure, and refuse changed parameters.
+"""
 
 import contextlib
 import functools

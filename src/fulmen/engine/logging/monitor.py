@@ -1,4 +1,4 @@
-"""When a monitored value is new. Plateaus, the best checkpoint and callbacks all ask here."""
+"""This file decides when a monitored value is new. Plateaus, the best checkpoint and callbacks all ask here."""
 
 from lightning.pytorch import Trainer
 
@@ -8,7 +8,9 @@ from fulmen._support.ranks import Ranks
 
 
 class MonitorTracker:
-    """Says when a monitored value is new: after a validation if that logs it, and else after a whole epoch."""
+    """`MonitorTracker` says when a monitored value is new: after a validation if that logs it, and else after a whole
+    epoch.
+    """
 
     def __init__(self, trainer: Trainer, ranks: Ranks) -> None:
         self.trainer = trainer

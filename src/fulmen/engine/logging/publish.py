@@ -1,4 +1,4 @@
-"""Where recorded values go: callbacks, the progress bar and the loggers."""
+"""This file says where recorded values go: callbacks, the progress bar and the loggers."""
 
 from collections.abc import Collection, Iterable, Mapping
 

@@ -1,4 +1,4 @@
-"""The values that callbacks can see in `trainer.callback_metrics`, and which of them are from this epoch."""
+"""This file holds the values in `trainer.callback_metrics`, and which of them are from this epoch."""
 
 import re
 
@@ -11,7 +11,7 @@ from fulmen.engine.logging.monitor import MonitorTracker
 
 
 class ShownValues:
-    """Tells this epoch's values from older ones, and carries all of them through a checkpoint."""
+    """`ShownValues` tells this epoch's values from older ones, and carries all of them through a checkpoint."""
 
     def __init__(self, adapter: Adapter, monitors: MonitorTracker, callback_log: CallbackLog) -> None:
         self._adapter, self._trainer = adapter, adapter.module.trainer

@@ -1,4 +1,4 @@
-"""What training records: the means since the last row and over the epoch, and its metrics."""
+"""This file holds what training records: the means since the last row and over the epoch, and its metrics."""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ _NOTHING = Total()
 
 
 class TrainLog:
-    """Keeps the means of the losses and logged values, for the loggers' next row and for the epoch.
+    """`TrainLog` keeps the means of the losses and logged values, for the loggers' next row and for the epoch.
 
     Each window's terms of all ranks are added to both, so they are the same on every rank.
     """

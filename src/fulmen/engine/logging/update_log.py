@@ -1,4 +1,4 @@
-"""Keeps each update's loss and gradient norm for the run's journal, without a wait for the device of its own."""
+"""This file keeps each update's loss and gradient norm for the journal, without a wait for the device of its own."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,7 +15,7 @@ from fulmen.run_folder.updates import UpdateRow
 
 
 class _Waiting(NamedTuple):
-    """Holds an update whose values may still be on the device, and whose losses may be only this rank's."""
+    """`_Waiting` holds an update whose values may still be on the device, and whose losses may be only this rank's."""
 
     moment: Moment
     losses: dict[Any, list[Term]]
@@ -24,7 +24,7 @@ class _Waiting(NamedTuple):
 
 
 class UpdateLog:
-    """Passes updates on to the journal: at once if they have waited for the device, and otherwise together later."""
+    """`UpdateLog` passes updates on to the journal: at once if they have waited for the device, or else later."""
 
     def __init__(self, ranks: Ranks, journal: Journal) -> None:
         self._ranks, self._journal = ranks, journal

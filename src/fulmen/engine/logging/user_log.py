@@ -1,4 +1,4 @@
-"""Calls of `self.log`: which names they take, and joining those of a batch's micro-batches into one."""
+"""This file notes the names that calls of `self.log` take, and joins the calls of a batch's micro-batches into one."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ _REDUCTIONS = {"sum": sum, "max": max, "min": min, torch.sum: sum, torch.max: ma
 
 
 class _Call(NamedTuple):
-    """Holds the arguments of one call of `self.log`, but for its name."""
+    """`_Call` holds the arguments of one call of `self.log`, but for its name."""
 
     value: Any
     args: tuple[Any, ...]
@@ -25,14 +25,14 @@ class _Call(NamedTuple):
 
 
 class _Held(NamedTuple):
-    """Holds the calls that one micro-batch has made."""
+    """`_Held` holds the calls that one micro-batch has made."""
 
     calls: dict[str, _Call]
     size: int  # 0 for a filler.
 
 
 class UserLog:
-    """Stands between the Module's `log` and Lightning's, which expects one call for each name and batch."""
+    """`UserLog` stands between the Module's `log` and Lightning's, which expects one call for each name and batch."""
 
     def __init__(self) -> None:
         self.names: set[str] = set()

@@ -1,1 +1,1 @@
-"""The way from losses to optimizer steps. Start with `updater.py`."""
+"""This package holds the way from losses to optimizer steps. Start with `updater.py`."""

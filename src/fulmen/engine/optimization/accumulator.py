@@ -1,4 +1,4 @@
-"""Backward passes that add up to the gradient of one large batch.
+"""This file runs backward passes that add up to the gradient of one large batch.
 
 A pending gradient is the sum of `num_items / loss_normalizer * gradient` over batches. Any normalizer gives the
 same update, provided all ranks share it. The last update's item count keeps the sum near its final size, which
@@ -21,7 +21,7 @@ from fulmen.engine.parallel.base import Reducer
 
 
 class Accumulator:
-    """Weighs each loss by its items, and counts the items behind each optimizer's pending gradient."""
+    """`Accumulator` weighs each loss by its items, and counts the items behind each optimizer's pending gradient."""
 
     def __init__(self, optimizers: Sequence[ManagedOptimizer], reducer: Reducer, *, normalizes: bool = True) -> None:
         """With `normalizes=False` the gradients are plain sums, so the ranks need not agree on a normalizer."""

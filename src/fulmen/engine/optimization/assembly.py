@@ -1,4 +1,4 @@
-"""Building the managed optimizers, from the `optim` config or around those that a subclass has built itself."""
+"""This file builds the managed optimizers, from the `optim` config or around those that a subclass has built itself."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence

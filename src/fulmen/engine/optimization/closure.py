@@ -1,4 +1,4 @@
-"""Calling `optimizer.step(closure)`, with a closure that runs the whole window again on every rank."""
+"""This file calls `optimizer.step(closure)`, with a closure that runs the whole window again on every rank."""
 
 import contextlib
 import functools
@@ -21,11 +21,11 @@ from fulmen.engine.window import Window
 
 
 class _NotFinite(Exception):
-    """Aborts the optimizer's step from inside its closure. The argument is "loss" or "gradient"."""
+    """`_NotFinite` aborts the optimizer's step from inside its closure. The argument is "loss" or "gradient"."""
 
 
 class Closures:
-    """Steps the optimizers that evaluate the loss again, such as LBFGS."""
+    """`Closures` steps the optimizers that evaluate the loss again, such as LBFGS."""
 
     def __init__(self, replay: Replay, cache: GradientCache, updater: Updater, global_phases: set[str | None]) -> None:
         self.replay, self.cache, self.updater, self.global_phases = replay, cache, updater, global_phases

@@ -1,4 +1,4 @@
-"""Support for optimizers with `train()` and `eval()`, such as schedule-free ones, which have two sets of weights.
+"""This file serves optimizers with `train()` and `eval()`, such as schedule-free ones, which have two sets of weights.
 
 Their `train()` computes the training weights from the evaluation weights, and that rounds. So a copy of the training
 weights is kept aside instead.
@@ -16,7 +16,10 @@ from fulmen.optim.optimizers import has_modes
 
 
 class EvaluationWeights:
-    """Switches the parameters between their training and evaluation weights. Other optimizers are left alone."""
+    """`EvaluationWeights` switches the parameters between their training and evaluation weights.
+
+    Other optimizers are left alone.
+    """
 
     def __init__(self, module: nn.Module, optimizers: Sequence[ManagedOptimizer]) -> None:
         self.module = module

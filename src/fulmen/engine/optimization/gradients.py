@@ -1,4 +1,4 @@
-"""Arithmetic on lists of gradients, dense, sparse or sharded."""
+"""This file does arithmetic on lists of gradients, dense, sparse or sharded."""
 
 from collections.abc import Iterable, Sequence
 

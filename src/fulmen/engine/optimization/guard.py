@@ -1,4 +1,4 @@
-"""What happens when an update is dropped: because it is not finite, or because a callback asks."""
+"""This file decides what happens when an update is dropped: because it is not finite, or because a callback asks."""
 
 from collections.abc import Callable
 
@@ -16,7 +16,7 @@ _FEWEST_TO_JUDGE = 5
 
 
 class NonFiniteGuard:
-    """Counts dropped updates, and puts the network's buffers back as the window found them."""
+    """`NonFiniteGuard` counts dropped updates, and puts the network's buffers back as the window found them."""
 
     def __init__(self, policy: str, network: nn.Module) -> None:
         self.policy = policy
@@ -97,7 +97,7 @@ class NonFiniteGuard:
 
 
 class CallbackGuard(NonFiniteGuard):
-    """Guards a callback's network, whose trouble must neither end the run nor count as the model's."""
+    """`CallbackGuard` guards a callback's network, whose trouble must neither end the run nor count as the model's."""
 
     def __init__(self, name: str, network: nn.Module) -> None:
         super().__init__("skip", network)

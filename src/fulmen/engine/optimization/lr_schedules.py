@@ -1,4 +1,4 @@
-"""Building, stepping and resuming a network's schedulers."""
+"""This file builds, steps and resumes a network's schedulers."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +20,7 @@ from fulmen.optim.warmup import Warmup, set_lr
 
 @dataclass
 class Schedule(LRSchedulerConfig):
-    """Holds a scheduler that fulmen has built from an entry of `optim`."""
+    """`Schedule` holds a scheduler that fulmen has built from an entry of `optim`."""
 
     length: int | None = None  # How often it is due over the run.
     last_position: int | None = None
@@ -28,7 +28,7 @@ class Schedule(LRSchedulerConfig):
 
 
 class LRSchedules:
-    """Builds, steps, saves and resumes the schedulers of one network's optimizers."""
+    """`LRSchedules` builds, steps, saves and resumes the schedulers of one network's optimizers."""
 
     def __init__(
         self,

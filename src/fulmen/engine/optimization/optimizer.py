@@ -1,4 +1,4 @@
-"""What the engine keeps beside each torch optimizer."""
+"""This file holds what the engine keeps beside each torch optimizer."""
 
 import copy
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from fulmen.optim.spec import Entry
 
 
 class ManagedOptimizer:
-    """Holds a torch optimizer with its name, its entry of `optim`, and the counts that schedules follow."""
+    """`ManagedOptimizer` holds a torch optimizer with its name, its entry of `optim`, and its schedules' counts."""
 
     def __init__(self, name: str, optimizer: Optimizer, network: nn.Module, entry: Entry | None = None) -> None:
         """`network` gives its parameters their names. `entry` is None if the user built the optimizer."""

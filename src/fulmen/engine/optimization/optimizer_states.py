@@ -1,4 +1,7 @@
-"""Checking that a checkpoint's optimizers fit this run's. Lightning loads them by position and checks nothing."""
+"""This file checks that a checkpoint's optimizers fit this run's.
+
+Lightning loads them by position and checks nothing.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Steps a plain LightningModule's optimizer through its own hooks, which it may have overridden."""
+"""This file steps a plain LightningModule's optimizer through its own hooks, which it may have overridden."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,9 @@ from fulmen._support import lightning
 
 
 class OptimizerHooks:
-    """Calls `optimizer_step`, `optimizer_zero_grad` and `configure_gradient_clipping` with Lightning's arguments."""
+    """`OptimizerHooks` calls `optimizer_step`, `optimizer_zero_grad` and `configure_gradient_clipping` with Lightning's
+    arguments.
+    """
 
     def __init__(self, module: LightningModule) -> None:
         self._module = module

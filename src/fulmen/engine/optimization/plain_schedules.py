@@ -1,4 +1,4 @@
-"""Steps a plain LightningModule's schedulers when Lightning's own loop would."""
+"""This file steps a plain LightningModule's schedulers when Lightning's own loop would."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ from fulmen.engine.optimization.optimizer import ManagedOptimizer
 
 
 class PlainSchedules(LRSchedules):
-    """Counts `frequency` in an epoch's batches or in epochs, and gives a plateau the latest value, new or not.
+    """`PlainSchedules` counts `frequency` in an epoch's batches or in epochs, and gives a plateau the latest value.
 
     Under manual optimization it steps nothing.
     """

@@ -1,4 +1,4 @@
-"""Refusing, before the first step, the combinations of optimizers and settings that cannot work."""
+"""This file refuses, before the first step, the combinations of optimizers and settings that cannot work."""
 
 import inspect
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The table of optimizers that a run begins with."""
+"""This file holds the table of optimizers that a run begins with."""
 
 from collections.abc import Sequence
 

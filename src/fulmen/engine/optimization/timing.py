@@ -1,4 +1,4 @@
-"""When each optimizer is due, and how often that will be over a run."""
+"""This file decides when each optimizer is due, and how often that will be over a run."""
 
 import bisect
 import itertools
@@ -18,7 +18,7 @@ from fulmen.engine.progress import Progress
 
 
 class UpdateSchedule(NamedTuple):
-    """Says after which batches of an epoch each optimizer steps."""
+    """`UpdateSchedule` says after which batches of an epoch each optimizer steps."""
 
     window: int  # The batches that are accumulated: `accumulate_grad_batches`.
     frequencies: Sequence[int]  # In windows, per optimizer. Empty when nothing is trained.
@@ -92,7 +92,7 @@ def _has_rounds(trainer: Trainer) -> bool:
 
 
 class RunLength:
-    """Works out how long the run is. `optimizers` are the model's, whose updates `global_step` counts."""
+    """`RunLength` works out how long the run is. `optimizers` are the model's, whose updates `global_step` counts."""
 
     def __init__(self, trainer: Trainer, optimizers: Sequence[ManagedOptimizer], progress: Progress) -> None:
         self.trainer = trainer

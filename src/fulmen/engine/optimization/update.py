@@ -1,4 +1,4 @@
-"""The result of finishing a window, as callbacks see it."""
+"""This file holds the result of finishing a window, as callbacks see it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +10,7 @@ from fulmen.engine.logging.means import Term, total_of
 
 
 class Moment(NamedTuple):
-    """Says where in the run an update stands."""
+    """`Moment` says where in the run an update stands."""
 
     step: int  # `global_step` before it.
     seed: int  # For its optimizers and hooks. It is the same on all ranks.
@@ -21,7 +21,7 @@ class Moment(NamedTuple):
 
 @dataclass(frozen=True)
 class Update:
-    """Describes one update, which is one rise of `global_step`. Callbacks get it in their update hooks.
+    """`Update` describes one update, which is one rise of `global_step`. Callbacks get it in their update hooks.
 
     Every value is the same on all ranks, and reading one is no collective.
 

@@ -1,4 +1,4 @@
-"""From a window's gradients to an update: average, unscale, check, ask the callbacks, clip, step, schedule, zero."""
+"""`Updater` turns a window's gradients into an update: it averages, checks, asks the callbacks, clips and steps."""
 
 import dataclasses
 import math
@@ -31,7 +31,7 @@ StepWithClosure = Callable[[ManagedOptimizer, float], str | None]
 
 
 class UpdateResult(NamedTuple):
-    """Holds an update, and what the loop and `Updater.end_update` need to know beside it."""
+    """`UpdateResult` holds an update, and what the loop and `Updater.end_update` need to know beside it."""
 
     update: Update
     payloads: Sequence[Any]  # What each rank has sent along.
@@ -42,7 +42,7 @@ class UpdateResult(NamedTuple):
 
 
 class _Report(NamedTuple):
-    """Holds what a rank tells the others in the one small collective of an update."""
+    """`_Report` holds what a rank tells the others in the one small collective of an update."""
 
     items: list[float]  # Behind each due optimizer.
     window_items: float
@@ -52,7 +52,7 @@ class _Report(NamedTuple):
 
 
 class _Ready(NamedTuple):
-    """Holds an optimizer that is about to step, with its gradients."""
+    """`_Ready` holds an optimizer that is about to step, with its gradients."""
 
     managed: ManagedOptimizer
     gradients: list[Tensor]
@@ -62,7 +62,10 @@ class _Ready(NamedTuple):
 
 @dataclasses.dataclass
 class Updater:
-    """Steps the optimizers of one network. The model has one, and so has each network that a callback trains."""
+    """`Updater` steps the optimizers of one network.
+
+    The model has one, and so has each network that a callback trains.
+    """
 
     trainer: Trainer
     accumulator: Accumulator

@@ -1,1 +1,1 @@
-"""How gradients and checkpoints cross ranks."""
+"""This package decides how gradients and checkpoints cross ranks."""

@@ -1,4 +1,4 @@
-"""Makes the ranks say what they are about to do, before a collective that the user's code has asked for."""
+"""This file makes the ranks say what they are about to do, before a collective that the user's code has asked for."""
 
 import contextlib
 import functools

@@ -1,4 +1,7 @@
-"""How gradients are computed and averaged over ranks. `ddp.py` and `fsdp.py` extend the single process's way."""
+"""This file decides how gradients are computed and averaged over ranks.
+
+`ddp.py` and `fsdp.py` extend the single process's way.
+"""
 
 from collections.abc import Sequence
 
@@ -21,7 +24,7 @@ def has_collective_layers(module: nn.Module) -> bool:
 
 
 class Reducer:
-    """Runs backward, and averages the gradients over the ranks at the update.
+    """`Reducer` runs backward, and averages the gradients over the ranks at the update.
 
     This base class serves a network that neither DDP nor FSDP2 wraps, such as a callback's.
     """
@@ -92,7 +95,7 @@ class Reducer:
 
 
 class ModuleReducer(Reducer):
-    """Runs backward for the Module, through Lightning's strategy, precision plugin and hooks."""
+    """`ModuleReducer` runs backward for the Module, through Lightning's strategy, precision plugin and hooks."""
 
     def __init__(self, hooks: Hooks, ranks: Ranks) -> None:
         super().__init__(hooks.module, ranks)

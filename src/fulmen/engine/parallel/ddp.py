@@ -1,4 +1,4 @@
-"""Gradients under DistributedDataParallel: one all-reduce per update, whatever a batch leaves unused.
+"""This file handles gradients under DistributedDataParallel: one all-reduce per update, whatever a batch leaves unused.
 
 The last backward before an update runs with torch's reducer armed, so communication overlaps with it. The
 reducer then waits for every parameter. Those that the loss did not reach get a second, empty backward. A
@@ -29,7 +29,7 @@ _ANCHOR = "ddp_anchor"
 
 
 class _Touch(torch.autograd.Function):
-    """Makes a loss that reaches the parameters and gives them no gradient."""
+    """`_Touch` makes a loss that reaches the parameters and gives them no gradient."""
 
     @staticmethod
     def forward(ctx: Any, *parameters: Tensor) -> Tensor:
@@ -94,7 +94,7 @@ def _wait_for_gradients(parameters: list[Tensor]) -> None:
 
 
 class DDPReducer(ModuleReducer):
-    """Arms DDP's reducer once for each update.
+    """`DDPReducer` arms DDP's reducer once for each update.
 
     The wrapper would also broadcast buffers and rebuild its buckets at the start of a forward. Ranks need not call
     forward equally often, so both happen at the update instead.

@@ -1,4 +1,4 @@
-"""Adding the passes' gradients in an order that does not depend on the ranks.
+"""This file adds the passes' gradients in an order that does not depend on the ranks.
 
 Passes are the leaves of a binary tree. A rank adds up the subtrees that it has whole, and `sliced_sums.py` finishes the
 tree over the ranks.
@@ -19,7 +19,7 @@ _ELEMENTS_IN_A_CHUNK = 2**24  # The exchange needs room for a few copies of this
 
 
 class FixedOrderReducer(Reducer):
-    """Adds the passes' gradients along a `Tree`, which gives the same bits on any number of ranks.
+    """`FixedOrderReducer` adds the passes' gradients along a `Tree`, which gives the same bits on any number of ranks.
 
     It leaves their sum in the gradients, not their mean over ranks: dividing by three would round.
     """

@@ -1,4 +1,4 @@
-"""FSDP2: the default sharding, and gradients that live in shards.
+"""This file serves FSDP2, with the default sharding and gradients that live in shards.
 
 Every backward reduces its gradients. Skipping that would keep whole, unsharded gradients on each rank
 through a window, and that memory is what sharding is meant to save.
@@ -107,7 +107,7 @@ def _end_failed_forwards(module: nn.Module) -> None:
 
 
 class FSDPReducer(ModuleReducer):
-    """Leaves the averaging of shards to FSDP2, and averages the parameters that are in no unit."""
+    """`FSDPReducer` leaves the averaging of shards to FSDP2, and averages the parameters that are in no unit."""
 
     def __init__(self, hooks: Hooks, ranks: Ranks) -> None:
         super().__init__(hooks, ranks)

@@ -1,4 +1,4 @@
-"""Saving and loading under `ModelParallelStrategy`, in the same layout as under any other strategy.
+"""This file saves and loads under `ModelParallelStrategy`, in the same layout as under any other strategy.
 
 The strategy's own way steps an optimizer that has no state yet in order to save it, and cannot load one that
 has none (plain SGD) or only some (a frozen or unused layer). So two of its methods are replaced during a run.

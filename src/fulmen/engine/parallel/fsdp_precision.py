@@ -1,4 +1,4 @@
-"""Under "bf16-mixed", has FSDP2 gather a block's weights in bfloat16, with the same result as autocast's.
+"""Under "bf16-mixed", this file has FSDP2 gather a block's weights in bfloat16, with the same result as autocast's.
 
 Otherwise autocast would copy the gathered weights, and those copies would stay whole on every rank until backward.
 """
@@ -85,7 +85,10 @@ def _under_autocast(block: nn.Module, device_type: str) -> Callable[..., Any]:
 
 
 class _RefusingFullPrecision(TorchFunctionMode):
-    """Raises if a block computes with a weight where it has turned autocast off. That weight is rounded already."""
+    """`_RefusingFullPrecision` raises if a block computes with a weight where it has turned autocast off.
+
+    That weight is rounded already.
+    """
 
     def __init__(self, block: nn.Module, device_type: str) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Checking what a run needs to get the same bits on any number of ranks, and telling it what is missing."""
+"""This file checks what a run needs to get the same bits on any number of ranks, and tells it what is missing."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from fulmen.engine.batch import Pass
 
 
 class PassPlan(NamedTuple):
-    """Says how a run with `global_batch_size` divides an update into passes."""
+    """`PassPlan` says how a run with `global_batch_size` divides an update into passes."""
 
     passes: int  # In a full update.
     batch_size: int

@@ -1,4 +1,7 @@
-"""Refuses ranks that take different paths through a sharded network. FSDP2 would mix up their weights in silence."""
+"""This file refuses ranks that take different paths through a sharded network.
+
+FSDP2 would mix up their weights in silence.
+"""
 
 import functools
 import zlib
@@ -14,7 +17,7 @@ _FIX = "Under FSDP2 all ranks must use the same layers. Run both branches and we
 
 
 class SamePath:
-    """Notes which units each rank calls, and which of their parameters its loss reaches."""
+    """`SamePath` notes which units each rank calls, and which of their parameters its loss reaches."""
 
     def __init__(self, module: nn.Module, ranks: Ranks) -> None:
         from torch.distributed.fsdp import FSDPModule  # Slow to import.

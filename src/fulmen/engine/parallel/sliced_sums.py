@@ -1,4 +1,4 @@
-"""Finishes a `Tree` of gradients over the ranks, so that each rank adds up only one slice of them.
+"""This file finishes a `Tree` of gradients over the ranks, so that each rank adds up only one slice of them.
 
 An all-to-all gives each rank its slice of the others' partial sums, and an all-gather shares the finished slices. With
 several machines that happens within each machine first, so that little more than one gradient leaves it.
@@ -18,7 +18,7 @@ from fulmen.engine.parallel.tree import Node, Tree
 
 
 class Stage(NamedTuple):
-    """Holds one round of exchanges, in which the ranks of each team talk only to each other."""
+    """`Stage` holds one round of exchanges, in which the ranks of each team talk only to each other."""
 
     teams: list[list[int]]
     group: dist.ProcessGroup | None = None  # That of this rank's team. None if one team has all ranks.

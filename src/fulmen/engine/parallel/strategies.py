@@ -1,4 +1,4 @@
-"""Which of Lightning's strategies fulmen can make exact, and how it talks to each."""
+"""This file decides which of Lightning's strategies fulmen can make exact, and how it talks to each."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""Adds up the passes' gradients as the leaves of a binary tree, which fixes the order of the additions."""
+"""This file adds up the passes' gradients as the leaves of a binary tree, which fixes the order of the additions."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ Gradients = list[Tensor | None]  # By parameter.
 
 
 class Node(NamedTuple):
-    """Names the sum of the `2**level` passes that begin at pass `number * 2**level`."""
+    """`Node` names the sum of the `2**level` passes that begin at pass `number * 2**level`."""
 
     source: int  # Each source of gradients has a tree of its own.
     level: int
@@ -40,7 +40,7 @@ def _dense_sum(one: Tensor, other: Tensor) -> Tensor:
 
 
 class Tree:
-    """Adds up the passes' gradients pairwise, in an order that only their numbers decide."""
+    """`Tree` adds up the passes' gradients pairwise, in an order that only their numbers decide."""
 
     def __init__(self, leaves: int) -> None:
         self.leaves = leaves

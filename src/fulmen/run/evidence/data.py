@@ -1,4 +1,4 @@
-"""Compares a call's data with a run's, by a few samples of each dataset and by the sizes of a corpus's files."""
+"""This file compares a call's data with a run's, by a few samples of each dataset and a corpus's file sizes."""
 
 import time
 import weakref
@@ -27,7 +27,10 @@ _used: dict[int, object] = {}
 
 
 class DataEvidence:
-    """Reads the samples when it is made. That must come before a hook or a checkpoint changes the data."""
+    """`DataEvidence` reads the samples when it is made.
+
+    That must come before a hook or a checkpoint changes the data.
+    """
 
     def __init__(self, training: Training) -> None:
         self._training = training

@@ -1,4 +1,4 @@
-"""Gathers a run's evidence as it starts, compares it with that of the checkpoint's run, and acts on the result."""
+"""This file gathers a run's evidence as it starts, compares it with the checkpoint's, and acts on the result."""
 
 import json
 import pickle
@@ -27,7 +27,7 @@ _MOST_NUMBERS = 200
 
 
 class OtherRun(Exception):
-    """Raised on all ranks when the folder's run is not this call's."""
+    """`OtherRun` is raised on all ranks when the folder's run is not this call's."""
 
     def __init__(self, differences: Sequence[Difference], *, has_used_data: bool = False) -> None:
         super().__init__("; ".join(difference.text for difference in differences))
@@ -36,7 +36,7 @@ class OtherRun(Exception):
 
 
 class RunExaminer(Examiner):
-    """Serves one fit. Rank 0's evidence decides for all."""
+    """`RunExaminer` serves one fit. Rank 0's evidence decides for all."""
 
     _data: DataEvidence  # From `see_data` on.
     _witnessing: Witnessing  # From `see_restored` on.

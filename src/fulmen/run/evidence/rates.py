@@ -1,4 +1,4 @@
-"""Describes optimizers and schedules by their settings and their learning rates, whatever code has built them."""
+"""This file describes optimizers and schedules by their settings and rates, whatever code has built them."""
 
 import contextlib
 import copy

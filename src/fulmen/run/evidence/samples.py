@@ -1,4 +1,4 @@
-"""Reads a few samples of the data under a fixed seed, in a way that leaves no trace in what training will read."""
+"""This file reads a few samples of the data under a fixed seed, and leaves no trace in what training will read."""
 
 import contextlib
 import functools
@@ -42,7 +42,7 @@ _SHARED_WITH_A_FORK = (io.IOBase, socket.socket, Connection)  # Reading these th
 
 
 class Reading(NamedTuple):
-    """Holds what a few samples of a source have given."""
+    """`Reading` holds what a few samples of a source have given."""
 
     sketch: list[float]
     batch: Any  # A small one of those samples, or None if they cannot be collated.
@@ -54,7 +54,7 @@ def _unchanged(batch: Any) -> Any:
 
 @dataclass(frozen=True)
 class Source:
-    """Holds a dataset, or any other iterable of batches, with what it takes to read it as its loader would."""
+    """`Source` holds a dataset, or any other iterable of batches, with what it takes to read it as its loader would."""
 
     data: Any
     collate: Callable[[Any], Any] | None = None  # None: its items are batches.
@@ -112,7 +112,7 @@ class Source:
 
 
 class _Start(IterableDataset[Any]):
-    """Gives only the first items of a stream."""
+    """`_Start` gives only the first items of a stream."""
 
     def __init__(self, items: Any, count: int) -> None:
         self._items, self._count = items, count

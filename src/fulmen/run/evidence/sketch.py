@@ -20,7 +20,7 @@ _DEEPEST = 6
 
 
 class Difference(NamedTuple):
-    """Holds one way in which a call is not the run in a folder."""
+    """`Difference` holds one way in which a call is not the run in a folder."""
 
     text: str  # For the user.
     test: str  # What was measured. Two calls' `values` can be compared if this is the same.

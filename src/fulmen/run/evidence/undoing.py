@@ -1,4 +1,4 @@
-"""Puts the user's objects back as they were given, after a folder has turned out to hold another run."""
+"""This file puts the user's objects back as they were given, after a folder has turned out to hold another run."""
 
 import copy
 from typing import Any
@@ -20,7 +20,7 @@ from fulmen.engine.parallel.fsdp_checkpoints import is_sharding
 
 
 class Undo:
-    """Copies the module, the callbacks and the data's state before `setup`. The weights take host memory."""
+    """`Undo` copies the module, the callbacks and the data's state before `setup`. The weights take host memory."""
 
     def __init__(self, trainer: Trainer, module: LightningModule, callbacks: list[Any], data: list[Any]) -> None:
         self._module, self._adapter = module, engine_for(module, trainer).adapter

@@ -1,4 +1,4 @@
-"""Compares the weights that a call has built with those that a run began with.
+"""This file compares the weights that a call has built with those that a run began with.
 
 An unseeded script draws other ones at each start, and is the same experiment all the same. So a difference counts only
 if fresh draws cannot explain it.
@@ -52,7 +52,7 @@ def _spaced_out(items: list[Any], most: int) -> list[Any]:
 
 
 class Draws(NamedTuple):
-    """Holds the state of torch's generator when the script called `fit`."""
+    """`Draws` holds the state of torch's generator when the script called `fit`."""
 
     initial_seed: int
     state: Tensor
@@ -78,7 +78,7 @@ class Draws(NamedTuple):
 
 
 class _Seen(NamedTuple):
-    """Describes one tensor. A run stores the first four fields."""
+    """`_Seen` describes one tensor. A run stores the first four fields."""
 
     sketch: list[float]
     mean: float
@@ -117,7 +117,7 @@ class _Seen(NamedTuple):
 
 
 class WeightEvidence:
-    """Looks at the module's parameters, buffers and tensor keywords before any checkpoint is loaded."""
+    """`WeightEvidence` looks at the module's parameters, buffers and tensor keywords before a checkpoint is loaded."""
 
     def __init__(self, draws: Draws) -> None:
         self._draws = draws

@@ -24,7 +24,10 @@ _LINES_BETWEEN_CLEANINGS = 2000
 
 
 class WitnessFile:
-    """Has a line for each checkpoint. It is appended to and never synced, as a lost line only leaves out a check."""
+    """`WitnessFile` has a line for each checkpoint.
+
+    It is appended to and never synced, as a lost line only leaves out a check.
+    """
 
     def __init__(self, run_dir: Path) -> None:
         self._path = run_dir / WITNESSES

@@ -1,4 +1,4 @@
-"""Takes a witness for each checkpoint that a run saves, and compares the one of the checkpoint that it starts from."""
+"""This file takes a witness for each checkpoint that a run saves, and compares the one that it starts from."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,7 +24,7 @@ _SPLITS = ("train", "val")
 
 
 class Witnessing:
-    """Serves one fit, from the moment at which it is restored. All ranks must make each call."""
+    """`Witnessing` serves one fit, from the moment at which it is restored. All ranks must make each call."""
 
     def __init__(self, training: Training, folder: RunFolder, data: DataEvidence, start: str | None) -> None:
         """`start` names the checkpoint that the run resumes from."""
