@@ -1,8 +1,6 @@
 """A `len` that is an estimate loses no sample and no validation. An endless loader's is the length of an epoch."""
 
 import itertools
-import time
-from pathlib import Path
 
 import lightning
 import pytest
@@ -12,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 import fulmen
 from tests.data.runs import Seen, check_resumes, flat, forward, run
 from tests.helpers import Plain, Rates, assert_same, batches, mlp, train_by_hand, trainer
-from tests.processes import flags_for, on_kept_ranks, on_ranks, rank
+from tests.processes import flags_for, on_kept_ranks, rank
 from tests.run.stops import FLAGS
 
 
@@ -181,28 +179,26 @@ def test_a_rank_whose_stream_ends_first_runs_fillers(sizes):
         assert list(map(flat, epochs)) == [list(range(size))] * 2 and len(epochs[0]) == -(-max(sizes) // 2)
 
 
-def ahead_of_the_other_rank():
-    """Rank 1 reads each window's second batch only once rank 0 has run forward on its own."""
-
-    class Waiting(Estimated):
+def changing_batches_in_place(kind):
+    class Batches(Estimated):
         def __iter__(self):
-            for index in range(self.real):
-                while rank() and index % 3 == 1 and not Path(f"ran {index}").exists():
-                    time.sleep(0.01)
-                yield torch.tensor([index + 10 * rank()])
+            for index in range(4):
+                if index < 2 or not rank():
+                    yield {"raw": torch.tensor([index + 10 * rank()])}
+                elif kind == "missing":
+                    yield None
 
-    def note(self, batch, stage):
-        Path(f"ran {int(batch)}").touch()
-        return forward(self, batch, stage)
+    def popping(self, batch, stage):
+        return forward(self, batch.pop("raw"), stage)
 
-    module = fulmen.Module(forward=note, net=torch.nn.Linear(1, 4), optim={"scheduler": None})
-    fitting = trainer(max_epochs=1, accumulate_grad_batches=3, **flags_for("ddp"))
-    fitting.fit(module, Waiting(9, 9))
+    module = fulmen.Module(forward=popping, net=torch.nn.Linear(1, 4), optim={"scheduler": None})
+    (fitting := trainer(max_epochs=1, **flags_for("ddp"))).fit(module, Batches(4, 4))
     return fitting.global_step
 
 
-def test_a_rank_that_has_a_batch_does_not_wait_for_the_others_to_read_theirs():
-    assert on_ranks(ahead_of_the_other_rank, timeout=60) == [3, 3]
+@pytest.mark.parametrize("kind", ["ended", "missing"])
+def test_a_filler_is_a_batch_that_no_step_has_changed(kind):
+    assert on_kept_ranks(changing_batches_in_place, kind) == [4, 4]
 
 
 def shared_stream():

@@ -1,6 +1,7 @@
 """State and random draws outside the state dict, and mistakes in a module that would otherwise pass in silence."""
 
 import copy
+import dataclasses
 import random
 
 import lightning
@@ -13,7 +14,7 @@ from torch import nn
 
 import fulmen
 from fulmen import callbacks as cb
-from tests.helpers import assert_same, batches, classifier, classify, loader, mlp, sgd, train_by_hand, trainer
+from tests.helpers import Plain, assert_same, batches, classifier, classify, loader, mlp, sgd, train_by_hand, trainer
 from tests.processes import flags_for, on_kept_ranks, on_ranks, rank
 from tests.run.stops import FLAGS, Augmented, noisy_module
 
@@ -153,12 +154,12 @@ def test_state_that_no_checkpoint_holds_trains_rightly_and_its_resume_is_refused
     assert_same(fit_remembering(3), remembered_by_hand([1, 2, 3]))
     assert_same(fit_remembering(3), remembered_by_hand([1, 2, 3]))  # The finished run gives its result again.
     assert ["a resume will be refused" in text for text in said["WARNING"]] == [True]
-    with pytest.raises(ValueError, match=r"memory holds a Seen.*on_change='warn'"):
+    with pytest.raises(ValueError, match=r"memory holds an object of the class Seen.*on_change='warn'"):
         fit_remembering(6)
     assert_same(fit_remembering(6, run_dir="branch", branch_from="run"), remembered_by_hand([1, 2, 3, 1, 2, 3]))
     said["WARNING"].clear()
     assert_same(fit_remembering(6, on_change="warn"), remembered_by_hand([1, 2, 3, 1, 2, 3]))
-    assert "would start again: memory holds a Seen" in said["WARNING"][0]
+    assert "would start again: memory holds an object of the class Seen" in said["WARNING"][0]
 
 
 def test_a_module_that_restores_such_state_itself_resumes_without_a_word(said):
@@ -175,13 +176,83 @@ def test_a_module_that_restores_such_state_itself_resumes_without_a_word(said):
 
 
 def test_a_hook_that_restores_something_else_does_not_hide_the_loss(said):
-    class Forgetting(fulmen.Module):
+    class Loading(fulmen.Module):
         def on_load_checkpoint(self, checkpoint):
+            checkpoint["state_dict"].pop("old", None)
+
+    class AlsoSaving(Loading):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["note"] = 1
+
+    fit_remembering(3, Loading)
+    with pytest.raises(ValueError, match="memory holds an object of the class Seen"):
+        fit_remembering(6, Loading)
+    assert_same(fit_remembering(6, AlsoSaving), remembered_by_hand([1, 2, 3, 1, 2, 3]))
+    assert ["would start again: memory holds" in text for text in said["WARNING"]] == [True]
+
+
+def test_what_validations_add_up_over_the_run_is_lost_state():
+    class WithHistory(Gathering):
+        def setup(self, stage):
+            self.records = []
+
+        def on_validation_epoch_start(self):
             pass
 
-    fit_remembering(3, Forgetting)
-    assert_same(fit_remembering(6, Forgetting), remembered_by_hand([1, 2, 3, 1, 2, 3]))
-    assert ["would start again: memory holds a Seen" in text for text in said["WARNING"]] == [True]
+    fulmen.fit(WithHistory(), loader(DATA), loader(DATA), max_epochs=2, run_dir="run", **FLAGS)
+    with pytest.raises(ValueError, match="records holds an object of the class Seen"):
+        fulmen.fit(WithHistory(), loader(DATA), loader(DATA), max_epochs=3, run_dir="run", **FLAGS)
+
+
+class WithHandles(Plain):
+    def on_train_epoch_start(self):
+        self.handles = [self.net.register_forward_hook(lambda layer, inputs, output: output * 2)]
+
+    def on_train_epoch_end(self):
+        self.handles[0].remove()
+
+
+class Gathering(Plain):
+    def on_validation_epoch_start(self):
+        self.records = []
+
+    def validation_step(self, batch, index):
+        self.records.append(Seen())
+
+
+class GatheringInPlace(Gathering):
+    def setup(self, stage):
+        self.records = []
+
+    def on_validation_epoch_start(self):
+        self.records.clear()
+
+
+class WithShapes(Plain):
+    @dataclasses.dataclass
+    class Record:
+        shape: torch.Size
+        device: torch.device
+
+    def setup(self, stage):
+        self.records = []
+
+    def training_step(self, batch):
+        self.records.append(self.Record(batch[0].shape, batch[0].device))
+        return super().training_step(batch)["loss"] * sum(one.shape[0] for one in self.records) / 100
+
+
+@pytest.mark.parametrize("kind", [WithHandles, Gathering, GatheringInPlace, WithShapes])
+@pytest.mark.parametrize("stop", [4, 6])
+def test_what_hooks_make_anew_or_a_checkpoint_can_hold_resumes_without_a_word(kind, stop, said):
+    def fit(steps, run_dir):
+        module = kind()
+        fulmen.fit(module, loader(DATA), loader(DATA), max_steps=steps, run_dir=run_dir, **FLAGS)
+        return module
+
+    fit(stop, "stopped")
+    assert_same(fit(10, "stopped"), fit(10, "whole"))
+    assert said["WARNING"] == []
 
 
 def test_objects_that_are_gone_by_the_save_or_never_change_resume_without_a_word(said):
@@ -199,11 +270,11 @@ def test_objects_that_are_gone_by_the_save_or_never_change_resume_without_a_word
 def test_the_stock_trainer_refuses_a_lost_state_dict_until_the_module_answers_for_it():
     class Forgetting(fulmen.Module):
         def on_load_checkpoint(self, checkpoint):
-            pass
+            self.odd = Odd()
 
     (first := trainer(max_epochs=1)).fit(classifier(odd=Odd(), optim=sgd()), loader(DATA))
     first.save_checkpoint("saved.ckpt")
-    with pytest.raises(ValueError, match=r"odd\.state_dict\(\) holds.*on_load_checkpoint that does nothing"):
+    with pytest.raises(ValueError, match=r"odd\.state_dict\(\) holds.*set it anew in on_load_checkpoint"):
         trainer(max_epochs=2).fit(classifier(odd=Odd(), optim=sgd()), loader(DATA), ckpt_path="saved.ckpt")
     module = Forgetting(forward=classify, net=mlp(), odd=Odd(), optim=sgd())
     trainer(max_epochs=2).fit(module, loader(DATA), ckpt_path="saved.ckpt")
@@ -215,7 +286,7 @@ def test_check_and_explain_still_work_where_state_is_lost():
         return classifier(forward=remembering, memory=[], optim=sgd())
 
     report = fulmen.check(make(), loader(DATA))
-    assert "memory holds a Seen" in report.findings[0]
+    assert "memory holds an object of the class Seen" in report.findings[0]
     assert not any("checkpoint" in text for text in report.not_checked)
     fit_remembering(6)
     assert not fulmen.explain(make(), loader(DATA), run_dir="run", step=5).is_exact
@@ -231,7 +302,7 @@ def lost_on_the_second_rank():
         fulmen.fit(module, loader(DATA), run_dir="run", max_steps=steps, **FLAGS, **flags_for("ddp"))
 
     fit(1)
-    with pytest.raises(ValueError, match="memory holds a Seen"):
+    with pytest.raises(ValueError, match="memory holds an object of the class Seen"):
         fit(2)
 
 

@@ -73,7 +73,6 @@ class Ranks:
         self.size, self.copies = size, copies
         self.own = dist.get_rank() if size > 1 and dist.group.WORLD else 0
         self._wary_updates = _WARY_UPDATES
-        self._unfinished: Callable[[], object] | None = None  # See `tell`.
         self._group = _host_group(dist.group.WORLD, timeout) if size > 1 and dist.group.WORLD else None
 
     @classmethod
@@ -108,17 +107,10 @@ class Ranks:
         """
         return [value] if self.size == 1 else self.start_exchange(value, doing=doing, fix=fix)()
 
-    def tell(self, flag: bool) -> None:
-        """Take part in an `exchange` of flags without waiting for the others. The next exchange ends this one first."""
-        self._unfinished = self.start_exchange(flag)
-
     def start_exchange(self, value: T, *, doing: str | None = None, fix: str = _FIX) -> Callable[[], list[T]]:
         """Start an `exchange` in the background. Call the result for its values, before any other collective."""
         if self.size == 1:
             return lambda: [value]
-        if unfinished := self._unfinished:
-            self._unfinished = None
-            unfinished()  # It raises if another rank was doing something else.
         payload, capacity = pickle.dumps((doing, value)), _capacities.get(self._group, 1024)
         message = len(payload).to_bytes(_LENGTH_BYTES) + payload
         mine = torch.frombuffer(bytearray(message[:capacity].ljust(capacity, b"\0")), dtype=torch.uint8)

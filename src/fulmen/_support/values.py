@@ -66,6 +66,8 @@ def _describe(value: Any, known: Known, seen: _Seen) -> dict[str, Any]:
             content = torch.from_numpy(np.frombuffer(content, np.uint8).copy())
         name = "array" if isinstance(value, np.ndarray) else "scalar"
         return {"kind": name, "value": content, "dtype": value.dtype.str, "shape": value.shape}
+    if kind in (torch.Size, torch.device, torch.dtype):
+        return {"kind": "itself", "value": value}
     if kind is range:
         return {"kind": "range", "value": (value.start, value.stop, value.step)}
     if kind in _GENERATORS:
@@ -121,6 +123,8 @@ def _rebuild(saved: dict[str, Any], live: Any, device: torch.device, known: Know
             live[...] = array
             return live
         return array
+    if kind == "itself":
+        return value
     if kind == "range":
         return range(*value)
     if kind == "generator":
@@ -152,9 +156,12 @@ def _is_record(kind: Any) -> bool:
 
 
 def _type_named(name: str) -> Any:
-    """Find a class that stands at the top of a module which the program has imported."""
-    module, _, own_name = name.rpartition(".")
-    return vars(sys.modules[module]).get(own_name) if module in sys.modules else None
+    """Find a class that stands at the top of a module which the program has imported, or inside such a class."""
+    outer, _, own_name = name.rpartition(".")
+    if outer in sys.modules:
+        return vars(sys.modules[outer]).get(own_name)
+    holder = _type_named(outer) if outer else None
+    return vars(holder).get(own_name) if isinstance(holder, type) else None
 
 
 def _record_from(fields: Any, type_name: str, live: Any) -> Any:
@@ -242,7 +249,7 @@ def signature(value: Any, *, is_item: bool = False) -> object:
     Large tensors, and all inside containers, are told apart by their writes and not by their contents.
     """
     kind = type(value)
-    if kind in ATOMS or kind is range:
+    if kind in ATOMS or kind in (range, torch.device):
         return value if value == value else "nan"
     if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):  # A parameter's values are saved anyway.
         if is_item or is_large(value) or kind is not Tensor or value.is_meta:

@@ -64,8 +64,7 @@ class ModuleState(TypedDict):
     values: dict[str, Any]  # By the attribute's full name, as `_support/values.py` describes them.
     set_at_start: list[str]  # Those numbers and texts that the hooks before training have set, and nothing since.
     objects: dict[str, Any]  # The states of attributes that have a `state_dict`.
-    # What has changed and no checkpoint can hold, each with a phrase and any length that it had.
-    left_out: NotRequired[dict[str, tuple[str, int | None]]]
+    left_out: NotRequired[dict[str, str]]  # What has changed and no checkpoint can hold, each with a phrase.
 
 
 class EpochStart(TypedDict):

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 from fulmen._support.compare import digest
 from fulmen._support.ranks import Ranks
@@ -58,26 +57,21 @@ def in_step(
 ) -> Iterator[LoadedBatch]:
     """Give this rank's batches and then fillers, until all ranks' batches have ended.
 
-    Only a rank without a batch must know whether another has one. So the others say that they do, and go on.
-    Waiting here would make every batch as slow as the slowest rank's.
+    The ranks wait for each other at each batch, so that a filler is another rank's batch as it was read. That one is
+    the same after a resume, which matters where layers communicate.
 
     Args:
         batches: The epoch's, after the first `done`, which end at `position`.
         first_to_compare: Before the batch with this index, the ranks take it that each has one.
     """
-    filler: Any = None  # This rank's latest batch, or another's if it has had none.
     for index in itertools.count(done):
         loaded = next(batches, None)
         if index >= first_to_compare:
-            if loaded is not None and index > done:
-                ranks.tell(True)
-            elif any(have_one := ranks.exchange(loaded is not None)):
-                if index == done and not all(have_one):
-                    filler = ranks.broadcast(loaded and loaded.data, source=have_one.index(True))
+            have_one = ranks.exchange(loaded is not None)
+            if any(have_one) and not all(have_one):
+                filler = ranks.broadcast(loaded and loaded.data, source=have_one.index(True))
                 loaded = loaded or LoadedBatch(filler, True, {**position, "batches": index + 1})
         if loaded is None:
             return
         position = loaded.position
-        if loaded.data is not None:
-            filler = loaded.data
         yield loaded

@@ -16,7 +16,7 @@ from fulmen._support.batch import copied
 from fulmen.checkpoint.schema import EpochStart
 from fulmen.checkpoint.snapshot import on_cpu
 from fulmen.data.datamodule import DataModule
-from fulmen.engine import keeping
+from fulmen.engine import keeping, lost_state
 from fulmen.engine.attributes import own_scalars
 from fulmen.engine.hooks import Audience, Listener
 from fulmen.engine.module_state import load_states, states_of
@@ -39,7 +39,7 @@ class EpochHooks:
         if listeners := self._hooks.listeners(_START):
             scalars = copied(own_scalars(self._module))
             self.found_at_start = {"scalars": scalars, "objects": states_of(self._objects())}
-            self._call(listeners, {_START: ()}, self._training.progress.epoch)
+            self._call_start(listeners)
 
     def call_end(self, calls: Mapping[str, tuple[object, ...]], epoch: int, audience: Audience) -> None:
         self._call(self._hooks.listeners(*calls, audience=audience), calls, epoch)
@@ -52,7 +52,13 @@ class EpochHooks:
             if self.found_at_start:
                 self._set_scalars(self.found_at_start["scalars"])
                 load_states(self._objects(), self.found_at_start["objects"])
+            self._call_start(listeners)
+
+    def _call_start(self, listeners: list[Listener]) -> None:
+        with lost_state.noting_resets(self._module) as names:
             self._call(listeners, {_START: ()}, self._training.progress.epoch)
+        unsaved = self._training.setup.unsaved_state
+        unsaved.rebuilt |= unsaved.signatures(names)
 
     def _call(self, listeners: list[Listener], calls: Mapping[str, tuple[object, ...]], epoch: int) -> None:
         training = self._training

@@ -88,7 +88,9 @@ class Evaluator:
         self._evaluation = Evaluation(stage, self._run.adapter.metrics_of(stage))
         ranks.be_wary()
         self._isolate()
-        call_start_hooks()
+        traces = self._run.validation_traces
+        with traces.around_start_hooks() if traces else contextlib.nullcontext():
+            call_start_hooks()
 
     def end_epoch(self, call_epoch_end_hooks: Callable[[], None]) -> None:
         trainer = self._module.trainer
@@ -101,6 +103,8 @@ class Evaluator:
         traces = self._run.validation_traces
         with traces.undone_after_hooks() if traces else contextlib.nullcontext():
             call_epoch_end_hooks()
+        if traces:
+            traces.note_rebuilt()
         self._run.callback_log.add_to_results(trainer)
 
     def end(self, call_end_hooks: Callable[[], None]) -> None:

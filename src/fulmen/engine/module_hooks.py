@@ -19,7 +19,7 @@ from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint import frozen, hparams, migrate, portable, weights
 from fulmen.checkpoint.snapshot import loadable_settings, on_cpu
 from fulmen.checkpoint.writer import CheckpointWriter
-from fulmen.engine import keywords, meta_weights
+from fulmen.engine import keywords, lost_state, meta_weights
 from fulmen.engine.attach import attach
 from fulmen.engine.base import WORKING_DIR, ModuleBase
 from fulmen.engine.engine import Engine, engine_of
@@ -120,7 +120,8 @@ def on_load_checkpoint(engine: Engine, own: Own, checkpoint: dict[str, Any]) -> 
         frozen.put_back(checkpoint, engine.module)
     if engine.loop is None and engine.run.settings.edit_checkpoint:
         engine.run.settings.edit_checkpoint(checkpoint)
-    own()
+    with lost_state.noting_changes(engine.module, engine.run.set_by_load_hook):
+        own()
     engine.load_from(checkpoint)
 
 

@@ -5,13 +5,11 @@ containers, and ordinary buffers where ranks do not share them. DDP shares them 
 """
 
 import contextlib
-import inspect
 import math
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningDataModule, LightningModule
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -20,11 +18,12 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric, MetricCollection
 
-from fulmen._support import lightning, messages, secrets, values
+from fulmen._support import lightning, secrets, values
 from fulmen._support.names import WRAPPED, uncompiled
 from fulmen._support.sharding import is_sharded
 from fulmen.checkpoint.schema import ModuleState
 from fulmen.checkpoint.snapshot import is_loadable, loadable_settings, on_cpu
+from fulmen.engine import lost_state
 from fulmen.engine.attributes import names_set_by_user
 from fulmen.engine.forward.snapshot import Place, layers_of
 
@@ -32,7 +31,6 @@ _SAVED_ELSEWHERE = (nn.Module, type, LightningDataModule, DataLoader, Dataset, L
 _HPARAMS = "hparams."
 _DESCRIBED = "fulmen.described"  # The only key of a state that needed `values.to_saved`.
 _LARGEST_COUNTER = 64  # Elements.
-HOW_TO_KEEP = "Save it in on_save_checkpoint, and restore it in on_load_checkpoint."
 
 
 class _Copy(NamedTuple):
@@ -54,6 +52,7 @@ class UnsavedState:
         self.find_layers()
         self._at_first = self.signatures()
         self._at_train_start: dict[str, object] = {}
+        self.rebuilt: dict[str, object] = {}  # The signatures of what hooks make anew before anything can read it.
         self._as_loaded: dict[str, object] = {}
         datasets = {name: value for name, value in self.live().items() if isinstance(value, Dataset)}
         self._datasets = weakref.WeakValueDictionary(datasets)
@@ -126,8 +125,8 @@ class UnsavedState:
             except values.UnsavableError as kind:
                 unsaved.append(name)
                 is_data = type(value) in values.CONTAINERS or isinstance(value, Dataset)
-                if is_data and "." not in name and not is_from_start:
-                    left_out[name] = (f"{name} holds a {kind}", sized_len(value))
+                if is_data and "." not in name and not is_from_start and signature != self.rebuilt.get(name):
+                    left_out[name] = f"{name} holds an object of the class {kind}"
                 continue
             if is_from_start and type(value) in values.ATOMS:
                 state["set_at_start"].append(name)
@@ -136,29 +135,8 @@ class UnsavedState:
         _drop_private_flags(state["values"], beside=unsaved)
         if left_out:
             state["left_out"] = left_out
-            self._warn_of(text for text, _ in left_out.values())
+            lost_state.give_notice(self._module, left_out.values())
         return state
-
-    @property
-    def has_load_hook(self) -> bool:
-        """Whether the module has an `on_load_checkpoint`, in which it may restore what fulmen cannot save."""
-        return inspect.unwrap(type(self._module).on_load_checkpoint) is not LightningModule.on_load_checkpoint
-
-    def _warn_of(self, left_out: Iterable[str]) -> None:
-        """Give notice at the first such save, while the user can still mend what the checkpoints hold."""
-        if not self.has_load_hook:
-            text = f"{'; '.join(left_out)}, which no checkpoint can hold, so a resume will be refused. {HOW_TO_KEEP}"
-            messages.warn_once(text, topic="state that no checkpoint holds")
-
-    def lost_in(self, by_rank: Iterable[ModuleState]) -> list[str]:
-        """Describe what training had changed on any rank, and neither the checkpoint nor the module brings back.
-
-        A module's own hook is trusted with an attribute, unless that has a length which it had on no rank.
-        """
-        left_out = [(name, *entry) for saved in by_rank for name, entry in saved.get("left_out", {}).items()]
-        live = self.live() if left_out and self.has_load_hook else {}
-        restored = {name for name, _, length in left_out if name in live and length in (None, sized_len(live[name]))}
-        return sorted({text for name, text, _ in left_out if name not in restored})
 
     def load_state_dict(self, saved: ModuleState, *, hooks_decide: bool) -> None:
         """Put the saved values in.
@@ -272,9 +250,9 @@ def _drop_private_flags(saved: dict[str, Any], *, beside: list[str]) -> None:
             del saved[name]
 
 
-def _loadable_states(objects: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, tuple[str, int | None]]]:
+def _loadable_states(objects: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     """Return the states that a checkpoint can hold, and a phrase for each of the others."""
-    states, left_out = {}, dict[str, tuple[str, int | None]]()
+    states, left_out = {}, {}
     for name, state in objects.items():
         if is_loadable(plain := loadable_settings(state)):
             states[name] = plain
@@ -282,7 +260,7 @@ def _loadable_states(objects: Mapping[str, Any]) -> tuple[dict[str, Any], dict[s
         try:
             states[name] = {_DESCRIBED: values.to_saved(state)}
         except values.UnsavableError as kind:
-            left_out[name] = (f"{name}.state_dict() holds a {kind}", None)
+            left_out[name] = f"{name}.state_dict() holds an object of the class {kind}"
     return states, left_out
 
 

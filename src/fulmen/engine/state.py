@@ -23,12 +23,12 @@ from fulmen._support.values import set_apart
 from fulmen.checkpoint import format as checkpoint_format
 from fulmen.checkpoint.schema import CallbackState, PendingState, RankState, SharedState, TrainingState, UpdaterState
 from fulmen.checkpoint.snapshot import on_cpu
-from fulmen.engine import keeping, pruning
+from fulmen.engine import keeping, lost_state, pruning
 from fulmen.engine.attributes import own_numbers
 from fulmen.engine.epoch_hooks import EpochHooks
 from fulmen.engine.forward.snapshot import Snapshot, metrics_in_use
 from fulmen.engine.logging.carried_sums import Sums
-from fulmen.engine.module_state import HOW_TO_KEEP, states_of
+from fulmen.engine.module_state import states_of
 from fulmen.engine.optimization.optimizer_states import match_states
 from fulmen.engine.optimization.timing import UpdateSchedule
 from fulmen.engine.optimization.updater import Updater
@@ -207,16 +207,19 @@ class State:
 
     def refuse_lost_attributes(self) -> None:
         """Refuse to train on from a checkpoint that lacks something which training had changed in the module."""
-        settings, by_rank = self._settings, self._saved["ranks"] if self._saved else []
-        unsaved = self._training.setup.unsaved_state
-        lost = unsaved.lost_in(one["module"] for one in by_rank)
-        if not lost or settings.is_diagnosis:
+        training, settings = self._training, self._settings
+        if not self._saved or settings.is_diagnosis:
             return
-        problem = f"The checkpoint lacks state that training had changed, which would start again: {'; '.join(lost)}."
-        if not (settings.is_branch or settings.goes_on_anyway or unsaved.has_load_hook):
+        restored, has_hooks = set(training.run.set_by_load_hook), lost_state.saves_for_itself(self._module)
+        if has_hooks:  # Nobody can see whether an object's own state has been loaded.
+            restored.update(training.setup.unsaved_state.objects())
+        problem = lost_state.describe((one["module"].get("left_out", {}) for one in self._saved["ranks"]), restored)
+        if not (problem := max(self._ranks.exchange(problem))):
+            return
+        if not (settings.is_branch or settings.goes_on_anyway or has_hooks):
             raise ValueError(
-                f"{problem} {HOW_TO_KEEP} To go on without it, call fit with on_change='warn', or give the module an "
-                "on_load_checkpoint that does nothing."
+                f"{problem} {lost_state.HOW_TO_KEEP} To go on without it, call fit with on_change='warn', or set it "
+                "anew in on_load_checkpoint."
             )
         settings.report_change(problem)
 

@@ -63,6 +63,7 @@ class TrainerRun:
         self.wide_buffers = WideBuffers()
         self.validation_traces: ValidationTraces | None = None  # In a fit.
         self.reducer: Reducer | None = None  # The same.
+        self.set_by_load_hook: set[str] = set()  # The attributes that the module's `on_load_checkpoint` has set.
         self.runners: dict[str, ForwardRunner] = {}
 
     @property

@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
 from fulmen._support import lightning, messages, rng
+from fulmen._support.batch import duplicate
 from fulmen.data.batch_loader import BatchLoader
 from fulmen.data.changes import DataChanges
 from fulmen.data.datasets import can_seek
@@ -38,7 +39,7 @@ class TrainingData:
         self._source: object = None  # What Lightning had set up when `_loader` was made.
         self._length: int | None = None
         self._are_ranks_compared = False
-        self._spare: Any = None  # On several ranks, the latest batch that was not None.
+        self._spare: Any = None  # On several ranks, a copy of an early batch of the epoch, or of an earlier one.
 
     @property
     def loader(self) -> Loader:
@@ -216,9 +217,11 @@ class TrainingData:
         """Turn a batch that is None into a filler, since hooks and forward may wait for all ranks."""
         candidates = batch.data.batches if batch.is_in_passes else [batch.data]
         if found := [one for one in candidates if one is not None]:
-            self._spare = found[0]
+            if self._spare is None or not batch.index:
+                self._spare = duplicate(found[0])  # A step may change its batch.
         elif self._spare is not None:
-            batch.data = Passes([], [self._spare]) if batch.is_in_passes else self._spare
+            spare = duplicate(self._spare)
+            batch.data = Passes([], [spare]) if batch.is_in_passes else spare
             batch.is_filler = True
 
     def transfer(self, batch: Batch) -> Delivery | None:

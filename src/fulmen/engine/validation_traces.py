@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fulmen._support import values
 from fulmen._support.compare import write_mark
+from fulmen.engine import lost_state
 from fulmen.engine.forward.snapshot import Snapshot
 from fulmen.engine.module_state import UnsavedState
 
@@ -24,12 +25,26 @@ class ValidationTraces:
         self.of_training: set[str] = set()  # The attributes that training's forward has been seen to change.
         self._buffers: Snapshot | None = None  # From a validation's first batch to its end.
         self._attributes: dict[str, Any] = {}
+        self._reset: set[str] = set()  # The attributes that the current validation's start hooks have made anew.
 
     @contextlib.contextmanager
     def watching_training(self) -> Iterator[None]:
         before = self._unsaved.signatures()
         yield
         self.of_training |= {name for name, now in self._unsaved.signatures().items() if now != before.get(name, ...)}
+
+    @contextlib.contextmanager
+    def around_start_hooks(self) -> Iterator[None]:
+        hooks = ("on_validation_start", "on_validation_epoch_start")
+        if not any(lost_state.defines(self._module, hook) for hook in hooks):
+            yield
+            return
+        with lost_state.noting_resets(self._module) as self._reset:
+            yield
+
+    def note_rebuilt(self) -> None:
+        """Note at a validation's end what it has gathered from nothing. The next one will do the same."""
+        self._unsaved.rebuilt |= self._unsaved.signatures(self._reset)
 
     def before_forward(self, *, is_sanity_check: bool) -> None:
         """Copy the state at a validation's first batch. Before any training, every number and tensor counts."""

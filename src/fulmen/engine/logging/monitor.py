@@ -8,9 +8,7 @@ from fulmen._support.ranks import Ranks
 
 
 class MonitorTracker:
-    """`MonitorTracker` says when a monitored value is new: after a validation if that logs it, and else after a whole
-    epoch.
-    """
+    """`MonitorTracker` says when a monitored value is new: after a validation that logs it, or after an epoch."""
 
     def __init__(self, trainer: Trainer, ranks: Ranks) -> None:
         self.trainer = trainer

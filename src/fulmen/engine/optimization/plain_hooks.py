@@ -12,9 +12,7 @@ from fulmen._support import lightning
 
 
 class OptimizerHooks:
-    """`OptimizerHooks` calls `optimizer_step`, `optimizer_zero_grad` and `configure_gradient_clipping` with Lightning's
-    arguments.
-    """
+    """`OptimizerHooks` calls the module's hooks that step, zero and clip, with Lightning's arguments."""
 
     def __init__(self, module: LightningModule) -> None:
         self._module = module
