@@ -185,8 +185,8 @@ class Accumulator:
         """Return a copy of what optimizers with a `frequency` still have pending after an update."""
         pending: dict[str, list[Tensor | None]] = {}
         for managed in self.optimizers:
-            if managed not in self._spent and gradients.has_any(managed.parameters):
-                found = [parameter.grad for parameter in managed.parameters]
+            found = [parameter.grad for parameter in managed.parameters]
+            if managed not in self._spent and any(one is not None for one in found):
                 pending[managed.name] = [None if one is None else local_part(one).clone() for one in found]
         items = {name: one.clone() if isinstance(one, Tensor) else one for name, one in self.pending_items.items()}
         return {"normalizer": self.loss_normalizer, "items": items, "gradients": pending}

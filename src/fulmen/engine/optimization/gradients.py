@@ -21,11 +21,6 @@ def local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
     return values
 
 
-def has_any(parameters: Iterable[Tensor]) -> bool:
-    """Say whether any of these parameters has a gradient."""
-    return bool([True for parameter in parameters if parameter.grad is not None])
-
-
 def drop_unused(parameters: Sequence[Tensor], unused_by_rank: Sequence[Iterable[int]]) -> None:
     """Set the gradients that no rank had back to None. `unused_by_rank` has indices into `parameters`.
 

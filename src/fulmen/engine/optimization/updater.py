@@ -155,7 +155,7 @@ class Updater:
         if unused:
             gradients.drop_unused(parameters, [report.unused for report in reports])
             found = self._gradients(due)
-        items = list(map(sum, zip(*[report.items for report in reports], strict=True)))
+        items = [sum(counts) for counts in zip(*(report.items for report in reports), strict=True)]
         if waits and ranks.size > 1:
             terms = means.joined(report.terms for report in reports)
         losses = self.log.losses_in(terms)
@@ -177,8 +177,8 @@ class Updater:
         update = Update(
             step=moment.step,
             status="applied",
-            optimizers=tuple([one.managed.name for one in ready]),
-            num_items=sum([report.window_items for report in reports[:: ranks.copies]]),
+            optimizers=tuple(one.managed.name for one in ready),
+            num_items=sum(report.window_items for report in reports[:: ranks.copies]),
             ends_epoch=moment.ends_epoch,
             _losses=losses,
             _norms={
