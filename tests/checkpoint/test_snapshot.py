@@ -47,3 +47,9 @@ def test_the_file_loads_with_weights_only_and_resumes(optim):
     resumed = trainer(max_epochs=2)
     resumed.fit(classifier(optim=optim), loader(batches([4] * 3)), ckpt_path="a.ckpt")
     assert next(iter(resumed.optimizers[0].state.values()))["step"] == 6
+
+
+def test_a_lazy_conjugate_or_negative_keeps_its_values():
+    values = torch.tensor([1 + 2j, 3 - 4j])
+    copy = on_cpu([values, values.conj(), values.conj().imag], frozen=True)
+    assert [one.tolist() for one in copy] == [[1 + 2j, 3 - 4j], [1 - 2j, 3 + 4j], [-2, 4]]

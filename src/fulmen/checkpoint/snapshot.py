@@ -47,14 +47,14 @@ class _Copier:
             self.size += tensor.nbytes
             return tensor
         tensor = tensor.detach()
-        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_quantized or not tensor.numel():
+        if not _is_view_of_storage(tensor):
             self.size += tensor.numel() * tensor.element_size()
             return tensor.to("cpu", copy=True)
         storage = tensor.untyped_storage()
         key = (tensor.device, storage.data_ptr())
         if key not in self._copies:
             self.size += storage.nbytes()
-            if tensor.nbytes == storage.nbytes() and tensor.is_contiguous() and not _is_lazy_view(tensor):
+            if tensor.nbytes == storage.nbytes() and tensor.is_contiguous():
                 whole = tensor.to("cpu", copy=True)  # The usual case takes one call in place of four.
                 self._copies[key] = whole.untyped_storage()
                 return whole
@@ -63,9 +63,10 @@ class _Copier:
         return view.set_(self._copies[key], tensor.storage_offset(), tensor.size(), tensor.stride())
 
 
-def _is_lazy_view(tensor: Tensor) -> bool:
-    """Say whether a tensor's values are not those in its storage, as after `conj`."""
-    return tensor.is_conj() or tensor.is_neg()
+def _is_view_of_storage(tensor: Tensor) -> bool:
+    """Say whether a tensor's storage, shape and strides tell all about it. After `conj`, for one, they do not."""
+    is_dense = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
+    return is_dense and tensor.numel() > 0 and not (tensor.is_conj() or tensor.is_neg())
 
 
 def map_leaves(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
