@@ -1,6 +1,7 @@
 """What a dataset does inside a worker."""
 
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import time
 
 import numpy as np
 import pytest
+import torch
 
 import fulmen
 
@@ -51,3 +53,37 @@ def test_a_datasets_own_generator_draws_anew_in_each_worker_and_epoch():
     dataset.chance = np.random.default_rng(0)
     loader = fulmen.DataModule(dataset, batch_size=1, num_workers=2).train_dataloader()
     assert len({batch.item() for _ in range(2) for batch in loader}) == 8
+
+
+def tensors_of_every_kind(_):
+    grid = torch.arange(12.0).view(3, 4)
+    kinds = {"grid": grid, "column": grid[:, 1], "transposed": grid.T, "empty": grid[:0].clone(), "flags": grid > 5}
+    return kinds | {"half": grid.bfloat16(), "scalar": torch.tensor(3), "large": torch.arange(2.0**18)}
+
+
+def through_a_worker(collate):
+    return next(iter(fulmen.DataModule(range(2), batch_size=2, num_workers=1, collate_fn=collate).train_dataloader()))
+
+
+def test_tensors_arrive_from_a_worker_as_they_were_made():
+    arrived = through_a_worker(tensors_of_every_kind)
+    torch.testing.assert_close(arrived, tensors_of_every_kind(None), rtol=0, atol=0, check_stride=True)
+    assert arrived["grid"].data_ptr() % 64 == 0
+    assert arrived["large"].is_shared()
+    arrived["grid"].zero_()
+    assert not arrived["column"].any()
+
+
+def test_a_batch_may_have_more_small_tensors_than_the_process_may_open_files():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (512, limits[1]))
+    try:
+        arrived = through_a_worker(lambda _: [torch.tensor(number) for number in range(1000)])
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert list(map(int, arrived)) == list(range(1000))
+
+
+def test_a_batch_that_cannot_leave_its_worker_raises_and_does_not_hang():
+    with pytest.raises(TypeError, match="cannot pickle 'generator'"):
+        through_a_worker(lambda samples: (sample for sample in samples))

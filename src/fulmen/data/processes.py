@@ -14,6 +14,7 @@ from fulmen._support import rng
 from fulmen._support.batch import fields_of
 from fulmen.data.batching import Batching, Place
 from fulmen.data.loader import LoadedBatch
+from fulmen.data.parcel import Parcel
 from fulmen.data.worker_signals import context_for_workers, outlast_signals
 
 
@@ -50,9 +51,9 @@ def _start(batches: Dataset, batching: Batching, place: Place, **options: Any) -
     if options["num_workers"]:
         options["multiprocessing_context"] = context_for_workers(None)
         options["worker_init_fn"] = functools.partial(outlast_signals, then=batching.in_new_worker)
-    collate = _kept_from_pinning if batching.pin_memory else _unchanged
+    finish = functools.partial(_finish, pins=batching.pin_memory, is_in_worker=bool(options["num_workers"]))
     loader = DataLoader(
-        batches, batch_size=None, collate_fn=collate, pin_memory=batching.pin_memory, generator=generator, **options
+        batches, batch_size=None, collate_fn=finish, pin_memory=batching.pin_memory, generator=generator, **options
     )
     return _ending_workers(iter(loader))
 
@@ -74,15 +75,14 @@ class _OnDevice:
         self.batch = batch
 
 
-def _kept_from_pinning(loaded: Any) -> Any:
-    return _OnDevice(loaded) if _has_device_tensor(loaded) else loaded
+def _finish(loaded: Any, *, pins: bool, is_in_worker: bool) -> Any:
+    """Make a batch ready for its way through the `DataLoader`."""
+    if pins and _has_device_tensor(loaded):
+        loaded = _OnDevice(loaded)
+    return Parcel(loaded) if is_in_worker else loaded
 
 
 def _has_device_tensor(value: object) -> bool:
     if isinstance(value, torch.Tensor):
         return not value.is_cpu
     return any(_has_device_tensor(field) for _, field in fields_of(value))
-
-
-def _unchanged(loaded: Any) -> Any:
-    return loaded
