@@ -88,7 +88,7 @@ class Hooks:
             seen[name] += 1
             for hook in hooks:
                 base, first = (self._own_type, [self._context]) if hook in _OWN_HOOKS else (Callback, [trainer, module])
-                if (isinstance(callback, base) or hook != "on_metrics") and _defines(callback, hook, base):
+                if (isinstance(callback, base) or hook != "on_metrics") and defines(callback, hook, base):
                     function = functools.partial(getattr(callback, hook), *first)
                     if hook == "on_metrics":
                         function = functools.partial(self._with_metrics, function)
@@ -97,7 +97,7 @@ class Hooks:
                     yield Listener(callback, key, f"{name} {seen[same]}", hook, function, f"[Callback]{name}.{hook}")
                     seen[same] += 1
         for hook in hooks:
-            if hook not in _OWN_HOOKS and _defines(module, hook, LightningModule):
+            if hook not in _OWN_HOOKS and defines(module, hook, LightningModule):
                 label = f"[LightningModule]{type(module).__name__}.{hook}"
                 yield Listener(module, "module", "module", hook, getattr(module, hook), label)
 
@@ -179,6 +179,7 @@ class Hooks:
         rng.seed_on(self.module.device, self._backward_seed)
 
 
-def _defines(owner: object, hook: str, base: type) -> bool:
+def defines(owner: object, hook: str, base: type) -> bool:
+    """Say whether an object has another hook than that of its `base` class, be it from a subclass or set on it."""
     method = getattr(owner, hook, None)
     return callable(method) and getattr(method, "__func__", None) is not getattr(base, hook)

@@ -40,20 +40,21 @@ def noting_changes(module: LightningModule, names: set[str]) -> Iterator[None]:
             names.add(name)
 
 
-def defines(module: LightningModule, hook: str) -> bool:
+def _has_own(module: LightningModule, hook: str) -> bool:
+    """Say whether the user's class has this checkpoint hook. fulmen wraps both hooks, whether or not it has."""
     return inspect.unwrap(getattr(type(module), hook)) is not getattr(LightningModule, hook)
 
 
 def give_notice(module: LightningModule, phrases: Iterable[str]) -> None:
     """Warn at the first save that leaves something out, while the user can still mend what the checkpoints hold."""
-    if not defines(module, "on_load_checkpoint"):
+    if not _has_own(module, "on_load_checkpoint"):
         text = f"{'; '.join(phrases)}, which no checkpoint can hold, so a resume will be refused. {HOW_TO_KEEP}"
         messages.warn_once(text, topic="state that no checkpoint holds")
 
 
 def saves_for_itself(module: LightningModule) -> bool:
     """Say whether the module has both checkpoint hooks, and so may restore state in ways that cannot be seen."""
-    return defines(module, "on_save_checkpoint") and defines(module, "on_load_checkpoint")
+    return _has_own(module, "on_save_checkpoint") and _has_own(module, "on_load_checkpoint")
 
 
 def describe(left_out_by_rank: Iterable[Mapping[str, str]], restored: Collection[str]) -> str:

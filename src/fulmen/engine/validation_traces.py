@@ -8,12 +8,14 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from fulmen._support import values
 from fulmen._support.compare import write_mark
 from fulmen.engine import lost_state
 from fulmen.engine.forward.snapshot import Snapshot
+from fulmen.engine.hooks import defines
 from fulmen.engine.module_state import UnsavedState
 
 
@@ -36,7 +38,7 @@ class ValidationTraces:
     @contextlib.contextmanager
     def around_start_hooks(self) -> Iterator[None]:
         hooks = ("on_validation_start", "on_validation_epoch_start")
-        if not any(lost_state.defines(self._module, hook) for hook in hooks):
+        if not any(defines(self._module, hook, LightningModule) for hook in hooks):
             yield
             return
         with lost_state.noting_resets(self._module) as self._reset:
