@@ -62,6 +62,7 @@ def assert_resumes_exactly(build, steps=(7, 10, 11), **options):
     assert_same(ending("stopped", *steps), ending("whole"), exactly=True)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_hooks_change_holds(change, said):
     def build():
@@ -151,6 +152,7 @@ class WithOwnGenerator:
             yield X[rows] + self.generator.random(), Y[rows]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("make", [WithOwnGenerator, lambda: itertools.cycle(DataLoader(TensorDataset(X, Y), 3, True))])
 def test_an_iterable_that_goes_on_from_epoch_to_epoch_resumes(make):
     assert_resumes_exactly(lambda: {"given": classifier(), "on": make()}, limit_train_batches=5)
@@ -210,3 +212,42 @@ def test_a_batch_size_that_is_found_at_an_epochs_start_serves_that_epoch():
     trainer(max_epochs=1, callbacks=[Finder(max_trials=2), noting]).fit(classifier(optim=sgd()), data)
     assert data.batch_size != 10
     assert sizes == [data.batch_size] * (20 // data.batch_size)
+
+
+def double_accumulation(trainer, *_):
+    trainer.accumulate_grad_batches *= 2
+
+
+def clip_from_step_2(trainer, *_):
+    if trainer.global_step == 2:
+        trainer.gradient_clip_val = 0.01
+
+
+def accumulate_from_epoch_1(trainer, *_):
+    if trainer.current_epoch == 0:
+        trainer.accumulate_grad_batches = 2
+
+
+@pytest.mark.parametrize(
+    "hook, change",
+    [
+        ("on_train_start", double_accumulation),
+        ("on_train_epoch_start", double_accumulation),
+        ("on_train_epoch_end", accumulate_from_epoch_1),
+        ("on_train_batch_end", clip_from_step_2),
+    ],
+)
+def test_what_a_hook_sets_on_the_trainer_holds(hook, change):
+    def build():
+        data = fulmen.DataModule(TensorDataset(X, Y), batch_size=1)
+        return {"given": classifier(optim="SGD"), "on": data, "callbacks": [LambdaCallback(**{hook: change})]}
+
+    assert_resumes_exactly(build, steps=(3, 12, 23), max_epochs=-1, max_steps=26)
+
+
+def test_a_trainer_setting_that_the_user_changes_for_a_resume_holds():
+    data = DataLoader(TensorDataset(X, Y), batch_size=20)
+    (first := trainer(max_epochs=1, gradient_clip_val=1.0)).fit(classifier(optim="SGD"), data)
+    first.save_checkpoint("one.ckpt")
+    (second := trainer(max_epochs=2, gradient_clip_val=0.5)).fit(classifier(optim="SGD"), data, ckpt_path="one.ckpt")
+    assert (second.global_step, second.gradient_clip_val) == (2, 0.5)

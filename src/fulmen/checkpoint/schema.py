@@ -93,6 +93,7 @@ class SharedState(TypedDict):
     model: UpdaterState
     callbacks: dict[str, CallbackState]
     shown: ShownState
+    trainer_settings: NotRequired[dict[str, dict[str, Any]]]  # Each as it was given, and as hooks have left it.
     split_tests: dict[str, int]  # By `micro_batch_size`, on how many batches the split has been tested.
     global_phases: list[str | None]  # The phases that return a GlobalLoss.
     masks: dict[str, tuple[Tensor, Tensor]]  # Each pruned parameter's, with its unmasked values.

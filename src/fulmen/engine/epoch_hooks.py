@@ -102,3 +102,4 @@ class EpochHooks:
         training.data.changes.load_state_dict(data)
         training.flags.changes |= flags
         training.flags.apply()
+        training.trainer_settings.apply_loaded()

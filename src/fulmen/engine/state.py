@@ -93,6 +93,7 @@ class State:
                 for name, one in training.callback_networks.items()
             },
             "shown": training.shown.state_dict(),
+            "trainer_settings": training.trainer_settings.state_dict(),
             "split_tests": dict(training.split_tests),
             "global_phases": sorted(training.global_phases, key=str),
             "masks": pruning.masks_of(self._module),
@@ -188,7 +189,8 @@ class State:
         training.shown.load_state_dict(shared["shown"])
         pruning.prune_again(self._module, shared["masks"])
         training.global_phases.update(shared["global_phases"])
-        if not self._settings.is_branch:  # A branch may have another loss.
+        if not self._settings.is_branch:  # A branch may have another loss, and other hooks.
+            training.trainer_settings.load_state_dict(shared.get("trainer_settings", {}))
             training.split_tests.update(shared["split_tests"])
             training.runner.counter.load_state_dict(mine["counting"])
         training.setup.validation_traces.of_training.update(mine["set_by_forward"])
@@ -243,6 +245,7 @@ class State:
         training.setup.unsaved_state.note_train_start()
         if self._saved:
             self._restore_attributes(self._saved)
+            training.trainer_settings.apply_loaded()
         training.flags.begin(self._epoch_hooks.owners())
 
     def restore_callback(self, name: str, updater: Updater) -> None:

@@ -36,6 +36,7 @@ from fulmen.engine.optimization.updater import Updater
 from fulmen.engine.parallel import passes
 from fulmen.engine.progress import Progress
 from fulmen.engine.trainer_run import TrainerRun
+from fulmen.engine.trainer_settings import TrainerSettings
 from fulmen.engine.training_data import TrainingData
 
 
@@ -74,6 +75,7 @@ class Training:
         self.split_tests: dict[str, int] = {}  # By `micro_batch_size`, on how many batches the split has been tested.
         self.pass_buffers = setup.plan and PassBuffers(module, run.ranks, setup.plan.passes)
         self.flags = Flags(module)
+        self.trainer_settings = TrainerSettings(self.trainer)
         self.inspector = Inspector(run, self.optimizers, setup.unowned)
         self.monitors = MonitorTracker(trainer, run.ranks)
         self.shown = ShownValues(adapter, self.monitors, run.callback_log)
