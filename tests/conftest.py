@@ -1,5 +1,7 @@
 import logging
 import os
+import random
+from collections import defaultdict
 
 import pytest
 import torch
@@ -13,6 +15,20 @@ torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # For the scripts that tests start: idle threads spin on the other test's core.
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
 start_up.remember_entry_points()
+
+
+@pytest.hookimpl(tryfirst=True)  # `-m` must see the marks.
+def pytest_collection_modifyitems(items):
+    """A test with `quick_cases` keeps a seeded sample of its cases. The others become slow."""
+    cases_by_test = defaultdict(list)
+    for item in items:
+        mark = item.get_closest_marker("quick_cases")
+        if mark and not (item.get_closest_marker("slow") or item.get_closest_marker("gpu")):
+            cases_by_test[item.nodeid.partition("[")[0], mark.args[0]].append(item)
+    for (name, count), cases in cases_by_test.items():
+        random.Random(name).shuffle(cases)
+        for item in cases[count:]:
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

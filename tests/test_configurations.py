@@ -10,6 +10,7 @@ from tests.helpers import slow
 QUICK_SEEDS = (0, 1, 3, 4, 5, 6, 7, 8, 9)  # Seed 2 is a long one under FSDP2.
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("seed", [seed if seed in QUICK_SEEDS else slow(seed) for seed in range(48)])
 def test_a_stopped_run_ends_as_the_unbroken_one(seed):
     check(draw(seed))
@@ -34,6 +35,7 @@ def as_on_gpus():
     os.environ["TEST_BACKEND"] = "cpu:gloo"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [0, *map(slow, range(1, 6))])
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_a_stopped_run_as_on_gpus(strategy, number, as_on_gpus):
@@ -41,6 +43,7 @@ def test_a_stopped_run_as_on_gpus(strategy, number, as_on_gpus):
     check(configs[number])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [12, slow(13), slow(14)])
 def test_any_ranks_as_on_gpus(seed, as_on_gpus):
     check(draw(seed, any_ranks=True), [1], [2, 1, 2, 2])

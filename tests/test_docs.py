@@ -40,6 +40,7 @@ for cell in {cells!r}:
     assert re.findall(r"folder (\S+)", printed) == ["interactive", "interactive", "interactive-2", "interactive"]
 
 
+@pytest.mark.slow
 def test_the_first_example_prints_little_and_silences_nothing_else():
     after = """
 import logging, warnings

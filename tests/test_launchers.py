@@ -16,6 +16,7 @@ def torchrun(node, port):
     return ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", *where, SCRIPT, "ddp", "1", "2"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", [slow("ddp"), slow("ddp_spawn"), "ddp_fork", slow("two nodes")])
 def test_each_launcher_gives_one_large_batch(launcher):
     port = free_port()

@@ -188,6 +188,7 @@ def check(found, case):
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 
 
+@pytest.mark.quick_cases(8)
 @pytest.mark.parametrize("seed", [*range(50), *map(slow, range(50, 80))])
 def test_one_process(seed):
     check(with_fulmen(draw(seed)), draw(seed))
@@ -197,6 +198,7 @@ def run_cases(strategy, seeds):
     return [with_fulmen(draw(seed, 2, strategy == "fsdp"), **processes.flags_for(strategy)) for seed in seeds]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("strategy", "seeds"),
     [("ddp", range(100, 120)), ("fsdp", range(200, 203)), slow("ddp", range(120, 140)), slow("fsdp", range(203, 220))],

@@ -50,6 +50,7 @@ def check(results, name, seed, strategy=None):
     assert_same(resumed, whole, exactly=True)
 
 
+@pytest.mark.quick_cases(7)
 @pytest.mark.parametrize("seed", [0, 1, *map(slow, range(2, 6))])
 @pytest.mark.parametrize("name", RECIPES)
 def test_one_process(name, seed, said):
@@ -65,6 +66,7 @@ SHARDED = [name for name in RECIPES if RECIPES[name].can_be_sharded]
 QUICK_WHEN_SHARDED = ("gan", "clip")
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("name", "strategy", "seeds"),
     [

@@ -263,6 +263,7 @@ def fit_pairs(name, strategy, size):
     return processes.whole_weights(module.nets), run.callback_metrics["val_loss"], run.callback_metrics["train_loss"]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 @pytest.mark.parametrize(("name", "size"), [("clip", 17), ("moco", 17), ("captured scale", 19)])
 def test_a_rank_without_samples_and_the_order_of_rows(name, size, strategy):
@@ -357,6 +358,7 @@ def test_all_ranks_may_switch_to_one_together(strategy):
     assert_same(weights, Recipe({"": after_a_step}).by_hand(windows_of(data, 1)))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("stage", "strategy", "last", "seconds"),
     [("fit", "ddp", 1, 1), ("fit", "fsdp", 1, 1), ("validate", "ddp", 1, 1), ("validate", "ddp", 5, 100)],
@@ -420,6 +422,7 @@ def test_bad_input_is_refused_before_any_weight_changes(message):
     assert_same(module.nets, networks(), exactly=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["clip", slow("global phases")])
 def test_compiled(name):
     (module := RECIPES[name].module(micro_batch_size=3)).compile(backend="aot_eager")

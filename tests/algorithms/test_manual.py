@@ -65,6 +65,7 @@ def test_one_clipping_norm():
     assert_same(train(module, DATA, 2, callbacks=[defined("ClipTogether")["ClipTogether"](0.1)]), nets)
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("name", RECIPES)
 def test_check_and_the_batch_size_finder_take_every_recipe(name):
     (batch,) = draw_data([[800]])[0]

@@ -116,6 +116,7 @@ def under_the_stock_trainer(ranks):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, slow(3)])
 def test_special_cases_end_alike_on_every_rank(ranks):
     expected = under_the_stock_trainer(1)

@@ -75,6 +75,7 @@ def test_an_update_is_one_large_batch(deterministic, said):
     assert not said["WARNING"]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("ranks", "flags"), [(2, "ddp"), (2, "fsdp"), (3, {"devices": 3, "deterministic": True})])
 def test_also_on_ranks_among_which_the_passes_do_not_divide(ranks, flags):
     sources = [name for name in SOURCES if name != "workers"]

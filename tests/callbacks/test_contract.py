@@ -75,12 +75,14 @@ def check(case, strategy=None, stride=1):
     return sum(len(state["features"]) for state in running.predict(module, data()))
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("stride", [5, slow(1)])
 @pytest.mark.parametrize("case", CASES)
 def test_in_one_process(case, stride):
     assert check(case, stride=stride) == 5
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("case", "strategy", "stride"),
     [
@@ -125,6 +127,7 @@ def test_what_callbacks_own_comes_back_from_a_finished_run_and_a_checkpoint():
     assert trainer(callbacks=owners()).validate(model(), data(), ckpt_path=path, verbose=False) == [expected]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("strategy", ["fsdp", "fsdp_sharded"])
 def test_and_under_fsdp2(strategy):
     for _ in range(2):

@@ -83,6 +83,7 @@ def test_each_kind_is_averaged_or_copied(has_target):
     assert len(found["growing"]) == 4
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("has_target", [False, True])
 def test_such_averages_resume(has_target):
     def arguments():

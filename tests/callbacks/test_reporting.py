@@ -31,6 +31,7 @@ def test_once_per_validation_or_epoch(val, flags, expected):
     assert type(last["val_loss" if val else "train_loss"]) is float
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", ["fit", "stock", "async"])
 def test_only_once_that_moments_checkpoint_is_on_the_disk(kind, monkeypatch):
     def report(values):

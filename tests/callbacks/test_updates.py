@@ -66,6 +66,7 @@ def watched(strategy, policy):
     return [(u.step, u.status, u.optimizers, u.num_items, u.ends_epoch, u.loss, u.grad_norms) for u in watch.after]
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("policy", ["skip", "ignore"])
 @pytest.mark.parametrize("strategy", [None, "ddp", "fsdp"])
 def test_an_update_has_the_values_of_one_large_batch(strategy, policy):
@@ -143,6 +144,7 @@ def with_and_without(strategy, policy):
     return with_a_skip(strategy, policy, True), with_a_skip(strategy, policy, False)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("strategy", "policy"), [(None, "skip"), (None, "raise"), (None, "ignore"), ("ddp", "skip"), ("fsdp", "raise")]
 )
@@ -272,6 +274,7 @@ def ask(under_fit, strategy=None):
         trainer(max_epochs=1, callbacks=Ask(), **flags).fit(module, data)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("under_fit", [True, False])
 @pytest.mark.parametrize(("strategy", "step"), [(None, 2), ("ddp", 3), ("fsdp", 3)])
 def test_a_requested_checkpoint(under_fit, strategy, step):
@@ -291,6 +294,7 @@ def collectives_per_update():
     return [(collectives(hook, 40) - collectives(hook, 36)) / 4 for hook in ("on_after_update", "on_before_update")]
 
 
+@pytest.mark.slow
 def test_only_the_right_to_skip_costs_an_exchange():
     assert on_kept_ranks(collectives_per_update)[0] == [1, 2]
 

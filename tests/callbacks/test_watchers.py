@@ -32,6 +32,7 @@ def probe_a_frozen_model(strategy=None):
     return probe.state_dict(), run.callback_metrics, run.global_step
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("strategy", [None, "ddp", "fsdp"])
 def test_a_probe_equals_a_plain_loop_on_large_batches(strategy):
     backbone, (x, y), (val_x, val_y) = model(plain=True).backbone, columns(samples(21)), columns(samples(7, 1))
@@ -282,6 +283,7 @@ def write_texts(ranks):
     return ids
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_predictions_have_their_text_ids_beside_them(ranks):
     ids = on_ranks(write_texts, ranks, ranks=ranks)[0]

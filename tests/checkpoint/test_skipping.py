@@ -41,6 +41,7 @@ class FlushAt(lightning.Callback):
             writer.flush(trainer.strategy.checkpoint_io)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("keep_last", [1, 2, None])
 def test_only_what_nothing_keeps_is_skipped_and_the_newest_always_has_its_best(keep_last, monkeypatch):
     fit("blocking", keep_last=keep_last, plugins=[fulmen.CheckpointWriter(blocking=True)])

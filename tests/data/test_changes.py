@@ -70,6 +70,7 @@ def sorted_numbers(batches):
     return sorted(flat([numbers_in(batch) for batch in batches]))
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("name", CHANGES)
 def test_loaders_give_the_new_samples(name, workers):

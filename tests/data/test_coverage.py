@@ -49,6 +49,7 @@ HUGGING_FACE = {
 }
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", [slow("indexed"), "streamed", slow("shuffled"), "shuffled and mapped"])
 @pytest.mark.parametrize("workers", [0, slow(1)])
 def test_hugging_face_data_resumes_exactly(kind, workers):
@@ -319,6 +320,7 @@ def signalled_late_in_the_second_epoch(name):
         seen_in("run", RELOADED[name](), max_epochs=3, reload_dataloaders_every_n_epochs=1, callbacks=[sender])
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", RELOADED)
 def test_data_that_is_reloaded_in_each_epoch_resumes_after_a_signal(name):
     on_ranks(signalled_late_in_the_second_epoch, name, ranks=1)

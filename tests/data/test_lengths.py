@@ -69,6 +69,7 @@ def fit(train, val=None, *, stock=True, optim=None, callbacks=(), **flags):
     return list(map(flat, seen.epochs.values())), validations
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("real", "stock"), [(5, True), (5, False), (13, True), (13, False), (60, True)])
 def test_every_sample_is_trained_on_and_every_epoch_validated_once(kind, real, stock, said):
@@ -83,6 +84,7 @@ def test_the_short_batches_of_a_streams_workers_are_all_used():
     assert [sorted(one) for one in epochs + validations.samples] == [list(range(10))] * 4
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("real", "stops"), [(5, [3, 4]), (13, [3, 4, 5, 7, 12]), (50, [4, 20]), (None, [4, 5])])
 def test_a_resume_is_exact_on_either_side_of_the_stated_end(kind, real, stops, said):
@@ -97,6 +99,7 @@ def test_limit_train_batches_still_cuts(kind, real, limit, used):
     assert epochs == [list(range(used))] * 2 and validations.steps == [used // 2, used]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("real", [5, 13])
 def test_a_run_that_fit_has_stopped_at_any_step_misses_nothing(real):
     last, steps, samples = -(-real // 2), [], []
@@ -173,6 +176,7 @@ def uneven_ranks(sizes):
     return check_resumes(lambda: KINDS["plain stream"](8, sizes[rank()]), [3, 5], ranks=2)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("sizes", [(8, 12), (3, 8), (11, 5)])
 def test_a_rank_whose_stream_ends_first_runs_fillers(sizes):
     for size, epochs in zip(sizes, on_kept_ranks(uneven_ranks, sizes), strict=True):

@@ -72,6 +72,7 @@ DATA = {
 }
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("name", DATA)
 def test_draws_are_fresh_and_the_same_after_a_resume(name, said):
     whole, weights = run(DATA[name](), save_at=5, epochs=3)

@@ -165,6 +165,7 @@ def noisy(kind="module"):
     return module
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("kind", "data", "options"),
     [
@@ -240,6 +241,7 @@ class Unsavable(Replaying):
         return {"environment": object()}
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -371,6 +373,7 @@ class Stateful(Reading):
         self.number = state["number"]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", [Reading, Functional])
 @pytest.mark.parametrize("load", [DataLoader, fulmen.DataModule])
 def test_a_stream_that_reads_the_model_sees_the_current_weights_and_cannot_resume(kind, load, said):
@@ -399,6 +402,7 @@ def test_in_a_worker_it_is_refused():
         fit(module := Plain(), DataLoader(Reading(module.net), batch_size=None, num_workers=1), max_steps=3)
 
 
+@pytest.mark.slow
 def test_a_stream_that_only_asks_the_model_for_its_dtype_or_calls_a_frozen_one_resumes():
     class Asking(IterableDataset):
         def __iter__(self):
@@ -439,6 +443,7 @@ def on_the_module(module):
     return lambda module, number: module.agent(module, number)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "wrap", [lambda _: Agent(), in_a_lambda, lambda _: functools.partial(Agent.__call__, Agent()), on_the_module]
 )

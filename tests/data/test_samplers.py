@@ -51,6 +51,7 @@ def data(kind, batch_size=4, **options):
     return fulmen.DataModule(SAMPLES, batch_size=batch_size, seed=1, **KINDS[kind](), **options)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("kind", KINDS)
 def test_resumes_anywhere_and_ignores_workers(kind, said):
     epochs = check_positions(lambda: data(kind))

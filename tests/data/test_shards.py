@@ -30,6 +30,7 @@ def data(layout, buffer=0, **options):
     return fulmen.DataModule(shards, **{"batch_size": 4, "seed": 1, **options})
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("buffer", [0, 5])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_an_epoch_has_every_sample_once_whatever_the_workers_and_resumes_anywhere(layout, buffer, said):
@@ -81,6 +82,7 @@ def on_two_ranks(job):
     return [found[job.__name__] for found in one_launch()]
 
 
+@pytest.mark.slow
 def test_two_ranks_have_every_sample_once_and_resume():
     first, second = on_two_ranks(resumed_on_two_ranks)
     for layout, sizes in LAYOUTS.items():

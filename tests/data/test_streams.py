@@ -111,6 +111,7 @@ UNREPEATABLE = {
 }
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", UNREPEATABLE)
 def test_a_resume_says_once_that_it_is_not_exact(name, said):
     run(UNREPEATABLE[name](), save_at=3)
@@ -119,6 +120,7 @@ def test_a_resume_says_once_that_it_is_not_exact(name, said):
     assert ["cannot resume exactly" in text for text in said["WARNING"]] == [True]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", ["stream", "plain", "shards"])
 def test_fit_says_it_once_too(name, said):
     for steps in (3, 6):

@@ -66,6 +66,7 @@ def probed_in_passes(ranks):
     return [probed(ranks, *case, batch_size=4, global_batch_size=20) for case in ((False, [8]), (False, [5, 8]))]
 
 
+@pytest.mark.slow
 def test_a_probe_that_never_waits_has_the_same_bits_on_any_ranks_and_after_a_resume():
     whole, resumed = on_kept_ranks(probed_in_passes, 3, ranks=3)[0]
     alone, waiting = (probed(1, waits, [8], batch_size=4, global_batch_size=20) for waits in (False, True))
@@ -187,6 +188,7 @@ def shards_under_tensor_parallelism(replicas):
     return seen[: 24 // replicas]  # The run ends with one more forward, for its recipe.
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_shards_under_tensor_parallelism_give_each_sample_once(replicas):
     seen = on_ranks(shards_under_tensor_parallelism, replicas, ranks=2 * replicas)

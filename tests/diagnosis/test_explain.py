@@ -43,12 +43,14 @@ def noisy():
     return noisy_module(), data
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("step", [0, 3, 7, 14])
 def test_any_step_of_a_run_with_everything_random_is_exact(step):
     fit(*noisy(), max_epochs=3, accumulate_grad_batches=2, callbacks=[EMA("net")])
     assert fulmen.explain(*noisy(), run_dir="run", step=step, callbacks=[EMA("net")]).is_exact
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", ["module", "plain"])
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
 def test_it_changes_neither_the_folder_nor_the_module(kind, precision):

@@ -248,6 +248,7 @@ def run_job(job, run_dir, **more):
     return module, fit(module, data, run_dir, **(options[0] if options else {}), **more)
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_named_when_it_happens(name, said):
     job, sample, cause, layer, step = FAULTS[name]
@@ -264,6 +265,7 @@ def test_a_planted_fault_is_named_when_it_happens(name, said):
     assert Path("run/metrics.csv").read_text() == Path("unexamined/metrics.csv").read_text()
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("name", [slow(name) if number % 4 else name for number, name in enumerate(FAULTS)])
 def test_explain_says_the_same_afterwards(name):
     job, sample, cause, layer, _ = FAULTS[name]
@@ -403,6 +405,7 @@ UNREADABLE = {
 }
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", list(UNREADABLE)[:-1])
 def test_an_unreadable_sample_is_named_in_its_error(name):
     data, text = UNREADABLE[name]

@@ -64,6 +64,7 @@ class States(Callback):
         self.by_step[update.step + 1] = copy.deepcopy(state), optimizer.param_groups[0]["lr"]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("change", [-1000, math.nan])
 def test_it_puts_back_weights_averages_moments_and_the_scale_and_the_schedule_goes_on(change, said):
     callbacks = [Wrecking(change), Rollback(every=15), EMA("net", decay=0.9), states := States()]
@@ -79,6 +80,7 @@ def test_it_puts_back_weights_averages_moments_and_the_scale_and_the_schedule_go
     assert 'id="rollback"' in Path("curves.svg").read_text() and "rollbacks" in Path("run/summary.md").read_text()
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", ["plain", "manual"])
 @pytest.mark.parametrize("change", [-1000, math.nan])
 def test_it_heals_a_lightning_module(kind, change):

@@ -120,6 +120,7 @@ def test_a_hung_worker_prints_its_stack(said, capfd):
     assert "waiting for its loader" in said["WARNING"][0] and " in nap\n" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("what", ["first step", slow("validation"), slow("compiling")])
 def test_long_work_is_no_stall(what, said):
     def slow_compiler(graph, inputs):

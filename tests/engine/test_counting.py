@@ -91,6 +91,7 @@ def fit(module, data, val=None, **options):
     return fulmen.fit(module, data, val, **{"run_dir": "run", **options})
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize(
     ("kind", "split"),
     [("module", "both"), ("plain", "accumulation"), *(slow(kind, "micro-batches") for kind in ("module", "plain"))],
@@ -129,6 +130,7 @@ def on_two_ranks(kind, strategy, name):
     return whole_weights(module), result.metrics["val_loss"]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("kind", "strategy"), [("module", "ddp"), ("plain", "ddp"), ("module", "fsdp")])
 def test_it_is_exact_on_two_ranks(kind, strategy):
     for name in ("weights and padding", "selected elements"):
@@ -162,6 +164,7 @@ def test_a_batch_whose_rows_are_not_its_samples(form, loss):
     assert_same(module.net, by_hand(function, X, padded()))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("micro", [None, 4])
 @pytest.mark.parametrize("name", ["Llama", "Mixtral"])
 def test_a_transformers_loss_in_a_dict(name, micro):
@@ -206,6 +209,7 @@ NO_MEANS = {
 }
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("kind", ["module", "plain"])
 @pytest.mark.parametrize("split", SPLITS)
 def test_a_mean_over_a_mask_is_refused_until_it_is_counted(kind, split):
@@ -221,6 +225,7 @@ def test_a_mean_over_a_mask_is_refused_until_it_is_counted(kind, split):
     assert_same(unsplit.net, module.net)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", NO_MEANS)
 def test_a_loss_that_is_no_mean_is_averaged_over_batches_and_never_cut(name, said):
     function = NO_MEANS[name]
@@ -293,6 +298,7 @@ def connectionist(net, x, _):
     return F.ctc_loss(net(x).log_softmax(-1).transpose(0, 1), torch.tensor([[1, 2]] * len(x)), *lengths)
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("split", SPLITS)
 @pytest.mark.parametrize("function", [diffusion, seldom_dropping, variational, connectionist])
 def test_ordinary_losses_run_unedited(function, split, said):

@@ -102,6 +102,7 @@ def ending(case, run_dir, *steps):
     return ending_of(module, result.trainer)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("steps", [[7, 8], slow([5]), slow([2, 14])], ids=str)  # An epoch has five.
 @pytest.mark.parametrize("case", ACTIONS)
 def test_a_resumed_run_ends_as_the_unbroken_one(case, steps):

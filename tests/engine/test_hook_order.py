@@ -168,6 +168,7 @@ CASES = {
 }
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("case", CASES)
 def test_hooks_are_called_as_by_lightnings_own_loop(case):
     assert_same_calls(calls_of(fulmen.Module, **CASES[case]), calls_of(Automatic, **CASES[case]))
@@ -179,6 +180,7 @@ def with_fulmens_loop(**flags):
     return made
 
 
+@pytest.mark.quick_cases(5)
 @pytest.mark.parametrize("case", CASES)
 def test_a_plain_modules_hooks_are_too(case):
     found = calls_of(Automatic, make_trainer=with_fulmens_loop, **CASES[case])

@@ -47,6 +47,7 @@ def train_on_a_rank(strategy, accumulation, missing):
     return whole_weights(module.net)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("accumulation", "missing"), [(1, 1), (2, 2), (2, 1)])
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_on_one_of_two_ranks(strategy, accumulation, missing):

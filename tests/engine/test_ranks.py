@@ -264,6 +264,7 @@ def train_blocks_and_resume(strategy):
     return train_blocks(strategy), [train_blocks(strategy, f"{strategy}False/step={step}.ckpt")[0] for step in (1, 5)]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("strategy", ["fsdp", "fsdp_sharded"])
 def test_fsdp2_and_its_checkpoints_match_ddp(strategy):
     expected, _ = on_kept_ranks(train_blocks, "ddp")[0]

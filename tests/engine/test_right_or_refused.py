@@ -355,6 +355,7 @@ def branching(where, step):
         return str(error)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("where", ["inside", "between"])
 def test_sharded_ranks_must_take_the_same_branch(where):
     for step in (0, 27):

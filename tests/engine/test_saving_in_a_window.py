@@ -55,6 +55,7 @@ def run(*savers, ckpt_path=None):
     return ending_of(module, running), counter.seen
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("hook", "batch", "start"),
     [

@@ -55,6 +55,7 @@ def resumed_and_whole(make, data=DATA, flags=dict):
     return ends[1:]
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     "kind",
     [
@@ -325,6 +326,7 @@ def test_a_keyword_that_forward_uses_on_the_cpu_stays_usable():
     assert (module(None), module.cpu().cuda().table.is_cpu) == ({"sum": 3}, True)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "hook",
     ["on_train_start", "on_train_epoch_start", "on_train_batch_start", "on_train_batch_end", "on_train_epoch_end"],

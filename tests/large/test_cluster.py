@@ -58,6 +58,7 @@ def preempted(count):
         assert "step=3" in str(fulmen.Run("store").checkpoints)  # A launcher ends the job when any rank has exited.
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("count", [1, 2])
 def test_the_last_checkpoint_reaches_the_mirror_before_the_requeue_kills_the_job(count):
     Path("scontrol").write_text("#!/bin/sh\nkill -9 $(cat pid0)\n")

@@ -26,8 +26,9 @@ def test_a_keyword_follows_a_network_that_is_on_the_device_already():
 
 def test_a_batch_that_is_on_a_device_is_not_pinned():
     on_device, on_host = (LoadedBatch({"x": [torch.ones(2, device=one)]}, False, {}) for one in ("meta", "cpu"))
-    assert worker_processes._kept_from_pinning(on_host) is on_host
-    (passed,) = worker_processes._ending_workers(iter([pin_memory(worker_processes._kept_from_pinning(on_device))]))
+    assert worker_processes._finish(on_host, pins=True, is_in_worker=False) is on_host
+    hidden = worker_processes._finish(on_device, pins=True, is_in_worker=False)
+    (passed,) = worker_processes._ending_workers(iter([pin_memory(hidden)]))
     assert passed is on_device
 
 

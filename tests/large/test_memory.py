@@ -93,6 +93,7 @@ def stopped_resumed_and_repeated(case):
     return watcher.most, [whole_weights(one.net) for one in modules]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("case", CALLBACKS)
 def test_with_sharded_checkpoints_only_rank_0_holds_the_whole_model_and_only_once(case):
     (on_first, _), (on_second, finals) = on_kept_ranks(stopped_resumed_and_repeated, case)
@@ -141,6 +142,7 @@ def resumed_from_one_file():
     fit_deep("file", "copies", is_sharded=False)
 
 
+@pytest.mark.slow
 def test_the_copies_that_callbacks_keep_come_back_from_one_file_too():
     on_kept_ranks(resumed_from_one_file)
     fit_deep("one", "copies", ranks=1)
@@ -183,6 +185,7 @@ def checksums_read(is_sharded):
     return counted.call_count
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("is_sharded", [False, True])
 def test_only_rank_0_verifies_checksums(is_sharded):
     first, second = on_kept_ranks(checksums_read, is_sharded)

@@ -102,6 +102,7 @@ def fine_tuned_with_a_stop():
     return whole
 
 
+@pytest.mark.slow
 def test_a_pretrained_model_with_a_lora_loads_trains_and_resumes_in_shards():
     (base := llama()).to(torch.bfloat16).save_pretrained("base", max_shard_size="10KB")
     llama().save_pretrained("other")

@@ -77,6 +77,7 @@ KINDS = {
 }
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", KINDS)
 def test_33_samples_in_batches_of_32_are_one_large_batch(kind, said):
     make_samples, collate, forward, make_net, micro_batch_size = KINDS[kind]

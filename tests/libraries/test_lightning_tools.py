@@ -75,6 +75,7 @@ def test_a_callback_does_what_it_does_for_a_plain_module(name):
     assert_same(ours, plain)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", ["EarlyStopping", "LearningRateMonitor", "Timer", "WeightAveraging"])
 def test_and_under_fit_with_a_resume(name):
     for epochs in (1, 3):

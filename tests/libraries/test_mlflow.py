@@ -1,11 +1,13 @@
 import os
 from pathlib import Path
 
+import pytest
 from lightning.pytorch.loggers import MLFlowLogger
 
 from tests.run.sweeps import fit, module
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_changed_parameters():
     os.environ.update(MLFLOW_ALLOW_FILE_STORE="true", MLFLOW_DISABLE_TELEMETRY="true")
     run_id = None

@@ -53,6 +53,7 @@ def by_hand(make_optimizer, make_scheduler=None, width=6):
     return net
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("name", sorted(subclasses(torch.optim, torch.optim.Optimizer) - {"LBFGS", "SparseAdam"}))
 def test_optimizers(name, said):
     fused = {"fused": True} if name in ("Adam", "AdamW", "SGD", "Adagrad") else {}
@@ -95,6 +96,7 @@ def test_no_scheduler_is_left_out():
     assert subclasses(lrs, lrs.LRScheduler) - SCHEDULERS.keys() == {"ReduceLROnPlateau"}  # In test_schedules.py.
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_schedulers(name, said):
     given = SCHEDULERS[name]

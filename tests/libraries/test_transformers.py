@@ -82,6 +82,7 @@ def split(name, batch_size, micro_batch_size=None, **flags):
     return module.model.state_dict(), run.callback_metrics["val_loss"].item()
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("sizes", [(1, None), (5, 2)], ids=["accumulated", "micro-batches"])
 def test_a_models_own_output_is_weighed_by_its_tokens(name, sizes, said):
@@ -94,6 +95,7 @@ def on_two_ranks():
     return split("GPT-2", 3, **flags_for("ddp"))
 
 
+@pytest.mark.slow
 def test_and_on_two_ranks():
     assert_same(on_ranks(on_two_ranks)[0][0], large_batch("GPT-2")[0])
 
@@ -152,6 +154,7 @@ def test_lora_with_dropout_resumes_exactly(said):
     assert said["WARNING"] == []
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", [*MODELS, "with dropout"])
 def test_check_finds_nothing_in_a_healthy_model(name):
     module = fulmen.Module(forward=as_it_comes, model=gpt2(0.1) if name == "with dropout" else build(name))

@@ -15,6 +15,7 @@ from tests.run.stops import FLAGS, ending_of
 pytestmark = pytest.mark.filterwarnings("ignore")  # Lightning's advice on the drawn settings.
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("seed", [*range(60), *map(slow, range(60, 400))])
 def test_a_drawn_module_trains_as_under_lightnings_trainer(seed):
     case, their_log, our_log = draw(seed), Rows(), Rows()
@@ -30,6 +31,7 @@ def test_a_drawn_module_trains_as_under_lightnings_trainer(seed):
     torch.testing.assert_close(our_log.rows, their_log.rows, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("seed", [*range(10), *map(slow, range(10, 100))])
 def test_a_drawn_module_resumes_to_the_bit_from_any_checkpoint(seed):
     case = draw(seed)

@@ -36,6 +36,7 @@ TOOLS = {
 }
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("tool", TOOLS)
 def test_a_callback_gives_what_it_gives_under_lightnings_trainer(tool):
     theirs, their_log, ours, our_log = WithBackbone(), Rows(), WithBackbone(), Rows()
@@ -47,6 +48,7 @@ def test_a_callback_gives_what_it_gives_under_lightnings_trainer(tool):
     assert_same(fulmen.Run("run").load_into(WithBackbone()), theirs)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("tool", TOOLS)
 def test_a_run_with_a_callback_resumes_to_the_bit(tool):
     def train(**options):
@@ -56,6 +58,7 @@ def test_a_run_with_a_callback_resumes_to_the_bit(tool):
     assert_resumes_exactly(train, every=5)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "settings",
     [{"monitor": "val_loss", "save_top_k": 2, "save_last": True}, {"every_n_train_steps": 4, "save_top_k": -1}],
@@ -111,6 +114,7 @@ def test_every_precision_trains_as_under_lightnings_trainer(precision):
     assert_same(ours, theirs, **({"rtol": 0, "atol": 0.01} if precision == "bf16-true" else {}))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("part", ["module", "network"])
 def test_a_compiled_module_trains_and_its_checkpoints_load_uncompiled(part):
     theirs, ours, compile_it = Classifier(), Classifier(), functools.partial(torch.compile, backend="aot_eager")

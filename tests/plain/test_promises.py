@@ -48,6 +48,7 @@ class WithLBFGS(Classifier):
         return torch.optim.LBFGS(self.parameters(), lr=0.2, max_iter=3)
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("kind", [Classifier, Masked, Contrastive, WithLBFGS])
 @pytest.mark.parametrize(
     ("batch_size", "options"),
@@ -79,6 +80,7 @@ class Remembering(Classifier):
         self.losses.clear()
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", [Remembering, Adversarial])
 def test_a_run_resumes_to_the_bit(kind):
     def train(**options):
@@ -399,6 +401,7 @@ class Lazy(Classifier):
         self.head.reset_parameters = lambda: [nn.init.constant_(one, 0.1) for one in self.head.parameters()]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", [Restless, Switching, WithoutOptimizer, Lazy])
 def test_it_trains_as_under_lightning_and_resumes(kind):

@@ -77,6 +77,7 @@ class WithoutForward(Noisy):
         return F.cross_entropy(self.scale * self.head(self.body(batch[0])), batch[1])
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("kind", "strategy", "options"),
     [

@@ -200,6 +200,7 @@ def fit_on_a_rank():
     return ends
 
 
+@pytest.mark.slow
 def test_two_ranks_end_with_the_best_weights_and_export_them_whole():
     expected = nn.ModuleDict({"net": train_by_hand(mlp(), DATA * 2)})
     for ends in on_ranks(fit_on_a_rank):

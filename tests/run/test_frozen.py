@@ -44,6 +44,7 @@ def stopped_and_whole(flags):
     return whole_weights(resumed.net), whole_weights(whole.net)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("flags", ["32-true", "bf16-true", "callbacks", "ddp", "fsdp"])
 def test_frozen_parameters_are_left_out_and_the_run_resumes_exactly(flags):
     resumed, whole = on_ranks(stopped_and_whole, flags)[0] if flags in ("ddp", "fsdp") else stopped_and_whole(flags)

@@ -66,6 +66,7 @@ def fit(module, *data, stop=None, callbacks=(), **options):
         return None
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("state", ["finished", "killed"])
 @pytest.mark.parametrize(
     ("setting", "edits"),
@@ -126,6 +127,7 @@ def with_outside_state(kind):
     return Reader(), setter
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", ["callback", "closure", "gradient hook"])
 def test_what_a_start_hook_sets_outside_the_module_is_no_edit(kind):
     modules = []

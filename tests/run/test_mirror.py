@@ -113,6 +113,7 @@ def until_killed(url, environment):
     fit(mirror=url, callbacks=At(9, lambda: (wait_for(url, 8), os.kill(os.getpid(), signal.SIGKILL))), **OPTIONS)
 
 
+@pytest.mark.quick_cases(1)
 def test_a_run_that_is_killed_and_loses_its_disk_ends_with_the_same_bits(url, tmp_path, said, capsys):
     job = processes.start(until_killed, url, dict(os.environ), ranks=1, folder=tmp_path)
     assert processes.wait(job, tmp_path) == [-9]
@@ -327,6 +328,7 @@ def test_a_mirror_that_has_lost_a_checkpoint_or_is_a_file_says_so():
         fit("new", mirror="store/a/summary.md")
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("stalls_at", [*range(0, 24, 5), *(slow(at) for at in range(24) if at % 5)])
 def test_a_start_that_wakes_after_a_later_one_has_finished_changes_nothing(stalls_at, flaky, monkeypatch):
     calls, wake = itertools.count(), threading.Event()

@@ -156,6 +156,7 @@ def test_logged_names_stay_text():
     assert len(rows) == 2 and not any(cell.startswith("=") for cell in header)
 
 
+@pytest.mark.slow
 def test_a_long_log_is_resumed_without_being_held_in_memory():
     result = fit(max_epochs=1)
     logger, names = result.trainer.loggers[-1], [f"value_{number}" for number in range(10)]

@@ -55,6 +55,7 @@ SHARES = {  # Of the first rate, at a step, with a gamma of 0.8.
 }
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("kind", SHARES)
 def test_a_resume_takes_the_new_settings(kind, said):
     with pytest.raises(InterruptedError):
@@ -66,6 +67,7 @@ def test_a_resume_takes_the_new_settings(kind, said):
     assert not any("reach" in text for text in said["WARNING"])
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", SHARES)
 def test_the_same_settings_resume_to_the_bit(kind):
     options = {"max_epochs": 4, "resume_hparams": "config"}

@@ -11,6 +11,7 @@ RECOVERS = [3.0, 4.0, 4.0, 2.0, 1.0, 5.0, 5.0, 5.0]
 FLAT = [3.0] + [4.0] * 7
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("crashes", [(), (12, 17)])
 @pytest.mark.parametrize("by", ["patience", "listener"])
 @pytest.mark.parametrize(

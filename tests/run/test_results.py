@@ -436,6 +436,7 @@ class OtherOwn(Own):
         return torch.optim.SGD(self.parameters(), lr=0.5)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("make", "named"),
     [

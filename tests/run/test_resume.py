@@ -65,6 +65,7 @@ STOCK_CASES = {
 }
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("case", "stride"), [*((case, 5) for case in STOCK_CASES), *(slow(case, 1) for case in STOCK_CASES)]
 )
@@ -81,6 +82,7 @@ def check_on_a_rank(strategy, stride):
     return True
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("stride", [5, slow(2)])
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_ranks_resume_from_every_stop_point(strategy, stride):
@@ -109,6 +111,7 @@ FIT_CASES = {
 QUICK_FIT_CASES = ("data module", "shuffled", "state")
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("case", [case if case in QUICK_FIT_CASES else slow(case) for case in FIT_CASES])
 def test_fit_resumes_from_every_checkpoint(case):
     data, options = FIT_CASES[case]

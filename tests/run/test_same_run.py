@@ -101,6 +101,7 @@ def refusals(kind, ranks, setting, edits):
     return found
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("state", STATES)
 @pytest.mark.parametrize(("kind", "ranks", "setting"), KINDS)
 def test_a_harmful_edit_is_refused_and_nothing_is_written(kind, ranks, setting, state):
@@ -132,6 +133,7 @@ def reruns(kind, ranks, setting, state, cases):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", STATES)
 @pytest.mark.parametrize(("kind", "ranks", "setting"), KINDS)
 def test_a_harmless_edit_resumes_without_a_word(kind, ranks, setting, state):
@@ -171,6 +173,7 @@ def experiments(kind, ranks, state):
     return found
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("state", ["finished", "killed"])
 @pytest.mark.parametrize(("kind", "ranks"), [("module", 1), ("plain", 1), slow("module", 2), slow("manual", 2)])
 def test_each_experiment_gets_its_folder_and_finds_it_again(kind, ranks, state):
@@ -194,6 +197,7 @@ def test_choosing_among_siblings_that_differ_only_in_their_code_reads_two_runs()
     assert {call.args[0].parent.parent.name for call in read.call_args_list} == {"a", "a-7"}
 
 
+@pytest.mark.slow
 def test_spawned_ranks_move_on_to_a_sibling_too():
     script = """
 import sys, torch, fulmen
@@ -213,6 +217,7 @@ if __name__ == "__main__":
     assert re.findall(r"^folder (.*)", printed.stdout, re.M) == ["train", "train-2", "train"], printed.stderr
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("edit", ["lr", "constant"])
 def test_overwrite_starts_again_and_keeps_the_users_files(edit):
     Script().fit(mirror="mirror", max_epochs=3)

@@ -71,6 +71,7 @@ MODULES = {
 }
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", MODULES)
 def test_no_file_and_no_logger_gets_a_secret(kind, said):
     for epochs in (1, 2):

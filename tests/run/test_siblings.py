@@ -114,6 +114,7 @@ def test_validate_every_counts_steps_across_epochs(accumulation, expected):
     assert_same(last_weights(result), last_weights(fit("plain", **options)), exactly=True)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("stop", [5, 6, *(pytest.param(stop, marks=pytest.mark.slow) for stop in (4, 10, 11))])
 @pytest.mark.parametrize("every", [2, 5])
 def test_validate_every_resumes_anywhere(every, stop):

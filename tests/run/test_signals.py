@@ -48,6 +48,7 @@ def saved():
     return [path.name for path in Path("run/checkpoints").glob("*.ckpt")]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("number", "ranks"), [(signal.SIGTERM, 1), (signal.SIGINT, 1), (signal.SIGUSR1, 1), (signal.SIGTERM, 2)]
 )
@@ -130,6 +131,7 @@ def train_and_send(run_dir, ranks, *send):
     )
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_signal_in_validation_saves_within_a_batch(ranks):
     assert exit_codes(train_and_send, "run", ranks, "on_validation_batch_start", ranks=ranks) == [143] * ranks
@@ -180,6 +182,7 @@ def train_with_workers(number, is_plain):
     fit_in("run", lambda: [data], classifier(), max_epochs=2, accumulate_grad_batches=5, callbacks=SendToEach(number))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("is_plain", [True, False])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_to_every_process_saves_and_requeues_once(number, is_plain):
