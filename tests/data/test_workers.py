@@ -1,5 +1,6 @@
 """What a dataset does inside a worker."""
 
+import multiprocessing
 import os
 import resource
 import signal
@@ -12,6 +13,7 @@ import pytest
 import torch
 
 import fulmen
+from tests.processes import CONTEXT
 
 
 def ended_by_subprocess():
@@ -85,5 +87,28 @@ def test_a_batch_may_have_more_small_tensors_than_the_process_may_open_files():
 
 
 def test_a_batch_that_cannot_leave_its_worker_raises_and_does_not_hang():
-    with pytest.raises(TypeError, match="cannot pickle 'generator'"):
+    with pytest.raises(TypeError, match=r"cannot send its batch.*cannot pickle 'generator'.*num_workers=0"):
         through_a_worker(lambda samples: (sample for sample in samples))
+
+
+def die_with_unread_batches(pipe):
+    """Each batch is larger than a pipe holds. The workers inherit `pipe`, and hold it open for as long as they live."""
+    multiprocessing.set_start_method("fork", force=True)
+    batches = iter(fulmen.DataModule(torch.zeros(64, 2**15), batch_size=2, num_workers=2).train_dataloader())
+    next(batches)
+    pipe.send([worker.pid for worker in multiprocessing.active_children()])
+    time.sleep(0.5)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_workers_end_when_the_training_process_is_killed():
+    mine, theirs = CONTEXT.Pipe(duplex=False)
+    CONTEXT.Process(target=die_with_unread_batches, args=(theirs,)).start()
+    theirs.close()
+    workers = mine.recv()
+    have_ended = mine.poll(20)
+    if not have_ended:
+        for worker in workers:
+            os.kill(worker, signal.SIGKILL)
+    assert len(workers) == 2
+    assert have_ended

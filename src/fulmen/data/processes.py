@@ -14,7 +14,7 @@ from fulmen._support import rng
 from fulmen._support.batch import fields_of
 from fulmen.data.batching import Batching, Place
 from fulmen.data.loader import LoadedBatch
-from fulmen.data.parcel import Parcel
+from fulmen.data.pickled_batch import PickledBatch
 from fulmen.data.worker_signals import context_for_workers, outlast_signals
 
 
@@ -79,7 +79,7 @@ def _finish(loaded: Any, *, pins: bool, is_in_worker: bool) -> Any:
     """Make a batch ready for its way through the `DataLoader`."""
     if pins and _has_device_tensor(loaded):
         loaded = _OnDevice(loaded)
-    return Parcel(loaded) if is_in_worker else loaded
+    return PickledBatch(loaded) if is_in_worker else loaded
 
 
 def _has_device_tensor(value: object) -> bool:

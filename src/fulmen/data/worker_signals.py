@@ -30,6 +30,7 @@ def outlast_signals(worker: int, then: Callable[[int], None] | None = None) -> N
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         threading.Thread(target=_obey_only_the_parent, daemon=True).start()
         _spare_child_processes()
+    threading.Thread(target=_end_with_the_parent, daemon=True).start()
     if then:
         then(worker)
 
@@ -50,6 +51,14 @@ def _obey_only_the_parent() -> None:
     while (received := signal.sigwaitinfo(_SIGNALS)).si_pid != parent or received.si_signo != signal.SIGTERM:
         pass
     time.sleep(_SECONDS_OF_GRACE)  # The parent may only be passing a signal on to all its children.
+    os._exit(0)
+
+
+def _end_with_the_parent() -> None:
+    """End a worker whose parent was killed. Left to itself, it would wait for its last batches to be read."""
+    parent = getattr(multiprocessing.parent_process(), "pid", None)
+    while os.getppid() == parent:
+        time.sleep(1)
     os._exit(0)
 
 

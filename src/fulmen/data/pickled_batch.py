@@ -1,4 +1,4 @@
-"""This file sends a batch from a worker to the training process, with its small tensors in the message itself.
+"""This file sends a batch from a `DataModule`'s worker to the training process, with small tensors in the message.
 
 torch sends each tensor in shared memory, and the receiver has to ask the busy worker for its file descriptor. That
 takes longer than copying a small tensor, and a batch of many tensors can use up the process's descriptors.
@@ -13,14 +13,20 @@ import torch
 _MOST_BYTES = 2**19  # From about this size on, shared memory is faster.
 
 
-class Parcel:
-    """`Parcel` is made in the worker, and arrives as the batch itself.
+class PickledBatch:
+    """`PickledBatch` is made in the worker, and arrives as the batch itself.
 
     It pickles at once, so that a batch that cannot be sent raises an error. The queue's thread would only print it.
     """
 
     def __init__(self, batch: object) -> None:
-        self._pickled = bytes(_Pickler.dumps(batch))
+        try:
+            self._pickled = bytes(_Pickler.dumps(batch))
+        except (TypeError, AttributeError, pickle.PicklingError) as error:
+            raise TypeError(
+                f"A worker cannot send its batch to the training process: {error}. Let the dataset and collate_fn "
+                "return only what can be pickled, or set num_workers=0."
+            ) from error
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickle.loads, (self._pickled,)
