@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import random
 from collections import defaultdict, deque
 
@@ -11,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.callbacks import BatchSizeFinder, LambdaCallback
+from lightning.pytorch.utilities import GradClipAlgorithmType
 from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSampler
 
@@ -251,3 +253,62 @@ def test_a_trainer_setting_that_the_user_changes_for_a_resume_holds():
     first.save_checkpoint("one.ckpt")
     (second := trainer(max_epochs=2, gradient_clip_val=0.5)).fit(classifier(optim="SGD"), data, ckpt_path="one.ckpt")
     assert (second.global_step, second.gradient_clip_val) == (2, 0.5)
+
+
+def accumulate_from_step(step):
+    def change(trainer, *_):
+        if trainer.global_step == step:
+            trainer.accumulate_grad_batches = 2
+
+    return LambdaCallback(on_train_batch_end=change)
+
+
+@pytest.mark.parametrize("step, total", [(20, 40), (26, 43)])
+def test_an_inferred_schedule_ends_with_the_run_after_a_hook_has_changed_the_accumulation(step, total):
+    rates, data = Rates(), fulmen.DataModule(TensorDataset(X, Y), batch_size=1)
+    running = trainer(max_epochs=3, callbacks=[rates, accumulate_from_step(step)])
+    running.fit(classifier(optim={"type": "SGD", "lr": 0.1}), data)
+    cosine = [0.05 * (1 + math.cos(math.pi * at / (60 if at < step else total))) for at in range(total)]
+    assert rates.seen[0] == pytest.approx(cosine)
+
+
+def test_such_a_schedule_resumes_before_at_and_after_the_change():
+    def build():
+        data = fulmen.DataModule(TensorDataset(X, Y), batch_size=1)
+        return {"given": classifier(optim="SGD"), "on": data, "callbacks": [accumulate_from_step(26)]}
+
+    assert_resumes_exactly(build, steps=(25, 26, 27, 35))
+
+
+@pytest.mark.parametrize("algorithm", ["value", GradClipAlgorithmType.VALUE])
+def test_a_hook_may_change_how_gradients_are_clipped(algorithm):
+    def change(trainer, _):
+        if trainer.current_epoch == 0:
+            trainer.gradient_clip_algorithm = algorithm
+
+    def build():
+        data = fulmen.DataModule(TensorDataset(X, Y), batch_size=20)
+        return {"given": classifier(optim=sgd()), "on": data, "callbacks": [LambdaCallback(on_train_epoch_end=change)]}
+
+    net = copy.deepcopy(build()["given"].net)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    for clip in (nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_, nn.utils.clip_grad_value_):
+        optimizer.zero_grad()
+        F.cross_entropy(net(X), Y).backward()
+        clip(net.parameters(), 0.01)
+        optimizer.step()
+    arguments, _ = fit_with_crashes("run", build, 2, max_epochs=3, gradient_clip_val=0.01)
+    assert_same(arguments["given"].net.state_dict(), net.state_dict())
+
+
+def test_a_save_inside_a_window_has_the_trainers_settings_of_its_start():
+    def halve_and_save(trainer, *_):
+        trainer.gradient_clip_val /= 2
+        if trainer.fit_loop.total_batch_idx == 2:
+            trainer.save_checkpoint("inside.ckpt")
+
+    for path in (None, "inside.ckpt"):
+        halving = LambdaCallback(on_train_batch_end=halve_and_save)
+        running = trainer(max_epochs=1, accumulate_grad_batches=2, gradient_clip_val=1.0, callbacks=[halving])
+        running.fit(classifier(optim=sgd()), fulmen.DataModule(TensorDataset(X, Y), batch_size=5), ckpt_path=path)
+        assert running.gradient_clip_val == 1 / 16

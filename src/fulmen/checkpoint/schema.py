@@ -27,7 +27,8 @@ class GuardState(TypedDict):
 class SchedulesState(TypedDict):
     """`SchedulesState` holds what all of a network's schedules have in common."""
 
-    limits: list[float | None]  # What the schedules' lengths followed from.
+    limits: list[float | None]  # The user's settings that the schedules' lengths followed from.
+    accumulation: NotRequired[int]  # The one that they have last followed, which a hook may have set.
     plateau_checks: dict[int, int]
 
 

@@ -148,6 +148,8 @@ class FitLoop:
         self.collecting.serve(self.data.loader)
         with contextlib.closing(self.data.batches()) as batches:
             while progress.epoch_stage == "training" and not self.is_stopping():
+                for updater in training.updaters:
+                    updater.schedules.follow_accumulation()
                 schedule = UpdateSchedule.of(self.trainer, training.optimizers)
                 self.state.mark_window_start(schedule)
                 seed = rng.derive_seed(training.seed, "step", progress.step)

@@ -48,6 +48,7 @@ class _Moving(NamedTuple):
     attributes: dict[str, Any]  # The module's numbers. For a window of several batches, all its layers' values.
     metrics: dict[str, Any]
     user_log: Sums
+    trainer_settings: dict[str, Any]
     model: PendingState
     callbacks: dict[str, PendingState]
     objects: dict[str, Any]  # The states of the module's attributes that have one.
@@ -93,7 +94,7 @@ class State:
                 for name, one in training.callback_networks.items()
             },
             "shown": training.shown.state_dict(),
-            "trainer_settings": training.trainer_settings.state_dict(),
+            "trainer_settings": training.trainer_settings.state_dict(moving.trainer_settings),
             "split_tests": dict(training.split_tests),
             "global_phases": sorted(training.global_phases, key=str),
             "masks": pruning.masks_of(self._module),
@@ -337,6 +338,7 @@ class State:
             own_numbers(self._module),
             {name: metric_state(metric) for name, metric in self._metrics.items() if has_updates(metric)},
             training.carried_sums.state_dict(),
+            training.trainer_settings.values(),
             training.updater.accumulator.state_dict(),
             {name: one.updater.accumulator.state_dict() for name, one in training.callback_networks.items()},
             {},

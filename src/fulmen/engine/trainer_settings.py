@@ -3,20 +3,33 @@
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import GradClipAlgorithmType
 
-_NAMES = ("accumulate_grad_batches", "gradient_clip_val")  # The loop reads these anew for each update.
+
+def clip_algorithm_of(trainer: Trainer) -> str:
+    """Return "norm" or "value". The Trainer has None or a member of an enum, and a hook may set a plain string."""
+    return GradClipAlgorithmType((trainer.gradient_clip_algorithm or "norm").lower()).value
 
 
 class TrainerSettings:
-    """`TrainerSettings` is made before training's first hook, and so knows the values that the user has given."""
+    """`TrainerSettings` is made before `on_train_start`. It takes the values that it finds then as the user's own."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._given = {name: getattr(trainer, name) for name in _NAMES}
+        self._given = self.values()
         self._loaded: dict[str, Any] = {}
 
-    def state_dict(self) -> dict[str, dict[str, Any]]:
-        return {name: {"given": given, "value": getattr(self._trainer, name)} for name, given in self._given.items()}
+    def values(self) -> dict[str, Any]:
+        """Return the settings that the loop reads anew for each update."""
+        trainer = self._trainer
+        return {
+            "accumulate_grad_batches": trainer.accumulate_grad_batches,
+            "gradient_clip_val": trainer.gradient_clip_val,
+            "gradient_clip_algorithm": trainer.gradient_clip_algorithm and clip_algorithm_of(trainer),
+        }
+
+    def state_dict(self, values: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        return {name: {"given": self._given[name], "value": value} for name, value in values.items()}
 
     def load_state_dict(self, state: dict[str, dict[str, Any]]) -> None:
         """Take the saved values, unless the user now gives others than the saved run was given."""
@@ -25,4 +38,4 @@ class TrainerSettings:
     def apply_loaded(self) -> None:
         """Set the saved values. The loop calls this after each hook that a resume has run a second time."""
         for name, value in self._loaded.items():
-            setattr(self._trainer, name, value)
+            setattr(self._trainer, name, GradClipAlgorithmType(value) if isinstance(value, str) else value)

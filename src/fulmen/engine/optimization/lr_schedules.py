@@ -44,6 +44,7 @@ class LRSchedules:
         self.configs = configs
         self._plateau_checks: dict[int, int] = {}  # By position in the list.
         self._epoch_length: float | None = None  # The one that the schedules' lengths have followed from.
+        self._accumulation = run_length.trainer.accumulate_grad_batches  # Likewise.
 
     def start(self) -> None:
         """Build the schedulers of optimizers that have not stepped yet."""
@@ -54,10 +55,19 @@ class LRSchedules:
                 self._add(managed, self.run_length.of_schedule(managed)[1])
 
     def follow_epoch_length(self) -> None:
-        """Build the schedules that must end with the run again, if an epoch now has another number of batches."""
+        """Fit the schedules to the run again, if an epoch now has another number of batches."""
         before, self._epoch_length = self._epoch_length, self.run_length.trainer.num_training_batches
-        if before == self._epoch_length:
-            return
+        if before != self._epoch_length:
+            self._fit_to_run()
+
+    def follow_accumulation(self) -> None:
+        """Fit the schedules to the run again, if a hook has changed how many batches make an update."""
+        before, self._accumulation = self._accumulation, self.run_length.trainer.accumulate_grad_batches
+        if before != self._accumulation:
+            self._fit_to_run()
+
+    def _fit_to_run(self) -> None:
+        """Build those schedules again that must end with the run, and no longer would."""
         configs = self.configs()
         for index, config in enumerate(list(configs)):
             if not (isinstance(config, Schedule) and config.is_inferred):
@@ -165,7 +175,11 @@ class LRSchedules:
                 self._advance(config)
 
     def state_dict(self) -> SchedulesState:
-        return {"limits": self.run_length.limits(), "plateau_checks": dict(self._plateau_checks)}
+        return {
+            "limits": self.run_length.limits(),
+            "accumulation": self._accumulation,
+            "plateau_checks": dict(self._plateau_checks),
+        }
 
     def state_of(self, managed: ManagedOptimizer) -> dict[str, Any] | None:
         """Return the state of an optimizer's scheduler, which is saved in that optimizer's record as "schedule"."""
@@ -179,6 +193,8 @@ class LRSchedules:
         self._plateau_checks = dict(state["plateau_checks"])
         self._epoch_length = self.run_length.trainer.num_training_batches
         keeps_length = state["limits"] == self.run_length.limits() and not keep_config
+        if keeps_length:
+            self._accumulation = state.get("accumulation", self._accumulation)
         for managed in self.optimizers:
             if managed.entry:
                 self.resume(managed, records[managed.name], keeps_length=keeps_length, keep_config=keep_config)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from fulmen._support.names import uncompiled
 from fulmen._support.sharding import sharded_like
+from fulmen.engine.trainer_settings import clip_algorithm_of
 from fulmen.optim.optimizers import learnt_keys, needs_closure, parameters_of
 from fulmen.optim.settings import differences, settings_of, with_saved_timing
 from fulmen.optim.spec import Entry
@@ -81,7 +82,7 @@ class ManagedOptimizer:
         """Return the clipping limit (0 for none) and algorithm: the entry's, or else the Trainer's."""
         value = self.entry.gradient_clip_val if self.entry else None
         algorithm = self.entry.gradient_clip_algorithm if self.entry else None
-        default = getattr(trainer.gradient_clip_algorithm, "value", "norm")
+        default = clip_algorithm_of(trainer)
         return (trainer.gradient_clip_val or 0.0) if value is None else value, algorithm or default
 
     def mend_loaded_state(self, saved: Mapping[str, Any]) -> None:

@@ -100,6 +100,7 @@ class RunLength:
         self.optimizers = optimizers
         self.is_manual = not trainer.lightning_module.automatic_optimization
         self.first_epoch = progress.epoch  # The one that the schedules began with.
+        self._given_window = trainer.accumulate_grad_batches  # Before any hook has changed it.
 
     @property
     def _batches(self) -> float:
@@ -117,15 +118,16 @@ class RunLength:
         return int(total) if math.isfinite(total) else None
 
     def limits(self) -> list[float | None]:
-        """List the settings that the schedules' lengths follow from."""
-        trainer, windows = self.trainer, [schedule.window for schedule, _ in self._stretches(0)]
+        """List the user's settings that the schedules' lengths follow from."""
+        trainer, windows = self.trainer, [schedule.window for schedule, _ in self._stretches(0, self._given_window)]
         frequencies = [managed.frequency for managed in self.optimizers]
         return [trainer.max_epochs, trainer.max_steps, trainer.num_training_batches, *windows, *frequencies]
 
-    def _stretches(self, first: int) -> list[tuple[UpdateSchedule, float]]:
+    def _stretches(self, first: int, window: int | None = None) -> list[tuple[UpdateSchedule, float]]:
         """Split the epochs from `first` on wherever a `GradientAccumulationScheduler` changes the window.
 
-        Each stretch comes with its number of epochs. Without such a callback there is only one.
+        Each stretch comes with its number of epochs. Without such a callback there is only one, which has `window` or
+        else the Trainer's present one.
         """
         schedule, end = UpdateSchedule.of(self.trainer, self.optimizers), max(first, limit(self.trainer.max_epochs))
         for callback in lightning.callbacks_of(self.trainer):
@@ -135,7 +137,7 @@ class RunLength:
                     (schedule._replace(window=callback.get_accumulate_grad_batches(start)), stop - start)
                     for start, stop in zip(starts, [*starts[1:], end], strict=True)
                 ]
-        return [(schedule, end - first)]
+        return [(schedule._replace(window=window or schedule.window), end - first)]
 
     def _remaining(self, frequency: int, epoch: int, batches_done: int) -> tuple[int | None, int | None]:
         """Add up `UpdateSchedule.remaining` over the stretches from this place on."""
