@@ -73,6 +73,7 @@ def own():
         ({}, {"accumulate_grad_batches": 2}),
         ({}, {"micro_batch_size": 2, "accumulate_grad_batches": 3}),
         ({"steps_per_epoch": 5, "val": TensorDataset(*batches([4])[0])}, {}),
+        ({"steps_per_epoch": 5}, {"reload_dataloaders_every_n_epochs": 1}),
         ({"collate_fn": torch.utils.data.default_collate, "num_workers": 2}, {}),
     ],
 )

@@ -9,6 +9,7 @@ import lightning
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
 
 import fulmen
@@ -118,3 +119,19 @@ def test_each_new_stock_trainer_draws_anew_and_a_seed_repeats_them_all():
     seen = three_fits()
     assert len({str(order) for order, _ in seen}) == len({drawn for _, drawn in seen}) == 3
     assert three_fits() == seen
+
+
+@pytest.mark.parametrize("window", [1, 2])
+def test_no_two_batches_or_updates_draw_the_same_numbers(window):
+    def forward(self, batch, stage):
+        if stage == "fit" and self.current_epoch > 0:  # The first batches are also tried out.
+            in_forward.append(draw())
+        return classify(self, batch, stage)
+
+    in_forward, at_updates = [], []
+    noting = LambdaCallback(on_before_optimizer_step=lambda *_: at_updates.append(draw()))
+    running = trainer(max_epochs=3, accumulate_grad_batches=window, callbacks=[noting])
+    running.fit(sweeps.module(forward=forward), sweeps.data())
+    numbers = [number for drawn in in_forward + at_updates for number in drawn]
+    assert min(len(in_forward), len(at_updates)) > 8
+    assert len(set(numbers)) == len(numbers)

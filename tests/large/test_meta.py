@@ -81,6 +81,15 @@ def test_a_llama_starts_as_transformers_builds_it_and_alike_on_any_ranks(ranks):
         assert_same(theirs[2], last)
 
 
+def test_the_runs_seed_decides_the_first_weights_and_the_global_generator_does_not():
+    def first_weights(seed, draws):
+        torch.rand(draws)
+        return fit_language_model(on_meta(llama), f"run{seed}{draws}", 1, seed=seed, max_steps=1)[0]
+
+    assert_same(first_weights(0, 5), first := first_weights(0, 1), exactly=True)
+    assert not torch.equal(first_weights(1, 1)["lm.lm_head.weight"], first["lm.lm_head.weight"])
+
+
 def with_lora(lm):
     from peft import LoraConfig, get_peft_model
 

@@ -14,7 +14,7 @@ from loguru import logger
 import fulmen
 from fulmen.checkpoint import reading
 from tests.helpers import PYTHONPATH, assert_same, classifier, sgd, slow
-from tests.processes import on_kept_ranks, whole_weights
+from tests.processes import on_kept_ranks, rank, whole_weights
 from tests.run import sweeps
 from tests.run.experiment import Script, save_pretrained_models
 from tests.run.stops import FLAGS
@@ -301,7 +301,7 @@ def test_the_check_costs_one_step_and_a_few_samples():
 def with_an_unseeded_split(kind):
     with pytest.raises(ValueError, match="the ranks hold different samples"):
         Script("unseeded split", kind, ranks=2).fit()
-    return list(Path().rglob("run/*"))
+    return None if rank() else list(Path().rglob("run/*"))  # Rank 0 may still be removing the folder.
 
 
 @pytest.mark.parametrize("kind", ["module", "plain"])
