@@ -90,6 +90,17 @@ def test_the_runs_seed_decides_the_first_weights_and_the_global_generator_does_n
     assert not torch.equal(first_weights(1, 1)["lm.lm_head.weight"], first["lm.lm_head.weight"])
 
 
+def under_the_stock_trainer(ranks):
+    torch.manual_seed(rank())
+    module, data = fulmen.Module(forward=next_token, lm=on_meta(llama)), fulmen.DataModule(texts(), batch_size=3)
+    trainer(max_steps=1, callbacks=[start := Start()], **on(ranks)).fit(module, data)
+    return start.weights
+
+
+def test_ranks_that_are_seeded_differently_start_from_the_first_ones_weights():
+    assert_same(on_kept_ranks(under_the_stock_trainer, 2)[1], under_the_stock_trainer(1), exactly=True)
+
+
 def with_lora(lm):
     from peft import LoraConfig, get_peft_model
 
