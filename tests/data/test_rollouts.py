@@ -17,6 +17,7 @@ import fulmen
 from fulmen.checkpoint.names import oldest_first
 from tests.helpers import (
     Plain,
+    Rates,
     assert_same,
     batches,
     classifier,
@@ -80,6 +81,14 @@ def own():
 def test_each_round_sees_every_update_before_it_and_no_window_spans_two_uses(build, data, options):
     fit(module := build(), rollouts(**data), max_steps=23, **options)
     assert_same(module.net, by_hand(23, 3 * options.get("accumulate_grad_batches", 1)))
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_steps": 100}])
+def test_a_schedule_keeps_its_length_when_accumulation_begins_and_the_rounds_leave_the_updates_uncountable(limits):
+    callbacks = [rates := Rates(), lightning.pytorch.callbacks.GradientAccumulationScheduler({1: 2})]
+    module = classifier(optim={"type": "SGD", "lr": 0.1})
+    trainer(max_epochs=3, callbacks=callbacks, **limits).fit(module, rollouts(steps_per_epoch=6))
+    assert rates.seen[0][:12] == pytest.approx(0.05 * (1 + np.cos(np.pi * np.arange(12) / 12)))
 
 
 def test_the_stock_trainer_takes_them_and_no_round_is_collected_ahead():

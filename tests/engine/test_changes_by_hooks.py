@@ -280,6 +280,15 @@ def test_such_a_schedule_resumes_before_at_and_after_the_change():
     assert_resumes_exactly(build, steps=(25, 26, 27, 35))
 
 
+def test_such_a_schedule_keeps_its_length_at_a_resume_after_an_epoch_was_cut_short():
+    def build():
+        module, data = classifier(optim="SGD"), fulmen.DataModule(TensorDataset(X, Y), batch_size=1)
+        module.on_train_batch_start = lambda _, index: -1 if (module.current_epoch, index) == (1, 10) else None
+        return {"given": module, "on": data, "callbacks": [accumulate_from_step(6)]}
+
+    assert_resumes_exactly(build, steps=(21,))
+
+
 @pytest.mark.parametrize("algorithm", ["value", GradClipAlgorithmType.VALUE])
 def test_a_hook_may_change_how_gradients_are_clipped(algorithm):
     def change(trainer, _):

@@ -1,5 +1,6 @@
 """This file builds, steps and resumes a network's schedulers."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -61,9 +62,12 @@ class LRSchedules:
             self._fit_to_run()
 
     def follow_accumulation(self) -> None:
-        """Fit the schedules to the run again, if a hook has changed how many batches make an update."""
+        """Fit the schedules to the run again, if a hook has changed how many batches make an update.
+
+        Where an epoch's updates cannot be counted ahead, the schedules keep their lengths.
+        """
         before, self._accumulation = self._accumulation, self.run_length.trainer.accumulate_grad_batches
-        if before != self._accumulation:
+        if before != self._accumulation and math.isfinite(self.run_length.epoch_batches):
             self._fit_to_run()
 
     def _fit_to_run(self) -> None:

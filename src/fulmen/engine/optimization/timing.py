@@ -103,14 +103,14 @@ class RunLength:
         self._given_window = trainer.accumulate_grad_batches  # Before any hook has changed it.
 
     @property
-    def _batches(self) -> float:
+    def epoch_batches(self) -> float:
         """The batches of an epoch, if its updates follow from them. The end of a round may cut a window short."""
         is_unknown = self.trainer.accumulate_grad_batches > 1 and _has_rounds(self.trainer)
         return math.inf if is_unknown else self.trainer.num_training_batches
 
     def total_steps(self) -> int | None:
         """Return the `global_step` at which the run will end, or None if that is unknown."""
-        batches = self._batches
+        batches = self.epoch_batches
         by_epochs = sum(epochs * schedule.steps_per_epoch(batches) for schedule, epochs in self._stretches(0))
         if self.is_manual:  # Nobody knows how often it steps in a batch.
             by_epochs = math.inf
@@ -141,7 +141,7 @@ class RunLength:
 
     def _remaining(self, frequency: int, epoch: int, batches_done: int) -> tuple[int | None, int | None]:
         """Add up `UpdateSchedule.remaining` over the stretches from this place on."""
-        batches, stretches = self._batches, self._stretches(epoch)
+        batches, stretches = self.epoch_batches, self._stretches(epoch)
         steps = max(0, limit(self.trainer.max_steps) - self.progress.step)
         if math.isinf(batches):  # Nobody can tell at which step a stretch ends.
             stretches = [(stretches[0][0], sum(epochs for _, epochs in stretches))]
