@@ -14,7 +14,7 @@ _MOST_BYTES = 2**19  # From about this size on, shared memory is faster.
 
 
 class PickledBatch:
-    """`PickledBatch` is made in the worker, and arrives as the batch itself.
+    """`PickledBatch` carries a batch out of a worker, and arrives as the batch itself.
 
     It pickles at once, so that a batch that cannot be sent raises an error. The queue's thread would only print it.
     """

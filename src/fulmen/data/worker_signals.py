@@ -24,13 +24,14 @@ def outlast_signals(worker: int, then: Callable[[int], None] | None = None) -> N
     Example:
         DataLoader(dataset, num_workers=2, worker_init_fn=outlast_signals)
     """
+    parent = getattr(multiprocessing.parent_process(), "pid", None)
     os.setpgid(0, 0)
     faulthandler.register(SHOW_STACK, file=2, all_threads=True)
     if sys.platform == "linux":  # Elsewhere Python cannot tell who sent a signal.
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-        threading.Thread(target=_obey_only_the_parent, daemon=True).start()
+        threading.Thread(target=_obey_only_the_parent, args=(parent,), daemon=True).start()
         _spare_child_processes()
-    threading.Thread(target=_end_with_the_parent, daemon=True).start()
+    threading.Thread(target=_end_with_the_parent, args=(parent,), daemon=True).start()
     if then:
         then(worker)
 
@@ -45,18 +46,16 @@ def context_for_workers(given: BaseContext | None) -> BaseContext | None:
     return multiprocessing.get_context("spawn") if method == "forkserver" else given
 
 
-def _obey_only_the_parent() -> None:
+def _obey_only_the_parent(parent: int | None) -> None:
     """Wait for the parent's SIGTERM. Only a blocked signal tells its sender, so a handler would not do."""
-    parent = getattr(multiprocessing.parent_process(), "pid", None)
     while (received := signal.sigwaitinfo(_SIGNALS)).si_pid != parent or received.si_signo != signal.SIGTERM:
         pass
     time.sleep(_SECONDS_OF_GRACE)  # The parent may only be passing a signal on to all its children.
     os._exit(0)
 
 
-def _end_with_the_parent() -> None:
+def _end_with_the_parent(parent: int | None) -> None:
     """End a worker whose parent was killed. Left to itself, it would wait for its last batches to be read."""
-    parent = getattr(multiprocessing.parent_process(), "pid", None)
     while os.getppid() == parent:
         time.sleep(1)
     os._exit(0)

@@ -12,7 +12,10 @@ def clip_algorithm_of(trainer: Trainer) -> str:
 
 
 class TrainerSettings:
-    """`TrainerSettings` is made before `on_train_start`. It takes the values that it finds then as the user's own."""
+    """`TrainerSettings` saves and restores the Trainer's accumulation and clipping.
+
+    It is made before `on_train_start`, and takes the values that it finds then as the user's own.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -29,6 +32,7 @@ class TrainerSettings:
         }
 
     def state_dict(self, values: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        """Pair the user's settings with `values`, which are those of the moment that the checkpoint stands at."""
         return {name: {"given": self._given[name], "value": value} for name, value in values.items()}
 
     def load_state_dict(self, state: dict[str, dict[str, Any]]) -> None:
