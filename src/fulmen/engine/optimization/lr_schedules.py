@@ -71,15 +71,19 @@ class LRSchedules:
             self._fit_to_run()
 
     def _fit_to_run(self) -> None:
-        """Build those schedules again that must end with the run, and no longer would."""
+        """Build those schedules again that must end with the run, and no longer would.
+
+        If the run's length has become unknown, the default cosine gives way to a constant rate, as for any stream.
+        """
         configs = self.configs()
-        for index, config in enumerate(list(configs)):
+        for config in list(configs):
             if not (isinstance(config, Schedule) and config.is_inferred):
                 continue
             (managed,) = (one for one in self.optimizers if one.optimizer is config.scheduler.optimizer)
             if self.run_length.of_schedule(managed)[1] != config.length:
+                index, count = configs.index(config), len(configs)
                 self.resume(managed, {"schedule": self.state_of(managed), "base_rates": managed.base_lrs})
-                configs[index] = configs.pop()
+                configs[index : index + 1] = [configs.pop()] if len(configs) > count else []
 
     def warn_of_endless_warmups(self) -> None:
         for config in self.configs():
