@@ -1,5 +1,7 @@
 """Times examples/ppo.py against the same algorithm in a plain loop, and in Stable-Baselines3 if that is installed."""
 
+import functools
+import gc
 import importlib.util
 import statistics
 import sys
@@ -8,12 +10,12 @@ import time
 from pathlib import Path
 
 import torch
-from loguru import logger
+from paired import arguments, hardware, in_turns, ratio, silence
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import ppo
 
-UPDATES, ROUNDS = 4000, 5
+UPDATES = 4000
 
 
 class Networks(torch.nn.ModuleDict):
@@ -58,23 +60,29 @@ def stable_baselines():
     return torch.nn.Sequential(model.policy.mlp_extractor.policy_net, model.policy.action_net)
 
 
+def seconds(loop, actors, name):
+    gc.collect()  # Nobody pays for the garbage of the contender before.
+    started = time.perf_counter()
+    actors[name] = loop()
+    return time.perf_counter() - started
+
+
 def main():
+    rounds = arguments(__doc__, rounds=15).parse_args().rounds
+    silence()
     torch.set_num_threads(1)
-    logger.remove()
-    loops = {"fulmen": with_fulmen, "plain loop": plain_loop}
+    loops, actors = {"fulmen": with_fulmen, "plain loop": plain_loop}, {}
     if importlib.util.find_spec("stable_baselines3"):
         loops["Stable-Baselines3"] = stable_baselines
-    seconds, returns = {name: [] for name in loops}, {}
-    for _ in range(ROUNDS):
-        for name, loop in loops.items():
-            start = time.perf_counter()
-            actor = loop()
-            seconds[name].append(time.perf_counter() - start)
-            returns[name] = ppo.mean_return(actor)
-    for name in loops:
-        ratio = statistics.median(ours / theirs for ours, theirs in zip(seconds["fulmen"], seconds[name], strict=True))
-        own = statistics.median(seconds[name])
-        print(f"{name}: {own:.1f} s, fulmen takes {ratio:.2f} of it, mean return {returns[name]:.0f}")
+    contenders = {name: functools.partial(seconds, loop, actors, name) for name, loop in loops.items()}
+    in_turns(contenders, 1)  # Late imports, such as Lightning's, are no part of a job.
+    times = in_turns(contenders, rounds)
+    for name, own in times.items():
+        print(
+            f"{name}: {statistics.median(own):.1f} s ({min(own):.1f} to {max(own):.1f}), "
+            f"fulmen takes {ratio(times, 'fulmen', name):.2f} of it, mean return {ppo.mean_return(actors[name]):.0f}"
+        )
+    print(f"\n{hardware()}; median of {rounds} paired rounds")
 
 
 if __name__ == "__main__":
