@@ -40,8 +40,8 @@ class Columns:
         is_flat = type(columns) is list and all(type(one) is Tensor for one in columns)
         return cls(tensors, list if is_flat else layout.unflatten)
 
-    def batch(self, rows: list[int]) -> Any:
-        index = torch.from_numpy(np.array(rows))  # `torch.tensor` takes several times as long.
+    def batch(self, rows: np.ndarray) -> Any:
+        index = torch.from_numpy(rows)
         return self._assemble(
             [one.index_select(0, index if one.is_cpu else index.to(one.device)) for one in self._tensors]
         )

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
+import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
 from fulmen._support import lightning
@@ -20,14 +21,18 @@ class Origins:
     It is no tuple, since torch would go through all of one to pin memory.
     """
 
-    def __init__(self, names: Sequence[Name], items: Sequence[Any] | None = None, source: str | None = None) -> None:
+    def __init__(
+        self, names: Sequence[Name] | np.ndarray, items: Sequence[Any] | None = None, source: str | None = None
+    ) -> None:
         """With `items`, the loader can read each sample again. A `source` comes before each name."""
         self._names, self.items, self._source = names, items, source
 
     @property
     def names(self) -> list[Name]:
         """One name for each sample. A batch sampler has given a single item, which lists them."""
-        names = self._names if self._source is None else [(self._source, name) for name in self._names]
+        names = self._names.tolist() if isinstance(self._names, np.ndarray) else self._names
+        if self._source is not None:
+            names = [(self._source, name) for name in names]
         is_listed = len(names) == 1 and (isinstance(names[0], list) or getattr(names[0], "ndim", 0) > 0)
         return [name.tolist() if hasattr(name, "tolist") else name for name in (names[0] if is_listed else names)]
 

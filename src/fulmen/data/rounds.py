@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from fulmen._support import rng, values
@@ -104,24 +105,27 @@ class RoundLoader(BatchLoader):
                     yield self._batch(current, order[start : start + size], (number, use, start), position, is_last)
                 use, taken = use + 1, 0
 
-    def _order(self, number: int, use: int, count: int) -> list[int]:
+    def _order(self, number: int, use: int, count: int) -> np.ndarray:
         batching = self.batching
-        order = rng.permutation(count, batching.seed, number, use, batching.rank).tolist() if batching.shuffle else None
         kept = count // batching.batch_size * batching.batch_size if batching.drop_last else count
-        return (list(range(count)) if order is None else order)[:kept]
+        if not batching.shuffle:
+            return np.arange(kept)
+        return rng.permutation(count, batching.seed, number, use, batching.rank).numpy()[:kept]
 
     def _batch(
-        self, current: Round, rows: list[int], place: tuple[int, ...], position: Position, is_last: bool
+        self, current: Round, rows: np.ndarray, place: tuple[int, ...], position: Position, is_last: bool
     ) -> LoadedBatch:
-        taken = rows or [0, len(current.samples) - 1][: self.batching.batch_size]  # BatchNorm refuses a single one.
+        taken, is_filler = rows, not len(rows)
+        if is_filler:  # It gets two samples, as BatchNorm refuses a single one.
+            taken = np.array([0, len(current.samples) - 1][: self.batching.batch_size])
         if self._columns:
             data = self._columns.batch(taken)
         else:  # A `collate_fn` may change the samples, or hand their own tensors to forward.
-            samples = [duplicate(current.samples[row]) for row in taken]
+            samples = [duplicate(current.samples[row]) for row in taken.tolist()]
             data = self.batching.collate(samples, (*place, self.batching.rank))
         source = f"round {current.number}" + (f" on rank {self.batching.rank}" if self.batching.replicas > 1 else "")
         origins = Origins(rows, (current.samples, rows), source)
-        return LoadedBatch(data, not rows, position, origins={None: origins}, ends_window=is_last)
+        return LoadedBatch(data, is_filler, position, origins={None: origins}, ends_window=is_last)
 
     def read_alone(self, items: Any, row: int) -> Any:
         samples, rows = items

@@ -8,17 +8,22 @@ from torch import Tensor, nn
 
 from fulmen.engine.base import ModuleBase
 
-_NUMBERS = (int, float, bool)
+_NUMBERS = frozenset({int, float, bool})
 _OF_TORCH = frozenset(vars(nn.Module()))
 _OF_LIGHTNING = frozenset({*vars(LightningModule()), "_hparams", "_hparams_initial", "_hparams_name"})
 _OF_FULMEN = _OF_LIGHTNING | {*ModuleBase.__annotations__, "task_id", "validated_task_id", "_versions"}
 
 
+def _names_of_libraries(layer: nn.Module) -> frozenset[str]:
+    """Name the attributes that torch, Lightning and fulmen keep on this kind of layer."""
+    if isinstance(layer, ModuleBase):
+        return _OF_FULMEN
+    return _OF_LIGHTNING if isinstance(layer, LightningModule) else _OF_TORCH
+
+
 def names_set_by_user(layer: nn.Module) -> set[str]:
-    """Name a layer's attributes, without those that torch, Lightning and fulmen keep on it."""
-    if isinstance(layer, LightningModule):
-        return vars(layer).keys() - (_OF_FULMEN if isinstance(layer, ModuleBase) else _OF_LIGHTNING)
-    return vars(layer).keys() - _OF_TORCH
+    """Name a layer's attributes, without those that the libraries keep on it."""
+    return vars(layer).keys() - _names_of_libraries(layer)
 
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:
@@ -29,8 +34,8 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
 
 def own_numbers(module: nn.Module) -> dict[str, Any]:
     """Return its attributes that are numbers, private ones too."""
-    attributes = vars(module)
-    return {name: attributes[name] for name in names_set_by_user(module) if type(attributes[name]) in _NUMBERS}
+    others = _names_of_libraries(module)
+    return {name: value for name, value in vars(module).items() if type(value) in _NUMBERS and name not in others}
 
 
 def own_scalars(module: nn.Module) -> dict[str, Any]:

@@ -219,7 +219,8 @@ class Step:
 
     def finish(self, window: Window, moment: Moment, payload: object) -> UpdateResult:
         """Step the due optimizers, phase by phase. `payload` rides along to the other ranks."""
-        self._window, results = window, list[UpdateResult]()
+        self._window = window
+        results: list[UpdateResult] = []
         due = [self.updater.optimizers[index] for index in window.due or ()]
         learns = self.learns
         phases = self.phases if learns else [None]

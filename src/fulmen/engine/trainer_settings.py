@@ -8,7 +8,8 @@ from lightning.pytorch.utilities import GradClipAlgorithmType
 
 def clip_algorithm_of(trainer: Trainer) -> str:
     """Return "norm" or "value". The Trainer has None or a member of an enum, and a hook may set a plain string."""
-    return GradClipAlgorithmType((trainer.gradient_clip_algorithm or "norm").lower()).value
+    given = trainer.gradient_clip_algorithm
+    return GradClipAlgorithmType(given.lower()).value if given else "norm"
 
 
 class TrainerSettings:
