@@ -177,7 +177,7 @@ def test_a_layer_that_initialises_itself_from_data_is_refused():
             return super().forward(x)
 
     (first := ActNorm(4, 4)).register_buffer("is_ready", torch.tensor(False))
-    with pytest.raises(ValueError, match=r"forward changes net\.0\.bias"):
+    with pytest.raises(ValueError, match=r"forward changes 'net\.0\.bias'"):
         trainer(max_epochs=1).fit(classifier(net=nn.Sequential(first, mlp())), data())
 
 
@@ -230,7 +230,7 @@ def test_a_buffer_that_misses_passes_is_refused_and_a_cache_is_left_alone():
 
     module = classifier(forward=forward, cached=Cached())
     module.register_buffer("centre", torch.zeros(4))
-    with pytest.raises(ValueError, match="forward changes centre, and would"):
+    with pytest.raises(ValueError, match="forward changes 'centre', and would"):
         trainer(max_epochs=1).fit(module, data())
 
 

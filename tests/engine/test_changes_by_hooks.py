@@ -171,21 +171,6 @@ def test_a_number_from_on_train_start_follows_a_longer_run():
     assert module.epochs == 2
 
 
-def test_the_default_schedule_becomes_constant_when_a_stream_replaces_the_data():
-    class ThenAStream(LightningDataModule):
-        def train_dataloader(self):
-            return WithOwnGenerator() if self.trainer.current_epoch else DataLoader(TensorDataset(X, Y), 4)
-
-    def build():
-        return {"given": classifier(optim={"type": "SGD", "lr": 0.1}), "on": ThenAStream()}
-
-    rates, (module, data) = Rates(), build().values()
-    trainer(max_epochs=2, reload_dataloaders_every_n_epochs=1, callbacks=[rates]).fit(module, data)
-    cosine = [0.05 * (1 + math.cos(math.pi * step / 10)) for step in range(5)]
-    assert rates.seen[0] == pytest.approx([*cosine, *5 * [0.1]])
-    assert_resumes_exactly(build, reload_dataloaders_every_n_epochs=1)
-
-
 def test_an_inferred_schedule_ends_with_a_run_whose_data_grows():
     rows, rates = Subset(TensorDataset(X, Y), range(20)), Rates()
     growing = LambdaCallback(

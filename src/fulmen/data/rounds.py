@@ -129,7 +129,7 @@ class RoundLoader(BatchLoader):
 
     def read_alone(self, items: Any, row: int) -> Any:
         samples, rows = items
-        return self.batching.collate([duplicate(samples[rows[row]])], (0,))
+        return self.batching.collate([duplicate(samples[int(rows[row])])], (0,))
 
     def _next_round(self, number: int) -> Round:
         assert self.collect is not None

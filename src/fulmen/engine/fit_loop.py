@@ -77,7 +77,8 @@ class FitLoop:
         if not (has_work or (self.examiner.has_evidence and self.data.has_batches())):
             return False
         if self.validation.allows(self.progress.epoch) or not has_work:
-            lightning.set_up_validation_data(self.trainer)
+            with self.data.within_the_run():
+                lightning.set_up_validation_data(self.trainer)
         self.examiner.see_data()
         self.state.restore()
         if not self.is_done():

@@ -142,13 +142,8 @@ class Hooks:
             rng.seed_on(self.module.device, rng.derive_seed(place, listener.hook, listener.seed_key))
         logs_as = logs_as or listener.hook
         logs_as = _LOGS_AS.get(logs_as, logs_as)
-        profiler = lightning.profiler_of(self.trainer)
-        profiler.start(listener.label)
-        try:
-            with lightning.InHook(self.module, logs_as):
-                return listener.function(*args)
-        finally:
-            profiler.stop(listener.label)
+        with lightning.InHook(self.module, logs_as), lightning.profiler_of(self.trainer).profile(listener.label):
+            return listener.function(*args)
 
     @contextlib.contextmanager
     def drawing_apart(self, *hooks: str) -> Iterator[None]:

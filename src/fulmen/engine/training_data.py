@@ -1,5 +1,6 @@
 """This file has Lightning set the training loaders up, and reads an epoch's batches from the current position."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Generator, Iterator
@@ -11,6 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from fulmen._support import lightning, messages, rng
 from fulmen._support.batch import duplicate
+from fulmen._support.config import limit
 from fulmen.data.batch_loader import BatchLoader
 from fulmen.data.changes import DataChanges
 from fulmen.data.datasets import can_seek
@@ -37,6 +39,7 @@ class TrainingData:
         self.changes = DataChanges()
         self._loader: Loader | None = None
         self._source: object = None  # What Lightning had set up when `_loader` was made.
+        self._first_epoch = 0  # The one for which the run has got it.
         self._length: int | None = None
         self._are_ranks_compared = False
         self._spare: Any = None  # On several ranks, a copy of an early batch of the epoch, or of an earlier one.
@@ -51,15 +54,25 @@ class TrainingData:
 
     def set_up(self, seed: int, first_epoch: int) -> None:
         """Get the loaders. With reloads, a resumed run asks for them as the epoch of the latest reload did."""
-        self.seed, epoch = seed, self._progress.epoch
-        if (every := lightning.epochs_between_reloads(self._trainer)) and epoch > first_epoch:
-            first_epoch = epoch - (epoch - first_epoch) % every
-            self._seed_loading(first_epoch)
-            lightning.reload_as_of(self._trainer, first_epoch)
-        elif every:
-            self._seed_loading(epoch)
-        self._take(lightning.set_up_training_data(self._trainer), first_epoch)
-        self.begin_epoch()
+        self.seed = seed
+        with self.within_the_run():
+            epoch = self._trainer.current_epoch
+            if (every := lightning.epochs_between_reloads(self._trainer)) and epoch > first_epoch:
+                first_epoch = epoch - (epoch - first_epoch) % every
+                self._seed_loading(first_epoch)
+                lightning.reload_as_of(self._trainer, first_epoch)
+            elif every:
+                self._seed_loading(epoch)
+            self._take(lightning.set_up_training_data(self._trainer), first_epoch)
+            self.begin_epoch()
+
+    def within_the_run(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which a finished run reloads as its last epoch did. The user may have no later data."""
+        trainer, progress = self._trainer, self._progress
+        is_over = progress.epoch >= limit(trainer.max_epochs) or progress.step >= limit(trainer.max_steps)
+        if is_over and progress.epoch and progress.epoch_stage == "new" and lightning.epochs_between_reloads(trainer):
+            return lightning.as_in_epoch(trainer, progress.epoch - 1)
+        return contextlib.nullcontext()
 
     def begin_epoch(self) -> None:
         """Reload the loaders if that is due, and tell them the epoch."""
@@ -76,7 +89,7 @@ class TrainingData:
         self.close()
         if self._source is not None:
             self._progress.data_end = "unknown"
-        self._source, self.parts = source, source.flattened
+        self._source, self.parts, self._first_epoch = source, source.flattened, first_epoch
         if self._run.settings.prepare_loaders:
             self._run.settings.prepare_loaders(self.parts)
         rank, replicas = self._run.data_rank, self._trainer.world_size // self._run.ranks.copies
@@ -100,8 +113,8 @@ class TrainingData:
 
     def note_real_length(self) -> None:
         """At the end of an epoch that did not have the expected length, expect the next one to be like it."""
-        progress, limit = self._progress, self._trainer.limit_train_batches
-        if progress.has_other_length and self._length and (isinstance(limit, int) or limit == 1):
+        progress, most = self._progress, self._trainer.limit_train_batches
+        if progress.has_other_length and self._length and (isinstance(most, int) or most == 1):
             progress.real_length = [self._length, progress.batches_done]
 
     def _most_batches(self) -> float:
@@ -114,8 +127,10 @@ class TrainingData:
             return []
         if progress.epoch_stage == "training" and progress.batches_done:
             progress.batches_done = self.loader.batches_behind(progress.data)
-        is_new_loader = progress.epoch_stage == "new" and lightning.epochs_between_reloads(self._trainer)
-        if not (self.loader.understands(progress.data) or is_new_loader):
+        has_reloads = lightning.epochs_between_reloads(self._trainer)
+        if has_reloads and progress.epoch_stage == "new" and self._first_epoch == progress.epoch:
+            return []  # An unbroken run gets new loaders here too.
+        if not self.loader.understands(progress.data):
             self._run.settings.report_change(
                 f"The run had {kind_of(progress.data)} and now has {self.loader.kind}, so it does not go on from the "
                 "same sample."

@@ -64,14 +64,18 @@ def build_scheduler(
     *,
     module: Any = None,
     plateau_mode: str = "min",
+    has_had_one: bool = False,
 ) -> Built:
-    """Build a scheduler from its form. `length` is how often the scheduler is due over the run, if that is known."""
+    """Build a scheduler from its form. `length` is how often the scheduler is due over the run, if that is known.
+
+    Without a length the default is a constant rate. That needs no scheduler, unless the optimizer `has_had_one`.
+    """
     if spec is None:
         return Built(None)
     form, has_rate = spec.form, all(group.get("lr") is not None for group in optimizer.param_groups)
     factory = form.factory or lrs.CosineAnnealingLR
     if form.factory is None and not form.kwargs and (length is None or not has_rate):
-        if not (spec.warmup or spec.monitor):
+        if not (spec.warmup or spec.monitor or has_had_one):
             return Built(None)
         factory = lrs.ConstantLR
     if not has_rate and (spec.warmup or inspect.isclass(factory)):

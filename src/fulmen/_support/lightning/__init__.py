@@ -16,6 +16,7 @@ from fulmen._support.lightning.counters import (
 )
 from fulmen._support.lightning.fit_loop import (
     InTrainingStep,
+    as_in_epoch,
     begin_fit_loop,
     counting_manual_steps,
     epochs_between_reloads,
@@ -122,6 +123,7 @@ __all__ = [
     "InTrainingStep",
     "add_evaluation_results",
     "as_attached",
+    "as_in_epoch",
     "as_logged",
     "attached_trainer",
     "backward_without_hooks",

@@ -113,10 +113,15 @@ def epochs_between_reloads(trainer: Trainer) -> int:
     return trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
 
 
+def as_in_epoch(trainer: Trainer, epoch: int) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which `current_epoch` is this one."""
+    return overriding(trainer.fit_loop.epoch_progress.current, processed=epoch, completed=epoch)
+
+
 def reload_as_of(trainer: Trainer, epoch: int) -> None:
     """Ask for the training loaders as that epoch did. A resumed run would count reloads from its own start."""
     loop = trainer.fit_loop
-    with overriding(loop.epoch_progress.current, processed=epoch, completed=epoch):
+    with as_in_epoch(trainer, epoch):
         loop._combined_loader = None
         loop.setup_data()
     loop.epoch_loop.val_loop._last_val_dl_reload_epoch = epoch

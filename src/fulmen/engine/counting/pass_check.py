@@ -44,8 +44,8 @@ def check_changes(training: Training, buffers: PassBuffers, batch: Batch) -> Non
                 gathered.append(name)
     if gathered := training.ranks.exchange(gathered)[0]:
         raise ValueError(
-            f"global_batch_size: forward changes {listing(gathered)}, and would do so for only a part of each "
-            "update. Change it in the function of a fulmen.GlobalLoss, which gets all samples, or in "
+            f"global_batch_size: forward changes {listing(map(repr, gathered))}, and would do so for only a part of "
+            "each update. Change it in the function of a fulmen.GlobalLoss, which gets all samples, or in "
             "on_train_batch_end. Initialize a layer from data before fit. Or use accumulate_grad_batches instead."
         )
 

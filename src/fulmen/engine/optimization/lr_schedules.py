@@ -71,19 +71,21 @@ class LRSchedules:
             self._fit_to_run()
 
     def _fit_to_run(self) -> None:
-        """Build those schedules again that must end with the run, and no longer would.
-
-        If the run's length has become unknown, the default cosine gives way to a constant rate, as for any stream.
-        """
+        """Build those schedules again that follow from the run's length, if that has changed or become known."""
         configs = self.configs()
-        for config in list(configs):
-            if not (isinstance(config, Schedule) and config.is_inferred):
+        for index, config in enumerate(list(configs)):
+            if not (isinstance(config, Schedule) and (config.is_inferred or config.length is None)):
                 continue
             (managed,) = (one for one in self.optimizers if one.optimizer is config.scheduler.optimizer)
-            if self.run_length.of_schedule(managed)[1] != config.length:
-                index, count = configs.index(config), len(configs)
-                self.resume(managed, {"schedule": self.state_of(managed), "base_rates": managed.base_lrs})
-                configs[index : index + 1] = [configs.pop()] if len(configs) > count else []
+            if (length := self.run_length.of_schedule(managed)[1]) == config.length:
+                continue
+            self.resume(managed, {"schedule": self.state_of(managed), "base_rates": managed.base_lrs})
+            configs[index] = configs.pop()
+            if length is None:
+                messages.info(
+                    f"{config.name}: the data now has no length, so the rate goes back to the configured one and stays "
+                    "there. With max_steps, the cosine would go on."
+                )
 
     def warn_of_endless_warmups(self) -> None:
         for config in self.configs():
@@ -137,7 +139,9 @@ class LRSchedules:
                 if self._plateau_checks[index] % config.frequency == 0:
                     self.module.lr_scheduler_step(config.scheduler, value)
 
-    def _add(self, managed: ManagedOptimizer, length: int | None, warmup: int | None = None) -> Schedule | None:
+    def _add(
+        self, managed: ManagedOptimizer, length: int | None, warmup: int | None = None, *, has_had_one: bool = False
+    ) -> Schedule | None:
         """Build the scheduler that an optimizer's entry asks for, if any, and add it to the list.
 
         `warmup` is a count of steps to use where the config gives a share of the run.
@@ -149,7 +153,9 @@ class LRSchedules:
         if warmup is not None and isinstance(spec.warmup, float):
             spec = replace(spec, warmup=warmup)
         mode = infer_mode(self.module, monitor) or "min"
-        built = build_scheduler(managed.optimizer, spec, length, module=self.module, plateau_mode=mode)
+        built = build_scheduler(
+            managed.optimizer, spec, length, module=self.module, plateau_mode=mode, has_had_one=has_had_one
+        )
         if built.scheduler is None:
             return None
         schedule = Schedule(
@@ -228,7 +234,9 @@ class LRSchedules:
 
         steps, length = self.run_length.of_schedule(managed)
         length = saved["length"] if saved and keeps_length else length
-        if (schedule := self._add(managed, length, _finished_warmup(saved, steps))) is None:
+        has_had_one = bool(saved) and not keep_config
+        schedule = self._add(managed, length, _finished_warmup(saved, steps), has_had_one=has_had_one)
+        if schedule is None:
             return
         if saved and not keep_config and (saved["length"] == length or schedule.reduce_on_plateau):
             for group, settings in zip(groups, loaded, strict=True):
