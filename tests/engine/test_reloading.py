@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import Callback, LightningDataModule
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -37,9 +37,10 @@ class Planned(LightningDataModule):
         return DataLoader(TensorDataset(X[:size], Y[:size]), 20)
 
 
-def rates_of(module, *sizes):
+def rates_of(module, *sizes, callbacks=()):
     rates = Rates()
-    trainer(max_epochs=len(sizes), reload_dataloaders_every_n_epochs=1, callbacks=[rates]).fit(module, Planned(*sizes))
+    fitter = trainer(max_epochs=len(sizes), reload_dataloaders_every_n_epochs=1, callbacks=[rates, *callbacks])
+    fitter.fit(module, Planned(*sizes))
     return rates.seen
 
 
@@ -48,6 +49,25 @@ def test_the_default_schedule_is_constant_while_the_data_has_no_length(said):
     cosine = [0.05 * (1 + math.cos(math.pi * step / 15)) for step in range(15)]
     assert seen == pytest.approx([*cosine[:5], *5 * [0.1], *cosine[10:]])
     assert sum("now has no length" in message for message in said["INFO"]) == 1
+
+
+def test_the_default_schedule_with_a_warmup_becomes_a_cosine_when_the_data_gets_a_length():
+    module = classifier(optim={"optimizer": {"type": "SGD", "lr": 0.1}, "scheduler": {"warmup": 2}})
+    (seen,) = rates_of(module, STREAM, 20, 20)
+    cosine = [0.05 * (1 + math.cos(math.pi * step / 13)) for step in range(13)]
+    assert seen[2:] == pytest.approx([*3 * [0.1], *cosine[3:]])
+
+
+@pytest.mark.parametrize("sizes", [(STREAM, 20, 20), (20, STREAM, 20)])
+def test_a_schedule_that_needs_no_length_keeps_a_hooks_cut(sizes):
+    class Cut(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 2:
+                trainer.optimizers[0].param_groups[0]["lr"] /= 10
+
+    optim = {"optimizer": {"type": "SGD", "lr": 0.1}, "scheduler": {"type": "ExponentialLR", "gamma": 0.9}}
+    (seen,) = rates_of(classifier(optim=optim), *sizes, callbacks=[Cut()])
+    assert seen == pytest.approx([(0.1 if step < 2 else 0.01) * 0.9**step for step in range(15)])
 
 
 def test_another_optimizers_plateau_keeps_its_count():

@@ -35,6 +35,7 @@ class Built(NamedTuple):
     scheduler: lrs.LRScheduler | None  # None: the rate is constant.
     last_position: int | None = None  # Stepping past it would climb back up, or raise.
     is_inferred: bool = False  # Whether its length is the run's.
+    awaits_length: bool = False  # It is the constant that stands in for the default cosine.
 
 
 def create_scheduler(optimizer: Optimizer, config: Any, total_steps: int | None = None) -> lrs.LRScheduler:
@@ -74,7 +75,8 @@ def build_scheduler(
         return Built(None)
     form, has_rate = spec.form, all(group.get("lr") is not None for group in optimizer.param_groups)
     factory = form.factory or lrs.CosineAnnealingLR
-    if form.factory is None and not form.kwargs and (length is None or not has_rate):
+    is_constant = form.factory is None and not form.kwargs and (length is None or not has_rate)
+    if is_constant:
         if not (spec.warmup or spec.monitor or has_had_one):
             return Built(None)
         factory = lrs.ConstantLR
@@ -99,7 +101,7 @@ def build_scheduler(
         raise ValueError(f"{form.path}: only ReduceLROnPlateau reads 'monitor'; this is {name_of(scheduler)}.")
     if isinstance(scheduler, lrs.OneCycleLR):
         last_position = warmup + scheduler.total_steps - 1
-    return Built(Warmup(scheduler, warmup, rates) if warmup else scheduler, last_position, is_inferred)
+    return Built(Warmup(scheduler, warmup, rates) if warmup else scheduler, last_position, is_inferred, is_constant)
 
 
 def is_plateau(scheduler: object) -> bool:

@@ -26,6 +26,7 @@ class Schedule(LRSchedulerConfig):
     length: int | None = None  # How often it is due over the run.
     last_position: int | None = None
     is_inferred: bool = False  # It must end with the run, so it moves also when its optimizer has no gradient.
+    awaits_length: bool = False  # It becomes the default cosine once the run's length is known.
 
 
 class LRSchedules:
@@ -74,7 +75,7 @@ class LRSchedules:
         """Build those schedules again that follow from the run's length, if that has changed or become known."""
         configs = self.configs()
         for index, config in enumerate(list(configs)):
-            if not (isinstance(config, Schedule) and (config.is_inferred or config.length is None)):
+            if not (isinstance(config, Schedule) and (config.is_inferred or config.awaits_length)):
                 continue
             (managed,) = (one for one in self.optimizers if one.optimizer is config.scheduler.optimizer)
             if (length := self.run_length.of_schedule(managed)[1]) == config.length:
@@ -168,6 +169,7 @@ class LRSchedules:
             length=length,
             last_position=built.last_position,
             is_inferred=built.is_inferred,
+            awaits_length=built.awaits_length,
         )
         self.configs().append(schedule)
         return schedule
